@@ -1,0 +1,71 @@
+"""Python values to input tensors. Ranges are the server's to judge."""
+
+import io
+import numbers
+import os
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from .errors import InvalidRequestError
+from .fields import FIELDS, MAX_PHOTO_BYTES, Field, Values
+
+_PNG_MODES = {"1", "L", "LA", "I;16", "P", "RGB", "RGBA"}
+
+
+def encode_inputs(values: Values) -> dict[str, np.ndarray]:
+    if unknown := sorted(values.keys() - FIELDS.keys()):
+        raise InvalidRequestError(f"{unknown[0]} is not an input; the inputs are {', '.join(FIELDS)}")
+    return {name: _encode(FIELDS[name], value) for name, value in values.items() if value is not None}
+
+
+def _encode(field: Field, value: object) -> np.ndarray:
+    if field.kind == "photo":
+        return np.array([[_photo_file(field, value)]], dtype=object)
+    if field.kind == "text" and isinstance(value, str):
+        return np.array([[value.encode("utf-8", "surrogatepass")]], dtype=object)
+    try:
+        if field.kind == "integer" and isinstance(value, numbers.Integral):
+            return np.array([[int(value)]], dtype=np.int64)
+        if field.kind == "number" and isinstance(value, numbers.Real):
+            with np.errstate(over="ignore"):
+                return np.array([[float(value)]], dtype=np.float32)
+    except OverflowError:
+        raise InvalidRequestError(f"{field.name} must be {field.allowed}") from None
+    expected = {"text": "str", "integer": "int", "number": "float"}[field.kind]
+    raise InvalidRequestError(f"{field.name} must be of type {expected}, not {type(value).__name__}")
+
+
+def _photo_file(field: Field, photo: object) -> bytes:
+    if isinstance(photo, str) and photo.startswith("data:"):
+        return photo.encode()
+    try:
+        if isinstance(photo, Image.Image):
+            return _save(photo)
+        if isinstance(photo, str | os.PathLike):
+            with open(photo, "rb") as file:
+                photo = file.read(MAX_PHOTO_BYTES + 1)
+            if len(photo) > MAX_PHOTO_BYTES:
+                raise InvalidRequestError(f"{field.name} must be {field.allowed}; {file.name} is larger")
+    except (OSError, ValueError) as error:
+        raise InvalidRequestError(f"{field.name} can't be read: {str(error)[:300]}") from error
+    if not isinstance(photo, bytes | bytearray | memoryview):
+        raise InvalidRequestError(f"{field.name} must be a PIL image, a path or bytes, not {type(photo).__name__}")
+    if not photo:
+        # The server would read this as "no photo" and draw something unrelated.
+        raise InvalidRequestError(f"{field.name} is an empty file")
+    return bytes(photo)
+
+
+def _save(image: Image.Image) -> bytes:
+    """Upright, with its colour profile, and lossless unless that would be too large to send."""
+    image = ImageOps.exif_transpose(image)
+    profile = image.info.get("icc_profile")
+    if image.mode not in _PNG_MODES | {"CMYK", "I", "F", "I;16B"}:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    file = io.BytesIO()
+    image.save(file, "PNG" if image.mode in _PNG_MODES else "TIFF", icc_profile=profile, compress_level=1)
+    if file.tell() > MAX_PHOTO_BYTES and image.mode in ("L", "RGB", "CMYK", "RGBA"):
+        file = io.BytesIO()
+        image.save(file, "WEBP" if image.mode == "RGBA" else "JPEG", icc_profile=profile or b"", quality=95)
+    return file.getvalue()

@@ -1,0 +1,22 @@
+class SdtritonError(Exception):
+    """The base of every error here. Its message is meant for the user."""
+
+
+class InvalidRequestError(SdtritonError):
+    """An input is wrong (HTTP 400, INVALID_ARGUMENT). Sending it again won't help."""
+
+
+class PipelineNotFoundError(SdtritonError):
+    """The server has no pipeline of that name."""
+
+
+class UnavailableError(SdtritonError):
+    """The server can't take the request now (HTTP 503, UNAVAILABLE)."""
+
+
+class ServerConnectionError(SdtritonError):
+    """The server could not be reached, hung up, or did not answer within the client's timeout."""
+
+
+class ServerError(SdtritonError):
+    """The server failed while working on a valid request."""

@@ -1,0 +1,132 @@
+"""tritonclient's two protocols behind one interface, and its failures as typed errors."""
+
+import asyncio
+import re
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import numpy as np
+from tritonclient.utils import InferenceServerException
+
+from .errors import (
+    InvalidRequestError,
+    PipelineNotFoundError,
+    SdtritonError,
+    ServerConnectionError,
+    ServerError,
+    UnavailableError,
+)
+from .fields import FIELDS
+
+T = TypeVar("T")
+
+DEFAULT_URL = "http://localhost:8000"
+_DEFAULT_PORTS = {"http": 8000, "https": 443, "grpc": 8001, "grpcs": 443}
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    target: str
+    grpc: bool
+    tls: bool
+
+    @classmethod
+    def parse(cls, url: str) -> "Address":
+        try:
+            parts = urlsplit(url)
+            port = parts.port or _DEFAULT_PORTS[parts.scheme]
+            valid = parts.scheme in _DEFAULT_PORTS and parts.hostname
+        except (KeyError, ValueError):
+            valid = False
+        if not valid:
+            raise InvalidRequestError(f"{url!r} is not a server's URL; write http://HOST:PORT or grpc://HOST:PORT")
+        host = f"[{parts.hostname}]" if ":" in str(parts.hostname) else parts.hostname
+        grpc = parts.scheme.startswith("grpc")
+        path = "" if grpc else parts.path.rstrip("/")
+        return cls(url, f"{host}:{port}{path}", grpc, tls=parts.scheme.endswith("s"))
+
+
+class Transport:
+    """One connection pool. Make it inside the event loop that will use it."""
+
+    def __init__(self, address: Address, timeout: float | None) -> None:
+        self._address = address
+        self._timeout = timeout
+        self._protocol: Any
+        # Each protocol takes a while to import, and most programs need one.
+        if address.grpc:
+            import tritonclient.grpc.aio as grpc
+
+            self._protocol, self._as_json = grpc, {"as_json": True}
+            self._network_errors: tuple[type[Exception], ...] = (OSError,)
+            self._triton = grpc.InferenceServerClient(address.target, ssl=address.tls)
+        else:
+            import aiohttp
+            import tritonclient.http.aio as http
+
+            self._protocol, self._as_json = http, {}
+            self._network_errors = (OSError, aiohttp.ClientError)
+            # By default it gives a whole request 60 s, and a picture may take longer.
+            self._triton = http.InferenceServerClient(address.target, conn_timeout=None, ssl=address.tls)
+
+    async def infer(self, model: str, tensors: dict[str, np.ndarray]) -> tuple[bytes, bytes]:
+        inputs = [
+            self._protocol.InferInput(name, list(tensor.shape), FIELDS[name].datatype).set_data_from_numpy(tensor)
+            for name, tensor in tensors.items()
+        ]
+        answer = await self._call(self._triton.infer(model, inputs))
+        return answer.as_numpy("image")[0, 0], answer.as_numpy("info")[0, 0]
+
+    async def is_ready(self) -> bool:
+        return await self._call(self._triton.is_server_ready())
+
+    async def version(self) -> str:
+        return (await self._call(self._triton.get_server_metadata(**self._as_json)))["version"]
+
+    async def ready_models(self) -> list[str]:
+        index = await self._call(self._triton.get_model_repository_index(**self._as_json))
+        models = index.get("models", []) if self._address.grpc else index
+        return sorted(model["name"] for model in models if model.get("state") == "READY")
+
+    async def parameters(self, model: str) -> dict[str, str]:
+        config = await self._call(self._triton.get_model_config(model, **self._as_json))
+        parameters = config.get("config", config).get("parameters", {})
+        return {key: value["string_value"] for key, value in parameters.items()}
+
+    async def close(self) -> None:
+        await self._triton.close()
+
+    async def _call(self, call: Awaitable[T]) -> T:
+        try:
+            return await asyncio.wait_for(call, self._timeout)
+        except asyncio.TimeoutError as error:
+            raise ServerConnectionError(f"{self._address.url} did not answer within {self._timeout} s") from error
+        except InferenceServerException as error:
+            raise self._typed(error) from error
+        except self._network_errors as error:
+            raise self._unreachable() from error
+
+    def _typed(self, error: InferenceServerException) -> SdtritonError:
+        status = str(error.status()).removeprefix("StatusCode.")
+        message = re.sub(r"^in ensemble '[^']*', ", "", error.message() or status)
+        if "unknown model" in message[:40]:
+            return PipelineNotFoundError(message)
+        if status in ("400", "413", "INVALID_ARGUMENT"):
+            return InvalidRequestError(message)
+        # gRPC has one status for a broken connection and a busy server.
+        if status == "UNAVAILABLE" and re.search(r"connect|socket|resol|DNS|stream|GOAWAY|Cancelling", message, re.I):
+            return self._unreachable()
+        if status in ("503", "UNAVAILABLE"):
+            return UnavailableError(message)
+        if status in ("404", "405", "501", "UNIMPLEMENTED"):
+            return ServerConnectionError(f"What answers at {self._address.url} is not Triton; check the port")
+        return ServerError(message)
+
+    def _unreachable(self) -> ServerConnectionError:
+        protocol = "gRPC" if self._address.grpc else "HTTP"
+        return ServerConnectionError(
+            f"No answer from {self._address.url}; check that `ops serve` is running and that this is its {protocol} port"
+        )
