@@ -1,0 +1,5 @@
+from sdtriton.runtime.triton.denoise import Denoise
+
+
+class TritonPythonModel(Denoise):
+    pass

@@ -1,0 +1,5 @@
+from sdtriton.runtime.triton.finish import Finish
+
+
+class TritonPythonModel(Finish):
+    pass

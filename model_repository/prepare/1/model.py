@@ -1,0 +1,5 @@
+from sdtriton.runtime.triton.prepare import Prepare
+
+
+class TritonPythonModel(Prepare):
+    pass

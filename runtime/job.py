@@ -1,0 +1,67 @@
+"""One picture on its way through the stages."""
+
+import json
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+import safetensors.numpy
+
+from .sizes import Size
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A row's settings, with nothing left unsaid."""
+
+    prompt: str
+    negative_prompt: str
+    width: int
+    height: int
+    steps: int
+    guidance_scale: float
+    strength: float | None  # None without a photo.
+    seed: int
+    scheduler: str
+    output_format: str
+    output_encoding: str
+
+    @property
+    def size(self) -> Size:
+        return self.width, self.height
+
+    @property
+    def guided(self) -> bool:
+        return self.guidance_scale > 1
+
+    @property
+    def returns_photo(self) -> bool:
+        return self.strength == 0
+
+
+@dataclass
+class Job:
+    plan: Plan
+    warnings: list[str] = field(default_factory=list)
+    timings: dict[str, float] = field(default_factory=dict)
+    # The monotonic clock is the machine's, so the stages' processes agree on it.
+    clock: float = field(default_factory=time.monotonic)
+    # As the job goes on: `photo`, `mask`, `token_ids`, `text`, `moments` (the photo's, from the VAE), `latents`.
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def end_stage(self, stage: str) -> None:
+        now = time.monotonic()
+        self.timings[stage] = round(now - self.clock, 4)
+        self.clock = now
+
+    def pack(self) -> bytes:
+        """Rows differ in size, so each crosses to the next stage as one string. Not pickle: anyone can call a stage."""
+        header = {"plan": vars(self.plan), "warnings": self.warnings, "timings": self.timings, "clock": self.clock}
+        arrays = {name: np.ascontiguousarray(array) for name, array in self.arrays.items()}
+        return safetensors.numpy.save({"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays})
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "Job":
+        arrays = safetensors.numpy.load(packed)
+        header = json.loads(arrays.pop("header").tobytes())
+        return cls(Plan(**header.pop("plan")), arrays=arrays, **header)

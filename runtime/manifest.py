@@ -1,0 +1,131 @@
+"""The one description of an exported pipeline: export writes it, and everything else reads it."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..client.errors import SdtritonError
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "manifest.json"
+STAGES = ("prepare", "denoise", "finish")
+GRAPHS = ("text_encoder", "unet", "vae_encoder", "vae_decoder")
+# The name, in each graph's `configs/`, of its config for the embedded server.
+EMBEDDED_CONFIG = "embedded"
+# Within a graph's model. A folder, since weights past 2 GB must lie beside the graph.
+GRAPH_FOLDER = Path("1/model.onnx")
+GRAPH_FILE = GRAPH_FOLDER / "model.onnx"
+# Within the model of the `prepare` stage.
+TOKENIZER_FILE = Path("1/tokenizer.json")
+
+
+class RepositoryError(SdtritonError):
+    """A model repository is missing, damaged or too new."""
+
+
+@dataclass(frozen=True)
+class Defaults:
+    steps: int = 30
+    guidance_scale: float = 7.5
+    strength: float = 0.8
+    strength_with_mask: float = 1.0
+    scheduler: str = "default"
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_width: int
+    max_height: int
+    max_batch: int
+
+    @property
+    def max_area(self) -> int:
+        return self.max_width * self.max_height
+
+    @property
+    def max_side(self) -> int:
+        return 2 * max(self.max_width, self.max_height)
+
+    @property
+    def max_call_area(self) -> int:
+        """The most pixels in one call to a graph, so that a batch needs no more memory than one large picture."""
+        return max(self.max_area, 1024 * 1024)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    native_width: int
+    native_height: int
+    latent_channels: int
+    vae_scale: int
+    vae_scaling_factor: float
+    text_length: int
+    text_width: int
+    start_token: int
+    end_token: int
+    pad_token: int
+
+
+@dataclass(frozen=True)
+class GraphRecord:
+    # Of all that the graph was made from. While it holds, export keeps the graph.
+    fingerprint: str
+    # Against PyTorch, as a share of the output's largest value.
+    error: float
+    # The `size` and `sha256` of each file in the graph's folder.
+    files: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    source: str
+    target: str
+    precision: str
+    architecture: Architecture
+    defaults: Defaults
+    limits: Limits
+    scheduler_class: str
+    # Only the keys that the source sets: each scheduler class has its own defaults for the rest.
+    scheduler_config: dict[str, Any]
+    graphs: dict[str, GraphRecord]
+    versions: dict[str, str]
+
+    def write(self, repository: Path) -> None:
+        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+        (repository / self.name / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, repository: Path, name: str) -> "Manifest":
+        path = repository / name / MANIFEST_FILE
+        try:
+            stored = json.loads(path.read_text(encoding="utf-8"))
+            version = stored.pop("format_version")
+            if version > FORMAT_VERSION:
+                raise NewerFormatError(
+                    f"{path} has format version {version}, and this sdtriton reads up to {FORMAT_VERSION}; "
+                    "upgrade sdtriton"
+                )
+            nested = {
+                "architecture": Architecture(**stored["architecture"]),
+                "defaults": Defaults(**stored["defaults"]),
+                "limits": Limits(**stored["limits"]),
+                "graphs": {graph: GraphRecord(**stored["graphs"][graph]) for graph in GRAPHS},
+            }
+            return cls(**{**stored, **nested})
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise RepositoryError(f"{path} can't be read ({error}); run `ops export --name {name}` again") from error
+
+
+class NewerFormatError(RepositoryError):
+    """A later sdtriton wrote this pipeline."""
+
+
+def model_name(pipeline: str, part: str) -> str:
+    return f"{pipeline}_{part}"
+
+
+def model_names(pipeline: str) -> list[str]:
+    """Every Triton model of a pipeline, the ensemble last."""
+    return [*(model_name(pipeline, part) for part in (*GRAPHS, *STAGES)), pipeline]

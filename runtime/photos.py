@@ -1,0 +1,151 @@
+"""Reads a photo as a viewer would show it: upright, in sRGB, first frame."""
+
+import base64
+import binascii
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pillow_heif
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+
+from ..client.errors import InvalidRequestError
+from ..client.fields import FIELDS, MAX_PHOTO_BYTES, MAX_PHOTO_PIXELS
+
+pillow_heif.register_heif_opener()
+Image.init()
+Image.MAX_IMAGE_PIXELS = MAX_PHOTO_PIXELS
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+# Not all that Pillow knows: for EPS, say, it runs Ghostscript.
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP")
+_DATA_URL = re.compile(rb"\s{0,16}data:[^,]{0,200},", re.IGNORECASE)
+_BASE64 = re.compile(rb"[A-Za-z0-9+/_=\s-]+")
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Photo:
+    """An image file whose header has been checked. `name` is the input that it came in."""
+
+    def __init__(self, name: str, payload: bytes) -> None:
+        self._name = name
+        self.warnings: list[str] = []
+        self._file = self._unwrap(payload)
+        with self._open() as image:
+            self.pixels = image.width * image.height
+        if self.pixels > MAX_PHOTO_PIXELS:
+            raise self._too_large(f"this one is {image.width}x{image.height}")
+
+    def decode(self, background: str) -> Image.Image:
+        """The photo in RGB, with any transparency laid on `background`."""
+        with self._open() as image:
+            _match_transparent_colour_to_pixels(image)
+            image.load()
+            turn = _turn(image)
+            colour, alpha = _split_alpha(image)
+            flat = self._to_srgb(colour, image.info.get("icc_profile"))
+            if alpha is not None:
+                flat = Image.composite(flat, Image.new("RGB", flat.size, background), alpha)
+            return flat if turn is None else flat.transpose(turn)
+
+    def _unwrap(self, payload: bytes) -> bytes:
+        if len(payload) > 2 * MAX_PHOTO_BYTES:
+            raise self._too_large("this file is larger")
+        prefix = _DATA_URL.match(payload)
+        # Every format read here has a byte outside base64's alphabet near its start.
+        if prefix or _BASE64.fullmatch(payload[:256]):
+            digits = payload[prefix.end() if prefix else 0 :].translate(_URL_SAFE, b"= \t\r\n")
+            try:
+                payload = base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+            except binascii.Error:
+                raise self._not_an_image() from None
+        if len(payload) > MAX_PHOTO_BYTES:
+            raise self._too_large(f"this file has {len(payload):,} bytes")
+        return payload
+
+    @contextmanager
+    def _open(self) -> Iterator[Image.Image]:
+        try:
+            yield Image.open(io.BytesIO(self._file), formats=_FORMATS)
+        except Image.DecompressionBombError:
+            raise self._too_large("this one has more pixels") from None
+        except UnidentifiedImageError:
+            raise self._not_an_image() from None
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's codecs raise nearly every kind of error on a damaged file.
+            raise InvalidRequestError(f"{self._name} is truncated or damaged; send the whole file") from error
+
+    def _to_srgb(self, image: Image.Image, profile: bytes | None) -> Image.Image:
+        if profile:
+            try:
+                source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+                if image.mode == "L" and source.profile.xcolor_space == "RGB ":
+                    image = image.convert("RGB")
+                converted = ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB")
+                assert converted is not None
+                return converted
+            except (ImageCms.PyCMSError, OSError):
+                self.warnings.append(f"{self._name} has an unusable colour profile, and was read as sRGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+    def _too_large(self, fact: str) -> InvalidRequestError:
+        return InvalidRequestError(f"{self._name} must be {FIELDS[self._name].allowed}; {fact}")
+
+    def _not_an_image(self) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"{self._name} is not an image; send a whole {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} file, "
+            "raw, in base64 or as a data URL (paths and links are not fetched)"
+        )
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    # Not `ImageOps.exif_transpose`: that also rewrites the EXIF block, and fails on some cameras' odd tags.
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return None
+
+
+def _match_transparent_colour_to_pixels(image: Image.Image) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, but leaves its one transparent colour at the file's depth."""
+    colour = image.info.get("transparency")
+    if image.format != "PNG" or colour is None:
+        return
+    stored_as = image.tile[0].args  # type: ignore[attr-defined]
+    if stored_as == "RGB;16B":
+        image.info["transparency"] = tuple(channel >> 8 for channel in colour)
+    elif stored_as in ("L;2", "L;4"):
+        image.info["transparency"] = colour * {"L;2": 85, "L;4": 17}[stored_as]
+
+
+def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """The colours in 8-bit L, RGB or CMYK, which a colour profile applies to, and the opacity if there is any."""
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion clips at 255, which turns a 16-bit photo white.
+        levels = np.asarray(image)
+        white = 65535.0
+        if not image.mode.startswith("I;16"):  # 32-bit pixels don't say what white is: take the usual scale that fits.
+            brightest = float(np.nanmax(levels))
+            white = next((scale for scale in (1.0, 255.0, white) if brightest <= scale), brightest)
+        grey = np.rint(np.nan_to_num(levels.astype(np.float32), copy=False) * np.float32(255 / white))
+        transparent = image.info.get("transparency")
+        alpha = None if transparent is None else Image.fromarray(levels != transparent)
+        return Image.fromarray(grey.clip(0, 255).astype(np.uint8)), alpha
+    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        return image.convert(mode), image.getchannel("A")
+    return (image if image.mode == mode else image.convert(mode)), None

@@ -1,0 +1,39 @@
+"""What each scheduler's name means in diffusers."""
+
+from typing import Any
+
+from .manifest import Manifest
+
+_NO_KARRAS = {"use_karras_sigmas": False}
+NAMED_SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "ddim": ("DDIMScheduler", {}),
+    "pndm": ("PNDMScheduler", {}),
+    "euler": ("EulerDiscreteScheduler", _NO_KARRAS),
+    "euler_a": ("EulerAncestralDiscreteScheduler", {}),
+    "heun": ("HeunDiscreteScheduler", _NO_KARRAS),
+    "dpmpp_2m": ("DPMSolverMultistepScheduler", {"algorithm_type": "dpmsolver++", **_NO_KARRAS}),
+    "dpmpp_2m_karras": ("DPMSolverMultistepScheduler", {"algorithm_type": "dpmsolver++", "use_karras_sigmas": True}),
+    "dpmpp_2m_sde": ("DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++", **_NO_KARRAS}),
+    "unipc": ("UniPCMultistepScheduler", _NO_KARRAS),
+    "lcm": ("LCMScheduler", {}),
+}
+# What diffusers' pipelines force on the scheduler that they are loaded with.
+PIPELINE_CORRECTIONS = {"steps_offset": 1, "clip_sample": False}
+
+
+def make_scheduler(name: str, manifest: Manifest) -> Any:
+    import diffusers  # Only `denoise` needs torch; the other stages stay small without it.
+
+    class_name, overrides = _meaning(name, manifest)
+    return getattr(diffusers, class_name).from_config(manifest.scheduler_config, **overrides)
+
+
+def max_steps(name: str, manifest: Manifest) -> int | None:
+    """LCM picks its steps from those that it was distilled on."""
+    if _meaning(name, manifest)[0] != "LCMScheduler":
+        return None
+    return manifest.scheduler_config.get("original_inference_steps", 50)
+
+
+def _meaning(name: str, manifest: Manifest) -> tuple[str, dict[str, Any]]:
+    return (manifest.scheduler_class, PIPELINE_CORRECTIONS) if name == "default" else NAMED_SCHEDULERS[name]

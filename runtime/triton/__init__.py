@@ -1,0 +1,1 @@
+"""The Python-backend models. These modules can be imported only inside Triton."""
