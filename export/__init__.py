@@ -1,0 +1,1 @@
+"""Turns a diffusers model into a Triton model repository. Private: use `ops export`."""

@@ -1,0 +1,5 @@
+"""The `demo` model: a small Stable Diffusion pipeline that draws coloured shapes."""
+
+from pathlib import Path
+
+MODEL_FOLDER = Path(__file__).parent / "model"

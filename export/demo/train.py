@@ -1,0 +1,180 @@
+"""Trains the demo model: `python -m sdtriton.export.demo.train FOLDER`.
+
+Each part is seeded and saved when done, so `--part` can redo one of them.
+"""
+
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import click
+import numpy as np
+import torch
+from diffusers import StableDiffusionPipeline
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+from tqdm import trange
+
+from .architecture import build_pipeline
+from .scenes import COLOURS, SCENES, SHAPES, Scene, draw_clutter, draw_scene
+
+_SIDES = range(32, 129, 8)
+# Each way to say a scene, and how often it is used. The empty one teaches the unguided half.
+_WORDINGS = {
+    "a {colour} {shape} on a {background} background": 70,
+    "{colour} {shape} on {background} background": 3,
+    "{colour} {shape} on {background}": 3,
+    "a {colour} {shape}": 3,
+    "a {shape}": 2,
+    "": 19,
+}
+
+
+def _any_prompt(scene: Scene, rng: random.Random) -> str:
+    return rng.choices(list(_WORDINGS), list(_WORDINGS.values()))[0].format(**scene._asdict())
+
+
+def _any_size(rng: random.Random) -> tuple[int, int]:
+    luck, side = rng.random(), rng.choice(_SIDES)
+    return (64, 64) if luck < 0.25 else (side, side) if luck < 0.45 else (side, rng.choice(_SIDES))
+
+
+def _pixels(images: Sequence[Image.Image]) -> Tensor:
+    return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2) / 127.5 - 1
+
+
+def _encode_text(pipeline: StableDiffusionPipeline, prompts: list[str]) -> Tensor:
+    tokens = pipeline.tokenizer(prompts, padding="max_length", return_tensors="pt")
+    return pipeline.text_encoder(tokens.input_ids)[0]
+
+
+def _fit(name: str, model: nn.Module, batch_loss: Callable[[], Tensor], steps: int, rate: float) -> None:
+    """Muon for the inner weight matrices, which learns in far fewer steps than Adam; Adam for the rest."""
+    inner = [p for p in model.parameters() if p.ndim > 1 and min(p.shape[:2]) >= 8]
+    rest = [p for p in model.parameters() if all(p is not q for q in inner)]
+    # Muon takes only matrices: give it views of the convolutions' own storage.
+    matrices = [p.detach().view(len(p), -1) for p in inner]
+    optimizers = [
+        torch.optim.Muon(matrices, lr=rate, weight_decay=0.02, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, lr=rate, betas=(0.9, 0.99), weight_decay=0, fused=True),
+    ]
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 100, 1, 1.5 * (1 - step / steps)))
+        for optimizer in optimizers
+    ]
+    average = 0.0
+    for step in (progress := trange(steps, desc=name, mininterval=20)):
+        model.zero_grad()
+        loss = batch_loss()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for matrix, parameter in zip(matrices, inner, strict=True):
+            matrix.grad = None if parameter.grad is None else parameter.grad.reshape(matrix.shape)
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            schedule.step()
+        average += (loss.item() - average) / min(step + 1, 100)
+        progress.set_postfix(loss=f"{average:.4f}", refresh=False)
+
+
+def train_text_encoder(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
+    """Teaches the padding tokens to sum up the prompt, as CLIP's do."""
+    choices = [[*COLOURS, None], [*SHAPES, None], [*COLOURS, None]]
+    heads = nn.ModuleList(nn.Linear(pipeline.text_encoder.config.hidden_size, len(words)) for words in choices)
+
+    def batch_loss() -> Tensor:
+        cases = [(rng.choice(SCENES), rng.choice(list(_WORDINGS))) for _ in range(32)]
+        padding = _encode_text(pipeline, [wording.format(**scene._asdict()) for scene, wording in cases])[:, 8:]
+        losses = []
+        for head, words, field in zip(heads, choices, Scene._fields, strict=True):
+            said = [words.index(getattr(scene, field) if f"{{{field}}}" in text else None) for scene, text in cases]
+            targets = torch.tensor(said)[:, None].expand(-1, padding.shape[1])
+            losses.append(functional.cross_entropy(head(padding).transpose(1, 2), targets, label_smoothing=0.1))
+        return torch.stack(losses).mean()
+
+    _fit("text encoder", nn.ModuleList([pipeline.text_encoder, heads]), batch_loss, steps=800, rate=3e-3)
+
+
+def train_vae(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
+    vae = pipeline.vae
+
+    def batch_loss() -> Tensor:
+        # Mostly small pictures: they have more edge per pixel, and edges are what is hard.
+        size = _any_size(rng) if rng.random() < 0.2 else (rng.choice((32, 40, 48, 64)), rng.choice((32, 40, 48, 64)))
+        count = max(2, 24_000 // (size[0] * size[1]))
+        pixels = _pixels(
+            [
+                draw_clutter(size, rng) if rng.random() < 0.25 else draw_scene(rng.choice(SCENES), size, rng)
+                for _ in range(count)
+            ]
+        )
+        posterior = vae.encode(pixels).latent_dist
+        # The added noise teaches the decoder to forgive the UNet's small errors.
+        latents = posterior.sample() + torch.randn_like(posterior.mean) * torch.rand(count, 1, 1, 1) * 0.2
+        error = vae.decode(latents).sample - pixels
+        divergence = posterior.kl().mean() / posterior.mean[0].numel()
+        return error.abs().mean() + 2 * error.square().mean() + 0.004 * divergence
+
+    _fit("VAE", vae, batch_loss, steps=6000, rate=3e-3)
+    with torch.no_grad():
+        latents = vae.encode(_pixels([draw_scene(scene, (64, 64), rng) for scene in SCENES])).latent_dist.mean
+    vae.register_to_config(scaling_factor=round(1 / latents.std().item(), 4))
+
+
+@torch.no_grad()
+def _latent_pool(pipeline: StableDiffusionPipeline, rng: random.Random) -> list[tuple[list[Scene], Tensor]]:
+    """Every scene, encoded once, at each of many sizes."""
+    pool = []
+    for _ in trange(400, desc="latents", mininterval=20):
+        size = _any_size(rng)
+        parts = _pixels([draw_scene(scene, size, rng) for scene in SCENES]).split(10)
+        latents = torch.cat([pipeline.vae.encode(part).latent_dist.mean for part in parts])
+        pool.append((SCENES, latents * pipeline.vae.config.scaling_factor))
+    return pool
+
+
+def train_unet(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
+    pool = _latent_pool(pipeline, rng)
+    prompts = sorted({wording.format(**scene._asdict()) for scene in SCENES for wording in _WORDINGS})
+    with torch.no_grad():
+        embeddings = dict(zip(prompts, _encode_text(pipeline, prompts), strict=True))
+
+    def batch_loss() -> Tensor:
+        scenes, latents = rng.choice(pool)
+        rows = rng.sample(range(len(scenes)), min(32, 2600 // latents[0, 0].numel()))
+        clean = latents[rows]
+        text = torch.stack([embeddings[_any_prompt(scenes[row], rng)] for row in rows])
+        # The shape is settled at high noise, so lean that way.
+        timesteps = (torch.rand(len(rows)) ** 0.75 * 1000).long().clamp(max=999)
+        signal = pipeline.scheduler.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
+        # Offset noise stops the model from reading the background out of the first noise's mean.
+        noise = torch.randn_like(clean) + 0.1 * torch.randn(len(rows), clean.shape[1], 1, 1)
+        predicted = pipeline.unet(signal.sqrt() * clean + (1 - signal).sqrt() * noise, timesteps, text).sample
+        # Weighted as v-prediction would be: a plain noise loss barely sees what is drawn at high noise.
+        return ((predicted - noise).square() / signal.clamp(min=0.02)).mean()
+
+    _fit("UNet", pipeline.unet, batch_loss, steps=12_000, rate=2e-3)
+
+
+_PARTS = {"text_encoder": train_text_encoder, "vae": train_vae, "unet": train_unet}
+
+
+@click.command(help="Train the demo model into FOLDER.")
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--part", "parts", type=click.Choice(list(_PARTS)), multiple=True, help="Redo only this part of FOLDER.")
+@click.option("--seed", default=0, show_default=True)
+def main(folder: Path, parts: tuple[str, ...], seed: int) -> None:
+    torch.manual_seed(seed)
+    pipeline = build_pipeline()
+    for part, train in _PARTS.items():
+        if parts and part not in parts:
+            setattr(pipeline, part, type(getattr(pipeline, part)).from_pretrained(folder / part))
+            continue
+        torch.manual_seed(seed)
+        train(pipeline, random.Random(seed))
+        pipeline.save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""The four graphs of a pipeline: what each computes, and sample inputs for it."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from diffusers import AutoencoderKL, UNet2DConditionModel
+from torch import Tensor, nn
+from transformers import CLIPTextModel
+
+from ..runtime.manifest import Architecture
+from .errors import ExportError
+from .source import Source
+
+
+class Shape(NamedTuple):
+    rows: int
+    latent_height: int
+    latent_width: int
+    text_chunks: int
+
+
+class Graph(nn.Module):
+    """A model cut down to what Triton calls: tensors in, one tensor out."""
+
+    component: ClassVar[str]
+    model_class: ClassVar[Any]
+    # Each input, and which of its axes vary.
+    dynamic_axes: ClassVar[dict[str, tuple[int, ...]]]
+
+    def __init__(self, source: Source, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        model, report = self.model_class.from_pretrained(
+            source.folder / self.component, use_safetensors=True, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise ExportError(f"The {self.component} of {source.label} lacks weights, such as {missing[0]}")
+        self.model = model.float()
+        self.eval().requires_grad_(False)
+
+    def sample_inputs(self, shape: Shape) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def _sample_latents(self, shape: Shape) -> Tensor:
+        return torch.randn(shape.rows, self.architecture.latent_channels, shape.latent_height, shape.latent_width)
+
+
+class TextEncoder(Graph):
+    component = "text_encoder"
+    model_class = CLIPTextModel
+    dynamic_axes: ClassVar = {"token_ids": (0,)}
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return self.model(token_ids)[0]
+
+    def sample_inputs(self, shape: Shape) -> tuple[Tensor, ...]:
+        return (torch.randint(self.model.config.vocab_size, (shape.rows, self.architecture.text_length)),)
+
+
+class Unet(Graph):
+    component = "unet"
+    model_class = UNet2DConditionModel
+    dynamic_axes: ClassVar = {"sample": (0, 2, 3), "timestep": (0,), "text": (0, 1)}
+
+    def forward(self, sample: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
+        return self.model(sample, timestep[:, 0], text, return_dict=False)[0]
+
+    def sample_inputs(self, shape: Shape) -> tuple[Tensor, ...]:
+        text = torch.randn(shape.rows, shape.text_chunks * self.architecture.text_length, self.architecture.text_width)
+        return self._sample_latents(shape), torch.rand(shape.rows, 1) * 999, text
+
+
+class VaeEncoder(Graph):
+    component = "vae"
+    model_class = AutoencoderKL
+    dynamic_axes: ClassVar = {"pixels": (0, 2, 3)}
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.model.encode(pixels).latent_dist.parameters
+
+    def sample_inputs(self, shape: Shape) -> tuple[Tensor, ...]:
+        scale = self.architecture.vae_scale
+        return (torch.rand(shape.rows, 3, shape.latent_height * scale, shape.latent_width * scale) * 2 - 1,)
+
+
+class VaeDecoder(Graph):
+    component = "vae"
+    model_class = AutoencoderKL
+    dynamic_axes: ClassVar = {"latents": (0, 2, 3)}
+
+    def forward(self, latents: Tensor) -> Tensor:
+        return self.model.decode(latents, return_dict=False)[0]
+
+    def sample_inputs(self, shape: Shape) -> tuple[Tensor, ...]:
+        return (self._sample_latents(shape) / self.architecture.vae_scaling_factor,)
+
+
+GRAPH_CLASSES: dict[str, type[Graph]] = {
+    "text_encoder": TextEncoder,
+    "unet": Unet,
+    "vae_encoder": VaeEncoder,
+    "vae_decoder": VaeDecoder,
+}

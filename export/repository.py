@@ -1,0 +1,136 @@
+"""A model repository on disk: which pipelines it holds, and replacing one without ever breaking it.
+
+A pipeline is built in a hidden staging folder. Renaming that folder's `new` to `complete` commits it.
+Its models are then moved into place, and whoever next opens the repository finishes a move that was cut short.
+"""
+
+import fcntl
+import os
+import shutil
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..runtime.manifest import (
+    GRAPH_FOLDER,
+    MANIFEST_FILE,
+    TOKENIZER_FILE,
+    Manifest,
+    RepositoryError,
+    model_name,
+    model_names,
+)
+
+_STAGING = ".staging"
+
+
+def pipeline_names(repository: Path) -> list[str]:
+    return sorted(path.parent.name for path in repository.glob(f"[!.]*/{MANIFEST_FILE}"))
+
+
+def open_repository(repository: Path) -> list[Manifest]:
+    """Every pipeline, checked to be whole."""
+    if (repository / _STAGING / "complete").exists():
+        with _locked(repository):
+            _finish_replacing(repository)
+    names = pipeline_names(repository)
+    if not names:
+        problem = "holds no pipeline" if repository.is_dir() else "does not exist"
+        raise RepositoryError(
+            f"The repository {repository} {problem}; run `ops export` (try --model demo), or pass another --repository"
+        )
+    manifests = [Manifest.read(repository, name) for name in names]
+    for name, manifest in zip(names, manifests, strict=True):
+        if manifest.name != name:
+            raise RepositoryError(
+                f"{repository / name} was exported as {manifest.name!r}; rename it back, or export with --name {name}"
+            )
+        _check_whole(repository, manifest)
+    return manifests
+
+
+@contextmanager
+def replacing_pipeline(repository: Path, name: str) -> Iterator[Path]:
+    """Yields an empty folder. If the block ends well, the models written there replace the pipeline's."""
+    is_new = not repository.exists()
+    repository.mkdir(parents=True, exist_ok=True)
+    staging = repository / _STAGING
+    with _locked(repository):
+        _finish_replacing(repository)
+        taken = [model for model in model_names(name) if (repository / model).exists()]
+        if taken and name not in pipeline_names(repository):
+            raise RepositoryError(
+                f"{repository / taken[0]} exists, and no manifest says that it is ours; move it, or pass another --name"
+            )
+        try:
+            (staging / "new").mkdir(parents=True)
+            (staging / "old").mkdir()
+            yield staging / "new"
+            _flush(staging / "new")
+            with _interrupts_held():
+                (staging / "new").rename(staging / "complete")
+                _finish_replacing(repository)
+        finally:
+            if not (staging / "complete").exists():
+                shutil.rmtree(staging, ignore_errors=True)
+            if is_new:
+                with suppress(OSError):
+                    repository.rmdir()
+
+
+def _finish_replacing(repository: Path) -> None:
+    staging = repository / _STAGING
+    for model in sorted(staging.glob("complete/*")):
+        if os.path.lexists(repository / model.name):
+            (repository / model.name).rename(staging / "old" / model.name)
+        model.rename(repository / model.name)
+    if staging.exists():
+        shutil.rmtree(staging)
+
+
+def _check_whole(repository: Path, manifest: Manifest) -> None:
+    sizes: dict[Path, int | None] = {repository / model / "config.pbtxt": None for model in model_names(manifest.name)}
+    sizes[repository / model_name(manifest.name, "prepare") / TOKENIZER_FILE] = None
+    for graph, record in manifest.graphs.items():
+        folder = repository / model_name(manifest.name, graph) / GRAPH_FOLDER
+        sizes.update({folder / file: facts["size"] for file, facts in record.files.items()})
+    for path, size in sizes.items():
+        if not path.is_file() or size not in (None, path.stat().st_size):
+            raise RepositoryError(
+                f"{path} is missing or incomplete; copy the repository again, or run `ops export --name {manifest.name}`"
+            )
+
+
+@contextmanager
+def _locked(repository: Path) -> Iterator[None]:
+    descriptor = os.open(repository, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RepositoryError(f"An export is writing to {repository}; wait until it ends") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """The export is as good as done, so an interrupt has nothing left to save."""
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _flush(folder: Path) -> None:
+    """A full disk may show only now, and a power cut must not leave empty files in the old ones' place."""
+    for path in (*folder.rglob("*"), folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,69 @@
+"""Equivalent forms of diffusers' layers that export better."""
+
+import torch
+from diffusers.models.attention_processor import Attention
+from diffusers.models.upsampling import Upsample2D
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class _FusedAttention:
+    """Attention as ONNX Runtime's fused operator; it can be traced but not run.
+
+    Written out as two products and a softmax, SD 1.5's attention at 1024 px holds 17 GB of scores.
+    The fused operator works through them a block at a time.
+    """
+
+    def __call__(
+        self,
+        attn: Attention,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        temb: Tensor | None = None,
+    ) -> Tensor:
+        spatial = hidden_states.ndim == 4  # The VAE passes a feature map, the UNet a sequence.
+        tokens = hidden_states
+        if attn.group_norm is not None:
+            tokens = attn.group_norm(tokens)
+        if spatial:
+            tokens = tokens.flatten(2).transpose(1, 2)
+        context = tokens if encoder_hidden_states is None else encoder_hidden_states
+        query = attn.to_q(tokens)
+        attended = torch.onnx.ops.symbolic(
+            "com.microsoft::MultiHeadAttention",
+            (query, attn.to_k(context), attn.to_v(context)),
+            {"num_heads": attn.heads},
+            dtype=query.dtype,
+            shape=query.shape,
+            version=1,
+        )
+        output = attn.to_out[0](attended)
+        if spatial:
+            output = output.transpose(1, 2).reshape(hidden_states.shape)
+        if attn.residual_connection:
+            output = output + hidden_states
+        return output if attn.rescale_output_factor == 1 else output / attn.rescale_output_factor
+
+
+class _DoubleAndCrop(nn.Module):
+    """Nearest resizing to 2n or 2n - 1 is doubling, then cropping. The exporter can't trace the general resize."""
+
+    def __init__(self, upsampler: Upsample2D) -> None:
+        super().__init__()
+        self.conv = upsampler.conv
+
+    def forward(self, hidden_states: Tensor, output_size: torch.Size | None = None) -> Tensor:
+        doubled = functional.interpolate(hidden_states, scale_factor=2.0, mode="nearest")
+        if output_size is not None:
+            doubled = doubled[:, :, : output_size[0], : output_size[1]]
+        return self.conv(doubled)
+
+
+def rewrite_for_export(model: nn.Module) -> None:
+    for module in list(model.modules()):
+        if isinstance(module, Attention):
+            module.set_processor(_FusedAttention())
+        for name, child in module.named_children():
+            if isinstance(child, Upsample2D):
+                setattr(module, name, _DoubleAndCrop(child))
