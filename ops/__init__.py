@@ -1,0 +1,1 @@
+"""The `ops` command. Private: the command line is the interface."""

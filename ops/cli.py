@@ -1,0 +1,47 @@
+"""The `ops` group, and how its errors reach the user."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from ..client.errors import InvalidRequestError, SdtritonError
+from .demo import demo
+from .export import export
+from .query import query
+from .serve import serve
+from .status import status
+
+
+@click.group(commands=[demo, export, query, serve, status], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="sdtriton")
+def ops() -> None:
+    """Stable Diffusion on NVIDIA Triton Inference Server. Start with `ops demo`."""
+
+
+def main() -> None:
+    # Whichever way we are told to stop, `finally` blocks get to clean up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(ops.main(prog_name="ops", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "ops"
+        _fail(f"{error.format_message()}\nSee `{command} --help`.", 2)
+    except click.Abort:
+        _fail("Interrupted", 1)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except (SdtritonError, OSError) as error:
+        if os.environ.get("SDTRITON_DEBUG"):
+            raise
+        _fail(str(error), 2 if isinstance(error, InvalidRequestError) else 1)
+
+
+def _fail(message: str, exit_status: int) -> NoReturn:
+    click.echo(f"Error: {message}", err=True)
+    sys.exit(exit_status)

@@ -1,0 +1,58 @@
+"""Options and helpers that several commands share."""
+
+import re
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from ..client.errors import SdtritonError
+from ..client.fields import NAME_PATTERN
+from ..client.transport import DEFAULT_URL
+
+_SERVER_MODULES = ("torch", "diffusers", "transformers", "onnxscript", "onnxruntime", "psutil", "pytriton")
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*(\d{1,6})\s*[xX\u00d7]\s*(\d{1,6})\s*", text)
+    if not match or not int(match[1]) or not int(match[2]):
+        raise ValueError(f"{text!r} is not a size; write WIDTHxHEIGHT, such as 512x768")
+    return int(match[1]), int(match[2])
+
+
+def _parse_name(text: str) -> str:
+    if not NAME_PATTERN.fullmatch(text):
+        raise ValueError(f"{text!r} is not a name; use up to 64 lower-case letters, digits and hyphens")
+    return text
+
+
+name_option = click.option(
+    "--name", type=_parse_name, metavar="NAME", default="sd", show_default=True, help="The pipeline's name."
+)
+repository_option = click.option(
+    "--repository",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="models",
+    show_default=True,
+    help="The Triton model repository.",
+)
+url_option = click.option(
+    "--url", metavar="URL", default=DEFAULT_URL, show_default=True, help="http://HOST:PORT or grpc://HOST:PORT."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
+
+
+def tell(news: str) -> None:
+    """Progress goes to standard error, which keeps standard output for results."""
+    click.echo(news, err=True)
+
+
+def require_server_extra() -> None:
+    if sys.platform != "linux":
+        raise SdtritonError("Export and serving need Linux (on Windows, WSL 2); only the client runs here")
+    if missing := [module for module in _SERVER_MODULES if not find_spec(module)]:
+        raise SdtritonError(
+            f"This command needs {missing[0]}, which the plain client leaves out; "
+            "in a clone, run `pip install '.[server]'` under Python 3.10 to 3.12"
+        )

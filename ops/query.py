@@ -1,0 +1,138 @@
+import asyncio
+import json
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from ..client import AsyncClient, InvalidRequestError, SdtritonError, ServerError
+from ..client.fields import FIELDS, Values
+from .options import json_option, name_option, parse_size, url_option
+from .picture_files import Destination
+from .prompt_files import SHORT_NAMES, Entry, read_prompts
+
+_EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FLAG_TYPES = {"text": str, "photo": _EXISTING_FILE, "integer": int, "number": float}
+
+
+@dataclass(frozen=True)
+class _Order:
+    """One picture to get."""
+
+    number: int
+    line: int | None
+    values: Values
+
+
+def _input_flags(command: Callable[..., None]) -> Callable[..., None]:
+    for field in reversed([field for field in FIELDS.values() if field.name != "prompt"]):
+        names = [short for short, name in SHORT_NAMES.items() if name == field.name] + [field.name]
+        command = click.option(
+            *(f"--{name.replace('_', '-')}" for name in names),
+            field.name,
+            type=click.Choice(field.choices) if field.choices else _FLAG_TYPES[field.kind],
+            help=field.help,
+        )(command)
+    return command
+
+
+@click.command()
+@click.argument("prompt", required=False)
+@click.option("--prompts", type=_EXISTING_FILE, help="A prompt a line, or CSV or TSV whose header names inputs.")
+@click.option("-o", "--output", metavar="PATH", help="A file, or a folder/. By default, named after prompt and seed.")
+@click.option(
+    "-n", "count", type=click.IntRange(1, 10_000), metavar="N", default=1, help="Pictures a prompt, with rising seeds."
+)
+@click.option("--size", type=parse_size, metavar="WxH", help="Width and height at once.")
+@_input_flags
+@click.option(
+    "--concurrency", type=click.IntRange(1, 64), metavar="N", default=8, show_default=True, help="Requests in flight."
+)
+@url_option
+@name_option
+@json_option
+def query(
+    prompt: str | None,
+    prompts: Path | None,
+    output: str | None,
+    count: int,
+    size: tuple[int, int] | None,
+    concurrency: int,
+    url: str,
+    name: str,
+    as_json: bool,
+    **inputs: Any,
+) -> None:
+    """Get pictures from a running server."""
+    flags = {key: value for key, value in inputs.items() if value is not None}
+    if (prompt is None) == (prompts is None):
+        raise click.UsageError("Give either a PROMPT or --prompts FILE.")
+    if size:
+        if flags.keys() & {"width", "height"}:
+            raise click.UsageError("Give either --size, or --width and --height.")
+        flags["width"], flags["height"] = size
+    client = AsyncClient(url, name)
+    entries = read_prompts(prompts, _warn) if prompts else [Entry(0, {"prompt": prompt})]
+    total = len(entries) * count
+    destination = Destination(output, total, numbered=prompts is not None)
+    for values in (flags, *(entry.values for entry in entries)):
+        destination.settle_format(values)
+
+    reports: dict[int, dict[str, Any]] = {}
+    failures: list[SdtritonError] = []
+    progress = tqdm(total=total, unit="picture", disable=total == 1, mininterval=0.1 if sys.stderr.isatty() else 10)
+
+    async def work(orders: Iterator[_Order]) -> None:
+        for order in orders:
+            place = f"{prompts}, line {order.line}: " if order.line else ""
+            try:
+                result = await client.generate(**order.values)
+            except (InvalidRequestError, ServerError) as error:
+                # Every row is row 0 of its own request.
+                failure = type(error)(place + str(error).removeprefix("row 0: "))
+                if not prompts:
+                    raise failure from error
+                failures.append(failure)
+                reports[order.number] = {"line": order.line, "error": str(failure)}
+                tqdm.write(f"Failed: {failure}", sys.stderr)
+            else:
+                path = destination.save(order.number, result)
+                reports[order.number] = {"file": str(path), "info": result.info}
+                for warning in result.info["warnings"]:
+                    _warn(place + warning)
+                if not as_json:
+                    tqdm.write(f"{path}  ({result.info['width']}x{result.info['height']}, seed {result.info['seed']})")
+            progress.update()
+
+    async def work_concurrently() -> None:
+        orders = _orders(entries, flags, count)
+        async with client:
+            workers = [asyncio.create_task(work(orders)) for _ in range(min(concurrency, total))]
+            try:
+                await asyncio.gather(*workers)
+            finally:
+                for worker in workers:
+                    worker.cancel()
+
+    with progress:
+        asyncio.run(work_concurrently())
+    if as_json:
+        click.echo(json.dumps([reports[number] for number in sorted(reports)], indent=2))
+    if failures:
+        raise SdtritonError(f"{len(failures)} of {total} pictures failed, as listed above; the others are saved")
+
+
+def _orders(entries: list[Entry], flags: Values, count: int) -> Iterator[_Order]:
+    for index, entry in enumerate(entries):
+        values = {**flags, **entry.values}
+        for copy in range(count):
+            seed = {"seed": values["seed"] + copy} if values.get("seed", -1) >= 0 else {}
+            yield _Order(index * count + copy + 1, entry.line or None, {**values, **seed})
+
+
+def _warn(warning: str) -> None:
+    tqdm.write(f"Warning: {warning}", sys.stderr)

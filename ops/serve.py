@@ -1,0 +1,39 @@
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from .options import repository_option, require_server_extra, tell
+
+_PORT = click.IntRange(0, 65535)
+
+
+@click.command()
+@repository_option
+@click.option("--triton-host", metavar="HOST", default="127.0.0.1", show_default=True, help="Where Triton listens.")
+@click.option("--http-port", type=_PORT, metavar="PORT", default=8000, show_default=True, help="0 picks a free one.")
+@click.option("--grpc-port", type=_PORT, metavar="PORT", default=8001, show_default=True, help="0 picks a free one.")
+@click.option("--metrics-port", type=_PORT, metavar="PORT", default=8002, show_default=True, help="0 picks a free one.")
+@click.option("--verbose", is_flag=True, help="Show all of Triton's log, not just its warnings and errors.")
+def serve(repository: Path, triton_host: str, http_port: int, grpc_port: int, metrics_port: int, verbose: bool) -> None:
+    """Serve a repository with Triton, until Ctrl-C."""
+    require_server_extra()
+    from .server.embedded import EmbeddedServer
+
+    ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
+    server = EmbeddedServer(repository, triton_host, ports, tell, verbose)
+    if not triton_host.startswith("127.") and triton_host not in ("localhost", "::1"):
+        tell(f"Warning: Triton has no access control or body limit, and anyone who reaches {triton_host} can stop it.")
+    tell(f"Loading and warming {', '.join(manifest.name for manifest in server.manifests)}")
+    with suppress(KeyboardInterrupt), server:
+        first = server.manifests[0]
+        prompt = "a red circle on a blue background" if first.source == "demo" else "a lighthouse at dawn"
+        name = "" if first.name == "sd" else f" --name {first.name}"
+        click.echo(
+            f"Ready.\n"
+            f"  HTTP     {server.url('http')}\n"
+            f"  gRPC     {server.url('grpc')}\n"
+            f"  Metrics  {server.url('metrics')}/metrics\n"
+            f'Try: ops query "{prompt}" --url {server.url("http")}{name}'
+        )
+        server.watch()

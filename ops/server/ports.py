@@ -1,0 +1,23 @@
+import errno
+import socket
+from contextlib import ExitStack
+
+from ...client.errors import SdtritonError
+
+
+def claim_ports(host: str, wanted: dict[str, int]) -> dict[str, int]:
+    """Checks that each port is free, and picks one for each 0. The keys are the protocols."""
+    ports = {}
+    with ExitStack() as listeners:
+        for protocol, port in wanted.items():
+            try:
+                family = socket.AF_INET6 if ":" in host else socket.AF_INET
+                listener = listeners.enter_context(socket.create_server((host, port), family=family))
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    message = f"Port {port} on {host} is in use; stop what holds it, or pass another --{protocol}-port"
+                else:
+                    message = f"Can't listen on {host}:{port} ({error}); check --triton-host and --{protocol}-port"
+                raise SdtritonError(message) from error
+            ports[protocol] = listener.getsockname()[1]
+    return ports
