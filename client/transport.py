@@ -128,5 +128,5 @@ class Transport:
     def _unreachable(self) -> ServerConnectionError:
         protocol = "gRPC" if self._address.grpc else "HTTP"
         return ServerConnectionError(
-            f"No answer from {self._address.url}; check that `ops serve` is running and that this is its {protocol} port"
+            f"No answer from {self._address.url}; check that `ops serve` is running and this is its {protocol} port"
         )

@@ -98,7 +98,7 @@ def _check_whole(repository: Path, manifest: Manifest) -> None:
     for path, size in sizes.items():
         if not path.is_file() or size not in (None, path.stat().st_size):
             raise RepositoryError(
-                f"{path} is missing or incomplete; copy the repository again, or run `ops export --name {manifest.name}`"
+                f"{path} is missing or incomplete; copy it again, or run `ops export --name {manifest.name}`"
             )
 
 

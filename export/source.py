@@ -67,7 +67,7 @@ def open_source(model: str) -> Source:
     for component in WEIGHTED_COMPONENTS:
         if not source.weights(component):
             raise ExportError(
-                f"{source.label} has no plain .safetensors weights in {component}/ (pickles and variants are not read); "
+                f"{source.label} has no plain .safetensors weights in {component}/ (no pickles or variants); "
                 "load it in diffusers and call save_pretrained()"
             )
     return source

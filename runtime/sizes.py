@@ -35,7 +35,7 @@ def choose_size(
     if width * height > limits.max_area or max(width, height) > limits.max_side:
         raise InvalidRequestError(
             f"width x height must be at most {limits.max_area:,} pixels ({limits.max_width}x{limits.max_height}) "
-            f"with sides up to {limits.max_side}, not {width}x{height}; ask for less, or export with a larger --max-size"
+            f"with sides up to {limits.max_side}, not {width}x{height}; ask for less, or raise export's --max-size"
         )
     return (width, height), []
 

@@ -3,6 +3,7 @@
 Each part is seeded and saved when done, so `--part` can redo one of them.
 """
 
+import os
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -165,6 +166,10 @@ _PARTS = {"text_encoder": train_text_encoder, "vae": train_vae, "unet": train_un
 @click.option("--part", "parts", type=click.Choice(list(_PARTS)), multiple=True, help="Redo only this part of FOLDER.")
 @click.option("--seed", default=0, show_default=True)
 def main(folder: Path, parts: tuple[str, ...], seed: int) -> None:
+    # Each picture size compiles its own convolutions, and oneDNN would forget them before the size came round again.
+    os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = os.environ["LRU_CACHE_CAPACITY"] = "100000"
+    # The layers are too small to gain from a second thread.
+    torch.set_num_threads(1)
     torch.manual_seed(seed)
     pipeline = build_pipeline()
     for part, train in _PARTS.items():

@@ -1,0 +1,1 @@
+"""`make bench`: SD 1.5's architecture, served, beside diffusers."""

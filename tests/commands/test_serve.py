@@ -1,0 +1,111 @@
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.commands import FREE_PORTS, error_of, ops, serving
+from support.stock import statistics
+
+
+def stub_of(server, model):
+    return next(process for process in server.descendants() if f"/{model}/" in " ".join(process.cmdline()))
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_it_listens_on_loopback_only(server):
+    listeners = [c.laddr for p in server.descendants() for c in p.net_connections() if c.status == "LISTEN"]
+    assert len(listeners) == 3
+    assert {address.ip.removeprefix("::ffff:") for address in listeners} == {"127.0.0.1"}
+
+
+def test_the_query_that_it_prints_works(server, tmp_path):
+    command = shlex.split(server.banner.partition("Try: ops ")[2])
+    ops(*command, cwd=tmp_path)
+    assert len(list(tmp_path.glob("*.png"))) == 1
+
+
+def test_only_the_unet_works_while_a_picture_is_denoised(server, client):
+    def seconds_worked():
+        return {part: sum(stub.cpu_times()[:2]) for part, stub in stubs.items()}
+
+    parts = ("unet", "prepare", "finish", "text_encoder", "vae_encoder", "vae_decoder")
+    stubs = {part: stub_of(server, f"sd_{part}") for part in parts}
+    before = seconds_worked()
+    client.generate("a circle", steps=500, scheduler="heun", width=128, height=128)
+    worked = {part: seconds - before[part] for part, seconds in seconds_worked().items()}
+    assert worked.pop("unet") > 10 * sum(worked.values())
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("ctrl-c", 0), ("terminate", 0), ("kill", -signal.SIGKILL), ("a model dies", 1)]
+)
+def test_nothing_is_left_behind(demo_repository, ending, status):
+    with serving(demo_repository, stderr=subprocess.PIPE) as server:
+        processes = server.descendants()
+        run_folder = Path(processes[0].cwd())
+        assert list(Path("/dev/shm").glob(f"{run_folder.name}*"))
+        if ending == "a model dies":
+            stub_of(server, "sd_unet").kill()
+        else:
+            server.process.send_signal({"ctrl-c": signal.SIGINT, "terminate": signal.SIGTERM, "kill": 9}[ending])
+        assert server.process.wait(60) == status
+        assert ("died" in server.process.stderr.read()) == (ending == "a model dies")
+    # Only when `ops` is killed outright does the cleaning outlast it.
+    deadline = time.monotonic() + (60 if ending == "kill" else 0)
+    while not all(map(is_gone, processes)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert all(map(is_gone, processes))
+    assert not list(Path("/dev/shm").glob(f"{run_folder.name}*"))
+    assert not run_folder.exists()
+
+
+def test_every_graph_has_run_before_it_is_ready(demo_repository):
+    with serving(demo_repository) as server:
+        for graph in ("text_encoder", "unet", "vae_encoder", "vae_decoder"):
+            assert statistics(server, f"sd_{graph}").execution_count > 0, graph
+
+
+def test_a_busy_port(demo_repository):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        message = error_of("serve", "--repository", demo_repository, *FREE_PORTS, "--grpc-port", port)
+    assert f"Port {port}" in message and "--grpc-port" in message
+
+
+def test_a_missing_or_empty_repository(tmp_path):
+    assert "does not exist; run `ops export`" in error_of("serve", *FREE_PORTS, cwd=tmp_path)
+    assert "holds no pipeline" in error_of("serve", "--repository", tmp_path, *FREE_PORTS)
+
+
+def test_a_wrong_numpy(demo_repository, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import numpy; numpy.__version__ = '2.1.0'")
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    message = error_of("serve", "--repository", demo_repository, *FREE_PORTS, env=environment)
+    assert "numpy 2.1.0" in message and "numpy<2" in message
+
+
+def test_a_half_copied_repository(demo_repository, tmp_path):
+    repository = shutil.copytree(demo_repository, tmp_path / "models")
+    os.truncate(repository / "sd_unet/1/model.onnx/model.onnx.data", 1000)
+    assert "model.onnx.data is missing or incomplete" in error_of("serve", "--repository", repository, *FREE_PORTS)
+
+
+def test_a_graph_that_triton_cannot_load(demo_repository, tmp_path):
+    repository = shutil.copytree(demo_repository, tmp_path / "models")
+    graph = repository / "sd_unet/1/model.onnx/model.onnx"
+    graph.write_bytes(b"x" * graph.stat().st_size)
+    message = error_of("serve", "--repository", repository, *FREE_PORTS)
+    assert "Triton could not start" in message and "sd_unet" in message

@@ -1,0 +1,58 @@
+"""Runs `ops` as a user does."""
+
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+OPS = str(Path(sys.executable).with_name("ops"))
+FREE_PORTS = ("--http-port", "0", "--grpc-port", "0", "--metrics-port", "0")
+
+
+def ops(*arguments, status=0, **options):
+    result = subprocess.run([OPS, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def error_of(*arguments, status=1, **options):
+    """The message that the command fails with, which is a line or two."""
+    _, found, message = ops(*arguments, status=status, **options).stderr.partition("Error: ")
+    assert found and 1 <= len(message.splitlines()) <= 2, message
+    return message
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    banner: str
+
+    def address(self, label):
+        return re.search(rf"{label} +\w+://([\d.:]+)", self.banner)[1]
+
+    def url(self, protocol):
+        return f"{protocol}://{self.address({'http': 'HTTP', 'grpc': 'gRPC'}[protocol])}"
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+@contextmanager
+def serving(repository, **options):
+    command = [OPS, "serve", "--repository", str(repository), *FREE_PORTS]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            banner = ""
+            while "Try:" not in banner:
+                line = process.stdout.readline()
+                assert line, "ops serve ended before it was ready"
+                banner += line
+            yield Server(process, banner)
+        finally:
+            process.send_signal(signal.SIGTERM)

@@ -1,0 +1,55 @@
+"""Reads one of the demo model's pictures by its pixels."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_COLOURS = {
+    "red": (255, 0, 0),
+    "green": (0, 190, 0),
+    "blue": (0, 0, 255),
+    "yellow": (255, 255, 0),
+    "white": (255, 255, 255),
+    "black": (0, 0, 0),
+}
+_MAX_COLOUR_DISTANCE = 100
+# With the ideal outline. A circle and the square around it overlap by 0.79.
+_MIN_OVERLAP = 0.88
+
+
+class Seen(NamedTuple):
+    colour: str | None
+    shape: str | None
+    background: str | None
+
+
+def see(picture):
+    pixels = np.asarray(picture).astype(float)
+    ground = np.median(np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]), axis=0)
+    distance = np.linalg.norm(pixels - ground, axis=2)
+    if not 0.02 < (distance > 80).mean() < 0.5:
+        return Seen(None, None, _name_colour(ground))
+    ink = np.median(pixels[distance > 80], axis=0)
+    figure = distance > np.linalg.norm(ink - ground) / 2
+    return Seen(_name_colour(ink), _name_shape(figure), _name_colour(ground))
+
+
+def _name_colour(rgb):
+    distance, name = min((np.linalg.norm(rgb - ideal), name) for name, ideal in _COLOURS.items())
+    return name if distance < _MAX_COLOUR_DISTANCE else None
+
+
+def _name_shape(figure):
+    """The ideal shape, of the figure's area and centre, that covers it best."""
+    y, x = np.indices(figure.shape).astype(float)
+    x, y, area = x - x[figure].mean(), y - y[figure].mean(), figure.sum()
+    aspect = x[figure].std() / max(y[figure].std(), 1e-9) * 2 / np.sqrt(3)
+    height = np.sqrt(2 * area / np.clip(aspect, 0.9, 1.3))
+    below_tip = y + 2 * height / 3
+    outlines = {
+        "circle": np.hypot(x, y) <= np.sqrt(area / np.pi),
+        "square": np.maximum(abs(x), abs(y)) <= np.sqrt(area) / 2,
+        "triangle": (below_tip <= height) & (abs(x) <= below_tip * area / height**2),
+    }
+    overlap, name = max(((figure & ideal).sum() / (figure | ideal).sum(), name) for name, ideal in outlines.items())
+    return name if overlap >= _MIN_OVERLAP else None
