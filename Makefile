@@ -2,7 +2,7 @@ BIN := .venv/bin
 # mypy finds the package `sdtriton` through a link to this folder.
 MYPY_ROOT := .venv/mypy
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench docs
 
 install: .venv/installed
 
@@ -22,7 +22,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	@mkdir -p $(MYPY_ROOT) && ln -sfn ../.. $(MYPY_ROOT)/sdtriton
 	cd $(MYPY_ROOT) && ../bin/mypy --config-file sdtriton/pyproject.toml \
-		$(foreach package,client runtime export ops benchmarks,-p sdtriton.$(package))
+		$(foreach package,client runtime export ops benchmarks scripts,-p sdtriton.$(package))
 
 bench: install
 	$(BIN)/python -m benchmarks.run
+
+docs: install
+	$(BIN)/python scripts/reference.py

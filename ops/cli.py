@@ -1,5 +1,6 @@
 """The `ops` group, and how its errors reach the user."""
 
+import io
 import os
 import signal
 import sys
@@ -24,6 +25,9 @@ def ops() -> None:
 def main() -> None:
     # Whichever way we are told to stop, `finally` blocks get to clean up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe on Windows, say, can't carry every prompt's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(ops.main(prog_name="ops", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

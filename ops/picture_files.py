@@ -5,12 +5,14 @@ import itertools
 import json
 import os
 import re
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
 from PIL.PngImagePlugin import PngInfo
 
-from ..client import Result
+from ..client import Result, SdtritonError
 from ..client.fields import Values
 
 _FORMAT_OF_SUFFIX = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
@@ -72,7 +74,9 @@ def _with_settings(result: Result) -> bytes:
 
 
 def _name_after_prompt(result: Result) -> str:
-    words = re.sub(r"[\W_]+", "-", result.info["prompt"].lower())[:48].strip("-") or "picture"
+    encoding = sys.getfilesystemencoding()
+    prompt = result.info["prompt"].lower().encode(encoding, "replace").decode(encoding)
+    words = re.sub(r"[\W_]+", "-", prompt)[:48].strip("-") or "picture"
     suffix = "jpg" if result.info["output_format"] == "jpeg" else result.info["output_format"]
     return f"{words}-{result.info['seed']}.{suffix}"
 
@@ -86,9 +90,10 @@ def write_beside(path: Path, content: bytes) -> Path:
                 file.write(content)
         except FileExistsError:
             path = next(names)
-        except OSError:
-            path.unlink(missing_ok=True)
-            raise
+        except OSError as error:
+            with suppress(OSError):
+                path.unlink()
+            raise SdtritonError(f"Can't save in {path.parent} ({error.strerror}); pass another -o") from error
         else:
             return path
 

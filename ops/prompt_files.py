@@ -38,6 +38,8 @@ class _Header(NamedTuple):
 
 def read_prompts(path: Path, warn: Callable[[str], None]) -> list[Entry]:
     lines = io.StringIO(_read_text(path, warn), newline=None).readlines()
+    # A list that was copied from a chat may still have its code fence.
+    lines = ["" if re.fullmatch(r"```\w*\s*", line) else line for line in lines]
     is_table = path.suffix.lower() in (".csv", ".tsv")
     if header := _find_header(lines, is_table):
         entries = list(_read_table(path, lines, header, warn))

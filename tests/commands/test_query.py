@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -70,6 +71,13 @@ def test_a_prompt_makes_a_safe_file_name(query, tmp_path, prompt):
     assert report["info"]["prompt"] == prompt
 
 
+def test_a_locale_that_lacks_the_prompts_letters(query, tmp_path):
+    (tmp_path / "list.txt").write_text("café 赤 circle", "utf-8")
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    query("--prompts", "list.txt", "--seed", 1, env=ascii_only)
+    assert settings_in(tmp_path / "1-caf-circle-1.png")["prompt"] == "café 赤 circle"
+
+
 def test_the_suffix_picks_the_format(query, tmp_path):
     query(PROMPT, "-o", "out.JPG")
     assert Image.open(tmp_path / "out.JPG").format == "JPEG"
@@ -89,7 +97,7 @@ def test_a_table_of_prompts_survives_a_bad_row(query, tmp_path):
     [
         ([], "PROMPT or --prompts"),
         (["x", "--size", "big"], "WIDTHxHEIGHT"),
-        (["x", "--size", "900x900"], "--max-size"),
+        (["x", "--size", "200x200"], "--max-size"),
         (["x", "--size", "9x9", "--width", "9"], "either --size"),
         (["x", "--image", "absent.png"], "absent.png"),
         (["x", "--image", __file__], "init_image is not an image"),

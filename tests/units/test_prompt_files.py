@@ -20,6 +20,10 @@ def test_a_prompt_a_line(read, encoding, newline):
     assert read("a.txt", (newline * 2).join(prompts), encoding) == [{"prompt": prompt} for prompt in prompts]
 
 
+def test_a_code_fence_is_no_prompt(read):
+    assert read("a.csv", "```csv\nprompt,seed\na,1\n```\n") == [{"prompt": "a", "seed": 1}]
+
+
 def test_windows_1252_is_read_with_a_warning(read):
     warnings = []
     assert read("a.txt", "café €", "cp1252", warnings.append) == [{"prompt": "café €"}]

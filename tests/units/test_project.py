@@ -1,0 +1,21 @@
+import ast
+import runpy
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+LAYERS = ["client", "model_repository", "runtime", "export", "ops"]
+
+
+def test_the_reference_is_up_to_date():
+    script = runpy.run_path(str(ROOT / "scripts/reference.py"))
+    text = script["REFERENCE"].read_text("utf-8")
+    assert "| `guidance_scale` | FP32 |" in text
+    assert script["refresh"](text) == text, "run `make docs`"
+
+
+def test_imports_point_one_way():
+    for rank, layer in enumerate(LAYERS):
+        for path in (ROOT / layer).rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+                if isinstance(node, ast.ImportFrom) and node.level == len(path.relative_to(ROOT).parts):
+                    assert node.module.partition(".")[0] in LAYERS[:rank], path
