@@ -54,5 +54,5 @@ def require_server_extra() -> None:
     if missing := [module for module in _SERVER_MODULES if not find_spec(module)]:
         raise SdtritonError(
             f"This command needs {missing[0]}, which the plain client leaves out; "
-            "in a clone, run `pip install '.[server]'` under Python 3.10 to 3.12"
+            "in a clone, run `pip install '.[server]'` under Python 3.11 or 3.12"
         )

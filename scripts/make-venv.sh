@@ -1,5 +1,6 @@
 #!/bin/sh
-# make-venv.sh FOLDER [PYTHON]: makes a virtual environment from a Python that the embedded Triton can run.
+# make-venv.sh FOLDER [PYTHON]: makes a virtual environment from a Python that the server can use.
+# diffusers needs 3.11 or later; the embedded Triton needs numpy 1, which ends at 3.12.
 set -eu
 folder=$1
 
@@ -9,7 +10,7 @@ import glob, importlib.util, sys, sysconfig
 version = "%d.%d" % sys.version_info[:2]
 library = "libpython%s.so.1.0" % version
 folders = (sysconfig.get_config_var("LIBDIR"), sys.base_prefix + "/lib")
-if not (3, 10) <= sys.version_info[:2] <= (3, 12):
+if not (3, 11) <= sys.version_info[:2] <= (3, 12):
     print("is version " + version)
 elif not any(glob.glob("%s/%s%s" % (folder, below, library)) for folder in folders for below in ("", "*/")):
     print("lacks %s (Debian and Ubuntu: apt install libpython%s)" % (library, version))
@@ -30,9 +31,9 @@ fi
 if [ $# -gt 1 ]; then
     set -- "$2"
 else
-    set -- python3 python3.12 python3.11 python3.10 \
-        "${PYENV_ROOT:-${HOME:-}/.pyenv}"/versions/3.1[012]*/bin/python \
-        "${HOME:-}"/.local/share/uv/python/cpython-3.1[012]*/bin/python3
+    set -- python3.11 python3.12 python3 \
+        "${PYENV_ROOT:-${HOME:-}/.pyenv}"/versions/3.1[12]*/bin/python \
+        "${HOME:-}"/.local/share/uv/python/cpython-3.1[12]*/bin/python3
 fi
 problems=
 for python in "$@"; do
@@ -44,6 +45,6 @@ for python in "$@"; do
     problems="$problems
   $python $problem"
 done
-echo "The server needs Python 3.10, 3.11 or 3.12 with its shared library, and none was found.$problems
+echo "The server needs Python 3.11 or 3.12 with its shared library, and none was found.$problems
 Install one, or name yours: make demo PYTHON=/path/to/python" >&2
 exit 1

@@ -20,7 +20,7 @@ def link_backend(backends: Path) -> None:
     folder = _triton_folder()
     stub = folder / "python_backend_stubs" / _PYTHON_VERSION / "triton_python_backend_stub"
     if not stub.exists():
-        raise SdtritonError(f"The embedded Triton can't run Python {_PYTHON_VERSION}; use Python 3.10 to 3.12")
+        raise SdtritonError(f"The embedded Triton can't run Python {_PYTHON_VERSION}; use Python 3.11 or 3.12")
     (backends / "python").mkdir(parents=True)
     for file in (stub, *(folder / "backends/python").glob("*.*")):
         (backends / "python" / file.name).symlink_to(file)

@@ -45,4 +45,4 @@ def test_an_unsuitable_python_is_named(tmp_path):
     command = ["sh", ROOT / "scripts/make-venv.sh", tmp_path / "venv", newer]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
-    assert "needs Python 3.10, 3.11 or 3.12" in result.stderr and "is version 3.13" in result.stderr
+    assert "needs Python 3.11 or 3.12" in result.stderr and "is version 3.13" in result.stderr
