@@ -1,6 +1,6 @@
 """Trains the demo model: `python -m sdtriton.export.demo.train FOLDER`.
 
-Each part is seeded and saved when done, so `--part` can redo one of them.
+Each stage is seeded and saved when done, so `--start` can take up from any of them.
 """
 
 import os
@@ -18,7 +18,9 @@ from torch.nn import functional
 from tqdm import trange
 
 from .architecture import build_pipeline
-from .scenes import COLOURS, SCENES, SHAPES, Scene, draw_clutter, draw_scene
+from .scenes import COLOURS, LOOSE, SCENES, SHAPES, TIDY, Layout, Scene, draw_clutter, draw_scene
+
+Size = tuple[int, int]
 
 _SIDES = range(32, 129, 8)
 # Each way to say a scene, and how often it is used. The empty one teaches the unguided half.
@@ -36,9 +38,20 @@ def _any_prompt(scene: Scene, rng: random.Random) -> str:
     return rng.choices(list(_WORDINGS), list(_WORDINGS.values()))[0].format(**scene._asdict())
 
 
-def _any_size(rng: random.Random) -> tuple[int, int]:
+def _any_size(rng: random.Random) -> Size:
     luck, side = rng.random(), rng.choice(_SIDES)
     return (64, 64) if luck < 0.25 else (side, side) if luck < 0.45 else (side, rng.choice(_SIDES))
+
+
+def _often_large_size(rng: random.Random) -> Size:
+    luck = rng.random()
+    return (
+        (128, 128)
+        if luck < 0.2
+        else (rng.choice(_SIDES[-5:]), rng.choice(_SIDES[-5:]))
+        if luck < 0.5
+        else _any_size(rng)
+    )
 
 
 def _pixels(images: Sequence[Image.Image]) -> Tensor:
@@ -124,28 +137,29 @@ def train_vae(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
 
 
 @torch.no_grad()
-def _latent_pool(pipeline: StableDiffusionPipeline, rng: random.Random) -> list[tuple[list[Scene], Tensor]]:
+def _latent_pool(
+    pipeline: StableDiffusionPipeline, rng: random.Random, any_size: Callable[[random.Random], Size], layout: Layout
+) -> list[Tensor]:
     """Every scene, encoded once, at each of many sizes."""
     pool = []
     for _ in trange(400, desc="latents", mininterval=20):
-        size = _any_size(rng)
-        parts = _pixels([draw_scene(scene, size, rng) for scene in SCENES]).split(10)
+        size = any_size(rng)
+        parts = _pixels([draw_scene(scene, size, rng, layout) for scene in SCENES]).split(10)
         latents = torch.cat([pipeline.vae.encode(part).latent_dist.mean for part in parts])
-        pool.append((SCENES, latents * pipeline.vae.config.scaling_factor))
+        pool.append(latents * pipeline.vae.config.scaling_factor)
     return pool
 
 
-def train_unet(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
-    pool = _latent_pool(pipeline, rng)
+def _denoising_loss(pipeline: StableDiffusionPipeline, rng: random.Random, pool: list[Tensor]) -> Callable[[], Tensor]:
     prompts = sorted({wording.format(**scene._asdict()) for scene in SCENES for wording in _WORDINGS})
     with torch.no_grad():
         embeddings = dict(zip(prompts, _encode_text(pipeline, prompts), strict=True))
 
     def batch_loss() -> Tensor:
-        scenes, latents = rng.choice(pool)
-        rows = rng.sample(range(len(scenes)), min(32, 2600 // latents[0, 0].numel()))
+        latents = rng.choice(pool)
+        rows = rng.sample(range(len(SCENES)), min(32, 2600 // latents[0, 0].numel()))
         clean = latents[rows]
-        text = torch.stack([embeddings[_any_prompt(scenes[row], rng)] for row in rows])
+        text = torch.stack([embeddings[_any_prompt(SCENES[row], rng)] for row in rows])
         # The shape is settled at high noise, so lean that way.
         timesteps = (torch.rand(len(rows)) ** 0.75 * 1000).long().clamp(max=999)
         signal = pipeline.scheduler.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
@@ -155,27 +169,35 @@ def train_unet(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
         # Weighted as v-prediction would be: a plain noise loss barely sees what is drawn at high noise.
         return ((predicted - noise).square() / signal.clamp(min=0.02)).mean()
 
-    _fit("UNet", pipeline.unet, batch_loss, steps=12_000, rate=2e-3)
+    return batch_loss
 
 
-_PARTS = {"text_encoder": train_text_encoder, "vae": train_vae, "unet": train_unet}
+def train_unet(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
+    pool = _latent_pool(pipeline, rng, _any_size, LOOSE)
+    _fit("UNet", pipeline.unet, _denoising_loss(pipeline, rng, pool), steps=12_000, rate=2e-3)
+
+
+def polish_unet(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
+    """Large shapes come out lopsided until the UNet has seen more of them, in fewer places and sizes."""
+    pool = _latent_pool(pipeline, rng, _often_large_size, TIDY)
+    _fit("polish", pipeline.unet, _denoising_loss(pipeline, rng, pool), steps=3000, rate=1.5e-3)
+
+
+_STAGES = {"text": train_text_encoder, "vae": train_vae, "unet": train_unet, "polish": polish_unet}
 
 
 @click.command(help="Train the demo model into FOLDER.")
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--part", "parts", type=click.Choice(list(_PARTS)), multiple=True, help="Redo only this part of FOLDER.")
+@click.option("--start", type=click.Choice(list(_STAGES)), help="Take up FOLDER's model at this stage.")
 @click.option("--seed", default=0, show_default=True)
-def main(folder: Path, parts: tuple[str, ...], seed: int) -> None:
+def main(folder: Path, start: str | None, seed: int) -> None:
     # Each picture size compiles its own convolutions, and oneDNN would forget them before the size came round again.
     os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = os.environ["LRU_CACHE_CAPACITY"] = "100000"
     # The layers are too small to gain from a second thread.
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    pipeline = build_pipeline()
-    for part, train in _PARTS.items():
-        if parts and part not in parts:
-            setattr(pipeline, part, type(getattr(pipeline, part)).from_pretrained(folder / part))
-            continue
+    pipeline = StableDiffusionPipeline.from_pretrained(folder, disable_mmap=True) if start else build_pipeline()
+    for train in list(_STAGES.values())[list(_STAGES).index(start or "text") :]:
         torch.manual_seed(seed)
         train(pipeline, random.Random(seed))
         pipeline.save_pretrained(folder)
