@@ -50,7 +50,7 @@ def load_graphs(repository: Path) -> Draw:
     manifest = Manifest.read(repository, "sd")
     tokenizer = PromptTokenizer(repository / "sd_prepare" / TOKENIZER_FILE, manifest.architecture)
     text_encoder, unet, vae_decoder = (
-        OnnxEngine(repository / f"sd_{graph}" / GRAPH_FILE) for graph in ("text_encoder", "unet", "vae_decoder")
+        OnnxEngine(graph, repository / f"sd_{graph}" / GRAPH_FILE) for graph in ("text_encoder", "unet", "vae_decoder")
     )
 
     def draw(request: Values) -> np.ndarray:

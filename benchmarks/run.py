@@ -3,7 +3,6 @@
 import json
 import platform
 import shutil
-import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -56,7 +55,7 @@ def main(folder: Path, rounds: int, keep_export: bool) -> None:
         figures |= _measure_memory(client, [psutil.Process(), *server.processes])
         figures |= _race(client, model, repository, rounds)
     (folder / "figures.json").write_text(json.dumps(figures, indent=2))
-    click.echo(f"\n{usable_cores()} cores, {platform.machine()}, the median of {rounds} rounds")
+    click.echo(f"\n{usable_cores()} cores, {platform.machine()}, the best of {rounds} rounds")
     for name, figure in figures.items():
         click.echo(f"{name:<44}{figure:>8.2f}  {_verdict(name, figure)}")
 
@@ -112,7 +111,8 @@ def _race(client: Client, model: Path, repository: Path, rounds: int) -> Figures
                 pictures[name] = contenders[name](_TIMED_REQUEST)
                 times[name].append(time.perf_counter() - start)
                 tell(f"Round {number + 1}, {name}: {times[name][-1]:.2f} s")
-    seconds = {name: statistics.median(values) for name, values in times.items()}
+    # Whatever else the machine does can only add time.
+    seconds = {name: min(values) for name, values in times.items()}
     return {
         **{f"256 px, 10 steps, {name}, s": value for name, value in seconds.items()},
         "speed against diffusers": seconds["diffusers"] / seconds["served"],

@@ -56,7 +56,7 @@ def write_onnx(graph: Graph, path: Path) -> None:
 
 def check_onnx(name: str, path: Path, references: list[Reference]) -> float:
     """The largest error, as a share of the output's largest value, in the engine that will serve the file."""
-    engine = OnnxEngine(path)
+    engine = OnnxEngine(name, path)
     errors = []
     for inputs, expected in references:
         if not np.isfinite(expected).all():

@@ -11,7 +11,7 @@ from .cores import usable_cores
 
 
 class OnnxEngine:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, graph: str, path: Path) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         # Left to itself, ONNX Runtime ignores a container's limit, and pins its threads to cores.
@@ -22,6 +22,9 @@ class OnnxEngine:
         options.enable_mem_pattern = False
         self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         self._run_options = onnxruntime.RunOptions()
+        if graph.startswith("vae_"):
+            # Each half runs once a picture and needs gigabytes, which would otherwise lie idle between pictures.
+            self._run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 
     def run(self, inputs: dict[str, np.ndarray]) -> np.ndarray:
         return self._session.run(None, inputs, self._run_options)[0]

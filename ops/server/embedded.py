@@ -148,6 +148,7 @@ class EmbeddedServer:
 
     def _stop(self) -> None:
         assert self._keeper.stdin
+        self._ready = False
         self._keeper.stdin.close()
         self._keeper.wait()
 

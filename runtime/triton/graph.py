@@ -16,7 +16,7 @@ class Graph:
     def initialize(self, args: dict[str, str]) -> None:
         require_numpy_1()
         self._name = args["model_name"]
-        self._engine = OnnxEngine(Path(args["model_repository"]) / GRAPH_FILE)
+        self._engine = OnnxEngine(self._name.partition("_")[2], Path(args["model_repository"]) / GRAPH_FILE)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Blocks, so that the dynamic batcher gathers the next batch meanwhile. A batch's requests share a shape."""
