@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/ops demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

@@ -75,7 +75,7 @@ def _draw_pictures(client: Client) -> list[tuple[str, Image.Image]]:
         *pictures,
         draw(Scene("white", "square", "blue"), "image-to-image from it", photo),
         ("a mask\nwhite is repainted", mask),
-        draw(Scene("yellow", "triangle", "blue"), "the circle, inpainted", {**photo, "mask_image": mask}),
+        draw(Scene("red", "circle", "blue"), "the yellow one, inpainted", {**photo, "mask_image": mask}),
     ]
 
 

@@ -3,6 +3,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from sdtriton.client import Client
@@ -13,6 +15,31 @@ from support.tiny import build_tiny_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
+# The workers share the cores, and thread pools would spin against each other.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share the server run on one worker, in turn, since they read its statistics."""
+    for item in items:
+        if "server" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("server"))
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory, worker_id):
+    """Makes a folder that all of a run's workers share."""
+    root = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+
+    def get(name, make):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / name).exists():
+                make(root / name)
+        return root / name
+
+    return get
 
 
 @pytest.fixture(scope="session")
@@ -23,26 +50,23 @@ def test_data():
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("source") / "tiny-model"
-    build_tiny_model(folder)
-    return folder
+def tiny_model(made_once):
+    return made_once("tiny-model", build_tiny_model)
 
 
 @pytest.fixture(scope="session")
-def demo_repository(tmp_path_factory):
+def demo_repository(made_once):
     """Holds the demo model as `sd`. Tests that change it take a copy."""
-    repository = tmp_path_factory.mktemp("demo") / "models"
-    ops("export", "--model", "demo", "--target", "cpu", "--repository", repository)
-    return repository
+    return made_once("demo", lambda folder: ops("export", "--model", "demo", "--target", "cpu", "--repository", folder))
 
 
 @pytest.fixture(scope="session")
-def server(demo_repository, tiny_model, tmp_path_factory):
+def server(request, tiny_model, tmp_path_factory):
     """Real Triton, with the demo model as `sd` and a random one as `tiny`, from a repository that was moved."""
     folder = tmp_path_factory.mktemp("served")
-    shutil.copytree(demo_repository, folder / "first")
-    ops("export", "--model", tiny_model, "--name", "tiny", "--repository", folder / "first")
+    ops("export", "--model", tiny_model, "--target", "cpu", "--name", "tiny", "--repository", folder / "first")
+    # Asked for only now, so that another worker exports it meanwhile.
+    shutil.copytree(request.getfixturevalue("demo_repository"), folder / "first", dirs_exist_ok=True)
     with serving((folder / "first").rename(folder / "my models; $(é)")) as running:
         yield running
 

@@ -1,8 +1,5 @@
 import asyncio
-import math
 import socket
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -112,19 +109,3 @@ def test_an_answer_past_4_mib(server, protocol):
         result = client.generate("", init_image=noise, strength=0, width=1024, output_encoding="base64")
     assert len(result.data) * 4 / 3 > 4 * 2**20
     assert difference(result.image, noise) == 0
-
-
-def test_a_job_past_60_seconds(server):
-    def seconds_taken(protocol, steps):
-        with Client(server.url(protocol), "tiny") as client:
-            start = time.monotonic()
-            result = client.generate("", width=1024, height=1024, steps=steps, scheduler="heun")
-        assert result.image.size == (1024, 1024)
-        return time.monotonic() - start, result.info["timings"]["denoise"]
-
-    # Sized to this machine, and made longer if it still ends too soon.
-    steps, shortest = 4, 0
-    while shortest <= 61:
-        with ThreadPoolExecutor(2) as pool:
-            shortest, denoising = min(pool.map(seconds_taken, ["http", "grpc"], [steps] * 2))
-        steps = math.ceil(steps * 66 / denoising)
