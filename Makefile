@@ -2,7 +2,7 @@ BIN := .venv/bin
 # mypy finds the package `sdtriton` through a link to this folder.
 MYPY_ROOT := .venv/mypy
 
-.PHONY: install demo test lint bench docs
+.PHONY: install demo test test-gpu lint bench docs
 
 install: .venv/installed
 
@@ -16,6 +16,16 @@ demo: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+
+# In an environment of its own, since the two ONNX Runtimes overwrite each other.
+test-gpu:
+	@nvidia-smi --list-gpus 2>/dev/null | grep '^GPU' || { echo "make test-gpu needs an NVIDIA GPU, and nvidia-smi" \
+		"shows none; run it on the GPU's machine, or run make test" >&2; exit 1; }
+	@sh scripts/make-venv.sh .venv-gpu $(PYTHON)
+	.venv-gpu/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[cuda,dev]'
+	.venv-gpu/bin/ops doctor
+	.venv-gpu/bin/pytest tests/gpu --confcutdir tests/gpu --timeout 3600 -rP
+	.venv-gpu/bin/python -m benchmarks.gpu
 
 lint: install
 	$(BIN)/ruff check .

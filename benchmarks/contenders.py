@@ -15,11 +15,13 @@ Draw = Callable[[Values], np.ndarray]
 _draw: Draw
 
 
-def load_diffusers(model: Path) -> Draw:
+def load_diffusers(model: Path, on_gpu: bool = False) -> Draw:
     import torch
     from diffusers import StableDiffusionPipeline
 
     pipeline = StableDiffusionPipeline.from_pretrained(model)
+    if on_gpu:
+        pipeline.to("cuda", torch.float16)
     pipeline.set_progress_bar_config(disable=True)
 
     def draw(request: Values) -> np.ndarray:
@@ -39,8 +41,8 @@ def load_graphs(repository: Path) -> Draw:
     """The server's graphs and engine settings, called in a plain loop."""
     import torch
 
-    from sdtriton.runtime.engine import OnnxEngine
-    from sdtriton.runtime.manifest import GRAPH_FILE, TOKENIZER_FILE, Manifest
+    from sdtriton.runtime.engines import CPU, open_engine
+    from sdtriton.runtime.manifest import TOKENIZER_FILE, Manifest
     from sdtriton.runtime.pictures import from_vae_output
     from sdtriton.runtime.prompts import PromptTokenizer
     from sdtriton.runtime.rows import make_job
@@ -50,7 +52,7 @@ def load_graphs(repository: Path) -> Draw:
     manifest = Manifest.read(repository, "sd")
     tokenizer = PromptTokenizer(repository / "sd_prepare" / TOKENIZER_FILE, manifest.architecture)
     text_encoder, unet, vae_decoder = (
-        OnnxEngine(graph, repository / f"sd_{graph}" / GRAPH_FILE) for graph in ("text_encoder", "unet", "vae_decoder")
+        open_engine(CPU, graph, repository / f"sd_{graph}") for graph in ("text_encoder", "unet", "vae_decoder")
     )
 
     def draw(request: Values) -> np.ndarray:

@@ -15,12 +15,13 @@ from PIL import Image
 
 from sdtriton.client import Client
 from sdtriton.ops.options import tell
-from sdtriton.ops.server.embedded import EmbeddedServer
-from sdtriton.runtime.cores import usable_cores
+from sdtriton.ops.server.triton_server import TritonServer
+from sdtriton.runtime.cgroups import usable_cores
 
 from . import sd15
 from .contenders import Draw, load_diffusers, load_graphs, load_in, new_process
 from .memory import peak_during, peak_of_command
+from .race import race
 
 Figures = dict[str, float]
 
@@ -42,14 +43,10 @@ _GOALS = {
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
 @click.option("--keep-export", is_flag=True, help="Serve the last run's export, and don't measure a new one.")
 def main(folder: Path, rounds: int, keep_export: bool) -> None:
-    model, repository = folder / "sd15", folder / "models"
-    if not model.exists():
-        tell("Building SD 1.5's architecture with random weights")
-        with new_process() as process:
-            process.submit(sd15.build, model).result()
+    model, repository = sd15.ensure(folder), folder / "models"
     figures = {} if keep_export else _export(model, repository)
     start = time.monotonic()
-    with EmbeddedServer(repository, log=tell) as server, Client(server.url("grpc")) as client:
+    with TritonServer(repository, log=tell) as server, Client(server.url("grpc")) as client:
         figures["server start, s"] = time.monotonic() - start
         # Before the contenders start: a page that they shared would count only in part.
         figures |= _measure_memory(client, [psutil.Process(), *server.processes])
@@ -100,19 +97,7 @@ def _race(client: Client, model: Path, repository: Path, rounds: int) -> Figures
             "graphs called directly": load_in(graphs_process, load_graphs, repository),
             "diffusers": load_in(diffusers_process, load_diffusers, model),
         }
-        for draw in contenders.values():
-            draw({**_TIMED_REQUEST, "steps": 2})
-        times: dict[str, list[float]] = {name: [] for name in contenders}
-        pictures = {}
-        # They take turns, in an order that reverses, so that a drift in the machine's speed falls on all alike.
-        for number in range(rounds):
-            for name in list(contenders)[:: -1 if number % 2 else 1]:
-                start = time.perf_counter()
-                pictures[name] = contenders[name](_TIMED_REQUEST)
-                times[name].append(time.perf_counter() - start)
-                tell(f"Round {number + 1}, {name}: {times[name][-1]:.2f} s")
-    # Whatever else the machine does can only add time.
-    seconds = {name: min(values) for name, values in times.items()}
+        seconds, pictures = race(contenders, _TIMED_REQUEST, rounds)
     return {
         **{f"256 px, 10 steps, {name}, s": value for name, value in seconds.items()},
         "speed against diffusers": seconds["diffusers"] / seconds["served"],

@@ -2,10 +2,24 @@
 
 from pathlib import Path
 
+from sdtriton.ops.options import tell
+
+from .contenders import new_process
+
 _PARAMETERS = {"unet": 859_520_964, "vae": 83_653_863, "text_encoder": 123_060_480}
 
 
-def build(folder: Path) -> None:
+def ensure(parent: Path) -> Path:
+    """The model's folder, built if need be in a process that then gives its memory back."""
+    folder = parent / "sd15"
+    if not folder.exists():
+        tell("Building SD 1.5's architecture with random weights")
+        with new_process() as process:
+            process.submit(_build, folder).result()
+    return folder
+
+
+def _build(folder: Path) -> None:
     import torch
     from diffusers import AutoencoderKL, StableDiffusionPipeline, UNet2DConditionModel
     from transformers import CLIPTextConfig, CLIPTextModel

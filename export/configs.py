@@ -10,32 +10,46 @@ from tritonclient.grpc import model_config_pb2 as triton
 
 from ..client.fields import DESCRIPTION_PARAMETER, FIELDS, MAX_ROWS
 from ..model_repository import TEMPLATES
-from ..runtime.manifest import EMBEDDED_CONFIG, GRAPHS, STAGES, Manifest, model_name
+from ..runtime.manifest import CPU_CONFIG, GRAPHS, STAGES, Architecture, Manifest, model_name
+from ..runtime.profiles import Shape
+from .shapes import TEXT_ROWS, input_shapes
+from .target import STOCK_CONFIG, Target
 
 _TYPES = {"BYTES": triton.TYPE_STRING, "INT64": triton.TYPE_INT64, "FP32": triton.TYPE_FP32}
-# ONNX Runtime compiles nothing per size, so a small picture warms it as well as a large one.
-_WARM_UP_SIDE = 128
+# On a CPU, ONNX Runtime compiles nothing per size, so a small picture warms it as well as a large one.
+_WARM_UP_SHAPE = Shape(rows=1, latent_height=16, latent_width=16, text_chunks=1)
 
 
-def write_models(repository: Path, manifest: Manifest) -> None:
+def write_models(repository: Path, manifest: Manifest, target: Target) -> None:
     """Every config and model.py of the pipeline."""
+    config_names = set()
     for part in (*STAGES, *GRAPHS):
-        config = _template(part, model_name(manifest.name, part))
+        config = graph_config(part, manifest) if part in GRAPHS else _template(part, model_name(manifest.name, part))
         folder = repository / config.name
         (folder / "1").mkdir(parents=True, exist_ok=True)
         shutil.copyfile(TEMPLATES / part / "1/model.py", folder / "1/model.py")
         if part == "prepare":
             _add_request_inputs(config)
-        if part in GRAPHS:
-            _fit_graph(config, part, manifest)
-        _write(config, folder / "config.pbtxt")
-        if part in GRAPHS:
-            config.backend = "python"
-            _write(config, folder / "configs" / f"{EMBEDDED_CONFIG}.pbtxt")
-    _write(_ensemble(manifest), repository / manifest.name / "config.pbtxt")
+        for name, variant in target.configs(part, config, manifest).items():
+            _write(variant, folder, name)
+            config_names.add(name)
+    _write(_ensemble(manifest, runs_on=manifest.target), repository / manifest.name, STOCK_CONFIG)
+    if CPU_CONFIG in config_names:
+        _write(_ensemble(manifest, runs_on="cpu"), repository / manifest.name, CPU_CONFIG)
     # Triton wants a version folder even here, and many ways of copying drop an empty one.
     (repository / manifest.name / "1").mkdir()
     (repository / manifest.name / "1/.keep").touch()
+
+
+def warm_up_at(config: triton.ModelConfig, graph: str, shapes: list[Shape], architecture: Architecture) -> None:
+    del config.model_warmup[:]
+    for number, shape in enumerate(shapes):
+        warm_up = config.model_warmup.add(name=f"shape-{number}", batch_size=shape.rows)
+        dims = input_shapes(graph, shape, architecture)
+        for tensor in config.input:
+            sample = warm_up.inputs[tensor.name]
+            sample.data_type, sample.zero_data = tensor.data_type, True
+            sample.dims[:] = dims[tensor.name][1:]
 
 
 def _template(part: str, name: str) -> triton.ModelConfig:
@@ -44,7 +58,8 @@ def _template(part: str, name: str) -> triton.ModelConfig:
     return config
 
 
-def _write(config: triton.ModelConfig, path: Path) -> None:
+def _write(config: triton.ModelConfig, model_folder: Path, name: str) -> None:
+    path = model_folder / ("config.pbtxt" if name == STOCK_CONFIG else f"configs/{name}.pbtxt")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text_format.MessageToString(config, use_short_repeated_primitives=True, as_utf8=False))
 
@@ -54,7 +69,7 @@ def _add_request_inputs(config: triton.ModelConfig) -> None:
         config.input.add(name=field.name, data_type=_TYPES[field.datatype], dims=[1], optional=field.name != "prompt")
 
 
-def _ensemble(manifest: Manifest) -> triton.ModelConfig:
+def _ensemble(manifest: Manifest, runs_on: str) -> triton.ModelConfig:
     config = _template("ensemble", manifest.name)
     _add_request_inputs(config)
     for step in config.ensemble_scheduling.step:
@@ -64,6 +79,8 @@ def _ensemble(manifest: Manifest) -> triton.ModelConfig:
     description = {
         "source": manifest.source,
         "target": manifest.target,
+        "runs_on": runs_on,
+        "engine": manifest.engine if runs_on == manifest.target else "onnxruntime",
         "precision": manifest.precision,
         "native_size": [architecture.native_width, architecture.native_height],
         "max_size": [limits.max_width, limits.max_height],
@@ -75,7 +92,8 @@ def _ensemble(manifest: Manifest) -> triton.ModelConfig:
     return config
 
 
-def _fit_graph(config: triton.ModelConfig, graph: str, manifest: Manifest) -> None:
+def graph_config(graph: str, manifest: Manifest) -> triton.ModelConfig:
+    config = _template(graph, model_name(manifest.name, graph))
     architecture, limits = manifest.architecture, manifest.limits
     latents = [architecture.latent_channels, -1, -1]
     dims = {
@@ -93,17 +111,11 @@ def _fit_graph(config: triton.ModelConfig, graph: str, manifest: Manifest) -> No
     for tensor in (*config.input, *config.output):
         tensor.dims[:] = dims.get(tensor.name, list(tensor.dims))
 
-    if graph == "unet":
-        config.max_batch_size = 2 * limits.max_batch
-    elif graph != "text_encoder":
-        # The batcher doesn't know sizes, so its batch must fit in memory at the largest.
-        config.max_batch_size = min(MAX_ROWS, limits.max_call_area // limits.max_area)
-
-    warm_up = config.model_warmup.add(name="small", batch_size=1)
-    for tensor in config.input:
-        side = {"pixels": _WARM_UP_SIDE, "text": architecture.text_length}.get(
-            tensor.name, _WARM_UP_SIDE // architecture.vae_scale
-        )
-        sample = warm_up.inputs[tensor.name]
-        sample.data_type, sample.zero_data = tensor.data_type, True
-        sample.dims[:] = [side if dim == -1 else dim for dim in tensor.dims]
+    if manifest.profiles:
+        config.max_batch_size = manifest.profiles[graph][0].largest.rows
+    else:
+        # The batcher doesn't know sizes, so the VAE's batch must fit in memory at the largest.
+        vae_rows = min(MAX_ROWS, limits.max_call_area // limits.max_area)
+        config.max_batch_size = {"text_encoder": TEXT_ROWS, "unet": 2 * limits.max_batch}.get(graph, vae_rows)
+    warm_up_at(config, graph, [_WARM_UP_SHAPE], architecture)
+    return config

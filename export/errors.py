@@ -1,5 +1,24 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 from ..client.errors import SdtritonError
 
 
 class ExportError(SdtritonError):
     """The model can't be exported, or the repository can't be written."""
+
+
+@contextmanager
+def explaining(repository: Path, task: str, cure: str) -> Iterator[None]:
+    """torch, transformers, TensorRT and the disk each have their own errors. This makes a line of any of them."""
+    try:
+        yield
+    except SdtritonError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        # numpy reports a full disk as "N requested and M written", with no errno.
+        if isinstance(error, OSError) and (error.errno or "written" in cause):
+            task, cure = f"write to {repository}", "check its disk's free space and permissions"
+        raise ExportError(f"Could not {task} ({cause}); {cure}") from error

@@ -1,6 +1,6 @@
 """The four graphs of a pipeline: what each computes, and sample inputs for it."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
@@ -8,19 +8,15 @@ from torch import Tensor, nn
 from transformers import CLIPTextModel
 
 from ..runtime.manifest import Architecture
+from ..runtime.profiles import Shape
 from .errors import ExportError
 from .source import Source
 
-
-class Shape(NamedTuple):
-    rows: int
-    latent_height: int
-    latent_width: int
-    text_chunks: int
+_STRAINING_SHAPE = Shape(rows=2, latent_height=16, latent_width=16, text_chunks=1)
 
 
 class Graph(nn.Module):
-    """A model cut down to what Triton calls: tensors in, one tensor out."""
+    """A model cut down to what Triton calls: tensors in, one tensor out, in fp32 whatever it computes in."""
 
     component: ClassVar[str]
     model_class: ClassVar[Any]
@@ -41,6 +37,10 @@ class Graph(nn.Module):
     def sample_inputs(self, shape: Shape) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
+    def straining_inputs(self) -> list[tuple[Tensor, ...]]:
+        """Inputs on which the model's numbers grow about as large as they will in use."""
+        return [self.sample_inputs(_STRAINING_SHAPE)]
+
     def _sample_latents(self, shape: Shape) -> Tensor:
         return torch.randn(shape.rows, self.architecture.latent_channels, shape.latent_height, shape.latent_width)
 
@@ -51,7 +51,7 @@ class TextEncoder(Graph):
     dynamic_axes: ClassVar = {"token_ids": (0,)}
 
     def forward(self, token_ids: Tensor) -> Tensor:
-        return self.model(token_ids)[0]
+        return self.model(token_ids)[0].float()
 
     def sample_inputs(self, shape: Shape) -> tuple[Tensor, ...]:
         return (torch.randint(self.model.config.vocab_size, (shape.rows, self.architecture.text_length)),)
@@ -63,7 +63,9 @@ class Unet(Graph):
     dynamic_axes: ClassVar = {"sample": (0, 2, 3), "timestep": (0,), "text": (0, 1)}
 
     def forward(self, sample: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
-        return self.model(sample, timestep[:, 0], text, return_dict=False)[0]
+        dtype = self.model.dtype
+        # The timestep stays fp32 until it is embedded: near 1000, fp16 has only halves.
+        return self.model(sample.to(dtype), timestep[:, 0], text.to(dtype), return_dict=False)[0].float()
 
     def sample_inputs(self, shape: Shape) -> tuple[Tensor, ...]:
         text = torch.randn(shape.rows, shape.text_chunks * self.architecture.text_length, self.architecture.text_width)
@@ -76,11 +78,16 @@ class VaeEncoder(Graph):
     dynamic_axes: ClassVar = {"pixels": (0, 2, 3)}
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.model.encode(pixels).latent_dist.parameters
+        return self.model.encode(pixels.to(self.model.dtype)).latent_dist.parameters.float()
 
     def sample_inputs(self, shape: Shape) -> tuple[Tensor, ...]:
         scale = self.architecture.vae_scale
         return (torch.rand(shape.rows, 3, shape.latent_height * scale, shape.latent_width * scale) * 2 - 1,)
+
+    def straining_inputs(self) -> list[tuple[Tensor, ...]]:
+        """Noise, then plain white and plain black."""
+        (noise,) = self.sample_inputs(_STRAINING_SHAPE)
+        return [(noise,), (torch.ones_like(noise[:1]),), (-torch.ones_like(noise[:1]),)]
 
 
 class VaeDecoder(Graph):
@@ -89,7 +96,7 @@ class VaeDecoder(Graph):
     dynamic_axes: ClassVar = {"latents": (0, 2, 3)}
 
     def forward(self, latents: Tensor) -> Tensor:
-        return self.model.decode(latents, return_dict=False)[0]
+        return self.model.decode(latents.to(self.model.dtype), return_dict=False)[0].float()
 
     def sample_inputs(self, shape: Shape) -> tuple[Tensor, ...]:
         return (self._sample_latents(shape) / self.architecture.vae_scaling_factor,)

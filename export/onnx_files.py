@@ -6,19 +6,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..runtime.engine import OnnxEngine
+from ..runtime.engines.onnx_runtime import OnnxEngine
+from ..runtime.profiles import Shape
 from .errors import ExportError
-from .graphs import Graph, Shape
+from .graphs import Graph
 from .rewrites import rewrite_for_export
 
-# Raise it when a change here, in graphs.py or in rewrites.py should rebuild users' graphs.
+# Raise it when a change here, in graphs.py, rewrites.py or plain_attention.py should rebuild users' graphs.
 RECIPE_VERSION = 1
 # The newest that TensorRT builds at every head size.
 _OPSET = 20
 # Sides that don't halve evenly, or the traced UNet would take only multiples of 64 px.
 _TRACED_SHAPE = Shape(rows=2, latent_height=18, latent_width=22, text_chunks=1)
 _CHECKED_SHAPES = (Shape(1, 16, 8, 1), Shape(3, 11, 13, 2))
-_TOLERANCE = 1e-3
+_TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2}
 
 
 class Reference(NamedTuple):
@@ -54,9 +55,9 @@ def write_onnx(graph: Graph, path: Path) -> None:
     program.save(path, external_data=True)
 
 
-def check_onnx(name: str, path: Path, references: list[Reference]) -> float:
-    """The largest error, as a share of the output's largest value, in the engine that will serve the file."""
-    engine = OnnxEngine(name, path)
+def check_onnx(name: str, path: Path, references: list[Reference], precision: str = "fp32") -> float:
+    """The largest error, as a share of the output's largest value, in ONNX Runtime on the CPU."""
+    engine, tolerance = OnnxEngine(name, path), _TOLERANCES[precision]
     errors = []
     for inputs, expected in references:
         if not np.isfinite(expected).all():
@@ -64,9 +65,9 @@ def check_onnx(name: str, path: Path, references: list[Reference]) -> float:
         output = engine.run(inputs)
         same_shape = output.shape == expected.shape
         error = np.abs(output - expected).max() / max(np.abs(expected).max(), 1e-6) if same_shape else np.inf
-        if not error <= _TOLERANCE:
+        if not error <= tolerance:
             raise ExportError(
-                f"The exported {name} differs from PyTorch by {error:.2g} (limit {_TOLERANCE}) at output shape "
+                f"The exported {name} differs from PyTorch by {error:.2g} (limit {tolerance}) at output shape "
                 f"{expected.shape}; try the library versions in sdtriton's constraints.txt"
             )
         errors.append(float(error))

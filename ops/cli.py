@@ -9,14 +9,20 @@ from typing import NoReturn
 import click
 
 from ..client.errors import InvalidRequestError, SdtritonError
+from .build import build
 from .demo import demo
+from .deploy import deploy
+from .doctor import doctor
 from .export import export
 from .query import query
 from .serve import serve
 from .status import status
 
 
-@click.group(commands=[demo, export, query, serve, status], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[build, demo, deploy, doctor, export, query, serve, status],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="sdtriton")
 def ops() -> None:
     """Stable Diffusion on NVIDIA Triton Inference Server. Start with `ops demo`."""

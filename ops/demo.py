@@ -10,6 +10,8 @@ from PIL import Image, ImageDraw
 from ..client import Client
 from ..client.fields import Values
 from ..export.demo.scenes import Scene
+from ..export.settings import Settings
+from ..export.targets import cpu
 from .export import export_model
 from .options import require_server_extra, tell
 from .picture_files import check_writable, format_of, write_beside, write_over
@@ -34,13 +36,13 @@ def demo(output: Path | None) -> None:
     check_writable(path)
     require_server_extra()
     from ..runtime.numpy_check import require_numpy_1
-    from .server.embedded import EmbeddedServer
+    from .server.triton_server import TritonServer
 
     require_numpy_1()
     with tempfile.TemporaryDirectory(prefix="sdtriton-demo-") as repository:
-        export_model("demo", Path(repository), "sd")
+        export_model("demo", Path(repository), "sd", Settings(cpu.TARGET, "onnxruntime", "fp32"))
         tell("Starting Triton")
-        with EmbeddedServer(Path(repository), log=tell) as server, Client(server.url("grpc"), timeout=300) as client:
+        with TritonServer(Path(repository), log=tell) as server, Client(server.url("grpc"), timeout=300) as client:
             start = time.monotonic()
             pictures = _draw_pictures(client)
             tell(f"Drew {len(pictures) - 1} pictures in {time.monotonic() - start:.1f} s")

@@ -3,11 +3,21 @@ from pathlib import Path
 
 import click
 
-from .options import name_option, parse_size, repository_option, require_server_extra, tell
+from ..export.settings import DEFAULT_MAX_BATCH, Settings
+from ..export.target import Target, detect_target, find_targets
+from .options import name_option, parse_size, repository_option, require_server_extra, target_option, tell
 
 DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
-DEFAULT_MAX_BATCH = 4
 _LARGEST_SIDE = 4096
+_TARGETS = find_targets()
+
+
+def _offered(choices: str) -> click.Choice[str]:
+    return click.Choice(sorted({choice for target in _TARGETS.values() for choice in getattr(target, choices)}))
+
+
+def _defaults(choices: str) -> str:
+    return "By default " + ", ".join(f"{getattr(target, choices)[0]} on {name}" for name, target in _TARGETS.items())
 
 
 @click.command()
@@ -18,7 +28,12 @@ _LARGEST_SIDE = 4096
     show_default=True,
     help="A Hugging Face id, a diffusers folder or `demo`.",
 )
-@click.option("--target", type=click.Choice(["auto", "cpu"]), default="auto", show_default=True, help="The hardware.")
+@target_option
+@click.option("--engine", type=_offered("engines"), help=f"What runs the graphs. {_defaults('engines')}.")
+@click.option("--precision", type=_offered("precisions"), help=f"{_defaults('precisions')}.")
+@click.option(
+    "--defer-build", is_flag=True, help="Stop after the ONNX files; `ops build` finishes on the GPU's machine."
+)
 @name_option
 @repository_option
 @click.option(
@@ -36,26 +51,50 @@ _LARGEST_SIDE = 4096
     help="The most pictures in one UNet call.",
 )
 def export(
-    model: str, target: str, name: str, repository: Path, max_size: tuple[int, int] | None, max_batch: int
+    model: str,
+    target: str,
+    engine: str | None,
+    precision: str | None,
+    defer_build: bool,
+    name: str,
+    repository: Path,
+    max_size: tuple[int, int] | None,
+    max_batch: int,
 ) -> None:
     """Compile a model into a Triton model repository."""
     if max_size and max(max_size) > _LARGEST_SIDE:
         raise click.BadParameter(f"a side may be at most {_LARGEST_SIDE}", param_hint="--max-size")
-    if target == "auto":
-        tell("Target: cpu, the only one that this version builds.")
-    export_model(model, repository, name, max_size, max_batch)
-    click.echo(f"Exported {name} to {repository}. Serve it with: ops serve --repository {shlex.quote(str(repository))}")
-
-
-def export_model(
-    model: str,
-    repository: Path,
-    name: str,
-    max_size: tuple[int, int] | None = None,
-    max_batch: int = DEFAULT_MAX_BATCH,
-) -> None:
     require_server_extra()
-    # Imported in turn, so that a wrong --model is named before torch's slow import.
+    hardware = choose_target(target)
+    if defer_build and not hardware.has_build:
+        raise click.UsageError(f"--defer-build is for --target cuda; {hardware.name} has no build to defer")
+    engine = _choose("--engine", engine, hardware.engines, hardware)
+    precision = _choose("--precision", precision, hardware.precisions, hardware)
+    export_model(model, repository, name, Settings(hardware, engine, precision, max_size, max_batch, defer_build))
+    next_step = "On the GPU's machine, finish it with: ops build" if defer_build else "Serve it with: ops serve"
+    click.echo(f"Exported {name} to {repository}. {next_step} --repository {shlex.quote(str(repository))}")
+
+
+def choose_target(name: str) -> Target:
+    if name != "auto":
+        return _TARGETS[name]
+    target, reason = detect_target()
+    tell(f"Target: {target.name}, since {reason}.")
+    return target
+
+
+def _choose(flag: str, wanted: str | None, offered: tuple[str, ...], target: Target) -> str:
+    if wanted and wanted not in offered:
+        message = f"the target {target.name} offers {' and '.join(offered)}, not {wanted}; pass another --target"
+        raise click.BadParameter(message, param_hint=flag)
+    return wanted or offered[0]
+
+
+def export_model(model: str, repository: Path, name: str, settings: Settings) -> None:
+    # In this order, so that missing hardware is named before a download, and a wrong --model before torch's import.
+    if not settings.defer_build:
+        settings.target.require_builder(settings.engine)
+
     from ..export.source import open_source
 
     source = open_source(model)
@@ -69,4 +108,4 @@ def export_model(
 
     from ..export.pipeline import export_pipeline
 
-    export_pipeline(source, repository, name, max_size, max_batch, tell)
+    export_pipeline(source, repository, name, settings, tell)

@@ -10,6 +10,7 @@ import click
 from ..client.errors import SdtritonError
 from ..client.fields import NAME_PATTERN
 from ..client.transport import DEFAULT_URL
+from ..export.target import find_targets
 
 _SERVER_MODULES = ("torch", "diffusers", "transformers", "onnxscript", "onnxruntime", "psutil", "pytriton")
 
@@ -21,14 +22,14 @@ def parse_size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _parse_name(text: str) -> str:
+def parse_name(text: str) -> str:
     if not NAME_PATTERN.fullmatch(text):
         raise ValueError(f"{text!r} is not a name; use up to 64 lower-case letters, digits and hyphens")
     return text
 
 
 name_option = click.option(
-    "--name", type=_parse_name, metavar="NAME", default="sd", show_default=True, help="The pipeline's name."
+    "--name", type=parse_name, metavar="NAME", default="sd", show_default=True, help="The pipeline's name."
 )
 repository_option = click.option(
     "--repository",
@@ -36,6 +37,13 @@ repository_option = click.option(
     default="models",
     show_default=True,
     help="The Triton model repository.",
+)
+target_option = click.option(
+    "--target",
+    type=click.Choice(["auto", *find_targets()]),
+    default="auto",
+    show_default=True,
+    help="The hardware. `auto` takes the fastest that is here, and says why.",
 )
 url_option = click.option(
     "--url", metavar="URL", default=DEFAULT_URL, show_default=True, help="http://HOST:PORT or grpc://HOST:PORT."
@@ -48,11 +56,15 @@ def tell(news: str) -> None:
     click.echo(news, err=True)
 
 
-def require_server_extra() -> None:
+def require_linux() -> None:
     if sys.platform != "linux":
         raise SdtritonError("Export and serving need Linux (on Windows, WSL 2); only the client runs here")
+
+
+def require_server_extra() -> None:
+    require_linux()
     if missing := [module for module in _SERVER_MODULES if not find_spec(module)]:
         raise SdtritonError(
             f"This command needs {missing[0]}, which the plain client leaves out; "
-            "in a clone, run `pip install '.[server]'` under Python 3.11 or 3.12"
+            "in a clone, run `pip install '.[server]'`, or '.[cuda]' for a GPU, under Python 3.11 or 3.12"
         )

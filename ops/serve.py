@@ -14,17 +14,28 @@ _PORT = click.IntRange(0, 65535)
 @click.option("--http-port", type=_PORT, metavar="PORT", default=8000, show_default=True, help="0 picks a free one.")
 @click.option("--grpc-port", type=_PORT, metavar="PORT", default=8001, show_default=True, help="0 picks a free one.")
 @click.option("--metrics-port", type=_PORT, metavar="PORT", default=8002, show_default=True, help="0 picks a free one.")
+@click.option("--allow-cpu", is_flag=True, help="Run a GPU's pipeline on the CPU, slowly, if it can't use a GPU here.")
 @click.option("--verbose", is_flag=True, help="Show all of Triton's log, not just its warnings and errors.")
-def serve(repository: Path, triton_host: str, http_port: int, grpc_port: int, metrics_port: int, verbose: bool) -> None:
+def serve(
+    repository: Path,
+    triton_host: str,
+    http_port: int,
+    grpc_port: int,
+    metrics_port: int,
+    allow_cpu: bool,
+    verbose: bool,
+) -> None:
     """Serve a repository with Triton, until Ctrl-C."""
     require_server_extra()
-    from .server.embedded import EmbeddedServer
+    from .server.triton_server import TritonServer
 
     ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
-    server = EmbeddedServer(repository, triton_host, ports, tell, verbose)
+    server = TritonServer(repository, triton_host, ports, tell, verbose, allow_cpu)
     if not triton_host.startswith("127.") and triton_host not in ("localhost", "::1"):
         tell(f"Warning: Triton has no access control or body limit, and anyone who reaches {triton_host} can stop it.")
-    tell(f"Loading and warming {', '.join(manifest.name for manifest in server.manifests)}")
+    tell(f"Starting {server.triton.description}")
+    for name, placement in server.placements.items():
+        tell(f"Loading and warming {name}, run by {placement.description}")
     with suppress(KeyboardInterrupt), server:
         first = server.manifests[0]
         prompt = "a red circle on a blue background" if first.source == "demo" else "a lighthouse at dawn"

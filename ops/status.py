@@ -28,9 +28,12 @@ def _describe(name: str, pipeline: dict[str, Any]) -> str:
     defaults = pipeline["defaults"]
     native, largest = ("{}x{}".format(*pipeline[key]) for key in ("native_size", "max_size"))
     scheduler = pipeline["default_scheduler_class"] if defaults["scheduler"] == "default" else defaults["scheduler"]
+    runs_on, engine = pipeline["runs_on"], pipeline["engine"]
+    fallback = "" if runs_on == pipeline["target"] else f", not on {pipeline['target']} (--allow-cpu)"
     return (
         f"\n{name}\n"
         f"  model     {pipeline['source']} ({pipeline['target']}, {pipeline['precision']})\n"
+        f"  runs      with {engine} on {runs_on}{fallback}\n"
         f"  defaults  {native}, {defaults['steps']} steps, guidance {defaults['guidance_scale']:g}, "
         f"strength {defaults['strength']:g} ({defaults['strength_with_mask']:g} with a mask), {scheduler}\n"
         f"  limits    the area of {largest}, {pipeline['max_batch']} pictures a UNet call"

@@ -1,21 +1,26 @@
 """The one description of an exported pipeline: export writes it, and everything else reads it."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..client.errors import SdtritonError
+from .profiles import Profile, Shape
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 STAGES = ("prepare", "denoise", "finish")
 GRAPHS = ("text_encoder", "unet", "vae_encoder", "vae_decoder")
-# The name, in each graph's `configs/`, of its config for the embedded server.
-EMBEDDED_CONFIG = "embedded"
+# The names of a model's other configs, in its `configs/`. A model that lacks one uses its plain config.pbtxt.
+EMBEDDED_CONFIG = "embedded"  # For a Triton that has only the Python backend.
+CPU_CONFIG = "cpu"  # The same, for a GPU's pipeline on the CPU.
 # Within a graph's model. A folder, since weights past 2 GB must lie beside the graph.
 GRAPH_FOLDER = Path("1/model.onnx")
 GRAPH_FILE = GRAPH_FOLDER / "model.onnx"
+# Where model.onnx is written for TensorRT: the same graph and weights, with ONNX Runtime's fused attention.
+FUSED_GRAPH_FILE = GRAPH_FOLDER / "model.onnx.fused"
+PLAN_FILE = Path("1/model.plan")
 # Within the model of the `prepare` stage.
 TOKENIZER_FILE = Path("1/tokenizer.json")
 
@@ -49,7 +54,7 @@ class Limits:
 
     @property
     def max_call_area(self) -> int:
-        """The most pixels in one call to a graph, so that a batch needs no more memory than one large picture."""
+        """The most pixels in one call on a CPU, so that a batch needs no more memory than one large picture."""
         return max(self.max_area, 1024 * 1024)
 
 
@@ -75,6 +80,24 @@ class GraphRecord:
     error: float
     # The `size` and `sha256` of each file in the graph's folder.
     files: dict[str, dict[str, Any]]
+    # fp32, in an fp16 pipeline, where the model overflows.
+    precision: str = "fp32"
+
+
+@dataclass(frozen=True)
+class PlanRecord:
+    """A graph's TensorRT engine, as a file."""
+
+    # Of the graph and the profiles that it was built from.
+    fingerprint: str
+    tensorrt: str
+    gpu: str
+    size: int
+    sha256: str
+    # The GPU memory that each profile needs besides the weights.
+    scratch_sizes: list[int]
+    # Against the graph on the CPU: the root mean square, as a share of the output's.
+    error: float
 
 
 @dataclass(frozen=True)
@@ -91,6 +114,11 @@ class Manifest:
     scheduler_config: dict[str, Any]
     graphs: dict[str, GraphRecord]
     versions: dict[str, str]
+    engine: str = "onnxruntime"
+    # By graph. A CPU's graphs take any shape, and have none.
+    profiles: dict[str, list[Profile]] = field(default_factory=dict)
+    # By graph, those that have been built.
+    plans: dict[str, PlanRecord] = field(default_factory=dict)
 
     def write(self, repository: Path) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
@@ -112,6 +140,11 @@ class Manifest:
                 "defaults": Defaults(**stored["defaults"]),
                 "limits": Limits(**stored["limits"]),
                 "graphs": {graph: GraphRecord(**stored["graphs"][graph]) for graph in GRAPHS},
+                "profiles": {
+                    graph: [Profile(**{end: Shape(*shape) for end, shape in profile.items()}) for profile in profiles]
+                    for graph, profiles in stored.get("profiles", {}).items()
+                },
+                "plans": {graph: PlanRecord(**record) for graph, record in stored.get("plans", {}).items()},
             }
             return cls(**{**stored, **nested})
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -30,10 +30,9 @@ class Sampler:
         self._timesteps = self._choose_timesteps()
         self._steps_done = 0
 
-        width, height = padded(plan.size)
+        self.size = width, height = padded(plan.size)
         scale = architecture.vae_scale
         self._shape = (1, architecture.latent_channels, height // scale, width // scale)
-        self.area = width * height
         # Samplers with equal keys can share a call to the UNet.
         self.batch_key = (self._shape, self._text.shape[1])
 

@@ -36,6 +36,12 @@ def _flags(command: click.Command) -> Iterator[Row]:
             yield f"`{record[0]}`", " ".join(record[1].split())
 
 
+def _commands(name: str, command: click.Command) -> Iterator[tuple[str, click.Command]]:
+    yield name, command
+    for word, subcommand in getattr(command, "commands", {}).items():
+        yield from _commands(f"{name} {word}", subcommand)
+
+
 def _markdown(rows: Iterable[Row]) -> str:
     header, *body = rows
     lines = (header, ("---",) * len(header), *body)
@@ -44,7 +50,7 @@ def _markdown(rows: Iterable[Row]) -> str:
 
 def refresh(text: str) -> str:
     tables = {"inputs": _inputs(), "schedulers": _schedulers()}
-    tables |= {f"ops {name}": _flags(command) for name, command in ops.commands.items()}
+    tables |= {name: _flags(command) for name, command in _commands("ops", ops)}
     return _TABLE.sub(lambda match: match[1] + _markdown(tables[match[2]]), text)
 
 

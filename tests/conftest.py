@@ -18,6 +18,8 @@ settings.load_profile("seeded")
 # The workers share the cores, and thread pools would spin against each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# These tests are of a machine with no GPU, even on one that has some.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -58,6 +60,13 @@ def tiny_model(made_once):
 def demo_repository(made_once):
     """Holds the demo model as `sd`. Tests that change it take a copy."""
     return made_once("demo", lambda folder: ops("export", "--model", "demo", "--target", "cpu", "--repository", folder))
+
+
+@pytest.fixture(scope="session")
+def cuda_repository(made_once):
+    """The demo model as `sd`, in fp16 for TensorRT, with no engines built."""
+    flags = ("--model", "demo", "--target", "cuda", "--defer-build")
+    return made_once("cuda", lambda folder: ops("export", *flags, "--repository", folder))
 
 
 @pytest.fixture(scope="session")

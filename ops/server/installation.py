@@ -1,29 +1,85 @@
-"""Where NVIDIA's `nvidia-pytriton` wheel keeps Triton, and what its Python backend needs to find this Python."""
+"""Finds a Triton that can run this Python: an installed one, or else the one in NVIDIA's `nvidia-pytriton` wheel."""
 
 import os
+import re
+import shutil
+import subprocess
 import sys
 import sysconfig
+from dataclasses import dataclass
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
 from ...client.errors import SdtritonError
+from ...runtime.engines import tensorrt_library
 
 _PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+_STUB = "triton_python_backend_stub"
+# Where NVIDIA's image has it.
+_USUAL_BINARY = "/opt/tritonserver/bin/tritonserver"
 
 
-def triton_binary() -> Path:
-    return _triton_folder() / "bin/tritonserver"
+@dataclass(frozen=True)
+class Triton:
+    # Holds bin/ and backends/.
+    folder: Path
+    embedded: bool
+    # Why an installed one was not taken.
+    note: str = ""
+
+    @property
+    def binary(self) -> Path:
+        return self.folder / "bin/tritonserver"
+
+    @property
+    def description(self) -> str:
+        return "the embedded Triton" if self.embedded else f"the Triton in {self.folder}"
+
+    @cached_property
+    def backends(self) -> dict[str, str]:
+        """Its backends. TensorRT's comes with the version of its library, if that can be found out."""
+        names = [path.parent.name for path in self.folder.glob("backends/*/libtriton_*.so")]
+        return {name: self._tensorrt_version() if name == "tensorrt" else "" for name in names}
+
+    def backend_directory(self, run_folder: Path) -> Path:
+        if not self.embedded:
+            return self.folder / "backends"
+        # The backend and the stub for this Python must share a folder. Copies would lose their libraries.
+        python = run_folder / "backends/python"
+        python.mkdir(parents=True)
+        for file in (_embedded_stub(self.folder), *(self.folder / "backends/python").glob("*.*")):
+            (python / file.name).symlink_to(file)
+        return python.parent
+
+    def _tensorrt_version(self) -> str:
+        library = _linked_library(self.folder / "backends/tensorrt/libtriton_tensorrt.so", rb"libnvinfer\.so\.\d+")
+        if not library:
+            return ""
+        # In a process of its own: this one may hold another TensorRT, from pip, under the same name.
+        command = [sys.executable, "-I", tensorrt_library.__file__, library]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
-def link_backend(backends: Path) -> None:
-    """The backend and the stub for this Python must share a folder. Copies would lose their libraries."""
-    folder = _triton_folder()
-    stub = folder / "python_backend_stubs" / _PYTHON_VERSION / "triton_python_backend_stub"
-    if not stub.exists():
+def find_triton() -> Triton:
+    _libpython_folder()
+    note = ""
+    if binary := shutil.which("tritonserver") or shutil.which(_USUAL_BINARY):
+        beside_link = Path(binary).absolute().parents[1]
+        folder = beside_link if (beside_link / "backends").is_dir() else Path(binary).resolve().parents[1]
+        python = _linked_library(folder / "backends/python" / _STUB, rb"libpython3\.\d+")
+        if python == f"libpython{_PYTHON_VERSION}":
+            return Triton(folder, embedded=False)
+        fault = f"runs Python {python.removeprefix('libpython')}, not {_PYTHON_VERSION}" if python else "is missing"
+        note = f"{binary} is not used, since its Python backend {fault}"
+    # Found, not imported: only its binaries are of use.
+    package = find_spec("pytriton")
+    if not package or not package.origin:
+        raise SdtritonError("No Triton is installed; in a clone, run `pip install '.[server]'`")
+    folder = Path(package.origin).parent / "tritonserver"
+    if not _embedded_stub(folder).exists():
         raise SdtritonError(f"The embedded Triton can't run Python {_PYTHON_VERSION}; use Python 3.11 or 3.12")
-    (backends / "python").mkdir(parents=True)
-    for file in (stub, *(folder / "backends/python").glob("*.*")):
-        (backends / "python" / file.name).symlink_to(file)
+    return Triton(folder, embedded=True, note=note)
 
 
 def environment() -> dict[str, str]:
@@ -44,11 +100,14 @@ def environment() -> dict[str, str]:
     }
 
 
-def _triton_folder() -> Path:
-    # Found, not imported: only its binaries are of use.
-    package = find_spec("pytriton")
-    assert package and package.origin
-    return Path(package.origin).parent / "tritonserver"
+def _embedded_stub(folder: Path) -> Path:
+    return folder / "python_backend_stubs" / _PYTHON_VERSION / _STUB
+
+
+def _linked_library(binary: Path, pattern: bytes) -> str:
+    """A binary holds the names of its libraries as plain text."""
+    match = re.search(pattern, binary.read_bytes()) if binary.is_file() else None
+    return match[0].decode() if match else ""
 
 
 def _libpython_folder() -> Path:

@@ -7,7 +7,8 @@ import diffusers
 import torch
 
 from ...client.fields import SCHEDULERS
-from ..batches import Tensors
+from ..batches import Tensors, unet_capacity
+from ..gpus import find_gpus
 from ..job import Job
 from ..sampler import Sampler
 from ..schedulers import make_scheduler
@@ -24,7 +25,12 @@ class Denoise(Stage):
             # One that doesn't suit this model's config fails its own requests, not the server's start.
             with suppress(ValueError, NotImplementedError):
                 make_scheduler(name, self.manifest).set_timesteps(4)
-        self._steps = StepLoop(self.graph("unet").call, self.manifest.limits)
+        on_gpu = "on_gpu" in self.parameters
+        self._steps = StepLoop(
+            self.graph("unet").call,
+            capacity=lambda sampler: unet_capacity(self.manifest, sampler.size, on_gpu),
+            devices=max(1, len(find_gpus().devices)) if on_gpu else 1,
+        )
 
     async def handle(self, inputs: Tensors) -> Tensors:
         jobs = unpack_jobs(inputs)

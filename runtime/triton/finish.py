@@ -6,7 +6,6 @@ import json
 
 import numpy as np
 
-from ...client.errors import ServerError
 from ...client.fields import FIELDS
 from ..batches import Tensors
 from ..job import Job
@@ -29,7 +28,7 @@ class Finish(Stage):
     async def _make_file(self, job: Job) -> bytes:
         decoded = None
         if not job.plan.returns_photo:
-            decoded = await self._vae_decoder.call_async({"latents": job.arrays["latents"]})
+            decoded = await self._vae_decoder.call_for_picture({"latents": job.arrays["latents"]})
         file = await self._encoders.run(_encode, job, decoded)
         job.end_stage("finish")
         return file
@@ -38,8 +37,6 @@ class Finish(Stage):
 def _encode(job: Job, decoded: np.ndarray | None) -> bytes:
     if decoded is None:
         pixels = job.arrays["photo"]
-    elif not np.isfinite(decoded).all():
-        raise ServerError("the model's numbers overflowed; try another scheduler or a lower guidance_scale")
     else:
         pixels = from_vae_output(decoded, job.plan.size)
         if "mask" in job.arrays:

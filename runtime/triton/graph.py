@@ -1,13 +1,13 @@
 """Runs a graph in the embedded server, which has no backend but Python's."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from ..batches import run_together
-from ..engine import OnnxEngine
-from ..manifest import GRAPH_FILE
+from ..engines import CPU, open_engine
 from ..numpy_check import require_numpy_1
 from .responses import error_response, read_inputs, to_tensors
 
@@ -16,7 +16,13 @@ class Graph:
     def initialize(self, args: dict[str, str]) -> None:
         require_numpy_1()
         self._name = args["model_name"]
-        self._engine = OnnxEngine(self._name.partition("_")[2], Path(args["model_repository"]) / GRAPH_FILE)
+        parameters = json.loads(args["model_config"]).get("parameters", {})
+        self._engine = open_engine(
+            parameters["engine"]["string_value"] if "engine" in parameters else CPU,
+            self._name.partition("_")[2],
+            Path(args["model_repository"]),
+            int(args["model_instance_device_id"]),
+        )
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Blocks, so that the dynamic batcher gathers the next batch meanwhile. A batch's requests share a shape."""

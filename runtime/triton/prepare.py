@@ -61,9 +61,9 @@ class Prepare(Stage):
         if job.plan.returns_photo:
             return
         prompts, chunks, length = token_ids.shape
-        text = await self._text_encoder.call_async({"token_ids": token_ids.reshape(-1, length)})
+        text = await self._text_encoder.call_for_picture({"token_ids": token_ids.reshape(-1, length)})
         job.arrays["text"] = text.reshape(prompts, chunks * length, -1)
         if "photo" in job.arrays:
             # Only pasting back needs the pixels again.
             photo = job.arrays["photo"] if "mask" in job.arrays else job.arrays.pop("photo")
-            job.arrays["moments"] = await self._vae_encoder.call_async({"pixels": to_vae_input(photo)})
+            job.arrays["moments"] = await self._vae_encoder.call_for_picture({"pixels": to_vae_input(photo)})

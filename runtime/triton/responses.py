@@ -6,10 +6,11 @@ import triton_python_backend_utils as pb_utils
 
 from ...client.errors import InvalidRequestError, SdtritonError, UnavailableError
 from ..batches import Tensors
+from .host_memory import to_host
 
 
 def read_inputs(request: Any) -> Tensors:
-    return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+    return {tensor.name(): to_host(tensor) for tensor in request.inputs()}
 
 
 def to_tensors(arrays: Tensors) -> list[Any]:

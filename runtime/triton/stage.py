@@ -1,6 +1,7 @@
 """What the three stages share: answering without blocking, and calling the graphs."""
 
 import asyncio
+import json
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +13,10 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from ...client.errors import InvalidRequestError, ServerError
-from ..batches import Tensors
+from ..batches import Tensors, require_finite
 from ..job import Job
 from ..manifest import Manifest, model_name
+from .host_memory import to_host
 from .responses import error_response, read_inputs, to_tensors
 
 T = TypeVar("T")
@@ -37,21 +39,25 @@ class GraphClient:
     """Calls a graph's model through BLS, whichever backend runs it."""
 
     def __init__(self, pipeline: str, graph: str) -> None:
+        self._graph = graph
         self._model = model_name(pipeline, graph)
         self._callers = Workers(_OVERLAPPING_CALLS)
 
     def call(self, inputs: Tensors) -> np.ndarray:
         request = pb_utils.InferenceRequest(
-            model_name=self._model, inputs=to_tensors(inputs), requested_output_names=["output"]
+            model_name=self._model,
+            inputs=to_tensors(inputs),
+            requested_output_names=["output"],
+            preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
         )
         response = request.exec()
         if response.has_error():
             raise ServerError(response.error().message())
         # A copy, so that the shared memory is freed with the response.
-        return pb_utils.get_output_tensor_by_name(response, "output").as_numpy().copy()
+        return to_host(pb_utils.get_output_tensor_by_name(response, "output")).copy()
 
-    async def call_async(self, inputs: Tensors) -> np.ndarray:
-        return await self._callers.run(self.call, inputs)
+    async def call_for_picture(self, inputs: Tensors) -> np.ndarray:
+        return await self._callers.run(lambda: require_finite(self._graph, self.call(inputs)))
 
 
 class Stage:
@@ -68,6 +74,7 @@ class Stage:
         self._name = args["model_name"]
         self.folder = Path(args["model_repository"])
         self.manifest = Manifest.read(self.folder.parent, self._name.partition("_")[0])
+        self.parameters = json.loads(args["model_config"]).get("parameters", {})
         self.load()
         self._loop = asyncio.new_event_loop()
         # The event loop holds its tasks only weakly.

@@ -22,7 +22,7 @@ def test_ops_demo_works_from_a_built_wheel(tmp_path):
 
     # A copy, since building writes into the tree.
     ignored = shutil.ignore_patterns(".*", "build", "models", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", "source")
     shutil.rmtree(tmp_path / "source")
     run(sys.executable, "-m", "venv", "--without-pip", "venv")
@@ -31,6 +31,8 @@ def test_ops_demo_works_from_a_built_wheel(tmp_path):
     # Borrows the dependencies. A folder added this way does not bring its editable installs.
     next(tmp_path.glob("venv/lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(tmp_path) in run("venv/bin/python", "-c", "import sdtriton.runtime as r; print(r.__file__)")
+
+    assert "ops\n    - export" in run("venv/bin/ops", "deploy", "compose", "--model", "demo", "--dry-run")
 
     (tmp_path / "demo.png").write_text("mine")
     assert run("venv/bin/ops", "demo") == "Saved demo-2.png\n"

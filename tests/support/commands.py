@@ -43,10 +43,13 @@ class Server:
         return psutil.Process(self.process.pid).children(recursive=True)
 
 
+def serving(repository, *flags, **options):
+    return running("serve", "--repository", repository, *FREE_PORTS, *flags, **options)
+
+
 @contextmanager
-def serving(repository, **options):
-    command = [OPS, "serve", "--repository", str(repository), *FREE_PORTS]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+def running(*arguments, **options):
+    with subprocess.Popen([OPS, *map(str, arguments)], stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             banner = ""
             while "Try:" not in banner:

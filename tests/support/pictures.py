@@ -19,6 +19,11 @@ def mean_difference(first, second):
     return np.abs(first - second).mean()
 
 
+def psnr(first, second):
+    error = np.square(np.asarray(first).astype(float) - np.asarray(second)).mean()
+    return 10 * np.log10(255**2 / max(error, 1e-9))
+
+
 def make_photo(width, height, seed=0):
     """Smooth, and unlike itself under any turn or flip."""
     spots = np.random.default_rng(seed).integers(0, 256, (5, 5, 3), dtype=np.uint8)

@@ -1,6 +1,9 @@
 import ast
+import re
 import runpy
 from pathlib import Path
+
+import tomllib
 
 ROOT = Path(__file__).parents[2]
 LAYERS = ["client", "model_repository", "runtime", "export", "ops"]
@@ -19,3 +22,9 @@ def test_imports_point_one_way():
             for node in ast.walk(ast.parse(path.read_text("utf-8"))):
                 if isinstance(node, ast.ImportFrom) and node.level == len(path.relative_to(ROOT).parts):
                     assert node.module.partition(".")[0] in LAYERS[:rank], path
+
+
+def test_the_cuda_extra_is_the_server_extra_for_a_gpu():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
+    differing = {re.match(r"[\w-]+", line)[0] for line in set(extras["server"]) ^ set(extras["cuda"])}
+    assert differing == {"onnxruntime", "onnxruntime-gpu", "tensorrt"}

@@ -3,14 +3,11 @@ import threading
 import numpy as np
 import pytest
 
-from sdtriton.runtime.manifest import Limits
 from sdtriton.runtime.step_loop import StepLoop
 
 
 class Counter:
     """Stands in for a sampler: each step's output is the next step's input."""
-
-    area = 1
 
     def __init__(self, value, last, batch_key="a"):
         self.value, self.last, self.batch_key = value, last, batch_key
@@ -37,7 +34,7 @@ def test_a_failure_ends_only_the_jobs_that_it_touches():
             raise MemoryError
         return inputs["sample"] + 1
 
-    loop = StepLoop(add_one, Limits(64, 64, 4))
+    loop = StepLoop(add_one, lambda job: 4)
     jobs = [Counter(100, 120), Counter(10, 20), Counter(-5, 0, "b")]
     good, unlucky, too_big = map(loop.submit, jobs)
     all_submitted.set()

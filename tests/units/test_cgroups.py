@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from sdtriton.runtime.cores import usable_cores
+from sdtriton.runtime import cgroups
+from sdtriton.runtime.cgroups import usable_cores, usable_memory
 
 
 @pytest.mark.parametrize(
@@ -21,3 +22,12 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, files, cores):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == cores
+
+
+def test_a_limit_on_a_group_above_this_one_counts(tmp_path, monkeypatch):
+    monkeypatch.setattr(cgroups, "_own_group", lambda: "/system.slice/ops.service")
+    (tmp_path / "system.slice/ops.service").mkdir(parents=True)
+    (tmp_path / "system.slice/ops.service/memory.max").write_text("max\n")
+    assert usable_memory(tmp_path) > 500_000_000
+    (tmp_path / "system.slice/memory.max").write_text("500000000\n")
+    assert usable_memory(tmp_path) == 500_000_000

@@ -17,10 +17,12 @@ import psutil
 
 from ...client.errors import SdtritonError
 from ...export.repository import open_repository
-from ...runtime.manifest import EMBEDDED_CONFIG, model_names
+from ...export.target import STOCK_CONFIG
 from ...runtime.numpy_check import require_numpy_1
 from . import installation, keeper
+from .placement import link_pipeline, place
 from .ports import claim_ports
+from .shared_memory import check_shared_memory
 
 _FREE_PORTS = {"http": 0, "grpc": 0, "metrics": 0}
 # What Triton says on any machine without a GPU.
@@ -30,7 +32,7 @@ _NO_GPU_NOTICE = re.compile(
 _LOG_PREFIX = re.compile(r"^[IWE]\d{4} [\d:.]+ \d+ \S+\] ")
 
 
-class EmbeddedServer:
+class TritonServer:
     """Serves a repository, from when the `with` block is entered until it is left."""
 
     def __init__(
@@ -38,11 +40,18 @@ class EmbeddedServer:
         repository: Path,
         host: str = "127.0.0.1",
         ports: dict[str, int] = _FREE_PORTS,
-        log: Callable[[str], None] | None = None,
+        log: Callable[[str], None] = lambda line: None,
         verbose: bool = False,
+        allow_cpu: bool = False,
     ) -> None:
         require_numpy_1()
         self.manifests = open_repository(repository)
+        self.triton = installation.find_triton()
+        self.placements = {
+            manifest.name: place(manifest, repository, self.triton, allow_cpu, log) for manifest in self.manifests
+        }
+        for warning in filter(None, [self.triton.note, check_shared_memory(self.manifests)]):
+            log(f"Warning: {warning}.")
         self.ports = claim_ports(host, ports)
         self._repository = repository.resolve()
         self._host = host
@@ -55,7 +64,7 @@ class EmbeddedServer:
         host = f"[{self._local_host}]" if ":" in self._host else self._local_host
         return f"{'grpc' if protocol == 'grpc' else 'http'}://{host}:{self.ports[protocol]}"
 
-    def __enter__(self) -> "EmbeddedServer":
+    def __enter__(self) -> "TritonServer":
         self._start()
         try:
             while not self._answers_ready():
@@ -89,10 +98,8 @@ class EmbeddedServer:
         plain = re.fullmatch(r"[\w/.-]+", tempfile.gettempdir(), re.ASCII)
         run_folder = Path(tempfile.mkdtemp(prefix="sdtriton-", dir=None if plain else "/tmp"))
         try:
-            installation.link_backend(run_folder / "backends")
-            (run_folder / "models").mkdir()
-            for model in (model for manifest in self.manifests for model in model_names(manifest.name)):
-                (run_folder / "models" / model).symlink_to(self._repository / model)
+            for name, placement in self.placements.items():
+                link_pipeline(self._repository, name, placement, run_folder / "models")
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", keeper.__file__, run_folder, *self._command(run_folder)],
                 cwd=run_folder,
@@ -112,19 +119,19 @@ class EmbeddedServer:
 
     def _command(self, run_folder: Path) -> list[str]:
         bracketed = f"[{self._host}]" if ":" in self._host else self._host
+        # Only Triton's own backends put tensors on a GPU, and only an installed Triton can read a GPU's metrics.
+        stock = any(placement.config == STOCK_CONFIG for placement in self.placements.values())
         return [
-            str(installation.triton_binary()),
+            str(self.triton.binary),
             f"--model-repository={run_folder / 'models'}",
-            f"--model-config-name={EMBEDDED_CONFIG}",
             "--disable-auto-complete-config",
-            f"--backend-directory={run_folder / 'backends'}",
+            f"--backend-directory={self.triton.backend_directory(run_folder)}",
             f"--backend-config=python,shm-region-prefix-name={run_folder.name}",
             f"--http-address={self._host}",
             f"--grpc-address={bracketed}",
             f"--metrics-address={self._host}",
             *(f"--{protocol}-port={port}" for protocol, port in self.ports.items()),
-            "--allow-gpu-metrics=false",
-            "--pinned-memory-pool-byte-size=0",
+            *([] if stock else ["--allow-gpu-metrics=false", "--pinned-memory-pool-byte-size=0"]),
             "--exit-timeout-secs=5",
             f"--log-info={str(self._verbose).lower()}",
         ]
@@ -135,7 +142,7 @@ class EmbeddedServer:
             notable = line and not _NO_GPU_NOTICE.search(line)
             if notable and not self._ready and re.match(r"E\d{4} |.*\berror\b", line):
                 self._errors.append(_LOG_PREFIX.sub("", line).strip('"').partition("\\n")[0])
-            if self._log and (self._verbose or (notable and self._ready)):
+            if self._verbose or (notable and self._ready):
                 self._log(line)
 
     def _answers_ready(self) -> bool:

@@ -1,0 +1,1 @@
+"""The part of an export that happens on the GPU that will serve it."""

@@ -1,0 +1,67 @@
+"""Builds and checks a pipeline's engines, keeping those that are up to date."""
+
+import hashlib
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...runtime.engines import CPU, CUDA, TENSORRT, open_engine
+from ...runtime.engines.tensorrt_library import tensorrt_version
+from ...runtime.manifest import GRAPH_FILE, GRAPHS, PLAN_FILE, Manifest, PlanRecord, model_name
+from ..progress import about_graph
+from ..reuse import plan_fingerprint
+from ..shapes import input_shapes
+from ..source import sha256_of
+from ..target import Report
+from .builder import InputRanges, build_plan
+from .check import check_engine
+
+
+def build_plans(trt: Any, gpu: str, manifest: Manifest, staging: Path, repository: Path, report: Report) -> Manifest:
+    version = tensorrt_version(trt)
+    # Outside the staging folder, so that what a failed build measured is not lost.
+    timing_cache = repository / f".timing-cache-{hashlib.sha256(f'{version} {gpu}'.encode()).hexdigest()[:12]}"
+    plans = dict(manifest.plans)
+    for graph in GRAPHS:
+        say = about_graph(graph, report)
+        if graph in plans and (plans[graph].tensorrt, plans[graph].gpu) == (version, gpu):
+            say("engine up to date")
+            continue
+        start = time.monotonic()
+        say(f"building for {gpu} with TensorRT {version}")
+        folder = staging / model_name(manifest.name, graph)
+        # It may be a link to the plan that is being served.
+        (folder / PLAN_FILE).unlink(missing_ok=True)
+        build_plan(trt, folder / GRAPH_FILE, input_ranges(graph, manifest), folder / PLAN_FILE, timing_cache, say)
+        say("checking the engine")
+        engine: Any = open_engine(TENSORRT, graph, folder)
+        plans[graph] = PlanRecord(
+            fingerprint=plan_fingerprint(graph, manifest),
+            tensorrt=version,
+            gpu=gpu,
+            size=(folder / PLAN_FILE).stat().st_size,
+            sha256=sha256_of(folder / PLAN_FILE),
+            scratch_sizes=engine.scratch_sizes,
+            error=check_engine(graph, engine, open_engine(CPU, graph, folder), manifest),
+        )
+        del engine  # The next build needs the GPU's memory.
+        say(f"engine done in {time.monotonic() - start:.0f} s, error {plans[graph].error:.0e}")
+    return replace(manifest, plans=plans)
+
+
+def check_cuda_provider(manifest: Manifest, staging: Path, report: Report) -> None:
+    """ONNX Runtime compiles nothing, but its graphs get the same check."""
+    for graph in GRAPHS:
+        folder = staging / model_name(manifest.name, graph)
+        error = check_engine(graph, open_engine(CUDA, graph, folder), open_engine(CPU, graph, folder), manifest)
+        about_graph(graph, report)(f"checked on the GPU, error {error:.0e}")
+
+
+def input_ranges(graph: str, manifest: Manifest) -> list[InputRanges]:
+    ranges = []
+    for profile in manifest.profiles[graph]:
+        ends = (profile.smallest, profile.usual, profile.largest)
+        shapes = [input_shapes(graph, end, manifest.architecture) for end in ends]
+        ranges.append({name: tuple(end[name] for end in shapes) for name in shapes[0]})
+    return ranges

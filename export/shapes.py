@@ -1,0 +1,75 @@
+"""The shapes of each graph's tensors, and the profiles that cover all of them that a pipeline admits."""
+
+import math
+
+from ..client.fields import MAX_ROWS
+from ..runtime.manifest import Architecture, Limits
+from ..runtime.profiles import Profile, Shape
+from ..runtime.prompts import MAX_CHUNKS
+from ..runtime.sizes import padded
+
+# Two pictures' prompts and negative prompts, at their longest.
+TEXT_ROWS = 4 * MAX_CHUNKS
+# Past this a picture keeps a GPU busy by itself, and the VAE gains nothing from a batch.
+_VAE_BATCH_AREA = 512 * 512
+
+
+def input_shapes(graph: str, shape: Shape, architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    rows, height, width, chunks = shape
+    latents = (rows, architecture.latent_channels, height, width)
+    scale, text_length = architecture.vae_scale, architecture.text_length
+    shapes: dict[str, dict[str, tuple[int, ...]]] = {
+        "text_encoder": {"token_ids": (rows, text_length)},
+        "unet": {
+            "sample": latents,
+            "timestep": (rows, 1),
+            "text": (rows, chunks * text_length, architecture.text_width),
+        },
+        "vae_encoder": {"pixels": (rows, 3, height * scale, width * scale)},
+        "vae_decoder": {"latents": latents},
+    }
+    return shapes[graph]
+
+
+def plan_profiles(architecture: Architecture, limits: Limits) -> dict[str, list[Profile]]:
+    """Three for each picture graph: batches of common sizes, one wide picture, and one tall picture.
+
+    A profile bounds each axis apart, and its memory is sized for all the bounds at once. A single one would need
+    room for `max_batch` squares of the longest side. Each of these needs room for about two of the largest pictures.
+    """
+
+    def latent(pixels: float) -> int:
+        return padded((max(1, int(pixels)), 1))[0] // architecture.vae_scale
+
+    native = (latent(architecture.native_height), latent(architecture.native_width))
+    # No admitted picture has both sides above the first, or either above the second.
+    short, long = latent(math.isqrt(limits.max_area)), latent(limits.max_side)
+    affordable = latent(1.5 * math.sqrt(limits.max_area / limits.max_batch))
+    common = min(short, max(*native, min(affordable, max(native) * 3 // 2)))
+
+    def profile(smallest: Shape, usual: Shape, largest: Shape) -> Profile:
+        return Profile(smallest, Profile(smallest, smallest, largest).nearest(usual), largest)
+
+    def cover(picture_rows: int, batch_rows: int, lone_rows: int, chunks: int) -> list[Profile]:
+        batches = profile(Shape(1, 1, 1, 1), Shape(picture_rows, *native, 1), Shape(batch_rows, common, common, chunks))
+        if common == long:
+            return [batches]
+        wide = profile(
+            Shape(1, 1, common + 1, 1),
+            Shape(picture_rows, min(native), max(native) * 3 // 2, 1),
+            Shape(lone_rows, short, long, chunks),
+        )
+        return [batches, wide, Profile(_turned(wide.smallest), _turned(wide.usual), _turned(wide.largest))]
+
+    # Triton's batcher merges the VAE's calls without knowing sizes, so every profile takes as many rows.
+    vae_rows = max(1, min(MAX_ROWS, _VAE_BATCH_AREA // limits.max_area))
+    return {
+        "text_encoder": [Profile(Shape(1, 1, 1, 1), Shape(2, 1, 1, 1), Shape(TEXT_ROWS, 1, 1, 1))],
+        "unet": cover(2, 2 * limits.max_batch, 2, MAX_CHUNKS),
+        "vae_encoder": cover(1, vae_rows, vae_rows, 1),
+        "vae_decoder": cover(1, vae_rows, vae_rows, 1),
+    }
+
+
+def _turned(shape: Shape) -> Shape:
+    return shape._replace(latent_height=shape.latent_width, latent_width=shape.latent_height)

@@ -1,0 +1,115 @@
+"""What export and serving ask of a kind of hardware. Each module in targets/ answers for one, as its `TARGET`.
+
+`ops --help` lists the targets on any machine, so a target imports heavy libraries only inside its methods.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..client.errors import SdtritonError
+from ..runtime.manifest import EMBEDDED_CONFIG, GRAPHS, Architecture, Limits, Manifest
+from ..runtime.profiles import Profile
+from . import targets
+
+if TYPE_CHECKING:
+    from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+Report = Callable[[str], None]
+
+# Stands for the plain config.pbtxt among a model's named configs.
+STOCK_CONFIG = ""
+
+
+class HardwareError(SdtritonError):
+    """This machine can't build or run a pipeline on the hardware that it is meant for."""
+
+
+class Detection(NamedTuple):
+    present: bool
+    finding: str
+
+
+class Placement(NamedTuple):
+    """How a pipeline is run."""
+
+    config: str
+    description: str
+
+
+class Target:
+    """Unless a subclass says otherwise, the graphs are ONNX files that take any shape, run by ONNX Runtime."""
+
+    # `--target auto` takes the highest that is present.
+    rank = 0
+    # The first of each is the default.
+    engines: tuple[str, ...] = ("onnxruntime",)
+    precisions: tuple[str, ...] = ("fp32",)
+    # ONNX Runtime's execution provider.
+    provider: str
+    # Whether `build` does anything.
+    has_build = False
+
+    @property
+    def name(self) -> str:
+        return type(self).__module__.rpartition(".")[2]
+
+    def detect(self) -> Detection:
+        raise NotImplementedError
+
+    def require_builder(self, engine: str) -> None:
+        """Raises HardwareError, quickly, unless `build` can work on this machine."""
+
+    def plan_profiles(self, architecture: Architecture, limits: Limits) -> dict[str, list[Profile]]:
+        return {}
+
+    def configs(self, part: str, config: "ModelConfig", manifest: Manifest) -> dict[str, "ModelConfig"]:
+        """A model's configs by name, given the one that would run it on stock Triton on a CPU."""
+        if part not in GRAPHS:
+            return {STOCK_CONFIG: config}
+        return {STOCK_CONFIG: config, EMBEDDED_CONFIG: in_python(config, self.provider)}
+
+    def build(self, manifest: Manifest, staging: Path, repository: Path, report: Report) -> Manifest:
+        """Does in `staging` what only the serving machine can do, once the ONNX files are there."""
+        return manifest
+
+    def place(self, manifest: Manifest, repository: Path, backends: dict[str, str]) -> Placement:
+        """Raises HardwareError if it can't run here. `backends` has Triton's, each with its library's version."""
+        return Placement(EMBEDDED_CONFIG, f"ONNX Runtime on the {self.name.upper()}")
+
+
+def in_python(config: "ModelConfig", engine: str) -> "ModelConfig":
+    """A copy of a graph's config that runs it through the Python backend."""
+    wrapped = type(config)()
+    wrapped.CopyFrom(config)
+    wrapped.backend = "python"
+    wrapped.parameters["engine"].string_value = engine
+    return wrapped
+
+
+def find_targets() -> dict[str, Target]:
+    names = sorted(module.name for module in pkgutil.iter_modules(targets.__path__))
+    return {name: importlib.import_module(f"{targets.__name__}.{name}").TARGET for name in names}
+
+
+def target_of(manifest: Manifest) -> Target:
+    known = find_targets()
+    if manifest.target not in known:
+        raise HardwareError(
+            f"{manifest.name} was exported for {manifest.target}, and this sdtriton knows {', '.join(known)}; "
+            "upgrade it, or export again"
+        )
+    return known[manifest.target]
+
+
+def detect_target() -> tuple[Target, str]:
+    """The best that is present, and why."""
+    findings: list[str] = []
+    for target in sorted(find_targets().values(), key=lambda target: -target.rank):
+        present, finding = target.detect()
+        if present:
+            return target, ", and ".join(findings) or finding
+        findings.append(finding)
+    raise HardwareError(f"No target is present: {', '.join(findings)}")

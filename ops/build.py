@@ -1,0 +1,33 @@
+import shlex
+from pathlib import Path
+
+import click
+
+from ..export.target import target_of
+from .options import parse_name, repository_option, require_server_extra, tell
+
+
+@click.command()
+@repository_option
+@click.option("--name", type=parse_name, metavar="NAME", help="One pipeline. By default, all of them.")
+def build(repository: Path, name: str | None) -> None:
+    """Build a repository's engines for this machine's GPU."""
+    require_server_extra()
+    from ..export.build import build_pipeline
+    from ..export.repository import open_repository
+
+    manifests = open_repository(repository)
+    chosen = [manifest for manifest in manifests if name in (None, manifest.name)]
+    if not chosen:
+        held = ", ".join(manifest.name for manifest in manifests)
+        raise click.BadParameter(f"{repository} holds {held}, not {name}", param_hint="--name")
+    for manifest in chosen:
+        if target_of(manifest).has_build:
+            target_of(manifest).require_builder(manifest.engine)
+    for manifest in chosen:
+        if target_of(manifest).has_build:
+            tell(f"Building {manifest.name}")
+            build_pipeline(repository, manifest.name, tell)
+        else:
+            tell(f"{manifest.name} was exported for the {manifest.target}, and needs no build")
+    click.echo(f"Serve it with: ops serve --repository {shlex.quote(str(repository))}")

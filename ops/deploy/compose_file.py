@@ -1,0 +1,51 @@
+"""Fits docker-compose.yml to one repository on this machine."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .image import FILES
+
+_MODELS = "/srv/sdtriton/models"
+_CONTAINER_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+
+
+def render(repository: Path, target: str, model: str | None, ports: dict[str, int], context: Path) -> str:
+    """Two services: `export`, which exports `model` or else builds the repository's engines, and `triton`."""
+    # Through JSON, so that the services no longer share what YAML's anchors gave them.
+    template = json.loads(json.dumps(yaml.safe_load((FILES / "docker-compose.yml").read_text(encoding="utf-8"))))
+    suffix = "-cpu" if target == "cpu" else ""
+    export, triton = (template["services"][name + suffix] for name in ("export", "triton"))
+    owner = repository.stat() if repository.exists() else None
+    user, group = (owner.st_uid, owner.st_gid) if owner else (os.getuid(), os.getgid())
+    for service in (export, triton):
+        del service["profiles"]
+        # Never as root.
+        if user:
+            service["user"] = f"{user}:{group}"
+        caches = [volume for volume in service["volumes"] if not volume.endswith(_MODELS)]
+        service["volumes"] = [_bind(repository, _MODELS, read_only=service is triton), *caches]
+    export["build"] = _literal(context)
+    export["command"] = ["ops", "build"]
+    if model:
+        folder = Path(model).expanduser().resolve()
+        if model != "demo" and folder.is_dir():
+            model = f"/source/{folder.name}"
+            export["volumes"].append(_bind(folder, model, read_only=True))
+        export["command"] = ["ops", "export", f"--target={target}", f"--model={_literal(model)}"]
+    triton["depends_on"] = {"export": triton["depends_on"]["export" + suffix]}
+    triton["ports"] = [f"127.0.0.1:{port}:{_CONTAINER_PORTS[protocol]}" for protocol, port in ports.items()]
+    fitted = {"name": template["name"], "services": {"export": export, "triton": triton}, "volumes": {"cache": None}}
+    return yaml.safe_dump(fitted, sort_keys=False)
+
+
+def _bind(folder: Path, target: str, read_only: bool) -> dict[str, Any]:
+    return {"type": "bind", "source": _literal(folder.resolve()), "target": _literal(target), "read_only": read_only}
+
+
+def _literal(text: object) -> str:
+    """Compose reads `$` as the start of a variable."""
+    return str(text).replace("$", "$$")

@@ -1,0 +1,37 @@
+"""What this process may use. In a container that is often far less than it can see."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = Path("/sys/fs/cgroup")
+
+
+def usable_cores(cgroup: Path = _ROOT) -> int:
+    quotas = [*_read(cgroup, "cpu.max"), *_read(cgroup, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]
+    return min([len(os.sched_getaffinity(0)), *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
+
+
+def usable_memory(cgroup: Path = _ROOT) -> int:
+    limits = [*_read(cgroup, "memory.max"), *_read(cgroup, "memory/memory.limit_in_bytes")]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit for (limit,) in limits)])
+
+
+def _read(root: Path, *files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each group above this process that sets them."""
+    own = Path(_own_group().lstrip("/"))
+    for group in (own, *own.parents):
+        try:
+            yield [int(word) for file in files for word in (root / group / file).read_text().split()]
+        except (OSError, ValueError):
+            continue
+
+
+def _own_group() -> str:
+    """A container sees its group as the root. A systemd service does not."""
+    try:
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return ""
+    return next((line.removeprefix("0::") for line in lines if line.startswith("0::")), "")

@@ -1,0 +1,33 @@
+"""The ways to run one graph in Python: for the embedded server, and for export's checks."""
+
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from ..batches import Tensors
+from ..manifest import FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE
+
+# Any other engine is named by its execution provider in ONNX Runtime.
+TENSORRT = "tensorrt"
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+
+
+class Engine(Protocol):
+    def run(self, inputs: Tensors) -> np.ndarray: ...
+
+
+def open_engine(engine: str, graph: str, model_folder: Path, device: int = 0) -> Engine:
+    if engine == TENSORRT:
+        from .cuda_device import CudaDevice
+        from .tensorrt_engine import TensorRtEngine
+        from .tensorrt_library import import_tensorrt
+
+        # Only the UNet is called again and again at one shape, which is what a CUDA graph needs.
+        return TensorRtEngine(import_tensorrt(), CudaDevice(device), model_folder / PLAN_FILE, graph == "unet")
+
+    from .onnx_runtime import OnnxEngine
+
+    fused = model_folder / FUSED_GRAPH_FILE
+    return OnnxEngine(graph, fused if fused.exists() else model_folder / GRAPH_FILE, engine, device)

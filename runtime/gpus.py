@@ -1,0 +1,71 @@
+"""Which NVIDIA GPUs this process may use. It asks the driver, so it is quick, and takes no GPU memory."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from ..client.errors import SdtritonError
+
+
+class CudaError(SdtritonError):
+    """The CUDA driver refused a call."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    compute_capability: tuple[int, int]
+    memory: int
+
+    @property
+    def kind(self) -> str:
+        """A TensorRT plan runs only on the kind of GPU that built it."""
+        return "{} (compute capability {}.{})".format(self.name, *self.compute_capability)
+
+
+@dataclass(frozen=True)
+class Gpus:
+    devices: tuple[Gpu, ...] = ()
+    # The newest CUDA that the driver runs.
+    cuda_version: tuple[int, int] | None = None
+    why_none: str = ""
+
+
+def cuda(function: str, *arguments: Any) -> Any:
+    """Calls the driver, and returns the call's one result, if it has any."""
+    from cuda.bindings import driver
+
+    status, *results = getattr(driver, function)(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise CudaError(f"{function} failed with {status.name}")
+    return results[0] if results else None
+
+
+def find_gpus() -> Gpus:
+    try:
+        version = cuda("cuDriverGetVersion")
+    except (ImportError, RuntimeError, CudaError):
+        return Gpus(why_none="no NVIDIA driver is installed")
+    cuda_version = version // 1000, version % 1000 // 10
+    try:
+        cuda("cuInit", 0)
+        devices = tuple(_describe(cuda("cuDeviceGet", index)) for index in range(cuda("cuDeviceGetCount")))
+    except CudaError as error:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return Gpus(
+            (), cuda_version, f"{error}" + ("" if visible is None else f", CUDA_VISIBLE_DEVICES is {visible!r}")
+        )
+    return Gpus(devices, cuda_version, "" if devices else "the NVIDIA driver lists none")
+
+
+def _describe(device: Any) -> Gpu:
+    from cuda.bindings.driver import CUdevice_attribute as Attribute
+
+    return Gpu(
+        name=cuda("cuDeviceGetName", 256, device).partition(b"\0")[0].decode(errors="replace"),
+        compute_capability=(
+            cuda("cuDeviceGetAttribute", Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device),
+            cuda("cuDeviceGetAttribute", Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device),
+        ),
+        memory=cuda("cuDeviceTotalMem", device),
+    )

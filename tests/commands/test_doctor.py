@@ -1,0 +1,88 @@
+import json
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from sdtriton.client import SdtritonError
+from sdtriton.ops.doctor.checks import examine
+from sdtriton.ops.server.shared_memory import check_shared_memory
+from sdtriton.ops.server.triton_server import TritonServer
+from sdtriton.runtime.manifest import Limits, Manifest
+from support.commands import ops
+from support.gpus import L4, P4, pretend_gpus
+
+
+@pytest.fixture(autouse=True)
+def docker(tmp_path, monkeypatch):
+    """In place of any real one, so that no test reaches a daemon."""
+    path = tmp_path / "bin/docker"
+    path.parent.mkdir()
+    path.write_text("#!/bin/sh\necho 29.0.0 runc\n")
+    path.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{path.parent}:{os.environ['PATH']}")
+    return path
+
+
+def doctor(*flags, **options):
+    return {
+        check["subject"]: check for check in json.loads(ops("doctor", "--json", *flags, **options).stdout)["checks"]
+    }
+
+
+def findings():
+    return {finding.subject: finding for finding in examine(None)}
+
+
+def test_a_sound_machine_with_no_gpu(demo_repository):
+    checks = doctor(
+        "--repository", demo_repository, preexec_fn=lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    )
+    assert "usable cores: 1" in checks["CPU"]["found"]
+    assert {"Memory", "GPU", "TensorRT", "Triton", "Docker", "/dev/shm", "ONNX Runtime"} < set(checks)
+    assert checks["Pipeline sd"]["status"] == "ok"
+
+
+def test_a_repository_that_cannot_run_here(cuda_repository, tmp_path):
+    report = ops("doctor", "--repository", cuda_repository, status=1).stdout
+    assert "problem  Pipeline sd" in report and "Cure: to run sd slowly on the CPU pass --allow-cpu" in report
+    assert "ops export" in doctor("--repository", tmp_path / "absent", status=1)["Repository"]["cure"]
+
+
+def test_both_onnx_runtimes(tmp_path):
+    (tmp_path / "onnxruntime_gpu-1.0.dist-info").mkdir()
+    (tmp_path / "onnxruntime_gpu-1.0.dist-info/METADATA").write_text("Name: onnxruntime-gpu\nVersion: 1.0\n")
+    check = doctor(status=1, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(tmp_path)})["ONNX Runtime"]
+    assert "overwritten" in check["found"] and "pip uninstall -y onnxruntime onnxruntime-gpu" in check["cure"]
+
+
+def test_a_gpu_machine_that_is_not_set_up(monkeypatch):
+    pretend_gpus(monkeypatch, L4, P4, cuda_version=(12, 4))
+    found = findings()
+    assert found["GPU 0"].status == "ok" and "24.0 GB" in found["GPU 0"].found
+    assert [found[subject].status for subject in ("GPU 1", "Driver", "TensorRT")] == ["problem"] * 3
+    assert "Container Toolkit" in found["Docker"].cure and "[cuda]" in found["ONNX Runtime"].cure
+    assert all(finding.cure for finding in found.values() if finding.status in ("warning", "problem"))
+
+
+def test_a_docker_daemon_that_is_down(docker):
+    docker.write_text("#!/bin/sh\nexit 1\n")
+    assert "can't be reached" in findings()["Docker"].found
+
+
+def test_a_small_dev_shm_is_named_with_the_size_needed(demo_repository, monkeypatch):
+    def leave_free(megabytes):
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=megabytes * 2**20))
+
+    demo = Manifest.read(demo_repository, "sd")
+    large = SimpleNamespace(architecture=demo.architecture, limits=Limits(1024, 1024, 4))
+    leave_free(64)
+    assert "--shm-size=1g" in check_shared_memory([demo])
+    with pytest.raises(SdtritonError, match=r"has 64 MB free, and the server needs at least \d+ MB.*--shm-size=1g"):
+        check_shared_memory([large])
+    leave_free(4)
+    with pytest.raises(SdtritonError, match="/dev/shm has 4 MB free"):
+        TritonServer(demo_repository)
+    leave_free(1024)
+    assert check_shared_memory([large]) is None

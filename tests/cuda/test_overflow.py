@@ -1,0 +1,52 @@
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+from sdtriton.export.demo import MODEL_FOLDER
+from sdtriton.export.describe import describe_architecture, load_tokenizer
+from sdtriton.export.graphs import Unet, VaeDecoder
+from sdtriton.export.overflow import FP16_SAFE_PEAK, peak_value
+from sdtriton.export.source import open_source
+from sdtriton.runtime.manifest import Manifest
+from support.commands import ops
+
+
+def load(graph_class):
+    source = open_source("demo")
+    return graph_class(source, describe_architecture(source, load_tokenizer(source)))
+
+
+def test_what_truly_overflows_in_fp16_is_found():
+    decoder = load(VaeDecoder)
+    assert peak_value(decoder) < FP16_SAFE_PEAK
+    # A group norm follows, so in fp32 the picture stays finite, as with SDXL's VAE.
+    decoder.model.decoder.up_blocks[0].upsamplers[0].conv.weight *= 30_000
+    [inputs] = decoder.straining_inputs()
+    assert decoder(*inputs).isfinite().all()
+    assert peak_value(decoder) > FP16_SAFE_PEAK
+    assert not decoder.half()(*inputs).isfinite().all()
+
+
+@pytest.mark.parametrize(("factor", "overflows"), [(1, False), (300, True)])
+def test_attention_scores_count(factor, overflows):
+    unet = load(Unet)
+    attention = unet.model.mid_block.attentions[0].transformer_blocks[0].attn1
+    attention.to_q.weight *= factor
+    attention.to_k.weight *= factor
+    assert (peak_value(unet) > FP16_SAFE_PEAK) == overflows
+
+
+def test_a_graph_that_overflows_is_exported_in_fp32(cuda_repository, tmp_path):
+    model, repository = shutil.copytree(MODEL_FOLDER, tmp_path / "model"), tmp_path / "models"
+    shutil.copytree(cuda_repository, repository)
+    path = model / "text_encoder/model.safetensors"
+    weights = safetensors.torch.load_file(path)
+    name = next(name for name in weights if name.endswith("layers.0.mlp.fc2.bias"))
+    weights[name] = torch.linspace(-1e5, 1e5, len(weights[name]))
+    safetensors.torch.save_file(weights, path, {"format": "pt"})
+    progress = ops("export", "--model", model, "--target", "cuda", "--defer-build", "--repository", repository).stderr
+    assert "text_encoder: kept in fp32" in progress
+    precisions = [record.precision for record in Manifest.read(repository, "sd").graphs.values()]
+    assert precisions == ["fp32", "fp16", "fp16", "fp16"]
