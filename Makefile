@@ -2,7 +2,7 @@ BIN := .venv/bin
 # mypy finds the package `sdtriton` through a link to this folder.
 MYPY_ROOT := .venv/mypy
 
-.PHONY: install demo test test-gpu lint bench docs
+.PHONY: install demo test test-gpu lint bench bench-rtx docs
 
 install: .venv/installed
 
@@ -33,6 +33,9 @@ lint: install
 	@mkdir -p $(MYPY_ROOT) && ln -sfn ../.. $(MYPY_ROOT)/sdtriton
 	cd $(MYPY_ROOT) && ../bin/mypy --config-file sdtriton/pyproject.toml \
 		$(foreach package,client runtime export ops benchmarks scripts,-p sdtriton.$(package))
+
+bench-rtx: install
+	$(BIN)/python -m benchmarks.rtx
 
 bench: install
 	$(BIN)/python -m benchmarks.run

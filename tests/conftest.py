@@ -13,6 +13,8 @@ from support.commands import ops, serving
 from support.oracle import Oracle
 from support.tiny import build_tiny_model
 
+# `make test-gpu` runs that folder, without this file.
+collect_ignore = ["gpu"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 # The workers share the cores, and thread pools would spin against each other.

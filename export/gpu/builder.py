@@ -18,7 +18,7 @@ def build_plan(
     errors: list[str] = []
 
     def failure(step: str, cure: str = "try --engine onnxruntime") -> ExportError:
-        cause = errors[0].strip().partition("\n")[0][:300] if errors else "it gave no reason"
+        cause = " ".join(errors[0].split())[:400] if errors else "it gave no reason"
         if any("memory" in error.lower() for error in errors):
             cure = "free the GPU's memory, or export with a smaller --max-size"
         return ExportError(f"TensorRT could not {step} {graph.parents[2].name} ({cause}); {cure}")

@@ -12,7 +12,7 @@ from ..shapes import input_shapes
 # Of the output's root mean square. fp16's rounding stays well below it, and a wrong layer goes far above.
 _TOLERANCE = 0.03
 # Odd, so that no side halves evenly, and small, for the CPU's sake.
-_COMPARED_SHAPE = Shape(rows=2, latent_height=11, latent_width=13, text_chunks=2)
+_COMPARED_SHAPE = Shape(rows=2, latent_height=11, latent_width=9, text_chunks=2)
 
 
 def check_engine(graph: str, engine: Engine, reference: Engine, manifest: Manifest) -> float:

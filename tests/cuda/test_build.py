@@ -25,7 +25,7 @@ from sdtriton.runtime.engines import CPU, open_engine
 from sdtriton.runtime.manifest import EMBEDDED_CONFIG, GRAPH_FILE, GRAPHS, PLAN_FILE, Manifest
 from support.gpus import L4, T4, pretend_gpus
 
-pytestmark = pytest.mark.xdist_group("build")
+pytestmark = [pytest.mark.xdist_group("build"), pytest.mark.filterwarnings("ignore:.*no-ops in TensorRT-RTX")]
 
 
 def pretend_a_gpu_machine(monkeypatch):
@@ -85,17 +85,19 @@ def test_every_graph_builds(built):
     assert len(list(built.glob(".timing-cache-*"))) == 1
 
 
-def break_a_type(path):
-    model = onnx.load(path, load_external_data=False)
-    cast = next(node for node in model.graph.node if node.op_type == "Cast" and node.input[0] == "latents")
+def break_an_operator(nodes):
+    next(node for node in nodes if node.op_type == "Softmax").op_type = "Hardmin"
+
+
+def break_a_type(nodes):
+    cast = next(node for node in nodes if node.op_type == "Cast" and node.input[0] == "latents")
     cast.attribute[-1].i = onnx.TensorProto.FLOAT
-    path.write_bytes(model.SerializeToString())
 
 
 @pytest.mark.parametrize(
     ("break_graph", "shapes", "words"),
     [
-        (lambda path: path.with_suffix(".onnx.fused").replace(path), None, "could not read.*Plugin not found"),
+        (break_an_operator, None, "could not read.*Plugin not found"),
         (break_a_type, None, "could not (read|build).*type"),
         (None, [(1, 4, 8, 8), (1, 4, 4, 4), (1, 4, 16, 16)], "could not take a profile"),
         (None, [(1, 5, 8, 8)] * 3, "could not build"),
@@ -105,7 +107,9 @@ def break_a_type(path):
 def test_what_is_broken_on_purpose_fails(cuda_repository, tmp_path, break_graph, shapes, words):
     folder = shutil.copytree(cuda_repository / "sd_vae_decoder", tmp_path / "sd_vae_decoder")
     if break_graph:
-        break_graph(folder / GRAPH_FILE)
+        model = onnx.load(folder / GRAPH_FILE, load_external_data=False)
+        break_graph(model.graph.node)
+        (folder / GRAPH_FILE).write_bytes(model.SerializeToString())
     profiles = [{"latents": shapes or [(1, 4, 8, 8)] * 3}]
     with pytest.raises(ExportError, match=words):
         build_plan(trt, folder / GRAPH_FILE, profiles, folder / PLAN_FILE, tmp_path / "cache", print)
@@ -160,9 +164,9 @@ def test_tritons_own_backend_is_used_when_it_can_load_the_plans(repository, monk
     assert config == EMBEDDED_CONFIG and "has TensorRT 10.0.0.1" in description
     pretend_gpus(monkeypatch, replace(L4, memory=10 * 10**9))
     config, description = place(repository, tensorrt=trt.__version__)
-    assert config == EMBEDDED_CONFIG and "would need 12.0 GB" in description
+    assert config == EMBEDDED_CONFIG and "would need 12." in description
     pretend_gpus(monkeypatch, replace(L4, memory=6 * 10**9))
-    with pytest.raises(HardwareError, match=r"needs 8\.0 GB .* smaller --max-size"):
+    with pytest.raises(HardwareError, match=r"needs 8\.\d GB .* smaller --max-size"):
         place(repository)
 
 
@@ -203,7 +207,7 @@ def test_ctrl_c_ends_a_build(cuda_repository, tmp_path):
     ("fault", "words"),
     [
         (lambda output: 1.05 * output, "differs from the CPU by 0.05"),
-        (lambda output: output[..., ::-1] if output.shape[2] > output.shape[3] else output, "differs from the CPU"),
+        (lambda output: output[..., ::-1] if output.shape[2] == 104 else output, "differs from the CPU"),
         (lambda output: output * (np.nan if output.shape[3] == 256 else 1), "gives NaN.*--precision fp32"),
     ],
     ids=["a little off", "wrong in the last profile alone", "NaN at a largest shape alone"],

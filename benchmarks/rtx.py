@@ -1,0 +1,52 @@
+"""Exports SD 1.5's architecture in fp16, and builds its engines with TensorRT-RTX, which needs no GPU and runs none."""
+
+import resource
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import click
+
+from sdtriton.export.gpu.builder import build_plan
+from sdtriton.export.gpu.engines import input_ranges
+from sdtriton.ops.options import tell
+from sdtriton.runtime.manifest import GRAPH_FILE, GRAPHS, Manifest
+
+from . import sd15
+from .contenders import new_process
+from .memory import peak_of_command
+
+
+@click.command(help=__doc__)
+@click.option("--folder", type=click.Path(path_type=Path), default="build/bench", show_default=True)
+def main(folder: Path) -> None:
+    model, repository = sd15.ensure(folder), folder / "rtx-models"
+    shutil.rmtree(repository, ignore_errors=True)
+    ops = Path(sys.executable).with_name("ops")
+    start = time.monotonic()
+    peak = peak_of_command(
+        [ops, "export", "--target", "cuda", "--defer-build", "--model", model, "--repository", repository]
+    )
+    click.echo(f"ONNX files: {time.monotonic() - start:.0f} s, peak {peak:.1f} GB")
+    for graph in GRAPHS:
+        with new_process() as process:
+            click.echo(process.submit(_build, repository, graph).result())
+
+
+def _build(repository: Path, graph: str) -> str:
+    import tensorrt_rtx_bindings
+
+    profiles = input_ranges(graph, Manifest.read(repository, "sd"))
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory(dir=repository.parent) as scratch:
+        plan, cache = Path(scratch, "plan"), Path(scratch, "cache")
+        build_plan(tensorrt_rtx_bindings, repository / f"sd_{graph}" / GRAPH_FILE, profiles, plan, cache, tell)
+        size = plan.stat().st_size / 1e9
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return f"{graph}: {time.monotonic() - start:.0f} s, peak {peak:.1f} GB, plan {size:.2f} GB"
+
+
+if __name__ == "__main__":
+    main()
