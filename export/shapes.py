@@ -3,9 +3,8 @@
 import math
 
 from ..client.fields import MAX_ROWS
-from ..runtime.manifest import Architecture, Limits
+from ..runtime.manifest import MAX_CHUNKS, Architecture, Limits
 from ..runtime.profiles import Profile, Shape
-from ..runtime.prompts import MAX_CHUNKS
 from ..runtime.sizes import padded
 
 # Two pictures' prompts and negative prompts, at their longest.

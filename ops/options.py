@@ -65,6 +65,6 @@ def require_server_extra() -> None:
     require_linux()
     if missing := [module for module in _SERVER_MODULES if not find_spec(module)]:
         raise SdtritonError(
-            f"This command needs {missing[0]}, which the plain client leaves out; "
+            f"Exporting and serving need {missing[0]}, which the plain client leaves out; "
             "in a clone, run `pip install '.[server]'`, or '.[cuda]' for a GPU, under Python 3.11 or 3.12"
         )

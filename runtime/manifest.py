@@ -12,6 +12,8 @@ FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 STAGES = ("prepare", "denoise", "finish")
 GRAPHS = ("text_encoder", "unet", "vae_encoder", "vae_decoder")
+# Of CLIP's text length, in one prompt.
+MAX_CHUNKS = 8
 # The names of a model's other configs, in its `configs/`. A model that lacks one uses its plain config.pbtxt.
 EMBEDDED_CONFIG = "embedded"  # For a Triton that has only the Python backend.
 CPU_CONFIG = "cpu"  # The same, for a GPU's pipeline on the CPU.

@@ -5,9 +5,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from .manifest import Architecture
-
-MAX_CHUNKS = 8
+from .manifest import MAX_CHUNKS, Architecture
 
 
 class PromptTokenizer:

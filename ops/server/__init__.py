@@ -1,1 +1,1 @@
-"""The embedded Triton server."""
+"""Finding, starting and stopping Triton."""

@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -48,6 +50,16 @@ def test_a_repository_that_cannot_run_here(cuda_repository, tmp_path):
     report = ops("doctor", "--repository", cuda_repository, status=1).stdout
     assert "problem  Pipeline sd" in report and "Cure: to run sd slowly on the CPU pass --allow-cpu" in report
     assert "ops export" in doctor("--repository", tmp_path / "absent", status=1)["Repository"]["cure"]
+
+
+def test_the_plain_client_is_told_what_it_lacks(cuda_repository):
+    extras = "torch diffusers transformers tokenizers safetensors huggingface_hub onnx onnxruntime psutil pytriton cuda"
+    script = (
+        f"import sys; sys.modules.update(dict.fromkeys({extras.split()})); from sdtriton.ops.cli import main; main()"
+    )
+    command = [sys.executable, "-c", script, "doctor", "--json", "--repository", cuda_repository]
+    report = json.loads(subprocess.run(command, capture_output=True).stdout)
+    assert "[server]" in next(check for check in report["checks"] if check["subject"] == "Python")["cure"]
 
 
 def test_both_onnx_runtimes(tmp_path):
