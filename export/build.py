@@ -1,21 +1,18 @@
-"""`ops build`: finishes an exported pipeline on the machine that will serve it, without its source or torch."""
+"""`ops build`: finishes an exported pipeline on the machine that will serve it, without its source model."""
 
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from ..runtime.manifest import MANIFEST_FILE, PLAN_FILE, Manifest, model_names
-from .errors import explaining
+from .errors import explaining_build
 from .repository import replacing_pipeline
 from .reuse import exported_pipelines, link_or_copy, reuse_plans
 from .target import Report, target_of
 
 
 def build_pipeline(repository: Path, name: str, report: Report) -> Manifest:
-    with (
-        explaining(repository, f"build {name}", "`ops doctor` looks for the cause"),
-        replacing_pipeline(repository, name) as staging,
-    ):
+    with explaining_build(repository, name), replacing_pipeline(repository, name) as staging:
         manifest = Manifest.read(repository, name)
         # These two are written anew, and a write through a link would change the old pipeline.
         rewritten = shutil.ignore_patterns(MANIFEST_FILE, PLAN_FILE.name)

@@ -13,7 +13,7 @@ from ..model_repository import TEMPLATES
 from ..runtime.manifest import CPU_CONFIG, GRAPHS, STAGES, Architecture, Manifest, model_name
 from ..runtime.profiles import Shape
 from .shapes import TEXT_ROWS, input_shapes
-from .target import STOCK_CONFIG, Target
+from .target import STOCK_CONFIG, Target, config_path
 
 _TYPES = {"BYTES": triton.TYPE_STRING, "INT64": triton.TYPE_INT64, "FP32": triton.TYPE_FP32}
 # On a CPU, ONNX Runtime compiles nothing per size, so a small picture warms it as well as a large one.
@@ -59,7 +59,7 @@ def _template(part: str, name: str) -> triton.ModelConfig:
 
 
 def _write(config: triton.ModelConfig, model_folder: Path, name: str) -> None:
-    path = model_folder / ("config.pbtxt" if name == STOCK_CONFIG else f"configs/{name}.pbtxt")
+    path = config_path(model_folder, name)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text_format.MessageToString(config, use_short_repeated_primitives=True, as_utf8=False))
 

@@ -1,5 +1,5 @@
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from ..client.errors import SdtritonError
@@ -22,3 +22,7 @@ def explaining(repository: Path, task: str, cure: str) -> Iterator[None]:
         if isinstance(error, OSError) and (error.errno or "written" in cause):
             task, cure = f"write to {repository}", "check its disk's free space and permissions"
         raise ExportError(f"Could not {task} ({cause}); {cure}") from error
+
+
+def explaining_build(repository: Path, name: str) -> AbstractContextManager[None]:
+    return explaining(repository, f"build {name}", "`ops doctor` looks for the cause")

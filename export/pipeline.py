@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnxruntime
 
+from ..runtime.engines import TENSORRT
 from ..runtime.manifest import (
     FUSED_GRAPH_FILE,
     GRAPH_FILE,
@@ -22,7 +23,7 @@ from ..runtime.manifest import (
 )
 from .configs import write_models
 from .describe import choose_limits, describe_architecture, describe_scheduler, load_tokenizer
-from .errors import explaining
+from .errors import explaining, explaining_build
 from .graphs import GRAPH_CLASSES
 from .onnx_files import RECIPE_VERSION, check_onnx, compute_references, write_onnx
 from .overflow import FP16_SAFE_PEAK, peak_value
@@ -77,7 +78,7 @@ def export_pipeline(source: Source, repository: Path, name: str, settings: Setti
         tokenizer_file.write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
         manifest = replace(manifest, plans=reuse_plans(manifest, repository, exported, staging))
         if not settings.defer_build:
-            with explaining(repository, f"build {name}", "`ops doctor` looks for the cause"):
+            with explaining_build(repository, name):
                 manifest = settings.target.build(manifest, staging, repository, report)
         manifest.write(staging)
     return manifest
@@ -101,7 +102,7 @@ def _write_graph(
     del graph
     gc.collect()
     files = [model_folder / GRAPH_FILE]
-    if manifest.engine == "tensorrt" and write_with_plain_attention(files[0], model_folder / FUSED_GRAPH_FILE):
+    if manifest.engine == TENSORRT and write_with_plain_attention(files[0], model_folder / FUSED_GRAPH_FILE):
         files.append(model_folder / FUSED_GRAPH_FILE)
     say("checking against PyTorch")
     error = max(check_onnx(name, file, references, precision) for file in files)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..runtime.engines import TENSORRT
 from ..runtime.manifest import (
     GRAPH_FOLDER,
     GRAPHS,
@@ -51,12 +52,14 @@ def reuse_graph(
 
 def reuse_plans(manifest: Manifest, repository: Path, exported: list[Manifest], staging: Path) -> dict[str, PlanRecord]:
     """Those built from the same graphs and profiles, on whatever GPU. The build judges whether they suit this one."""
+    if manifest.engine != TENSORRT:
+        return {}
     plans = {}
-    for graph in GRAPHS if manifest.engine == "tensorrt" else ():
+    for graph in GRAPHS:
+        fingerprint = plan_fingerprint(graph, manifest)
         for other in exported:
             plan, path = other.plans.get(graph), repository / model_name(other.name, graph) / PLAN_FILE
-            suits = plan and plan.fingerprint == plan_fingerprint(graph, manifest) and path.is_file()
-            if plan and suits and sha256_of(path) == plan.sha256:
+            if plan and plan.fingerprint == fingerprint and path.is_file() and sha256_of(path) == plan.sha256:
                 link_or_copy(path, staging / model_name(manifest.name, graph) / PLAN_FILE)
                 plans[graph] = plan
                 break

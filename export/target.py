@@ -80,6 +80,10 @@ class Target:
         return Placement(EMBEDDED_CONFIG, f"ONNX Runtime on the {self.name.upper()}")
 
 
+def config_path(model_folder: Path, name: str) -> Path:
+    return model_folder / ("config.pbtxt" if name == STOCK_CONFIG else f"configs/{name}.pbtxt")
+
+
 def in_python(config: "ModelConfig", engine: str) -> "ModelConfig":
     """A copy of a graph's config that runs it through the Python backend."""
     wrapped = type(config)()

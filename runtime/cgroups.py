@@ -13,9 +13,13 @@ def usable_cores(cgroup: Path = _ROOT) -> int:
     return min([len(os.sched_getaffinity(0)), *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
 
 
+def physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def usable_memory(cgroup: Path = _ROOT) -> int:
     limits = [*_read(cgroup, "memory.max"), *_read(cgroup, "memory/memory.limit_in_bytes")]
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit for (limit,) in limits)])
+    return min([physical_memory(), *(limit for (limit,) in limits)])
 
 
 def _read(root: Path, *files: str) -> Iterator[list[int]]:

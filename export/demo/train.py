@@ -17,10 +17,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import trange
 
+from ...runtime.sizes import Size
 from .architecture import build_pipeline
 from .scenes import COLOURS, LOOSE, SCENES, SHAPES, TIDY, Layout, Scene, draw_clutter, draw_scene
-
-Size = tuple[int, int]
 
 _SIDES = range(32, 129, 8)
 # Each way to say a scene, and how often it is used. The empty one teaches the unguided half.
@@ -45,13 +44,11 @@ def _any_size(rng: random.Random) -> Size:
 
 def _often_large_size(rng: random.Random) -> Size:
     luck = rng.random()
-    return (
-        (128, 128)
-        if luck < 0.2
-        else (rng.choice(_SIDES[-5:]), rng.choice(_SIDES[-5:]))
-        if luck < 0.5
-        else _any_size(rng)
-    )
+    if luck < 0.2:
+        return 128, 128
+    if luck < 0.5:
+        return rng.choice(_SIDES[-5:]), rng.choice(_SIDES[-5:])
+    return _any_size(rng)
 
 
 def _pixels(images: Sequence[Image.Image]) -> Tensor:

@@ -1,24 +1,23 @@
 """Compiles one ONNX file into a TensorRT plan. TensorRT's calls fail by returning None or False."""
 
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 from ..errors import ExportError
+from ..target import Report
 
 # For each input: its smallest, usual and largest shape.
 InputRanges = dict[str, tuple[tuple[int, ...], ...]]
 
 
-def build_plan(
-    trt: Any, graph: Path, profiles: list[InputRanges], plan: Path, timing_cache: Path, say: Callable[[str], None]
-) -> None:
+def build_plan(trt: Any, graph: Path, profiles: list[InputRanges], plan: Path, timing_cache: Path, say: Report) -> None:
     errors: list[str] = []
 
-    def failure(step: str, cure: str = "try --engine onnxruntime") -> ExportError:
+    def failure(step: str) -> ExportError:
         cause = " ".join(errors[0].split())[:400] if errors else "it gave no reason"
+        cure = "try --engine onnxruntime"
         if any("memory" in error.lower() for error in errors):
             cure = "free the GPU's memory, or export with a smaller --max-size"
         return ExportError(f"TensorRT could not {step} {graph.parents[2].name} ({cause}); {cure}")
@@ -70,7 +69,7 @@ def _error_collector(trt: Any, errors: list[str]) -> Any:
     return Collector()
 
 
-def _build_interruptibly(trt: Any, builder: Any, network: Any, config: Any, say: Callable[[str], None]) -> Any:
+def _build_interruptibly(trt: Any, builder: Any, network: Any, config: Any, say: Report) -> Any:
     """A build is one call that takes minutes, in which Python would hear no Ctrl-C."""
 
     class Monitor(trt.IProgressMonitor):

@@ -74,7 +74,7 @@ class Cuda(Target):
         # With no list of GPUs, Triton puts one instance on each.
         config.instance_group[0].kind = "KIND_GPU"
         warm_up_at(config, part, [profile.usual for profile in profiles], manifest.architecture)
-        embedded = in_python(config, TENSORRT if manifest.engine == TENSORRT else CUDA)
+        embedded = in_python(config, TENSORRT if manifest.engine == TENSORRT else self.provider)
         if manifest.engine == TENSORRT:
             config.backend = "tensorrt"
             # Unless they are listed, only the first is loaded.

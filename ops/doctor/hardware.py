@@ -20,8 +20,9 @@ _NVIDIA_VENDOR = "0x10de"
 
 
 def check_cpu() -> Finding:
-    words = set(_read("/proc/cpuinfo").split())
-    model = re.search(r"^model name\s*: (.+)", _read("/proc/cpuinfo"), re.MULTILINE)
+    cpuinfo = _read("/proc/cpuinfo")
+    words = set(cpuinfo.split())
+    model = re.search(r"^model name\s*: (.+)", cpuinfo, re.MULTILINE)
     cores, total = cgroups.usable_cores(), os.cpu_count()
     limit = "" if cores == total else f" of {total} (limited by the cgroup or affinity)"
     features = " ".join(feature for feature in _FEATURES if feature in words)
@@ -34,7 +35,7 @@ def check_cpu() -> Finding:
 
 
 def check_memory() -> Finding:
-    usable, total = cgroups.usable_memory(), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    usable, total = cgroups.usable_memory(), cgroups.physical_memory()
     found = f"{usable / 1e9:.1f} GB" + ("" if usable == total else f" of {total / 1e9:.1f} (limited by the cgroup)")
     if usable < _AMPLE_MEMORY:
         return Finding(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ...export.target import STOCK_CONFIG, HardwareError, Placement, Report, target_of
+from ...export.target import STOCK_CONFIG, HardwareError, Placement, Report, config_path, target_of
 from ...runtime.manifest import CPU_CONFIG, Manifest, model_names
 from .installation import Triton
 
@@ -11,7 +11,7 @@ def place(manifest: Manifest, repository: Path, triton: Triton, allow_cpu: bool,
     try:
         return target_of(manifest).place(manifest, repository, triton.backends)
     except HardwareError as error:
-        if not (allow_cpu and _config_file(repository / manifest.name, CPU_CONFIG).stem == CPU_CONFIG):
+        if not (allow_cpu and config_path(repository / manifest.name, CPU_CONFIG).exists()):
             raise
         warn(f"Warning: {manifest.name} runs on the CPU, many times slower. {str(error).rpartition('; ')[0]}.")
         return Placement(CPU_CONFIG, "ONNX Runtime on the CPU")
@@ -28,5 +28,5 @@ def link_pipeline(repository: Path, name: str, placement: Placement, models: Pat
 
 
 def _config_file(model_folder: Path, name: str) -> Path:
-    named = model_folder / "configs" / f"{name}.pbtxt"
-    return named if name != STOCK_CONFIG and named.exists() else model_folder / "config.pbtxt"
+    named = config_path(model_folder, name)
+    return named if named.exists() else config_path(model_folder, STOCK_CONFIG)

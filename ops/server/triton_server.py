@@ -119,7 +119,7 @@ class TritonServer:
 
     def _command(self, run_folder: Path) -> list[str]:
         bracketed = f"[{self._host}]" if ":" in self._host else self._host
-        # Only Triton's own backends put tensors on a GPU, and only an installed Triton can read a GPU's metrics.
+        # Pinned memory and GPU metrics are left on only where one of Triton's own GPU backends runs a graph.
         stock = any(placement.config == STOCK_CONFIG for placement in self.placements.values())
         return [
             str(self.triton.binary),
