@@ -15,6 +15,7 @@ from sdtriton.ops.server.triton_server import TritonServer
 
 from . import sd15
 from .contenders import load_diffusers, load_in, new_process
+from .exporting import export_command
 from .race import race
 
 # The native size, and a photo's, which falls in another profile.
@@ -27,8 +28,7 @@ _SIZES = ((512, 512), (568, 848))
 def main(folder: Path, rounds: int) -> None:
     model, repository = sd15.ensure(folder), folder / "gpu-models"
     start = time.monotonic()
-    ops = Path(sys.executable).with_name("ops")
-    if subprocess.run([ops, "export", "--target", "cuda", "--model", model, "--repository", repository]).returncode:
+    if subprocess.run(export_command(model, repository, "--target", "cuda")).returncode:
         sys.exit(1)
     lines = [f"export: {time.monotonic() - start:.0f} s"]
     with TritonServer(repository, log=tell) as server, Client(server.url("grpc")) as client, new_process() as process:

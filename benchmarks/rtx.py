@@ -1,8 +1,6 @@
 """Exports SD 1.5's architecture in fp16, and builds its engines with TensorRT-RTX, which needs no GPU and runs none."""
 
 import resource
-import shutil
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -16,20 +14,15 @@ from sdtriton.runtime.manifest import GRAPH_FILE, GRAPHS, Manifest
 
 from . import sd15
 from .contenders import new_process
-from .memory import peak_of_command
+from .exporting import measure_export
 
 
 @click.command(help=__doc__)
 @click.option("--folder", type=click.Path(path_type=Path), default="build/bench", show_default=True)
 def main(folder: Path) -> None:
     model, repository = sd15.ensure(folder), folder / "rtx-models"
-    shutil.rmtree(repository, ignore_errors=True)
-    ops = Path(sys.executable).with_name("ops")
-    start = time.monotonic()
-    peak = peak_of_command(
-        [ops, "export", "--target", "cuda", "--defer-build", "--model", model, "--repository", repository]
-    )
-    click.echo(f"ONNX files: {time.monotonic() - start:.0f} s, peak {peak:.1f} GB")
+    seconds, peak = measure_export(model, repository, "--target", "cuda", "--defer-build")
+    click.echo(f"ONNX files: {seconds:.0f} s, peak {peak:.1f} GB")
     for graph in GRAPHS:
         with new_process() as process:
             click.echo(process.submit(_build, repository, graph).result())

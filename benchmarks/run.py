@@ -2,8 +2,6 @@
 
 import json
 import platform
-import shutil
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,7 +18,8 @@ from sdtriton.runtime.cgroups import usable_cores
 
 from . import sd15
 from .contenders import Draw, load_diffusers, load_graphs, load_in, new_process
-from .memory import peak_during, peak_of_command
+from .exporting import measure_export
+from .memory import peak_during
 from .race import race
 
 Figures = dict[str, float]
@@ -58,11 +57,8 @@ def main(folder: Path, rounds: int, keep_export: bool) -> None:
 
 
 def _export(model: Path, repository: Path) -> Figures:
-    shutil.rmtree(repository, ignore_errors=True)
-    ops = Path(sys.executable).with_name("ops")
-    start = time.monotonic()
-    peak = peak_of_command([ops, "export", "--target", "cpu", "--model", model, "--repository", repository])
-    return {"export, s": time.monotonic() - start, "export peak, GB": peak}
+    seconds, peak = measure_export(model, repository, "--target", "cpu")
+    return {"export, s": seconds, "export peak, GB": peak}
 
 
 def _measure_memory(client: Client, processes: list[psutil.Process]) -> Figures:

@@ -67,7 +67,7 @@ def reuse_plans(manifest: Manifest, repository: Path, exported: list[Manifest], 
 
 
 def plan_fingerprint(graph: str, manifest: Manifest) -> str:
-    bounds = [[list(end) for end in vars(profile).values()] for profile in manifest.profiles[graph]]
+    bounds = [[list(shape) for shape in profile.shapes] for profile in manifest.profiles[graph]]
     return hashlib.sha256(f"{_PLAN_RECIPE_VERSION} {manifest.graphs[graph].fingerprint} {bounds}".encode()).hexdigest()
 
 

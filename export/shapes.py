@@ -58,7 +58,7 @@ def plan_profiles(architecture: Architecture, limits: Limits) -> dict[str, list[
             Shape(picture_rows, min(native), max(native) * 3 // 2, 1),
             Shape(lone_rows, short, long, chunks),
         )
-        return [batches, wide, Profile(_turned(wide.smallest), _turned(wide.usual), _turned(wide.largest))]
+        return [batches, wide, Profile(*map(_turned, wide.shapes))]
 
     # Triton's batcher merges the VAE's calls without knowing sizes, so every profile takes as many rows.
     vae_rows = max(1, min(MAX_ROWS, _VAE_BATCH_AREA // limits.max_area))

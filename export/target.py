@@ -6,6 +6,7 @@
 import importlib
 import pkgutil
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -86,8 +87,7 @@ def config_path(model_folder: Path, name: str) -> Path:
 
 def in_python(config: "ModelConfig", engine: str) -> "ModelConfig":
     """A copy of a graph's config that runs it through the Python backend."""
-    wrapped = type(config)()
-    wrapped.CopyFrom(config)
+    wrapped = deepcopy(config)
     wrapped.backend = "python"
     wrapped.parameters["engine"].string_value = engine
     return wrapped

@@ -20,6 +20,10 @@ class Profile:
     usual: Shape
     largest: Shape
 
+    @property
+    def shapes(self) -> tuple[Shape, Shape, Shape]:
+        return self.smallest, self.usual, self.largest
+
     def nearest(self, shape: Shape) -> Shape:
         return Shape(*map(min, map(max, shape, self.smallest), self.largest))
 

@@ -20,7 +20,7 @@ def check_engine(graph: str, engine: Engine, reference: Engine, manifest: Manife
     cure = "export with --precision fp32" if manifest.graphs[graph].precision == "fp16" else "try the other --engine"
     errors = []
     for profile in manifest.profiles[graph]:
-        for shape in (profile.smallest, profile.usual, profile.largest):
+        for shape in profile.shapes:
             if not np.isfinite(engine.run(sample_inputs(graph, shape, manifest.architecture))).all():
                 raise ExportError(f"The {graph} gives NaN on this GPU; {cure}")
         shape = profile.nearest(_COMPARED_SHAPE)

@@ -61,7 +61,6 @@ def check_cuda_provider(manifest: Manifest, staging: Path, report: Report) -> No
 def input_ranges(graph: str, manifest: Manifest) -> list[InputRanges]:
     ranges = []
     for profile in manifest.profiles[graph]:
-        ends = (profile.smallest, profile.usual, profile.largest)
-        shapes = [input_shapes(graph, end, manifest.architecture) for end in ends]
+        shapes = [input_shapes(graph, end, manifest.architecture) for end in profile.shapes]
         ranges.append({name: tuple(end[name] for end in shapes) for name in shapes[0]})
     return ranges

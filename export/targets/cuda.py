@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,8 +61,7 @@ class Cuda(Target):
 
     def configs(self, part: str, config: "ModelConfig", manifest: Manifest) -> dict[str, "ModelConfig"]:
         if part == "denoise":
-            on_cpu = type(config)()
-            on_cpu.CopyFrom(config)
+            on_cpu = deepcopy(config)
             config.parameters["on_gpu"].string_value = "true"
             return {STOCK_CONFIG: config, CPU_CONFIG: on_cpu}
         if part not in GRAPHS:

@@ -69,11 +69,10 @@ def compose(
     write_context(context)
     compose_file.write_text(text, encoding="utf-8")
     for step in _STEPS:
-        tell(f"{shlex.join([*command, *step])}")
+        shown = shlex.join([*command, *step])
+        tell(shown)
         if subprocess.run([*command, "--file", compose_file, *step], stdin=subprocess.DEVNULL).returncode:
-            raise SdtritonError(
-                f"`{shlex.join([*command, *step])}` failed, as it says above; `ops doctor` may know why"
-            )
+            raise SdtritonError(f"`{shown}` failed, as it says above; `ops doctor` may know why")
     click.echo(
         f"Ready at http://127.0.0.1:{http_port} and grpc://127.0.0.1:{grpc_port}.\n"
         f"Stop it with: {shlex.join(command)} --project-name sdtriton down"

@@ -7,7 +7,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from ..batches import run_together
-from ..engines import CPU, open_engine
+from ..engines import open_engine
 from ..numpy_check import require_numpy_1
 from .responses import error_response, read_inputs, to_tensors
 
@@ -16,9 +16,8 @@ class Graph:
     def initialize(self, args: dict[str, str]) -> None:
         require_numpy_1()
         self._name = args["model_name"]
-        parameters = json.loads(args["model_config"]).get("parameters", {})
         self._engine = open_engine(
-            parameters["engine"]["string_value"] if "engine" in parameters else CPU,
+            json.loads(args["model_config"])["parameters"]["engine"]["string_value"],
             self._name.partition("_")[2],
             Path(args["model_repository"]),
             int(args["model_instance_device_id"]),
