@@ -29,7 +29,8 @@ x-serve: &serve
     - 127.0.0.1:${SDTRITON_METRICS_PORT:-8002}:8002
   shm_size: 2gb
   restart: unless-stopped
-  stop_grace_period: 20s
+  # The server answers what it has accepted first, which takes up to --max-wait.
+  stop_grace_period: 90s
   healthcheck:
     test: [CMD, ops, status]
     interval: 15s

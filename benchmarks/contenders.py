@@ -59,7 +59,7 @@ def load_graphs(repository: Path) -> Draw:
         job = make_job(request, manifest, tokenizer)
         job.arrays["text"] = text_encoder.run({"token_ids": job.arrays["token_ids"][:, 0]})
         sampler = Sampler(job, manifest)
-        while not sampler.done:
+        while sampler.steps_left:
             sampler.advance(unet.run(sampler.unet_inputs()))
         return from_vae_output(vae_decoder.run({"latents": sampler.vae_input()}), job.plan.size)
 

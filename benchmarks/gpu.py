@@ -43,7 +43,7 @@ def main(folder: Path, rounds: int) -> None:
                 f"{width}x{height}, 30 steps: served {seconds['served']:.2f} s, "
                 f"diffusers {seconds['diffusers']:.2f} s, {seconds['diffusers'] / seconds['served']:.2f} times as fast"
             )
-    click.echo("\n".join([f"\n{server.placements['sd'].description}, the best of {rounds} rounds", *lines]))
+    click.echo("\n".join([f"\n{server.first_pipelines[0].placement.description}, the best of {rounds} rounds", *lines]))
 
 
 if __name__ == "__main__":

@@ -3,55 +3,101 @@ from __future__ import annotations
 import asyncio
 import base64
 import json
+import numbers
+import random
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from .encoding import encode_inputs
-from .errors import InvalidRequestError, PipelineNotFoundError
-from .fields import DESCRIPTION_PARAMETER, NAME_PATTERN, Settings
+import numpy as np
+
+from .encoding import encode_inputs, encode_text
+from .errors import InvalidRequestError, PipelineNotFoundError, SdtritonError, ServerConnectionError, UnavailableError
+from .fields import DESCRIPTION_PARAMETER, NAME_PATTERN, Settings, Values
 from .result import Result
-from .transport import DEFAULT_URL, Address, Transport
+from .transport import DEFAULT_URL, Address, NoAnswerInTimeError, Transport
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+OnProgress = Callable[[dict[str, Any]], object]
+
+DEFAULT_RETRIES = 3
+_PROGRESS_SECONDS = 0.25
+_LONGEST_BACKOFF = 8
+_CANCELLING_SECONDS = 3
 
 
 class AsyncClient:
     """Gets pictures from the pipeline `name` at `http://HOST:PORT` or `grpc://HOST:PORT`.
 
-    `timeout` is in seconds a call. By default a call waits as long as its picture takes.
+    `timeout` is in seconds a try. By default a call waits as long as its picture takes.
+    `retries` is how often a request is sent again when the server asks for that.
     """
 
-    def __init__(self, url: str = DEFAULT_URL, name: str = "sd", *, timeout: float | None = None) -> None:
+    def __init__(
+        self, url: str = DEFAULT_URL, name: str = "sd", *, timeout: float | None = None, retries: int = DEFAULT_RETRIES
+    ) -> None:
         if not NAME_PATTERN.fullmatch(name):
             raise InvalidRequestError(f"{name!r} is not a pipeline's name; names match {NAME_PATTERN.pattern}")
         self._address = Address.parse(url)
         self._name = name
         self._timeout = timeout
+        self._retries = retries
         self._transport: Transport | None = None
+        self._cancellations: set[asyncio.Future[None]] = set()
 
-    async def generate(self, prompt: str, **settings: Unpack[Settings]) -> Result:
-        """Makes one picture. The keywords are the pipeline's inputs."""
+    async def generate(
+        self, prompt: str, *, on_progress: OnProgress | None = None, **settings: Unpack[Settings]
+    ) -> Result:
+        """Makes one picture. The keywords are the pipeline's inputs. If the call is abandoned, so is the job."""
+        start = time.monotonic()
         encoding = settings.get("output_encoding") or "binary"
+        job_id = settings.get("job_id") or uuid.uuid4().hex
+        values: Values = {**settings, "prompt": prompt, "output_encoding": encoding, "job_id": job_id}
         # Reading or compressing a photo can take seconds, which other tasks should not wait for.
-        tensors = await asyncio.to_thread(encode_inputs, {**settings, "prompt": prompt, "output_encoding": encoding})
-        transport = self._connect()
-        try:
-            image, info = await transport.infer(self._name, tensors)
-        except PipelineNotFoundError as error:
-            served = ", ".join(await self._pipelines()) or "none"
-            raise PipelineNotFoundError(f"The server has no pipeline named {self._name!r}; it has: {served}") from error
-        return Result(base64.b64decode(image) if encoding == "base64" else image, json.loads(info))
+        tensors = await asyncio.to_thread(encode_inputs, values)
+        deadline = values.get("deadline")
+        due = start + float(deadline) if isinstance(deadline, numbers.Real) and not deadline < 0 else float("inf")
+        tries = 0
+        while True:
+            try:
+                image, info = await self._try(tensors, job_id, on_progress)
+                return Result(base64.b64decode(image) if encoding == "base64" else image, json.loads(info))
+            except (UnavailableError, ServerConnectionError) as error:
+                wait = _seconds_before_retry(error, tries)
+                if wait is None or tries >= self._retries or time.monotonic() + wait >= due:
+                    raise
+            if on_progress:
+                on_progress({"job_id": job_id, "state": "refused", "retry_after": round(wait, 2)})
+            await asyncio.sleep(wait)
+            tries += 1
+            if due < float("inf"):
+                tensors |= encode_inputs({"deadline": max(0, due - time.monotonic())})
+
+    async def progress(self, job_id: str) -> dict[str, Any]:
+        """The job's `state`, and while it lasts its `position`, `step`, `steps` and `seconds_left`."""
+        return await self._ask_jobs(self._name, "progress", job_id)
+
+    async def cancel(self, job_id: str) -> bool:
+        """False if the job had ended otherwise, or the server doesn't know it."""
+        return (await self._ask_jobs(self._name, "cancel", job_id))["state"] == "cancelled"
 
     async def status(self) -> dict[str, Any]:
-        """Whether the server is ready, and each pipeline's source, defaults and limits."""
+        """Whether the server is ready, and each pipeline's source, defaults, limits and load."""
         transport = self._connect()
-        return {
-            "triton_version": await transport.version(),
-            "ready": await transport.is_ready(),
-            "pipelines": await self._pipelines(),
-        }
+        version, ready, pipelines = await transport.version(), await transport.is_ready(), {}
+        for name, description in (await self._pipelines()).items():
+            # It may have been unloaded since it was listed.
+            with suppress(PipelineNotFoundError):
+                pipelines[name] = {**description, "load": await self._ask_jobs(name, "load")}
+        is_open = any(not pipeline["load"]["closed"] for pipeline in pipelines.values())
+        return {"triton_version": version, "ready": ready and (is_open or not pipelines), "pipelines": pipelines}
 
     async def close(self) -> None:
+        await asyncio.gather(*self._cancellations, return_exceptions=True)
         transport, self._transport = self._transport, None
         if transport:
             await transport.close()
@@ -67,10 +113,65 @@ class AsyncClient:
             self._transport = Transport(self._address, self._timeout)
         return self._transport
 
+    async def _try(self, tensors: dict[str, np.ndarray], job_id: str, on_progress: OnProgress | None) -> list[bytes]:
+        call = asyncio.ensure_future(self._connect().infer(self._name, tensors, ("image", "info")))
+        try:
+            while on_progress and not (await asyncio.wait([call], timeout=_PROGRESS_SECONDS))[0]:
+                progress = {}
+                with suppress(SdtritonError):
+                    progress = await self.progress(job_id)
+                if "step" in progress:
+                    on_progress(progress)
+            return await asyncio.shield(call)
+        except PipelineNotFoundError as error:
+            raise await self._not_found() from error
+        except BaseException as error:
+            if not call.done() or call.cancelled() or isinstance(error, NoAnswerInTimeError):
+                # A task of its own, which `close` waits for: the caller may be cancelled again and again.
+                cancelling = asyncio.ensure_future(self._abandon(call, job_id))
+                self._cancellations.add(cancelling)
+                cancelling.add_done_callback(self._cancellations.discard)
+            raise
+
+    async def _abandon(self, call: asyncio.Future[list[bytes]], job_id: str) -> None:
+        """Triton lets a job run on when its caller hangs up, so the job is cancelled by name."""
+
+        async def insist() -> None:
+            # The request may still be on its way.
+            while not await self.cancel(job_id) and not call.done():
+                await asyncio.sleep(0.02)
+
+        with suppress(SdtritonError, asyncio.TimeoutError):
+            await asyncio.wait_for(insist(), min(_CANCELLING_SECONDS, self._timeout or _CANCELLING_SECONDS))
+        call.cancel()
+        await asyncio.gather(call, return_exceptions=True)
+
+    async def _ask_jobs(self, name: str, action: str, job_id: str | None = None) -> dict[str, Any]:
+        tensors = {**encode_inputs({"job_id": job_id}), "action": encode_text(action)}
+        try:
+            return json.loads(*await self._connect().infer(f"{name}_jobs", tensors, ("info",)))
+        except PipelineNotFoundError as error:
+            raise await self._not_found() from error
+
+    async def _not_found(self) -> PipelineNotFoundError:
+        served = ", ".join(await self._pipelines()) or "none"
+        return PipelineNotFoundError(f"The server has no pipeline named {self._name!r}; it has: {served}")
+
     async def _pipelines(self) -> dict[str, Any]:
         transport = self._connect()
         pipelines = {}
         for model in filter(NAME_PATTERN.fullmatch, await transport.ready_models()):
-            if description := (await transport.parameters(model)).get(DESCRIPTION_PARAMETER):
-                pipelines[model] = json.loads(description)
+            with suppress(PipelineNotFoundError):
+                if description := (await transport.parameters(model)).get(DESCRIPTION_PARAMETER):
+                    pipelines[model] = json.loads(description)
         return pipelines
+
+
+def _seconds_before_retry(error: SdtritonError, tries: int) -> float | None:
+    """None if it should not be sent again. A server that asked for a retry may be restarting when that comes."""
+    asked = error.retry_after if isinstance(error, UnavailableError) else None
+    is_restarting = tries and isinstance(error, ServerConnectionError) and not isinstance(error, NoAnswerInTimeError)
+    if asked is None and not is_restarting:
+        return None
+    # Callers that were refused together should not come back together.
+    return max(asked or 0, min(_LONGEST_BACKOFF, 2 ** min(tries, 10))) * random.uniform(1, 1.25)

@@ -19,11 +19,15 @@ def encode_inputs(values: Values) -> dict[str, np.ndarray]:
     return {name: _encode(FIELDS[name], value) for name, value in values.items() if value is not None}
 
 
+def encode_text(text: str) -> np.ndarray:
+    return np.array([[text.encode("utf-8", "surrogatepass")]], dtype=object)
+
+
 def _encode(field: Field, value: object) -> np.ndarray:
     if field.kind == "photo":
         return np.array([[_photo_file(field, value)]], dtype=object)
     if field.kind == "text" and isinstance(value, str):
-        return np.array([[value.encode("utf-8", "surrogatepass")]], dtype=object)
+        return encode_text(value)
     try:
         if field.kind == "integer" and isinstance(value, numbers.Integral):
             return np.array([[int(value)]], dtype=np.int64)

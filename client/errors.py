@@ -1,3 +1,6 @@
+import re
+
+
 class SdtritonError(Exception):
     """The base of every error here. Its message is meant for the user."""
 
@@ -11,7 +14,13 @@ class PipelineNotFoundError(SdtritonError):
 
 
 class UnavailableError(SdtritonError):
-    """The server can't take the request now (HTTP 503, UNAVAILABLE)."""
+    """The server can't take the request now, or ended it early (HTTP 503, UNAVAILABLE)."""
+
+    @property
+    def retry_after(self) -> float | None:
+        """The seconds that the server asked the caller to wait. None after a cancel or a passed deadline."""
+        match = re.search(r"retry after (\d+) s", str(self))
+        return float(match[1]) if match else None
 
 
 class ServerConnectionError(SdtritonError):

@@ -9,6 +9,9 @@ from PIL import Image
 
 NAME_PATTERN = re.compile(r"[a-z0-9-]{1,64}")
 MAX_ROWS = 8
+MAX_STREAMS = 128
+DEFAULT_PRIORITY = 5
+DEFAULT_MAX_WAIT = 60
 MAX_PROMPT_CHARACTERS = 10_000
 MAX_PHOTO_BYTES = 32 * 2**20
 MAX_PHOTO_PIXELS = 100_000_000
@@ -37,6 +40,7 @@ class Field:
     help: str
     bounds: tuple[int, int] | None = None
     choices: tuple[str, ...] = ()
+    max_characters: int = MAX_PROMPT_CHARACTERS
     name: str = ""
 
     @property
@@ -50,7 +54,7 @@ class Field:
         if self.bounds:
             return f"from {self.bounds[0]} to {self.bounds[1]}"
         if self.kind == "text":
-            return f"UTF-8 text of at most {MAX_PROMPT_CHARACTERS:,} characters"
+            return f"UTF-8 text of at most {self.max_characters:,} characters"
         if self.kind == "photo":
             return f"an image of at most {MAX_PHOTO_BYTES >> 20} MB and {MAX_PHOTO_PIXELS // 10**6} megapixels"
         return "within the pipeline's size limits"
@@ -71,6 +75,9 @@ class Settings(TypedDict, total=False):
     scheduler: Annotated[str | None, Field("text", "The sampling method.", choices=SCHEDULERS)]
     output_format: Annotated[str | None, Field("text", "The picture's file format.", choices=("png", "jpeg", "webp"))]
     output_encoding: Annotated[str | None, Field("text", "How the file travels.", choices=("base64", "binary"))]
+    job_id: Annotated[str | None, Field("text", "A handle for progress and cancelling.", max_characters=200)]
+    deadline: Annotated[float | None, Field("number", "Seconds after which the picture is useless.", (0, 10**7))]
+    priority: Annotated[int | None, Field("integer", "1 is the most urgent; the default is 5.", (1, 9))]
 
 
 FIELDS: dict[str, Field] = {
@@ -80,5 +87,6 @@ FIELDS: dict[str, Field] = {
         for name, hint in get_type_hints(Settings, include_extras=True).items()
     },
 }
+JOB_ACTIONS = Field("text", "What `<name>_jobs` does.", choices=("progress", "cancel", "load"), name="action")
 
 Values = dict[str, Any]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import numpy as np
-from tritonclient.utils import InferenceServerException
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from .errors import (
     InvalidRequestError,
@@ -18,12 +18,15 @@ from .errors import (
     ServerError,
     UnavailableError,
 )
-from .fields import FIELDS
 
 T = TypeVar("T")
 
 DEFAULT_URL = "http://localhost:8000"
 _DEFAULT_PORTS = {"http": 8000, "https": 443, "grpc": 8001, "grpcs": 443}
+
+
+class NoAnswerInTimeError(ServerConnectionError):
+    """The client's timeout passed."""
 
 
 @dataclass(frozen=True)
@@ -69,16 +72,17 @@ class Transport:
 
             self._protocol, self._as_json = http, {}
             self._network_errors = (OSError, aiohttp.ClientError)
-            # By default it gives a whole request 60 s, and a picture may take longer.
-            self._triton = http.InferenceServerClient(address.target, conn_timeout=None, ssl=address.tls)
+            # By default it gives a whole request 60 s, and a picture may take longer. And with its 100 connections
+            # taken, a cancel would wait for the very jobs that it is to end.
+            self._triton = http.InferenceServerClient(address.target, conn_limit=0, conn_timeout=None, ssl=address.tls)
 
-    async def infer(self, model: str, tensors: dict[str, np.ndarray]) -> tuple[bytes, bytes]:
-        inputs = [
-            self._protocol.InferInput(name, list(tensor.shape), FIELDS[name].datatype).set_data_from_numpy(tensor)
-            for name, tensor in tensors.items()
-        ]
+    async def infer(self, model: str, tensors: dict[str, np.ndarray], outputs: tuple[str, ...]) -> list[bytes]:
+        inputs = []
+        for name, tensor in tensors.items():
+            inputs.append(self._protocol.InferInput(name, list(tensor.shape), np_to_triton_dtype(tensor.dtype)))
+            inputs[-1].set_data_from_numpy(tensor)
         answer = await self._call(self._triton.infer(model, inputs))
-        return answer.as_numpy("image")[0, 0], answer.as_numpy("info")[0, 0]
+        return [answer.as_numpy(name)[0, 0] for name in outputs]
 
     async def is_ready(self) -> bool:
         return await self._call(self._triton.is_server_ready())
@@ -87,9 +91,9 @@ class Transport:
         return (await self._call(self._triton.get_server_metadata(**self._as_json)))["version"]
 
     async def ready_models(self) -> list[str]:
-        index = await self._call(self._triton.get_model_repository_index(**self._as_json))
-        models = index.get("models", []) if self._address.grpc else index
-        return sorted(model["name"] for model in models if model.get("state") == "READY")
+        """From the statistics, since `ops serve` closes the repository's API."""
+        statistics = await self._call(self._triton.get_inference_statistics(**self._as_json))
+        return sorted({model["name"] for model in statistics.get("model_stats", [])})
 
     async def parameters(self, model: str) -> dict[str, str]:
         config = await self._call(self._triton.get_model_config(model, **self._as_json))
@@ -103,7 +107,7 @@ class Transport:
         try:
             return await asyncio.wait_for(call, self._timeout)
         except asyncio.TimeoutError as error:
-            raise ServerConnectionError(f"{self._address.url} did not answer within {self._timeout} s") from error
+            raise NoAnswerInTimeError(f"{self._address.url} did not answer within {self._timeout} s") from error
         except InferenceServerException as error:
             raise self._typed(error) from error
         except self._network_errors as error:
@@ -112,7 +116,7 @@ class Transport:
     def _typed(self, error: InferenceServerException) -> SdtritonError:
         status = str(error.status()).removeprefix("StatusCode.")
         message = re.sub(r"^in ensemble '[^']*', ", "", error.message() or status)
-        if "unknown model" in message[:40]:
+        if "unknown model" in message[:40] or re.fullmatch(r"model '[^']*'.* is not ready", message):
             return PipelineNotFoundError(message)
         if status in ("400", "413", "INVALID_ARGUMENT"):
             return InvalidRequestError(message)

@@ -8,11 +8,12 @@ from pathlib import Path
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as triton
 
-from ..client.fields import DESCRIPTION_PARAMETER, FIELDS, MAX_ROWS
+from ..client.fields import DESCRIPTION_PARAMETER, FIELDS
 from ..model_repository import TEMPLATES
-from ..runtime.manifest import CPU_CONFIG, GRAPHS, STAGES, Architecture, Manifest, model_name
+from ..runtime.batches import graph_rows
+from ..runtime.manifest import CPU_CONFIG, FRONTS, GRAPHS, STAGES, Architecture, Manifest, model_name
 from ..runtime.profiles import Shape
-from .shapes import TEXT_ROWS, input_shapes
+from .shapes import input_shapes
 from .target import STOCK_CONFIG, Target, config_path
 
 _TYPES = {"BYTES": triton.TYPE_STRING, "INT64": triton.TYPE_INT64, "FP32": triton.TYPE_FP32}
@@ -23,12 +24,12 @@ _WARM_UP_SHAPE = Shape(rows=1, latent_height=16, latent_width=16, text_chunks=1)
 def write_models(repository: Path, manifest: Manifest, target: Target) -> None:
     """Every config and model.py of the pipeline."""
     config_names = set()
-    for part in (*STAGES, *GRAPHS):
+    for part in (*STAGES, *FRONTS, *GRAPHS):
         config = graph_config(part, manifest) if part in GRAPHS else _template(part, model_name(manifest.name, part))
         folder = repository / config.name
         (folder / "1").mkdir(parents=True, exist_ok=True)
         shutil.copyfile(TEMPLATES / part / "1/model.py", folder / "1/model.py")
-        if part == "prepare":
+        if part in ("prepare", "stream"):
             _add_request_inputs(config)
         for name, variant in target.configs(part, config, manifest).items():
             _write(variant, folder, name)
@@ -94,7 +95,7 @@ def _ensemble(manifest: Manifest, runs_on: str) -> triton.ModelConfig:
 
 def graph_config(graph: str, manifest: Manifest) -> triton.ModelConfig:
     config = _template(graph, model_name(manifest.name, graph))
-    architecture, limits = manifest.architecture, manifest.limits
+    architecture = manifest.architecture
     latents = [architecture.latent_channels, -1, -1]
     dims = {
         "token_ids": [architecture.text_length],
@@ -111,11 +112,6 @@ def graph_config(graph: str, manifest: Manifest) -> triton.ModelConfig:
     for tensor in (*config.input, *config.output):
         tensor.dims[:] = dims.get(tensor.name, list(tensor.dims))
 
-    if manifest.profiles:
-        config.max_batch_size = manifest.profiles[graph][0].largest.rows
-    else:
-        # The batcher doesn't know sizes, so the VAE's batch must fit in memory at the largest.
-        vae_rows = min(MAX_ROWS, limits.max_call_area // limits.max_area)
-        config.max_batch_size = {"text_encoder": TEXT_ROWS, "unet": 2 * limits.max_batch}.get(graph, vae_rows)
+    config.max_batch_size = graph_rows(graph, manifest)
     warm_up_at(config, graph, [_WARM_UP_SHAPE], architecture)
     return config

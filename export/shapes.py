@@ -3,12 +3,10 @@
 import math
 
 from ..client.fields import MAX_ROWS
-from ..runtime.manifest import MAX_CHUNKS, Architecture, Limits
+from ..runtime.manifest import MAX_CHUNKS, TEXT_ROWS, Architecture, Limits
 from ..runtime.profiles import Profile, Shape
 from ..runtime.sizes import padded
 
-# Two pictures' prompts and negative prompts, at their longest.
-TEXT_ROWS = 4 * MAX_CHUNKS
 # Past this a picture keeps a GPU busy by itself, and the VAE gains nothing from a batch.
 _VAE_BATCH_AREA = 512 * 512
 

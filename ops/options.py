@@ -22,6 +22,13 @@ def parse_size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def parse_seconds(text: str | float) -> float:
+    match = re.fullmatch(r"\s*(\d{1,7}\.?\d*|\.\d+)\s*s?\s*", str(text))
+    if not match or not float(match[1]):
+        raise ValueError(f"{text!r} is not a time; write seconds above 0, such as 60 or 2.5")
+    return float(match[1])
+
+
 def parse_name(text: str) -> str:
     if not NAME_PATTERN.fullmatch(text):
         raise ValueError(f"{text!r} is not a name; use up to 64 lower-case letters, digits and hyphens")

@@ -65,7 +65,8 @@ def _with_settings(result: Result) -> bytes:
     """The picture's file. A PNG also gets the settings that make it again, as JSON in the text chunk `parameters`."""
     if result.info["output_format"] != "png":
         return result.data
-    settings = {key: value for key, value in result.info.items() if key not in ("timings", "output_encoding")}
+    of_the_moment = ("timings", "predicted_seconds", "rows_a_call", "output_encoding")
+    settings = {key: value for key, value in result.info.items() if key not in of_the_moment}
     text = PngInfo()
     text.add_text("parameters", json.dumps(settings))
     file = io.BytesIO()

@@ -2,6 +2,7 @@ import asyncio
 import json
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from ..client import AsyncClient, InvalidRequestError, SdtritonError, ServerError
+from ..client import AsyncClient, InvalidRequestError, SdtritonError, ServerError, UnavailableError
 from ..client.fields import FIELDS, Values
 from .options import json_option, name_option, parse_size, url_option
 from .picture_files import Destination
+from .progress_bar import ProgressBar
 from .prompt_files import SHORT_NAMES, Entry, read_prompts
 
 _EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -52,6 +54,14 @@ def _input_flags(command: Callable[..., None]) -> Callable[..., None]:
 @click.option(
     "--concurrency", type=click.IntRange(1, 64), metavar="N", default=8, show_default=True, help="Requests in flight."
 )
+@click.option(
+    "--retries",
+    type=click.IntRange(0),
+    metavar="N",
+    default=200,
+    show_default=True,
+    help="How often to send a request again when the server is full.",
+)
 @url_option
 @name_option
 @json_option
@@ -62,6 +72,7 @@ def query(
     count: int,
     size: tuple[int, int] | None,
     concurrency: int,
+    retries: int,
     url: str,
     name: str,
     as_json: bool,
@@ -75,7 +86,7 @@ def query(
         if flags.keys() & {"width", "height"}:
             raise click.UsageError("Give either --size, or --width and --height.")
         flags["width"], flags["height"] = size
-    client = AsyncClient(url, name)
+    client = AsyncClient(url, name, retries=retries)
     entries = read_prompts(prompts, _warn) if prompts else [Entry(0, {"prompt": prompt})]
     total = len(entries) * count
     destination = Destination(output, total, numbered=prompts is not None)
@@ -84,14 +95,15 @@ def query(
 
     reports: dict[int, dict[str, Any]] = {}
     failures: list[SdtritonError] = []
-    progress = tqdm(total=total, unit="picture", disable=total == 1, mininterval=0.1 if sys.stderr.isatty() else 10)
+    progress = ProgressBar(total)
 
     async def work(orders: Iterator[_Order]) -> None:
         for order in orders:
             place = f"{prompts}, line {order.line}: " if order.line else ""
             try:
-                result = await client.generate(**order.values)
-            except (InvalidRequestError, ServerError) as error:
+                result = await client.generate(**order.values, on_progress=progress.show_job if total == 1 else None)
+            except (InvalidRequestError, ServerError, UnavailableError) as error:
+                progress.end_job()
                 # Every row is row 0 of its own request.
                 failure = type(error)(place + str(error).removeprefix("row 0: "))
                 if not prompts:
@@ -100,13 +112,13 @@ def query(
                 reports[order.number] = {"line": order.line, "error": str(failure)}
                 tqdm.write(f"Failed: {failure}", sys.stderr)
             else:
+                progress.end_job()
                 path = destination.save(order.number, result)
                 reports[order.number] = {"file": str(path), "info": result.info}
                 for warning in result.info["warnings"]:
                     _warn(place + warning)
                 if not as_json:
                     tqdm.write(f"{path}  ({result.info['width']}x{result.info['height']}, seed {result.info['seed']})")
-            progress.update()
 
     async def work_concurrently() -> None:
         orders = _orders(entries, flags, count)
@@ -117,8 +129,10 @@ def query(
             finally:
                 for worker in workers:
                     worker.cancel()
+                # Each has the server cancel its job, before the client closes.
+                await asyncio.gather(*workers, return_exceptions=True)
 
-    with progress:
+    with closing(progress):
         asyncio.run(work_concurrently())
     if as_json:
         click.echo(json.dumps([reports[number] for number in sorted(reports)], indent=2))
@@ -131,7 +145,11 @@ def _orders(entries: list[Entry], flags: Values, count: int) -> Iterator[_Order]
         values = {**flags, **entry.values}
         for copy in range(count):
             seed = {"seed": values["seed"] + copy} if values.get("seed", -1) >= 0 else {}
-            yield _Order(index * count + copy + 1, entry.line or None, {**values, **seed})
+            number = index * count + copy + 1
+            # Jobs that run at once can't share a handle.
+            shared = "job_id" in values and (count > 1 or ("job_id" not in entry.values and len(entries) > 1))
+            handle = {"job_id": f"{values['job_id']}-{number}"} if shared else {}
+            yield _Order(number, entry.line or None, {**values, **seed, **handle})
 
 
 def _warn(warning: str) -> None:

@@ -1,40 +1,83 @@
 import json
+import sys
+import time
+from contextlib import suppress
 from typing import Any
 
 import click
 
-from ..client import Client, UnavailableError
+from ..client import Client, SdtritonError, UnavailableError
 from .options import json_option, url_option
 
 
 @click.command()
 @url_option
+@click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
 @json_option
-def status(url: str, as_json: bool) -> None:
-    """Show whether a server is ready, and each pipeline's defaults and limits."""
+def status(url: str, watch: bool, as_json: bool) -> None:
+    """Show whether a server is ready, and each pipeline's defaults, limits, load and bottleneck."""
     with Client(url, timeout=10) as client:
+        if watch:
+            with suppress(KeyboardInterrupt):
+                _watch(client, url, as_json)
+            return
         report = client.status()
-    if as_json:
-        click.echo(json.dumps(report, indent=2))
-    else:
-        click.echo(f"Triton {report['triton_version']} at {url} is {'ready' if report['ready'] else 'not ready'}")
-        for name, pipeline in report["pipelines"].items():
-            click.echo(_describe(name, pipeline))
+    click.echo(json.dumps(report, indent=2) if as_json else _describe_server(report, url))
     if not report["ready"]:
         raise UnavailableError("The server is not ready; see its log")
 
 
-def _describe(name: str, pipeline: dict[str, Any]) -> str:
+def _watch(client: Client, url: str, as_json: bool) -> None:
+    while True:
+        try:
+            report = client.status()
+        except SdtritonError as error:
+            # It may be restarting, which is worth watching.
+            report = {"ready": False, "error": str(error)}
+        if as_json:
+            click.echo(json.dumps(report))
+        else:
+            click.clear() if sys.stdout.isatty() else click.echo()
+            click.echo(f"{time.strftime('%H:%M:%S')}  {report.get('error') or _describe_server(report, url)}")
+        time.sleep(1)
+
+
+def _describe_server(report: dict[str, Any], url: str) -> str:
+    lines = [f"Triton {report['triton_version']} at {url} is {'ready' if report['ready'] else 'not ready'}"]
+    for name, pipeline in report["pipelines"].items():
+        rows = _describe_pipeline(pipeline) | _describe_load(pipeline["load"])
+        lines += ["", name, *(f"  {label:<12}{text}" for label, text in rows.items() if text)]
+    return "\n".join(lines)
+
+
+def _describe_pipeline(pipeline: dict[str, Any]) -> dict[str, str]:
     defaults = pipeline["defaults"]
     native, largest = ("{}x{}".format(*pipeline[key]) for key in ("native_size", "max_size"))
     scheduler = pipeline["default_scheduler_class"] if defaults["scheduler"] == "default" else defaults["scheduler"]
     runs_on, engine = pipeline["runs_on"], pipeline["engine"]
     fallback = "" if runs_on == pipeline["target"] else f", not on {pipeline['target']} (--allow-cpu)"
-    return (
-        f"\n{name}\n"
-        f"  model     {pipeline['source']} ({pipeline['target']}, {pipeline['precision']})\n"
-        f"  runs      with {engine} on {runs_on}{fallback}\n"
-        f"  defaults  {native}, {defaults['steps']} steps, guidance {defaults['guidance_scale']:g}, "
-        f"strength {defaults['strength']:g} ({defaults['strength_with_mask']:g} with a mask), {scheduler}\n"
-        f"  limits    the area of {largest}, {pipeline['max_batch']} pictures a UNet call"
-    )
+    return {
+        "model": f"{pipeline['source']} ({pipeline['target']}, {pipeline['precision']})",
+        "runs": f"with {engine} on {runs_on}{fallback}",
+        "defaults": f"{native}, {defaults['steps']} steps, guidance {defaults['guidance_scale']:g}, "
+        f"strength {defaults['strength']:g} ({defaults['strength_with_mask']:g} with a mask), {scheduler}",
+        "limits": f"the area of {largest}, {pipeline['max_batch']} pictures a UNet call",
+    }
+
+
+def _describe_load(load: dict[str, Any]) -> dict[str, str]:
+    cpu = load["cpu"]
+    timings = ", ".join(f"{stage} {seconds:.3g} s" for stage, seconds in load["timings"].items())
+    return {
+        "closed": load["closed"],
+        "requests": ", ".join(f"{count} {outcome}" for outcome, count in load["requests"].items()),
+        "restarts": str(load["restarts"] or ""),
+        "queue": f"{load['queued']} requests, {load['backlog_seconds']:.1f} s of work; "
+        f"--max-wait is {load['max_wait']:g} s",
+        "a picture": timings,
+        f"last {load['window_seconds']:.0f} s": f"{load['pictures_a_minute']:.0f} pictures and "
+        f"{load['refusals_a_minute']:.0f} refusals a minute, {load['rows_a_call']:.1f} rows a UNet call",
+        "device": ", ".join(f"{graph} {share:.0%}" for graph, share in load["busy"].items()),
+        "cpu": f"server {cpu['server']:.0%}, other programs {cpu['others']:.0%}, idle {cpu['idle']:.0%}",
+        "bottleneck": f"{load['bottleneck']}: {load['advice']}",
+    }

@@ -1,22 +1,48 @@
 """Calls to a graph that serve several pictures."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ..client.errors import ServerError
-from .manifest import Manifest
+from ..client.fields import MAX_ROWS
+from .manifest import TEXT_ROWS, Manifest
 from .profiles import Shape
 from .sizes import Size
 
 Tensors = dict[str, np.ndarray]
 
+# As ONNX Runtime, CUDA and its libraries, TensorRT, and Triton's shared memory put it.
+_OUT_OF_MEMORY = re.compile(r"out ?of ?memory|bad_alloc|failed to allocate|_ALLOC_FAILED|increase the shared mem", re.I)
+
+
+class OutOfMemoryError(ServerError):
+    def __init__(self, graph: str) -> None:
+        super().__init__(f"the {graph} ran out of memory; ask for a smaller picture, or free some memory")
+
+
+def is_out_of_memory(message: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(message))
+
 
 def run_together(graph: Callable[[Tensors], np.ndarray], calls: Sequence[Tensors]) -> list[np.ndarray]:
     """Makes one call of several whose tensors differ only in their rows, and gives each its own rows back."""
+    if len(calls) == 1:
+        return [graph(calls[0])]
     output = graph({name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
     rows = [len(next(iter(call.values()))) for call in calls]
     return np.split(output, np.cumsum(rows)[:-1])
+
+
+def graph_rows(graph: str, manifest: Manifest) -> int:
+    """The most rows in one call."""
+    if manifest.profiles:
+        return manifest.profiles[graph][0].largest.rows
+    limits = manifest.limits
+    # The dynamic batcher doesn't know sizes, so the VAE's batch must fit in memory at the largest.
+    vae_rows = min(MAX_ROWS, limits.max_call_area // limits.max_area)
+    return {"text_encoder": TEXT_ROWS, "unet": 2 * limits.max_batch}.get(graph, vae_rows)
 
 
 def unet_capacity(manifest: Manifest, size: Size, on_gpu: bool) -> int:

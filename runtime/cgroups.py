@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 _ROOT = Path("/sys/fs/cgroup")
@@ -20,6 +22,15 @@ def physical_memory() -> int:
 def usable_memory(cgroup: Path = _ROOT) -> int:
     limits = [*_read(cgroup, "memory.max"), *_read(cgroup, "memory/memory.limit_in_bytes")]
     return min([physical_memory(), *(limit for (limit,) in limits)])
+
+
+def throttled_seconds(cgroup: Path = _ROOT) -> float:
+    """How long a CPU limit has held this process's group back, in all."""
+    for path in (cgroup / _own_group().lstrip("/") / "cpu.stat", cgroup / "cpu.stat", cgroup / "cpu/cpu.stat"):
+        with suppress(OSError):
+            if match := re.search(r"^throttled_(usec|time) (\d+)", path.read_text(), re.MULTILINE):
+                return int(match[2]) / {"usec": 1e6, "time": 1e9}[match[1]]
+    return 0
 
 
 def _read(root: Path, *files: str) -> Iterator[list[int]]:

@@ -1,13 +1,14 @@
 """One picture on its way through the stages."""
 
 import json
+import math
 import time
 from dataclasses import dataclass, field
 
 import numpy as np
 import safetensors.numpy
 
-from .sizes import Size
+from .sizes import Size, padded
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,15 @@ class Plan:
         return self.width, self.height
 
     @property
+    def area(self) -> int:
+        """What the graphs work on."""
+        return math.prod(padded(self.size))
+
+    @property
+    def steps_run(self) -> int:
+        return self.steps if self.strength is None else max(1, int(self.steps * self.strength))
+
+    @property
     def guided(self) -> bool:
         return self.guidance_scale > 1
 
@@ -44,6 +54,11 @@ class Job:
     plan: Plan
     warnings: list[str] = field(default_factory=list)
     timings: dict[str, float] = field(default_factory=dict)
+    # Further keys for `info`.
+    notes: dict[str, float] = field(default_factory=dict)
+    # Its request's, in the ledger; and its own share of the work, in seconds by stage.
+    ticket: int = 0
+    work: dict[str, float] = field(default_factory=dict)
     # The monotonic clock is the machine's, so the stages' processes agree on it.
     clock: float = field(default_factory=time.monotonic)
     # As the job goes on: `photo`, `mask`, `token_ids`, `text`, `moments` (the photo's, from the VAE), `latents`.
@@ -56,7 +71,7 @@ class Job:
 
     def pack(self) -> bytes:
         """Rows differ in size, so each crosses to the next stage as one string. Not pickle: anyone can call a stage."""
-        header = {"plan": vars(self.plan), "warnings": self.warnings, "timings": self.timings, "clock": self.clock}
+        header = {key: value for key, value in vars(self).items() if key != "arrays"} | {"plan": vars(self.plan)}
         arrays = {name: np.ascontiguousarray(array) for name, array in self.arrays.items()}
         return safetensors.numpy.save({"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays})
 

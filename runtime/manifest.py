@@ -1,6 +1,7 @@
 """The one description of an exported pipeline: export writes it, and everything else reads it."""
 
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,13 @@ from .profiles import Profile, Shape
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 STAGES = ("prepare", "denoise", "finish")
+# The public models beside the ensemble.
+FRONTS = ("jobs", "stream")
 GRAPHS = ("text_encoder", "unet", "vae_encoder", "vae_decoder")
 # Of CLIP's text length, in one prompt.
 MAX_CHUNKS = 8
+# In one call to the text encoder: two pictures' prompts and negative prompts, at their longest.
+TEXT_ROWS = 4 * MAX_CHUNKS
 # The names of a model's other configs, in its `configs/`. A model that lacks one uses its plain config.pbtxt.
 EMBEDDED_CONFIG = "embedded"  # For a Triton that has only the Python backend.
 CPU_CONFIG = "cpu"  # The same, for a GPU's pipeline on the CPU.
@@ -157,10 +162,17 @@ class NewerFormatError(RepositoryError):
     """A later sdtriton wrote this pipeline."""
 
 
-def model_name(pipeline: str, part: str) -> str:
-    return f"{pipeline}_{part}"
+def model_name(pipeline: str, part: str, generation: str = "") -> str:
+    """A reload's stages and graphs are a new generation, which runs beside the last until that one's requests end."""
+    return "_".join(filter(None, [pipeline, part, generation]))
+
+
+def split_model_name(name: str) -> tuple[str, str, str]:
+    match = re.fullmatch(r"([^_]+)_(.+?)(?:_(\d+))?", name)
+    assert match
+    return match[1], match[2], match[3] or ""
 
 
 def model_names(pipeline: str) -> list[str]:
     """Every Triton model of a pipeline, the ensemble last."""
-    return [*(model_name(pipeline, part) for part in (*GRAPHS, *STAGES)), pipeline]
+    return [*(model_name(pipeline, part) for part in (*GRAPHS, *STAGES, *FRONTS)), pipeline]

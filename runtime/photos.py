@@ -34,6 +34,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_QUARTER_TURNS = [_TURNS[orientation] for orientation in range(5, 9)]
 
 
 class Photo:
@@ -45,6 +46,9 @@ class Photo:
         self._file = self._unwrap(payload)
         with self._open() as image:
             self.pixels = image.width * image.height
+            # Asked for its EXIF, a PNG would be decoded whole.
+            is_turned = image.format in ("JPEG", "MPO", "WEBP", "AVIF") and _turn(image) in _QUARTER_TURNS
+            self.likely_size = image.size[::-1] if is_turned else image.size
         if self.pixels > MAX_PHOTO_PIXELS:
             raise self._too_large(f"this one is {image.width}x{image.height}")
 

@@ -1,19 +1,19 @@
 """Checks one row of a request, and makes a job of it."""
 
 import secrets
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from ..client.errors import InvalidRequestError
-from ..client.fields import FIELDS, MAX_PROMPT_CHARACTERS, Field, Values
+from ..client.fields import FIELDS, Field, Values
+from .cells import read_cell
 from .job import Job, Plan
 from .manifest import Manifest
 from .photos import Photo
 from .pictures import fit_mask, fit_photo
 from .prompts import PromptTokenizer
 from .schedulers import max_steps
-from .sizes import choose_size
+from .sizes import Size, choose_size
 
 
 def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
@@ -28,43 +28,35 @@ def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
     return values
 
 
+def foresee_plan(values: Values, manifest: Manifest) -> Plan:
+    """From the photo's header alone, which is enough to tell the work."""
+    size = values["init_image"].likely_size if "init_image" in values else None
+    try:
+        return _make_plan(values, size, manifest)[0]
+    except InvalidRequestError:
+        if size is None:
+            raise
+        # A PNG can say after its pixels that it is turned.
+        with suppress(InvalidRequestError):
+            return _make_plan(values, size[::-1], manifest)[0]
+        raise
+
+
 def make_job(values: Values, manifest: Manifest, tokenizer: PromptTokenizer) -> Job:
     """Decodes the photos, settles what the row left unsaid, and tokenises."""
-    defaults, architecture = manifest.defaults, manifest.architecture
     photo = values["init_image"].decode("white") if "init_image" in values else None
-    size, warnings = choose_size(
-        values.get("width"),
-        values.get("height"),
-        photo.size if photo else None,
-        (architecture.native_width, architecture.native_height),
-        manifest.limits,
-    )
+    plan, warnings = _make_plan(values, photo.size if photo else None, manifest)
     arrays = {}
-    strength = None
     if photo:
-        arrays["photo"] = fit_photo(photo, size)
+        arrays["photo"] = fit_photo(photo, plan.size)
         del photo
         warnings += values["init_image"].warnings
-        strength = values.get("strength", defaults.strength_with_mask if "mask_image" in values else defaults.strength)
     elif "strength" in values:
         warnings.append("strength has no effect without an init_image")
     if "mask_image" in values:
-        arrays["mask"] = fit_mask(values["mask_image"].decode("black"), size)
+        arrays["mask"] = fit_mask(values["mask_image"].decode("black"), plan.size)
         if not arrays["mask"].any():
             warnings.append("mask_image has no white, so nothing was repainted")
-    plan = Plan(
-        prompt=values.get("prompt", ""),
-        negative_prompt=values.get("negative_prompt", ""),
-        width=size[0],
-        height=size[1],
-        steps=values.get("steps", defaults.steps),
-        guidance_scale=values.get("guidance_scale", defaults.guidance_scale),
-        strength=strength,
-        seed=values.get("seed", secrets.randbelow(2**53)),
-        scheduler=values.get("scheduler", defaults.scheduler),
-        output_format=values.get("output_format", "png"),
-        output_encoding=values.get("output_encoding", "base64"),
-    )
     prompts = {"prompt": plan.prompt}
     if plan.guided:
         prompts = {"negative_prompt": plan.negative_prompt, **prompts}
@@ -74,32 +66,27 @@ def make_job(values: Values, manifest: Manifest, tokenizer: PromptTokenizer) -> 
     return Job(plan, warnings + cut, arrays=arrays)
 
 
+def _make_plan(values: Values, photo_size: Size | None, manifest: Manifest) -> tuple[Plan, list[str]]:
+    defaults, architecture = manifest.defaults, manifest.architecture
+    native = (architecture.native_width, architecture.native_height)
+    size, warnings = choose_size(values.get("width"), values.get("height"), photo_size, native, manifest.limits)
+    usual_strength = defaults.strength_with_mask if "mask_image" in values else defaults.strength
+    plan = Plan(
+        prompt=values.get("prompt", ""),
+        negative_prompt=values.get("negative_prompt", ""),
+        width=size[0],
+        height=size[1],
+        steps=values.get("steps", defaults.steps),
+        guidance_scale=values.get("guidance_scale", defaults.guidance_scale),
+        strength=values.get("strength", usual_strength) if photo_size else None,
+        seed=values.get("seed", secrets.randbelow(2**53)),
+        scheduler=values.get("scheduler", defaults.scheduler),
+        output_format=values.get("output_format", "png"),
+        output_encoding=values.get("output_encoding", "base64"),
+    )
+    return plan, warnings
+
+
 def _read(field: Field, cell: Any) -> Any:
-    if field.datatype == "BYTES":
-        if not cell:
-            return None
-        return Photo(field.name, cell) if field.kind == "photo" else _read_text(field, cell)
-    # The shortest decimal: as a double, FP32's 0.7 is 0.69999999, which would lose a step.
-    number = int(cell) if field.kind == "integer" else float(str(np.float32(cell)))
-    if number == -1:
-        return None
-    if field.bounds and not field.bounds[0] <= number <= field.bounds[1]:
-        raise InvalidRequestError(f"{field.name} must be {field.allowed}, not {number}")
-    return number
-
-
-def _read_text(field: Field, cell: bytes) -> str:
-    too_long = InvalidRequestError(f"{field.name} must be {field.allowed}; this one is longer")
-    if len(cell) > 4 * MAX_PROMPT_CHARACTERS:
-        raise too_long
-    try:
-        text = cell.decode("utf-8")
-    except UnicodeDecodeError as error:
-        raise InvalidRequestError(
-            f"{field.name} must be {field.allowed}; byte {error.start} is not valid UTF-8"
-        ) from None
-    if len(text) > MAX_PROMPT_CHARACTERS:
-        raise too_long
-    if field.choices and text not in field.choices:
-        raise InvalidRequestError(f"{field.name} must be {field.allowed}, not {text[:40]!r}")
-    return text
+    value = read_cell(field, cell)
+    return Photo(field.name, value) if value and field.kind == "photo" else value

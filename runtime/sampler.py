@@ -31,6 +31,7 @@ class Sampler:
         self._steps_done = 0
 
         self.size = width, height = padded(plan.size)
+        self.rows, self.area = len(self._text), plan.area
         scale = architecture.vae_scale
         self._shape = (1, architecture.latent_channels, height // scale, width // scale)
         # Samplers with equal keys can share a call to the UNet.
@@ -52,12 +53,12 @@ class Sampler:
         self._vae_scaling_factor = architecture.vae_scaling_factor
 
     @property
-    def done(self) -> bool:
-        return self._steps_done == len(self._timesteps)
+    def steps_left(self) -> int:
+        return len(self._timesteps) - self._steps_done
 
     def unet_inputs(self) -> dict[str, np.ndarray]:
         """One row, or with guidance two: the negative prompt's, then the prompt's."""
-        rows, timestep = len(self._text), self._timesteps[self._steps_done]
+        rows, timestep = self.rows, self._timesteps[self._steps_done]
         sample = self._scheduler.scale_model_input(self._latents, timestep)
         return {
             "sample": sample.numpy().repeat(rows, axis=0),
@@ -74,7 +75,7 @@ class Sampler:
         latents = self._scheduler.step(prediction, timestep, self._latents, **self._step_options, return_dict=False)[0]
         self._steps_done += 1
         if self._mask is not None:
-            kept = self._photo if self.done else self._noisy_photo()
+            kept = self._noisy_photo() if self.steps_left else self._photo
             latents = (1 - self._mask) * kept + self._mask * latents
         self._latents = latents
 
@@ -89,8 +90,7 @@ class Sampler:
             raise InvalidRequestError(
                 f"steps of {plan.steps} don't suit the scheduler {plan.scheduler}; change one of them"
             ) from error
-        steps_run = plan.steps if plan.strength is None else max(1, int(plan.steps * plan.strength))
-        first = (plan.steps - steps_run) * scheduler.order
+        first = (plan.steps - plan.steps_run) * scheduler.order
         if hasattr(scheduler, "set_begin_index"):
             scheduler.set_begin_index(first)
         return scheduler.timesteps[first:]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .job import Plan
 from .manifest import Manifest
 
 _NO_KARRAS = {"use_karras_sigmas": False}
@@ -33,6 +34,18 @@ def max_steps(name: str, manifest: Manifest) -> int | None:
     if _meaning(name, manifest)[0] != "LCMScheduler":
         return None
     return manifest.scheduler_config.get("original_inference_steps", 50)
+
+
+def count_unet_calls(plan: Plan, manifest: Manifest) -> int:
+    """Without making the scheduler, which needs torch."""
+    if plan.returns_photo:
+        return 0
+    class_name = _meaning(plan.scheduler, manifest)[0]
+    if class_name.startswith(("Heun", "KDPM2", "DPMSolverSDE")):
+        return 2 * plan.steps_run - 1
+    if class_name == "PNDMScheduler" and plan.steps > 1:
+        return plan.steps_run + (1 if manifest.scheduler_config.get("skip_prk_steps") else 9)
+    return plan.steps_run
 
 
 def _meaning(name: str, manifest: Manifest) -> tuple[str, dict[str, Any]]:

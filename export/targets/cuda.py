@@ -60,12 +60,10 @@ class Cuda(Target):
         return plan_profiles(architecture, limits)
 
     def configs(self, part: str, config: "ModelConfig", manifest: Manifest) -> dict[str, "ModelConfig"]:
-        if part == "denoise":
+        if part not in GRAPHS:
             on_cpu = deepcopy(config)
             config.parameters["on_gpu"].string_value = "true"
             return {STOCK_CONFIG: config, CPU_CONFIG: on_cpu}
-        if part not in GRAPHS:
-            return {STOCK_CONFIG: config}
 
         from ..configs import warm_up_at
 

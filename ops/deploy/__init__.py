@@ -11,6 +11,7 @@ import click
 from ...client.errors import SdtritonError
 from ..export import choose_target
 from ..options import repository_option, require_linux, target_option, tell
+from .changes import reload, unload
 from .docker import find_compose
 from .image import context_folder, write_context
 
@@ -30,9 +31,9 @@ def _port_option(protocol: str, default: int) -> Callable[[Callable[..., None]],
     )
 
 
-@click.group()
+@click.group(commands=[reload, unload])
 def deploy() -> None:
-    """Run a repository in containers."""
+    """Run a repository in containers, or change what a running server serves."""
 
 
 @deploy.command()

@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
 from ...export.target import STOCK_CONFIG, HardwareError, Placement, Report, config_path, target_of
-from ...runtime.manifest import CPU_CONFIG, Manifest, model_names
+from ...runtime.manifest import CPU_CONFIG, Manifest, RepositoryError, model_name, split_model_name
 from .installation import Triton
 
 
@@ -17,16 +20,41 @@ def place(manifest: Manifest, repository: Path, triton: Triton, allow_cpu: bool,
         return Placement(CPU_CONFIG, "ONNX Runtime on the CPU")
 
 
-def link_pipeline(repository: Path, name: str, placement: Placement, models: Path) -> None:
+def runs_on_gpu(manifest: Manifest, placement: Placement) -> bool:
+    return manifest.target != "cpu" and placement.config != CPU_CONFIG
+
+
+def link_parts(
+    repository: Path, name: str, parts: tuple[str, ...], placement: Placement, models: Path, generation: str
+) -> None:
     """Triton's own --model-config-name would make one choice for all the pipelines."""
-    for model in model_names(name):
-        (models / model).mkdir(parents=True)
-        (models / model / "config.pbtxt").symlink_to(_config_file(repository / model, placement.config))
-        for entry in (repository / model).iterdir():
-            if entry.name not in ("config.pbtxt", "configs"):
-                (models / model / entry.name).symlink_to(entry)
+    for part in parts:
+        source = repository / model_name(name, part)
+        config = _read_config(source, placement)
+        config.name = model_name(name, part, generation)
+        _link_model(source, config, models)
 
 
-def _config_file(model_folder: Path, name: str) -> Path:
-    named = config_path(model_folder, name)
-    return named if named.exists() else config_path(model_folder, STOCK_CONFIG)
+def link_ensemble(repository: Path, name: str, placement: Placement, models: Path, generation: str) -> None:
+    config = _read_config(repository / name, placement)
+    for step in config.ensemble_scheduling.step:
+        step.model_name = model_name(name, split_model_name(step.model_name)[1], generation)
+    _link_model(repository / name, config, models)
+
+
+def _link_model(source: Path, config: ModelConfig, models: Path) -> None:
+    folder = models / config.name
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.pbtxt").write_text(text_format.MessageToString(config))
+    for entry in source.iterdir():
+        if entry.name not in ("config.pbtxt", "configs") and not (folder / entry.name).is_symlink():
+            (folder / entry.name).symlink_to(entry)
+
+
+def _read_config(model_folder: Path, placement: Placement) -> ModelConfig:
+    named = config_path(model_folder, placement.config)
+    path = named if named.exists() else config_path(model_folder, STOCK_CONFIG)
+    try:
+        return text_format.Parse(path.read_text(encoding="utf-8"), ModelConfig())
+    except (text_format.ParseError, UnicodeDecodeError) as error:
+        raise RepositoryError(f"{path} can't be read ({str(error)[:200]}); mend it, or export again") from error

@@ -1,8 +1,34 @@
 import errno
 import socket
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 from ...client.errors import SdtritonError
+
+
+@dataclass(frozen=True)
+class Listener:
+    """Where Triton listens."""
+
+    host: str
+    # By protocol.
+    ports: dict[str, int]
+
+    @classmethod
+    def claim(cls, host: str, wanted: dict[str, int]) -> "Listener":
+        return cls(host, claim_ports(host, wanted))
+
+    @property
+    def bracketed_host(self) -> str:
+        return f"[{self.host}]" if ":" in self.host else self.host
+
+    @property
+    def local_host(self) -> str:
+        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+
+    def url(self, protocol: str) -> str:
+        host = f"[{self.local_host}]" if ":" in self.host else self.local_host
+        return f"{'grpc' if protocol == 'grpc' else 'http'}://{host}:{self.ports[protocol]}"
 
 
 def claim_ports(host: str, wanted: dict[str, int]) -> dict[str, int]:

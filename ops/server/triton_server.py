@@ -1,35 +1,31 @@
-"""Starts, watches and stops the `tritonserver` binary."""
+"""Keeps Triton serving a repository: checks it first, restarts it when a process dies, and drains it at the end."""
 
-import http.client
-import re
-import shutil
-import subprocess
-import sys
-import tempfile
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import closing
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from ...client.errors import SdtritonError
+from ...client.fields import DEFAULT_MAX_WAIT
 from ...export.repository import open_repository
-from ...export.target import STOCK_CONFIG
+from ...export.target import Report
+from ...runtime.manifest import Manifest
+from ...runtime.monitoring.tally import Tally
 from ...runtime.numpy_check import require_numpy_1
-from . import installation, keeper
-from .placement import link_pipeline, place
-from .ports import claim_ports
+from ...runtime.scheduling.controls import set_closed, stop_all
+from . import installation
+from .pipelines import Pipelines, Served
+from .placement import place
+from .ports import Listener
 from .shared_memory import check_shared_memory
+from .triton_process import TritonProcess
 
 _FREE_PORTS = {"http": 0, "grpc": 0, "metrics": 0}
-# What Triton says on any machine without a GPU.
-_NO_GPU_NOTICE = re.compile(
-    r"CUDA driver|pinned (system )?memory|CUDA memory pool|number of CUDA devices|CudaDriverHelper"
-)
-_LOG_PREFIX = re.compile(r"^[IWE]\d{4} [\d:.]+ \d+ \S+\] ")
+_WATCH_SECONDS = 0.2
+# The pauses before each try at a restart.
+_RESTART_DELAYS = (0, 1, 2, 4, 8)
 
 
 class TritonServer:
@@ -40,128 +36,121 @@ class TritonServer:
         repository: Path,
         host: str = "127.0.0.1",
         ports: dict[str, int] = _FREE_PORTS,
-        log: Callable[[str], None] = lambda line: None,
+        log: Report = lambda line: None,
         verbose: bool = False,
         allow_cpu: bool = False,
+        max_wait: float = DEFAULT_MAX_WAIT,
     ) -> None:
         require_numpy_1()
-        self.manifests = open_repository(repository)
+        self._repository, self._log, self._verbose = repository, log, verbose
+        self._allow_cpu, self._max_wait = allow_cpu, max_wait
+        manifests = open_repository(repository)
         self.triton = installation.find_triton()
-        self.placements = {
-            manifest.name: place(manifest, repository, self.triton, allow_cpu, log) for manifest in self.manifests
-        }
-        for warning in filter(None, [self.triton.note, check_shared_memory(self.manifests)]):
+        self.first_pipelines = self._place(manifests, log)
+        for warning in filter(None, [self.triton.note, check_shared_memory(manifests)]):
             log(f"Warning: {warning}.")
-        self.ports = claim_ports(host, ports)
-        self._repository = repository.resolve()
-        self._host = host
-        self._log = log
-        self._verbose = verbose
-        self._ready = False
-        self._errors: deque[str] = deque(maxlen=200)
+        self._listener = Listener.claim(host, ports)
+        self.url = self._listener.url
+        self._unloaded: set[str] = set()
+        self._restarts = 0
+        # One restart, reload or unload at a time.
+        self._changing = threading.Lock()
 
-    def url(self, protocol: str) -> str:
-        host = f"[{self._local_host}]" if ":" in self._host else self._local_host
-        return f"{'grpc' if protocol == 'grpc' else 'http'}://{host}:{self.ports[protocol]}"
+    @property
+    def processes(self) -> list[psutil.Process]:
+        return self._process.processes
 
     def __enter__(self) -> "TritonServer":
-        self._start()
-        try:
-            while not self._answers_ready():
-                if self._keeper.poll() is not None:
-                    self._log_reader.join(5)
-                    cause = self._errors[0][:300] if self._errors else f"exit status {self._keeper.returncode}"
-                    raise SdtritonError(f"Triton could not start: {cause}\n`ops serve --verbose` shows its whole log.")
-                time.sleep(0.1)
-            self.processes = psutil.Process(self._keeper.pid).children(recursive=True)
-        except BaseException:
-            self._stop()
-            raise
-        self._ready = True
+        self._start(self.first_pipelines, costs={})
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stop()
+        self._process.stop()
 
     def watch(self) -> None:
-        """Blocks while all is well. Triton itself stays "ready" when a model's process dies, and its requests hang."""
-        while self._keeper.poll() is None and all(map(_is_alive, self.processes)):
-            time.sleep(0.5)
-        raise SdtritonError("One of Triton's processes died, so the server stopped; check for a lack of memory (dmesg)")
+        """Blocks until interrupted, or until Triton can't be restarted."""
+        while True:
+            time.sleep(_WATCH_SECONDS)
+            if dead := self._process.find_dead():
+                self._log(
+                    f"The process of {dead} died, so Triton is restarting; if this recurs, check for memory (dmesg)"
+                )
+                self._restart()
+                self._log("Ready again.")
 
-    @property
-    def _local_host(self) -> str:
-        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
+    def drain(self) -> None:
+        """Refuses new requests, and returns once the accepted ones have been answered."""
+        if not self._process.find_dead():
+            set_closed(self._process.ledger, "the server is shutting down; retry after 5 s")
+            self._pipelines.wait_for_requests(lambda news: self._log(f"{news}; interrupt again to stop at once"))
 
-    def _start(self) -> None:
-        # Triton passes its paths through a shell unquoted, so it sees only links in a plainly named folder.
-        plain = re.fullmatch(r"[\w/.-]+", tempfile.gettempdir(), re.ASCII)
-        run_folder = Path(tempfile.mkdtemp(prefix="sdtriton-", dir=None if plain else "/tmp"))
+    def reload(self, name: str | None, say: Report) -> None:
+        """With no name: each pipeline that is new or has changed, but for those that were unloaded."""
+        with self._changing:
+            manifests = open_repository(self._repository)
+            served = {name: pipeline.manifest for name, pipeline in self._pipelines.served.items()}
+            if name:
+                wanted = [manifest for manifest in manifests if manifest.name == name]
+                if not wanted:
+                    names = ", ".join(manifest.name for manifest in manifests)
+                    raise SdtritonError(f"The repository has no pipeline named {name}; it has: {names}")
+            else:
+                wanted = [new for new in manifests if new != served.get(new.name) and new.name not in self._unloaded]
+            if not wanted:
+                say("Nothing has changed; --name reloads a pipeline regardless")
+            elif warning := check_shared_memory(wanted):
+                say(f"Warning: {warning}.")
+            for pipeline in self._place(wanted, say):
+                self._pipelines.bring_in(pipeline, say)
+                self._unloaded.discard(pipeline.manifest.name)
+                say(f"Serving the {'new ' * (pipeline.manifest.name in served)}{pipeline.manifest.name}")
+
+    def unload(self, name: str, say: Report) -> None:
+        with self._changing:
+            if name not in self._pipelines.served:
+                names = ", ".join(self._pipelines.served) or "none"
+                raise SdtritonError(f"The server has no pipeline named {name}; it has: {names}")
+            self._unloaded.add(name)
+            self._pipelines.take_out(name, say)
+            say(f"Unloaded {name}; `ops deploy reload --name {name}` brings it back")
+
+    def _place(self, manifests: list[Manifest], warn: Report) -> list[Served]:
+        return [Served(each, place(each, self._repository, self.triton, self._allow_cpu, warn)) for each in manifests]
+
+    def _start(self, pipelines: list[Served], costs: dict[str, object]) -> None:
+        self._process = process = TritonProcess(self.triton, self._listener, self._log, self._verbose)
         try:
-            for name, placement in self.placements.items():
-                link_pipeline(self._repository, name, placement, run_folder / "models")
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", keeper.__file__, run_folder, *self._command(run_folder)],
-                cwd=run_folder,
-                env=installation.environment(),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                encoding="utf-8",
-                errors="replace",
-                start_new_session=True,
-            )
+            for key, value in {**costs, "max_wait": self._max_wait}.items():
+                process.ledger.set_fact(key, value)
+            tally = Tally(process.ledger, "")
+            tally.add("restarts", amount=self._restarts)
+            tally.flush()
+            self._pipelines = Pipelines(process, self._repository.resolve())
+            self._pipelines.start(pipelines)
         except BaseException:
-            shutil.rmtree(run_folder, ignore_errors=True)
+            process.stop()
             raise
-        self._log_reader = threading.Thread(target=self._read_log, daemon=True)
-        self._log_reader.start()
 
-    def _command(self, run_folder: Path) -> list[str]:
-        bracketed = f"[{self._host}]" if ":" in self._host else self._host
-        # Pinned memory and GPU metrics are left on only where one of Triton's own GPU backends runs a graph.
-        stock = any(placement.config == STOCK_CONFIG for placement in self.placements.values())
-        return [
-            str(self.triton.binary),
-            f"--model-repository={run_folder / 'models'}",
-            "--disable-auto-complete-config",
-            f"--backend-directory={self.triton.backend_directory(run_folder)}",
-            f"--backend-config=python,shm-region-prefix-name={run_folder.name}",
-            f"--http-address={self._host}",
-            f"--grpc-address={bracketed}",
-            f"--metrics-address={self._host}",
-            *(f"--{protocol}-port={port}" for protocol, port in self.ports.items()),
-            *([] if stock else ["--allow-gpu-metrics=false", "--pinned-memory-pool-byte-size=0"]),
-            "--exit-timeout-secs=5",
-            f"--log-info={str(self._verbose).lower()}",
-        ]
-
-    def _read_log(self) -> None:
-        assert self._keeper.stdout
-        for line in map(str.rstrip, self._keeper.stdout):
-            notable = line and not _NO_GPU_NOTICE.search(line)
-            if notable and not self._ready and re.match(r"E\d{4} |.*\berror\b", line):
-                self._errors.append(_LOG_PREFIX.sub("", line).strip('"').partition("\\n")[0])
-            if self._verbose or (notable and self._ready):
-                self._log(line)
-
-    def _answers_ready(self) -> bool:
-        try:
-            with closing(http.client.HTTPConnection(self._local_host, self.ports["http"], timeout=2)) as connection:
-                connection.request("GET", "/v2/health/ready")
-                return connection.getresponse().status == 200
-        except (OSError, http.client.HTTPException):
-            return False
-
-    def _stop(self) -> None:
-        assert self._keeper.stdin
-        self._ready = False
-        self._keeper.stdin.close()
-        self._keeper.wait()
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    def _restart(self) -> None:
+        """All of Triton, since only its end frees the callers of a model that has died."""
+        ledger = self._process.ledger
+        costs = ledger.facts("costs/")
+        # The folder is gone if it was Triton that died.
+        with suppress(OSError):
+            set_closed(ledger, "the server is restarting; retry after 5 s")
+            stop_all(ledger, "one of the server's processes died, and it is restarting; send the request again")
+            # The stages that live answer their requests with that.
+            time.sleep(0.3)
+        self._process.stop(at_once=True)
+        self._restarts += 1
+        with self._changing:
+            names = self._pipelines.served.keys() - self._unloaded
+            for delay in _RESTART_DELAYS:
+                time.sleep(delay)
+                try:
+                    manifests = [each for each in open_repository(self._repository) if each.name in names]
+                    return self._start(self._place(manifests, self._log), costs)
+                except SdtritonError as error:
+                    if delay == _RESTART_DELAYS[-1]:
+                        raise
+                    self._log(f"{error}\nTrying again.")

@@ -1,11 +1,13 @@
 """The ways to run one graph in Python: for the embedded server, and for export's checks."""
 
+import os
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from ..batches import Tensors
+from ..cgroups import usable_cores
 from ..manifest import FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE
 
 # Any other engine is named by its execution provider in ONNX Runtime.
@@ -18,7 +20,19 @@ class Engine(Protocol):
     def run(self, inputs: Tensors) -> np.ndarray: ...
 
 
-def open_engine(engine: str, graph: str, model_folder: Path, device: int = 0) -> Engine:
+def cpu_cores() -> int:
+    import psutil
+
+    return min(usable_cores(), psutil.cpu_count(logical=False) or os.cpu_count() or 1)
+
+
+def cpu_lanes() -> int:
+    """How many calls to the UNet may overlap on a CPU. Past four, the stages' own Python can't feed them."""
+    return min(4, cpu_cores())
+
+
+def open_engine(engine: str, graph: str, model_folder: Path, device: int = 0, lanes: int = 1) -> Engine:
+    """`lanes` is how many threads may call it at once."""
     if engine == TENSORRT:
         from .cuda_device import CudaDevice
         from .tensorrt_engine import TensorRtEngine
@@ -30,4 +44,4 @@ def open_engine(engine: str, graph: str, model_folder: Path, device: int = 0) ->
     from .onnx_runtime import OnnxEngine
 
     fused = model_folder / FUSED_GRAPH_FILE
-    return OnnxEngine(graph, fused if fused.exists() else model_folder / GRAPH_FILE, engine, device)
+    return OnnxEngine(graph, fused if fused.exists() else model_folder / GRAPH_FILE, engine, device, lanes)

@@ -1,23 +1,35 @@
 """The second stage: takes each job through the step loop."""
 
 import asyncio
+import math
+import threading
 from contextlib import suppress
+from functools import cached_property
 
 import diffusers
+import numpy as np
 import torch
 
 from ...client.fields import SCHEDULERS
 from ..batches import Tensors, unet_capacity
-from ..gpus import find_gpus
+from ..cells import naming_row
+from ..engines import cpu_lanes
 from ..job import Job
 from ..sampler import Sampler
 from ..schedulers import make_scheduler
-from ..step_loop import StepLoop
-from .stage import Stage, naming_row, pack_jobs, unpack_jobs
+from ..scheduling.device_queue import Progress
+from ..scheduling.policy import Lanes
+from ..scheduling.tickets import Ticket
+from ..step_loop import Run, StepLoop
+from .stage import Stage, pack_jobs, unpack_jobs
+
+# A batch is drawn from this many requests at the head of the queue, for each picture that it can hold.
+_LOOKAHEAD = 12
 
 
 class Denoise(Stage):
     def load(self) -> None:
+        super().load()
         # A scheduler's arithmetic is tiny, and a pool of threads for it would spin against the UNet.
         torch.set_num_threads(1)
         diffusers.logging.set_verbosity_error()
@@ -25,27 +37,103 @@ class Denoise(Stage):
             # One that doesn't suit this model's config fails its own requests, not the server's start.
             with suppress(ValueError, NotImplementedError):
                 make_scheduler(name, self.manifest).set_timesteps(4)
-        on_gpu = "on_gpu" in self.parameters
-        self._steps = StepLoop(
-            self.graph("unet").call,
-            capacity=lambda sampler: unet_capacity(self.manifest, sampler.size, on_gpu),
-            devices=max(1, len(find_gpus().devices)) if on_gpu else 1,
-        )
+        self._unet = self.graph("unet")
+        self._requests: dict[int, _Request] = {}
+        self._seen = threading.local()
 
     async def handle(self, inputs: Tensors) -> Tensors:
         jobs = unpack_jobs(inputs)
-        running = []
-        for row, job in enumerate(jobs):
-            if not job.plan.returns_photo:
-                with naming_row(row):
-                    running.append((job, Sampler(job, self.manifest)))
-        await asyncio.gather(*(self._denoise(job, sampler) for job, sampler in running))
-        for job in jobs:
-            job.end_stage("denoise")
-        return pack_jobs(jobs)
+        ticket = jobs[0].ticket
+        with self.holding(ticket):
+            request = _Request(jobs)
+            for row, job in enumerate(jobs):
+                if not job.plan.returns_photo:
+                    with naming_row(row):
+                        sampler = Sampler(job, self.manifest)
+                    request.runs[row] = Run(sampler, ticket, unet_capacity(self.manifest, sampler.size, self.on_gpu))
+            self.queue.take_up(ticket, "denoise")
+            await self._denoise(ticket, request)
+            for row, job in enumerate(jobs):
+                _finish_denoising(job, request.runs.get(row))
+            packed = pack_jobs(jobs)
+            self.queue.hand_over(ticket, request.progress)
+            return packed
 
-    async def _denoise(self, job: Job, sampler: Sampler) -> None:
-        await asyncio.wrap_future(self._steps.submit(sampler))
-        job.arrays["latents"] = sampler.vae_input()
-        for spent in ("text", "moments"):
-            job.arrays.pop(spent, None)
+    def tick(self) -> None:
+        super().tick()
+        news = {ticket: request.progress for ticket, request in self._requests.items() if request.has_news}
+        cost, saved = self._steps.take_lessons()
+        self._steps.is_crowded = not self.queue.is_alone()
+        with self.ledger.writing():
+            self.costs.store("unet", cost)
+            if news or saved:
+                self.queue.report(news, saved)
+        for ticket, progress in news.items():
+            self._requests[ticket].reported_step = progress.step
+
+    @cached_property
+    def _steps(self) -> StepLoop:
+        """Made at the first request, by when the costs have been measured."""
+        lanes = Lanes(self.devices, self.devices, 0, math.inf)
+        if not self.on_gpu:
+            lanes = Lanes(1, cpu_lanes(), self.costs.overlap_area, room=2 * self.manifest.limits.max_call_area)
+        return StepLoop(self._call_unet, self.costs.of("unet"), lanes, self._read_queue)
+
+    async def _denoise(self, ticket: int, request: "_Request") -> None:
+        self._requests[ticket] = request
+        self._steps.is_crowded = len(request.runs) > 1 or not self.queue.is_alone()
+        try:
+            for run in request.runs.values():
+                self._steps.add(run)
+            await asyncio.gather(*(asyncio.wrap_future(run.ended) for run in request.runs.values()))
+        finally:
+            del self._requests[ticket]
+            for run in request.runs.values():
+                self._steps.remove(run)
+
+    def _call_unet(self, inputs: Tensors) -> np.ndarray:
+        output = self._unet.counted_call(inputs)
+        self.tally.add("unet_calls", len(output))
+        return output
+
+    def _read_queue(self) -> tuple[list[Ticket], float]:
+        """Before every step, which is how a cancel takes effect within one."""
+        if self.ledger.has_changed():
+            count = _LOOKAHEAD * self.manifest.limits.max_batch * self.devices
+            self._seen.queue = self.queue.next_for_unet(count), self.queue.pace.safe
+        return self._seen.queue
+
+
+class _Request:
+    def __init__(self, jobs: list[Job]) -> None:
+        self.jobs = jobs
+        # By row. A row that returns its photo has none.
+        self.runs: dict[int, Run] = {}
+        self.reported_step: int | None = None
+
+    @property
+    def step(self) -> int | None:
+        runs = self.runs.values()
+        return sum(run.steps - run.steps_left for run in runs) if any(run.has_started for run in runs) else None
+
+    @property
+    def has_news(self) -> bool:
+        return self.step != self.reported_step
+
+    @property
+    def progress(self) -> Progress:
+        work = sum(self.jobs[row].work["denoise"] * run.steps_left / run.steps for row, run in self.runs.items())
+        work += sum(job.work["finish"] for job in self.jobs)
+        return Progress(work, self.step, sum(run.steps for run in self.runs.values()))
+
+
+def _finish_denoising(job: Job, run: Run | None) -> None:
+    job.end_stage("denoise")
+    worked = round(run.seconds if run else 0, 4)
+    job.timings["queue"] = round(max(0, job.timings.pop("denoise") - worked), 4)
+    job.timings["denoise"] = worked
+    job.notes["rows_a_call"] = round(run.rows_in_calls / run.steps, 2) if run else 0
+    if run:
+        job.arrays["latents"] = run.sampler.vae_input()
+    for spent in ("text", "moments"):
+        job.arrays.pop(spent, None)

@@ -10,11 +10,14 @@ from ...client.fields import FIELDS
 from ..batches import Tensors
 from ..job import Job
 from ..pictures import encode_file, from_vae_output
-from .stage import Stage, Workers, column, unpack_jobs
+from .responses import column
+from .stage import Stage, unpack_jobs
+from .workers import Workers
 
 
 class Finish(Stage):
     def load(self) -> None:
+        super().load()
         self._vae_decoder = self.graph("vae_decoder")
         self._encoders = Workers(2)
         for file_format in FIELDS["output_format"].choices:
@@ -22,14 +25,23 @@ class Finish(Stage):
 
     async def handle(self, inputs: Tensors) -> Tensors:
         jobs = unpack_jobs(inputs)
-        files = await asyncio.gather(*(self._make_file(job) for job in jobs))
+        ticket = jobs[0].ticket
+        with self.holding(ticket):
+            place = self.queue.take_up(ticket, "finish")
+            files = await asyncio.gather(*(self._make_file(job, place, len(jobs) == 1) for job in jobs))
+            self.queue.end(ticket, "done")
+        self.tally.add("requests", "done")
+        self.tally.add("pictures", amount=len(jobs))
+        for job in jobs:
+            self.tally.add_timings(job.timings)
         return {"image": column(files), "info": column([_info(job) for job in jobs])}
 
-    async def _make_file(self, job: Job) -> bytes:
+    async def _make_file(self, job: Job, place: int, is_only_row: bool) -> bytes:
         decoded = None
-        if not job.plan.returns_photo:
-            decoded = await self._vae_decoder.call_for_picture({"latents": job.arrays["latents"]})
-        file = await self._encoders.run(_encode, job, decoded)
+        with self.learning("vae_decoder", 1, job.plan.area, is_only_row and not job.plan.returns_photo):
+            if not job.plan.returns_photo:
+                decoded = await self._vae_decoder.call_for_picture({"latents": job.arrays["latents"]}, place)
+            file = await self._encoders.run(_encode, job, decoded, place=place)
         job.end_stage("finish")
         return file
 
@@ -46,4 +58,5 @@ def _encode(job: Job, decoded: np.ndarray | None) -> bytes:
 
 
 def _info(job: Job) -> bytes:
-    return json.dumps({**vars(job.plan), "flagged": False, "warnings": job.warnings, "timings": job.timings}).encode()
+    info = {**vars(job.plan), "flagged": False, "warnings": job.warnings, "timings": job.timings, **job.notes}
+    return json.dumps(info).encode()

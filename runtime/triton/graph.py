@@ -1,32 +1,46 @@
 """Runs a graph in the embedded server, which has no backend but Python's."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from ..batches import run_together
-from ..engines import open_engine
+from ..batches import OutOfMemoryError, Tensors, is_out_of_memory, run_together
+from ..engines import CPU, cpu_lanes, open_engine
+from ..manifest import split_model_name
 from ..numpy_check import require_numpy_1
-from .responses import error_response, read_inputs, to_tensors
+from .responses import error_response, read_inputs, send_last, to_tensors
 
 
 class Graph:
     def initialize(self, args: dict[str, str]) -> None:
         require_numpy_1()
         self._name = args["model_name"]
+        self._graph = split_model_name(self._name)[1]
+        engine = json.loads(args["model_config"])["parameters"]["engine"]["string_value"]
+        lanes = cpu_lanes() if (engine, self._graph) == (CPU, "unet") else 1
         self._engine = open_engine(
-            json.loads(args["model_config"])["parameters"]["engine"]["string_value"],
-            self._name.partition("_")[2],
-            Path(args["model_repository"]),
-            int(args["model_instance_device_id"]),
+            engine, self._graph, Path(args["model_repository"]), int(args["model_instance_device_id"]), lanes
         )
+        self._lanes = ThreadPoolExecutor(lanes) if lanes > 1 else None
 
-    def execute(self, requests: list[Any]) -> list[Any]:
-        """Blocks, so that the dynamic batcher gathers the next batch meanwhile. A batch's requests share a shape."""
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        """Blocks, so that the dynamic batcher gathers the next batch meanwhile, unless calls may overlap."""
+        if not self._lanes:
+            return self._run([read_inputs(request) for request in requests])
+        for request in requests:
+            self._lanes.submit(self._answer, read_inputs(request), request.get_response_sender())
+        return None
+
+    def _answer(self, inputs: Tensors, sender: Any) -> None:
+        send_last(sender, self._run([inputs])[0])
+
+    def _run(self, calls: list[Tensors]) -> list[Any]:
         try:
-            outputs = run_together(self._engine.run, [read_inputs(request) for request in requests])
+            outputs = run_together(self._engine.run, calls)
+            return [pb_utils.InferenceResponse(output_tensors=to_tensors({"output": output})) for output in outputs]
         except Exception as error:
-            return [error_response(self._name, error) for _ in requests]
-        return [pb_utils.InferenceResponse(output_tensors=to_tensors({"output": output})) for output in outputs]
+            lacks_memory = isinstance(error, MemoryError) or is_out_of_memory(str(error))
+            return [error_response(self._name, OutOfMemoryError(self._graph) if lacks_memory else error) for _ in calls]

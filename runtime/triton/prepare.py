@@ -1,46 +1,102 @@
-"""The first stage: checks a request, reads its photos, and encodes prompts and photos."""
+"""The first stage: checks a request, admits or refuses it, reads its photos, and encodes prompts and photos."""
 
 import asyncio
+import math
 import time
 
 import numpy as np
 
-from ...client.fields import Values
-from ..batches import Tensors
+from ...client.fields import DEFAULT_PRIORITY, Values
+from ..batches import Tensors, unet_capacity
+from ..cells import naming_row
+from ..engines import cpu_lanes
 from ..job import Job
-from ..manifest import TOKENIZER_FILE
+from ..manifest import GRAPHS, TOKENIZER_FILE
 from ..photos import Photo
 from ..pictures import encode_file, to_vae_input
 from ..prompts import PromptTokenizer
-from ..rows import check_row, make_job
-from .stage import Stage, Workers, naming_row, pack_jobs
+from ..rows import check_row, foresee_plan, make_job
+from ..schedulers import count_unet_calls
+from ..scheduling.admission import Applicant
+from ..scheduling.calibration import calibrate
+from ..scheduling.device_queue import Progress
+from .responses import column
+from .stage import Stage, pack_jobs
+from .workers import Workers
 
 _HUGE_PHOTO_PIXELS = 4_000_000
+# Checking a smaller request takes less time than handing it to a thread.
+_SMALL_REQUEST_BYTES = 100_000
 
 
 class Prepare(Stage):
     def load(self) -> None:
+        super().load()
         self._tokenizer = PromptTokenizer(self.folder / TOKENIZER_FILE, self.manifest.architecture)
-        self._text_encoder = self.graph("text_encoder")
-        self._vae_encoder = self.graph("vae_encoder")
+        self._graphs = {graph: self.graph(graph) for graph in GRAPHS}
+        # Their own threads, so that a refusal doesn't wait for photos to be decoded.
+        self._checkers = Workers(2)
         self._readers = Workers(4)
         # A huge photo takes seconds and up to 16 bytes a pixel. Others don't queue behind it.
         self._huge_photo_readers = Workers(2)
+        self._measuring = asyncio.Lock()
+        self._is_measured = False
         sample = {"prompt": b"warm", "init_image": encode_file(np.zeros((8, 8, 3), np.uint8), "jpeg")}
         make_job(check_row(sample, self.manifest), self.manifest, self._tokenizer)
 
     async def handle(self, inputs: Tensors) -> Tensors:
+        await self._measure_once()
+        if "measure_only" in inputs:
+            return {"job": column([b""] * len(inputs["prompt"]))}
         arrival = time.monotonic()
         # Every row is checked before a graph works on any: a request succeeds or fails whole.
-        rows = await self._readers.run(self._check, inputs)
-        pixels = sum(value.pixels for row in rows for value in row.values() if isinstance(value, Photo))
-        readers = self._huge_photo_readers if pixels > _HUGE_PHOTO_PIXELS else self._readers
-        jobs = await readers.run(self._make_jobs, rows)
-        await asyncio.gather(*(self._encode(job) for job in jobs))
-        for job in jobs:
-            job.clock = arrival
-            job.end_stage("prepare")
-        return pack_jobs(jobs)
+        size = sum(len(cell) for tensor in inputs.values() if tensor.dtype == object for cell in tensor.flat)
+        rows = self._check(inputs) if size < _SMALL_REQUEST_BYTES else await self._checkers.run(self._check, inputs)
+        plans = []
+        for row, values in enumerate(rows):
+            with naming_row(row):
+                plans.append(foresee_plan(values, self.manifest))
+        works = list(map(self.costs.estimate, plans))
+        steps = sum(count_unet_calls(plan, self.manifest) for plan in plans)
+        applicant = Applicant(
+            work=sum(map(sum, works)),
+            priority=min(row.get("priority", DEFAULT_PRIORITY) for row in rows),
+            deadline=min(row.get("deadline", math.inf) for row in rows),
+        )
+        booking = self.queue.book(applicant, arrival, steps, {row["job_id"] for row in rows if "job_id" in row})
+
+        with self.holding(booking.ticket):
+            pixels = sum(value.pixels for row in rows for value in row.values() if isinstance(value, Photo))
+            readers = self._huge_photo_readers if pixels > _HUGE_PHOTO_PIXELS else self._readers
+            jobs = await readers.run(self._make_jobs, rows, place=booking.place)
+            await asyncio.gather(*(self._encode(job, booking.place, len(jobs) == 1) for job in jobs))
+            for job, work in zip(jobs, works, strict=True):
+                job.ticket, job.work = booking.ticket, work._asdict()
+                job.notes["predicted_seconds"] = round(booking.forecast, 4)
+                job.clock = arrival
+                job.end_stage("prepare")
+            packed = pack_jobs(jobs)
+            left = sum(work.denoise + work.finish for work in works)
+            self.queue.hand_over(booking.ticket, Progress(left, None, steps))
+            return packed
+
+    async def _measure_once(self) -> None:
+        """No graph can be called while Triton starts. So `ops serve` asks for this, or else the first request does."""
+        if self._is_measured:
+            return
+        async with self._measuring:
+            if not self.costs.are_measured:
+                await self._readers.run(self._measure)
+            self._is_measured = True
+
+    def _measure(self) -> None:
+        calibration = calibrate(
+            lambda graph, inputs: self._graphs[graph].call(inputs),
+            self.manifest,
+            capacity=lambda side: unet_capacity(self.manifest, (side, side), self.on_gpu),
+            may_overlap=not self.on_gpu and cpu_lanes() > 1,
+        )
+        self.costs.store_calibration(calibration)
 
     def _check(self, inputs: Tensors) -> list[Values]:
         rows = []
@@ -56,14 +112,18 @@ class Prepare(Stage):
                 jobs.append(make_job(values, self.manifest, self._tokenizer))
         return jobs
 
-    async def _encode(self, job: Job) -> None:
+    async def _encode(self, job: Job, place: int, is_only_row: bool) -> None:
         token_ids = job.arrays.pop("token_ids")
         if job.plan.returns_photo:
             return
         prompts, chunks, length = token_ids.shape
-        text = await self._text_encoder.call_for_picture({"token_ids": token_ids.reshape(-1, length)})
+        with self.learning("text_encoder", prompts * chunks, 0, is_only_row):
+            inputs = {"token_ids": token_ids.reshape(-1, length)}
+            text = await self._graphs["text_encoder"].call_for_picture(inputs, place)
         job.arrays["text"] = text.reshape(prompts, chunks * length, -1)
         if "photo" in job.arrays:
             # Only pasting back needs the pixels again.
             photo = job.arrays["photo"] if "mask" in job.arrays else job.arrays.pop("photo")
-            job.arrays["moments"] = await self._vae_encoder.call_for_picture({"pixels": to_vae_input(photo)})
+            with self.learning("vae_encoder", 1, job.plan.area, is_only_row):
+                inputs = {"pixels": to_vae_input(photo)}
+                job.arrays["moments"] = await self._graphs["vae_encoder"].call_for_picture(inputs, place)

@@ -1,12 +1,16 @@
+import re
 import traceback
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from ...client.errors import InvalidRequestError, SdtritonError, UnavailableError
+from ...client.errors import InvalidRequestError, SdtritonError, ServerError, UnavailableError
 from ..batches import Tensors
 from .host_memory import to_host
+
+# By name, since Triton fills its module only after a model's imports.
+_CODES = {InvalidRequestError: "INVALID_ARG", UnavailableError: "UNAVAILABLE"}
 
 
 def read_inputs(request: Any) -> Tensors:
@@ -17,14 +21,33 @@ def to_tensors(arrays: Tensors) -> list[Any]:
     return [pb_utils.Tensor(name, np.ascontiguousarray(array)) for name, array in arrays.items()]
 
 
+def column(strings: list[bytes]) -> np.ndarray:
+    return np.array(strings, dtype=object).reshape(-1, 1)
+
+
+def read_outputs(response: Any) -> Tensors:
+    """Of a call to a pipeline. Raises the error that the pipeline gave."""
+    if response.has_error():
+        kinds = {getattr(pb_utils.TritonError, code): kind for kind, code in _CODES.items()}
+        raise kinds.get(response.error().code(), ServerError)(
+            re.sub(r"^in ensemble '[^']*', ", "", response.error().message())
+        )
+    return {tensor.name(): to_host(tensor).copy() for tensor in response.output_tensors()}
+
+
 def error_response(model: str, error: Exception) -> Any:
     """An error for one request. One that was not meant for users goes to the log, since it may hold paths."""
-    message, code = str(error), pb_utils.TritonError.INTERNAL
-    if isinstance(error, InvalidRequestError):
-        code = pb_utils.TritonError.INVALID_ARG
-    elif isinstance(error, UnavailableError):
-        code = pb_utils.TritonError.UNAVAILABLE
-    elif not isinstance(error, SdtritonError):
-        pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
+    message = str(error)
+    if not isinstance(error, SdtritonError):
+        log_error(error)
         message = f"{model} failed with {type(error).__name__}; the server's log has the details"
-    return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))
+    code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), "INTERNAL")
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, getattr(pb_utils.TritonError, code)))
+
+
+def send_last(sender: Any, response: Any) -> None:
+    sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+def log_error(error: BaseException) -> None:
+    pb_utils.Logger.log_error("".join(traceback.format_exception(error)))

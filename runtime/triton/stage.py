@@ -1,116 +1,111 @@
-"""What the three stages share: answering without blocking, and calling the graphs."""
+"""What the three stages share: holding a request's ticket, calling the graphs, and learning what they cost."""
 
 import asyncio
-import json
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, TypeVar
+from functools import cached_property
 
-import numpy as np
-import triton_python_backend_utils as pb_utils
-
-from ...client.errors import InvalidRequestError, ServerError
-from ..batches import Tensors, require_finite
+from ...client.errors import InvalidRequestError, UnavailableError
+from ...client.fields import MAX_ROWS
+from ..batches import Tensors, graph_rows
+from ..gpus import find_gpus
 from ..job import Job
-from ..manifest import Manifest, model_name
-from .host_memory import to_host
-from .responses import error_response, read_inputs, to_tensors
+from ..manifest import model_name
+from ..monitoring.tally import Tally
+from ..scheduling.costs import Sample
+from ..scheduling.device_queue import CANCELLED, DEADLINE_PASSED, StoppedError
+from ..scheduling.estimates import Costs
+from .graph_client import GraphClient
+from .model import AsyncModel
+from .responses import column, log_error
 
-T = TypeVar("T")
-
-# Calls in flight to one graph. While it is busy with one, its dynamic batcher merges the others.
-_OVERLAPPING_CALLS = 8
-
-
-class Workers:
-    """Threads for one kind of blocking work, so that a slow kind can't hold up a quick one."""
-
-    def __init__(self, count: int) -> None:
-        self._pool = ThreadPoolExecutor(count)
-
-    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._pool.submit(work, *arguments))
+_TICK_SECONDS = 0.1
 
 
-class GraphClient:
-    """Calls a graph's model through BLS, whichever backend runs it."""
-
-    def __init__(self, pipeline: str, graph: str) -> None:
-        self._graph = graph
-        self._model = model_name(pipeline, graph)
-        self._callers = Workers(_OVERLAPPING_CALLS)
-
-    def call(self, inputs: Tensors) -> np.ndarray:
-        request = pb_utils.InferenceRequest(
-            model_name=self._model,
-            inputs=to_tensors(inputs),
-            requested_output_names=["output"],
-            preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
-        )
-        response = request.exec()
-        if response.has_error():
-            raise ServerError(response.error().message())
-        # A copy, so that the shared memory is freed with the response.
-        return to_host(pb_utils.get_output_tensor_by_name(response, "output")).copy()
-
-    async def call_for_picture(self, inputs: Tensors) -> np.ndarray:
-        return await self._callers.run(lambda: require_finite(self._graph, self.call(inputs)))
-
-
-class Stage:
-    """A Python-backend model whose `execute` returns at once. Each request is answered later, on its own."""
-
+class Stage(AsyncModel):
     def load(self) -> None:
-        """Loads and warms what the stage needs. Triton reports ready only after this."""
-        raise NotImplementedError
+        self.tally = Tally(self.ledger, self.manifest.name)
+        self.costs = Costs(self.ledger, self.manifest, self.queue.device)
+        self._held: dict[int, asyncio.Task] = {}
+        self._stop_reasons: dict[int, str] = {}
+        self._has_news = asyncio.Event()
+        self.start(self._keep_ticking())
 
-    async def handle(self, inputs: Tensors) -> Tensors:
-        raise NotImplementedError
+    def tick(self) -> None:
+        """Ten times a second, while the stage has work."""
+        self.tally.flush()
+        for ticket, reason in self.queue.stopped().items():
+            if ticket in self._held and ticket not in self._stop_reasons:
+                self._stop_reasons[ticket] = reason
+                self._held[ticket].cancel()
 
-    def initialize(self, args: dict[str, str]) -> None:
-        self._name = args["model_name"]
-        self.folder = Path(args["model_repository"])
-        self.manifest = Manifest.read(self.folder.parent, self._name.partition("_")[0])
-        self.parameters = json.loads(args["model_config"]).get("parameters", {})
-        self.load()
-        self._loop = asyncio.new_event_loop()
-        # The event loop holds its tasks only weakly.
-        self._tasks: set[asyncio.Task[None]] = set()
-        threading.Thread(target=self._loop.run_forever, name="stage", daemon=True).start()
-
-    def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            self._loop.call_soon_threadsafe(self._start, read_inputs(request), request.get_response_sender())
+    @cached_property
+    def devices(self) -> int:
+        return max(1, len(find_gpus().devices)) if self.on_gpu else 1
 
     def graph(self, name: str) -> GraphClient:
-        return GraphClient(self.manifest.name, name)
+        # While a graph is busy with one call, its dynamic batcher merges the others. One that can't merge gets none
+        # in advance, so that they wait here, in the queue's order, where they can still be cancelled.
+        calls = self.devices * (MAX_ROWS if graph_rows(name, self.manifest) > 1 else 1)
+        return GraphClient(model_name(self.manifest.name, name, self.generation), name, self.tally, calls)
 
-    def _start(self, inputs: Tensors, sender: Any) -> None:
-        task = self._loop.create_task(self._answer(inputs, sender))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    async def _answer(self, inputs: Tensors, sender: Any) -> None:
+    async def answer(self, inputs: Tensors, sender: object) -> Tensors:
         try:
-            response = pb_utils.InferenceResponse(output_tensors=to_tensors(await self.handle(inputs)))
+            return await self.handle(inputs)
         except Exception as error:
-            response = error_response(self._name, error)
-        sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            self.tally.add("requests", _outcome(error))
+            raise
+        finally:
+            self._has_news.set()
 
+    @contextmanager
+    def holding(self, ticket: int) -> Iterator[None]:
+        """A cancel or a passed deadline raises StoppedError inside the block. Any error ends the ticket."""
+        task = asyncio.current_task()
+        assert task
+        self._held[ticket] = task
+        self._has_news.set()
+        try:
+            try:
+                yield
+            except asyncio.CancelledError:
+                raise StoppedError(self._stop_reasons.get(ticket, CANCELLED)) from None
+        except Exception as error:
+            self.queue.end(ticket, _outcome(error))
+            raise
+        finally:
+            self._held.pop(ticket, None)
+            self._stop_reasons.pop(ticket, None)
 
-@contextmanager
-def naming_row(row: int) -> Iterator[None]:
-    try:
+    @contextmanager
+    def learning(self, graph: str, rows: int, area: int, wanted: bool) -> Iterator[None]:
+        """Beside other requests the time is mostly spent waiting for them, which says nothing about this graph."""
+        start, alone = time.monotonic(), wanted and self.queue.is_alone()
         yield
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"row {row}: {error}") from error
+        if alone and self.queue.is_alone():
+            cost = self.costs.of(graph)
+            cost.learn(Sample(rows, area, time.monotonic() - start))
+            self.costs.store(graph, cost)
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            if not self._held and not self.tally.is_busy:
+                await self._has_news.wait()
+            await asyncio.sleep(_TICK_SECONDS)
+            self._has_news.clear()
+            try:
+                self.tick()
+            except Exception as error:
+                log_error(error)
 
 
-def column(strings: list[bytes]) -> np.ndarray:
-    return np.array(strings, dtype=object).reshape(-1, 1)
+def _outcome(error: Exception) -> str:
+    if isinstance(error, StoppedError):
+        return {CANCELLED: "cancelled", DEADLINE_PASSED: "expired"}.get(str(error), "failed")
+    if isinstance(error, UnavailableError):
+        return "refused"
+    return "invalid" if isinstance(error, InvalidRequestError) else "failed"
 
 
 def unpack_jobs(inputs: Tensors) -> list[Job]:

@@ -1,0 +1,5 @@
+from sdtriton.runtime.triton.jobs import Jobs
+
+
+class TritonPythonModel(Jobs):
+    pass

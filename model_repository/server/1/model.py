@@ -1,0 +1,5 @@
+from sdtriton.runtime.triton.server import Server
+
+
+class TritonPythonModel(Server):
+    pass

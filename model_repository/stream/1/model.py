@@ -1,0 +1,5 @@
+from sdtriton.runtime.triton.stream import Stream
+
+
+class TritonPythonModel(Stream):
+    pass

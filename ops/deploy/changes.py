@@ -1,0 +1,26 @@
+"""`ops deploy reload` and `ops deploy unload`."""
+
+from pathlib import Path
+
+import click
+
+from ..options import name_option, parse_name, repository_option, require_linux, tell
+from ..server import control
+
+
+@click.command()
+@repository_option
+@click.option("--name", type=parse_name, metavar="NAME", help="One pipeline. By default, all that are new or changed.")
+def reload(repository: Path, name: str | None) -> None:
+    """Bring a new export into the running server, with no request lost."""
+    require_linux()
+    control.order(repository, "reload", name, tell)
+
+
+@click.command()
+@repository_option
+@name_option
+def unload(repository: Path, name: str) -> None:
+    """Take a pipeline out of the running server, once its requests have ended."""
+    require_linux()
+    control.order(repository, "unload", name, tell)

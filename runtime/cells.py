@@ -1,0 +1,50 @@
+"""Reads one cell of a request's tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ..client.errors import InvalidRequestError
+from ..client.fields import Field
+
+
+def read_cell(field: Field, cell: Any) -> Any:
+    """As a Python value, or None if it is not given. A photo stays bytes."""
+    if field.datatype == "BYTES":
+        if not cell:
+            return None
+        return cell if field.kind == "photo" else _read_text(field, cell)
+    # The shortest decimal: as a double, FP32's 0.7 is 0.69999999, which would lose a step.
+    number = int(cell) if field.kind == "integer" else float(str(np.float32(cell)))
+    if number == -1:
+        return None
+    if field.bounds and not field.bounds[0] <= number <= field.bounds[1]:
+        raise InvalidRequestError(f"{field.name} must be {field.allowed}, not {number}")
+    return number
+
+
+@contextmanager
+def naming_row(row: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"row {row}: {error}") from error
+
+
+def _read_text(field: Field, cell: bytes) -> str:
+    too_long = InvalidRequestError(f"{field.name} must be {field.allowed}; this one is longer")
+    if len(cell) > 4 * field.max_characters:
+        raise too_long
+    try:
+        text = cell.decode("utf-8")
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(
+            f"{field.name} must be {field.allowed}; byte {error.start} is not valid UTF-8"
+        ) from None
+    if len(text) > field.max_characters:
+        raise too_long
+    if field.choices and text not in field.choices:
+        raise InvalidRequestError(f"{field.name} must be {field.allowed}, not {text[:40]!r}")
+    return text

@@ -1,0 +1,21 @@
+"""What `ops serve` does to the queues from outside Triton."""
+
+import time
+
+from .device_queue import IS_LIVE
+from .ledger import Ledger
+
+
+def set_closed(ledger: Ledger, reason: str | None, pipeline: str = "") -> None:
+    """New requests are refused with this reason: a pipeline's, or with no name, all. None opens it again."""
+    ledger.set_fact(f"closed/{pipeline}", reason)
+
+
+def stop_all(ledger: Ledger, reason: str) -> None:
+    ledger.write("UPDATE tickets SET stopped = ? WHERE stopped IS NULL", reason)
+
+
+def count_requests(ledger: Ledger, pipeline: str | None = None, generation: str | None = None) -> int:
+    """Those accepted and not yet ended. None means any."""
+    rest = f"tickets WHERE {IS_LIVE} AND pipeline = ifnull(?, pipeline) AND generation = ifnull(?, generation)"
+    return ledger.read(["count(*)"], rest, time.monotonic(), pipeline, generation)[0][0]

@@ -1,0 +1,63 @@
+"""A pipeline's costs, as its stages share them, and the work that they foretell for a picture."""
+
+import math
+from typing import NamedTuple
+
+from ..job import Plan
+from ..manifest import GRAPHS, MAX_CHUNKS, Manifest
+from ..schedulers import count_unet_calls
+from .calibration import Calibration
+from .costs import Cost
+from .ledger import Ledger
+
+_CHARACTERS_A_CHUNK = 300
+
+
+class Work(NamedTuple):
+    """A picture's seconds in each stage, if it had the device to itself."""
+
+    prepare: float
+    denoise: float
+    finish: float
+
+
+class Costs:
+    """Filed under what they depend on, so that a restart, or a reload of the same graphs, measures nothing again."""
+
+    def __init__(self, ledger: Ledger, manifest: Manifest, device: str) -> None:
+        self._ledger, self._manifest = ledger, manifest
+        fingerprints = "".join(manifest.graphs[graph].fingerprint[:12] for graph in GRAPHS)
+        self._prefix = f"costs/{device}/{manifest.name}/{fingerprints}/"
+
+    @property
+    def are_measured(self) -> bool:
+        return self.overlap_area is not None
+
+    @property
+    def overlap_area(self) -> int:
+        return self._ledger.fact(self._prefix + "overlap_area")
+
+    def of(self, graph: str) -> Cost:
+        return Cost(**self._ledger.fact(self._prefix + graph))
+
+    def store(self, graph: str, cost: Cost) -> None:
+        self._ledger.set_fact(self._prefix + graph, vars(cost))
+
+    def store_calibration(self, calibration: Calibration) -> None:
+        with self._ledger.writing():
+            for graph, cost in calibration.costs.items():
+                self.store(graph, cost)
+            self._ledger.set_fact(self._prefix + "overlap_area", calibration.overlap_area)
+
+    def estimate(self, plan: Plan) -> Work:
+        if plan.returns_photo:
+            # No graph runs. Reading and writing a file take about this long a pixel.
+            return Work(plan.area * 2e-8, 0, plan.area * 5e-8)
+        prompts = 2 if plan.guided else 1
+        characters = max(len(plan.prompt), len(plan.negative_prompt), 1)
+        chunks = min(MAX_CHUNKS, math.ceil(characters / _CHARACTERS_A_CHUNK))
+        prepare = self.of("text_encoder").seconds(prompts * chunks, 0)
+        if plan.strength is not None:
+            prepare += self.of("vae_encoder").seconds(1, plan.area)
+        denoise = count_unet_calls(plan, self._manifest) * self.of("unet").seconds(prompts, plan.area)
+        return Work(prepare, denoise, self.of("vae_decoder").seconds(1, plan.area))

@@ -1,0 +1,66 @@
+"""Calls a graph's model through BLS, whichever backend runs it."""
+
+import threading
+import time
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from ...client.errors import ServerError
+from ..batches import OutOfMemoryError, Tensors, is_out_of_memory, require_finite
+from ..monitoring.tally import Tally
+from .host_memory import to_host
+from .responses import to_tensors
+from .workers import Workers
+
+_SECONDS_OF_CAUTION = 600
+
+
+class GraphClient:
+    def __init__(self, model: str, graph: str, tally: Tally, calls_in_flight: int) -> None:
+        self._model, self._graph, self._tally = model, graph, tally
+        self._callers = Workers(calls_in_flight)
+        self._alone = threading.Lock()
+        self._cautious_until = -1.0
+
+    def call(self, inputs: Tensors) -> np.ndarray:
+        response = call_model(self._model, inputs, ["output"])
+        if response.has_error():
+            message = response.error().message()
+            raise OutOfMemoryError(self._graph) if is_out_of_memory(message) else ServerError(message)
+        # A copy, so that the shared memory is freed with the response.
+        return to_host(pb_utils.get_output_tensor_by_name(response, "output")).copy()
+
+    def counted_call(self, inputs: Tensors) -> np.ndarray:
+        try:
+            with self._tally.busy(self._graph):
+                return self.call(inputs)
+        except OutOfMemoryError:
+            self._tally.add("out_of_memory", self._graph)
+            raise
+
+    async def call_for_picture(self, inputs: Tensors, place: int) -> np.ndarray:
+        return require_finite(self._graph, await self._callers.run(self._call_alone_if_need_be, inputs, place=place))
+
+    def _call_alone_if_need_be(self, inputs: Tensors) -> np.ndarray:
+        """Calls that don't overlap give the dynamic batcher nothing to merge."""
+        if time.monotonic() > self._cautious_until:
+            try:
+                return self.counted_call(inputs)
+            except OutOfMemoryError:
+                self._cautious_until = time.monotonic() + _SECONDS_OF_CAUTION
+        with self._alone:
+            try:
+                return self.counted_call(inputs)
+            except OutOfMemoryError:
+                # It may have been merged with calls that were sent before the first failure.
+                return self.counted_call(inputs)
+
+
+def call_model(model: str, inputs: Tensors, outputs: list[str]) -> "pb_utils.InferenceResponse":
+    return pb_utils.InferenceRequest(
+        model_name=model,
+        inputs=to_tensors(inputs),
+        requested_output_names=outputs,
+        preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
+    ).exec()

@@ -1,0 +1,60 @@
+"""`<name>_jobs`: a job's progress, cancelling it, and the pipeline's load."""
+
+import asyncio
+import json
+import os
+import time
+from collections import deque
+from typing import Any
+
+import psutil
+
+from ...client.errors import InvalidRequestError
+from ...client.fields import FIELDS, JOB_ACTIONS
+from ..batches import Tensors
+from ..cells import naming_row, read_cell
+from ..monitoring.cpu import read_cpu_seconds
+from ..monitoring.load import Reading, report_load
+from ..monitoring.tally import read_counts
+from ..scheduling.handles import Progresses, cancel
+from .model import AsyncModel
+from .responses import column
+
+_WINDOW_SECONDS = 5
+
+
+class Jobs(AsyncModel):
+    def load(self) -> None:
+        self.ledger.set_fact(f"device/{self.manifest.name}", self.queue.device)
+        self._triton = psutil.Process(os.getppid())
+        self._readings = deque([self._read()], _WINDOW_SECONDS)
+        self.start(self._keep_reading())
+
+    async def handle(self, inputs: Tensors) -> Tensors:
+        orders = []
+        for row in range(len(next(iter(inputs.values())))):
+            with naming_row(row):
+                job_id, action = (
+                    read_cell(field, inputs[field.name][row, 0]) if field.name in inputs else None
+                    for field in (FIELDS["job_id"], JOB_ACTIONS)
+                )
+                if job_id is None and action != "load":
+                    raise InvalidRequestError("job_id is required, unless the action is load")
+            orders.append((job_id, action))
+        return {"info": column([json.dumps(self._carry_out(*order)).encode() for order in orders])}
+
+    def _carry_out(self, job_id: str, action: str | None) -> dict[str, Any]:
+        if action == "load":
+            return report_load(self.queue, self._readings[0], self._read())
+        if action == "cancel":
+            cancel(self.queue, job_id)
+        return Progresses(self.queue).of(job_id)
+
+    def _read(self) -> Reading:
+        server = [self._triton, *self._triton.children()]
+        return Reading(time.monotonic(), read_counts(self.ledger), read_cpu_seconds(server))
+
+    async def _keep_reading(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._readings.append(self._read())
