@@ -2,7 +2,7 @@ BIN := .venv/bin
 # mypy finds the package `sdtriton` through a link to this folder.
 MYPY_ROOT := .venv/mypy
 
-.PHONY: install demo test test-gpu lint bench bench-rtx docs
+.PHONY: install demo test test-gpu lint bench bench-peers bench-rtx soak docs
 
 install: .venv/installed
 
@@ -36,6 +36,13 @@ lint: install
 
 bench-rtx: install
 	$(BIN)/python -m benchmarks.rtx
+
+# A GPU's environment, if `make test-gpu` has made one.
+bench-peers: install
+	$(if $(wildcard .venv-gpu),.venv-gpu/bin,$(BIN))/python -m benchmarks.peers $(FLAGS)
+
+soak: install
+	$(BIN)/pytest tests/soak/test_soak.py --timeout 3600 -s
 
 bench: install
 	$(BIN)/python -m benchmarks.run

@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 from ..client.errors import InvalidRequestError, SdtritonError
+from .bench import bench
 from .build import build
 from .demo import demo
 from .deploy import deploy
@@ -20,7 +21,7 @@ from .status import status
 
 
 @click.group(
-    commands=[build, demo, deploy, doctor, export, query, serve, status],
+    commands=[bench, build, demo, deploy, doctor, export, query, serve, status],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="sdtriton")

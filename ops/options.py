@@ -1,5 +1,6 @@
 """Options and helpers that several commands share."""
 
+import os
 import re
 import sys
 from importlib.util import find_spec
@@ -56,6 +57,10 @@ url_option = click.option(
     "--url", metavar="URL", default=DEFAULT_URL, show_default=True, help="http://HOST:PORT or grpc://HOST:PORT."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "sdtriton"
 
 
 def tell(news: str) -> None:

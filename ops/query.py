@@ -1,7 +1,7 @@
 import asyncio
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +11,12 @@ import click
 from tqdm import tqdm
 
 from ..client import AsyncClient, InvalidRequestError, SdtritonError, ServerError, UnavailableError
-from ..client.fields import FIELDS, Values
-from .options import json_option, name_option, parse_size, url_option
+from ..client.fields import Values
+from .input_flags import EXISTING_FILE, given_inputs, input_flags
+from .options import json_option, name_option, url_option
 from .picture_files import Destination
 from .progress_bar import ProgressBar
-from .prompt_files import SHORT_NAMES, Entry, read_prompts
-
-_EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_FLAG_TYPES = {"text": str, "photo": _EXISTING_FILE, "integer": int, "number": float}
+from .prompt_files import Entry, read_prompts
 
 
 @dataclass(frozen=True)
@@ -30,27 +28,14 @@ class _Order:
     values: Values
 
 
-def _input_flags(command: Callable[..., None]) -> Callable[..., None]:
-    for field in reversed([field for field in FIELDS.values() if field.name != "prompt"]):
-        names = [short for short, name in SHORT_NAMES.items() if name == field.name] + [field.name]
-        command = click.option(
-            *(f"--{name.replace('_', '-')}" for name in names),
-            field.name,
-            type=click.Choice(field.choices) if field.choices else _FLAG_TYPES[field.kind],
-            help=field.help,
-        )(command)
-    return command
-
-
 @click.command()
 @click.argument("prompt", required=False)
-@click.option("--prompts", type=_EXISTING_FILE, help="A prompt a line, or CSV or TSV whose header names inputs.")
+@click.option("--prompts", type=EXISTING_FILE, help="A prompt a line, or CSV or TSV whose header names inputs.")
 @click.option("-o", "--output", metavar="PATH", help="A file, or a folder/. By default, named after prompt and seed.")
 @click.option(
     "-n", "count", type=click.IntRange(1, 10_000), metavar="N", default=1, help="Pictures a prompt, with rising seeds."
 )
-@click.option("--size", type=parse_size, metavar="WxH", help="Width and height at once.")
-@_input_flags
+@input_flags()
 @click.option(
     "--concurrency", type=click.IntRange(1, 64), metavar="N", default=8, show_default=True, help="Requests in flight."
 )
@@ -70,7 +55,6 @@ def query(
     prompts: Path | None,
     output: str | None,
     count: int,
-    size: tuple[int, int] | None,
     concurrency: int,
     retries: int,
     url: str,
@@ -79,13 +63,9 @@ def query(
     **inputs: Any,
 ) -> None:
     """Get pictures from a running server."""
-    flags = {key: value for key, value in inputs.items() if value is not None}
+    flags = given_inputs(inputs)
     if (prompt is None) == (prompts is None):
         raise click.UsageError("Give either a PROMPT or --prompts FILE.")
-    if size:
-        if flags.keys() & {"width", "height"}:
-            raise click.UsageError("Give either --size, or --width and --height.")
-        flags["width"], flags["height"] = size
     client = AsyncClient(url, name, retries=retries)
     entries = read_prompts(prompts, _warn) if prompts else [Entry(0, {"prompt": prompt})]
     total = len(entries) * count

@@ -1,0 +1,144 @@
+"""`ops bench`."""
+
+import itertools
+import json
+import math
+import re
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ...client import Client, InvalidRequestError, SdtritonError
+from ...client.transport import Address
+from ..input_flags import EXISTING_FILE, given_inputs, input_flags
+from ..options import json_option, name_option, tell, url_option
+from ..picture_files import check_writable, write_over
+from .binary import find_perf_analyzer
+from .inputs import gather_inputs, to_input_data
+from .levels import Level, measure, perf_analyzer_command
+from .report import draw_plot, format_table
+
+_DEFAULT_CALLERS = (1, 2, 4, 8)
+_SECONDS_A_LEVEL = 20
+_MOST_CALLERS = 1024
+_MOST_PER_MINUTE = 600_000
+
+
+def parse_callers(text: str) -> list[Level]:
+    words = text.replace(",", " ").split()
+    if not words or not all(re.fullmatch(r"[0-9]{1,4}", word) and 1 <= int(word) <= _MOST_CALLERS for word in words):
+        raise ValueError(f"{text!r} is not a list of callers; write numbers from 1 to {_MOST_CALLERS}, such as 1,2,4")
+    return [Level(callers=int(word)) for word in words]
+
+
+def parse_rates(text: str) -> list[Level]:
+    """A number with no unit takes the next one's, so that `10,20,40/min` reads as it looks."""
+    rates, unit = [], None
+    for word in reversed(text.replace(" ", "").split(",")):
+        match = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]+)?)(?:/(s|sec|m|min))?", word)
+        unit = match and (match[2] or unit)
+        rates.append(float(match[1]) * (60 if unit[0] == "s" else 1) if match and unit else 0)
+    if not all(0 < rate <= _MOST_PER_MINUTE for rate in rates):
+        raise ValueError(f"{text!r} is not a list of rates; write such as 40/min, 10,20,40/min or 2/s")
+    return [Level(rate=rate) for rate in reversed(rates)]
+
+
+@click.command()
+@click.argument("prompt", required=False)
+@click.option("--prompts", type=EXISTING_FILE, help="A file of prompts, as for `ops query`.")
+@click.option(
+    "--photos",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder of photos, for image-to-image.",
+)
+@click.option("--concurrency", type=parse_callers, metavar="N,...", help="Callers at each level. By default 1,2,4,8.")
+@click.option("--rate", type=parse_rates, metavar="N,.../min", help="Poisson arrivals at each level, a minute or /s.")
+@click.option("--requests", type=click.IntRange(1, 100_000), metavar="N", help="At each level. By default, about 20 s.")
+@input_flags(without=["job_id", "output_encoding"])
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder for the results. By default bench, or a name like it if that exists.",
+)
+@click.option("--perf-analyzer", type=EXISTING_FILE, help="The binary to run. By default, the first that works.")
+@click.option("--fetch", is_flag=True, help="If none works, download NVIDIA's wheel with pip, into ~/.cache/sdtriton.")
+@url_option
+@name_option
+@json_option
+def bench(
+    prompt: str | None,
+    prompts: Path | None,
+    photos: Path | None,
+    concurrency: list[Level] | None,
+    rate: list[Level] | None,
+    requests: int | None,
+    output: Path | None,
+    perf_analyzer: Path | None,
+    fetch: bool,
+    url: str,
+    name: str,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Measure a running server with NVIDIA's perf_analyzer, on your prompts and photos."""
+    if concurrency and rate:
+        raise click.UsageError("Give either --concurrency or --rate.")
+    if prompt is not None and prompts:
+        raise click.UsageError("Give either a PROMPT or --prompts FILE.")
+    address = Address.parse(url)
+    inputs = gather_inputs(prompt, prompts, photos, given_inputs(flags), tell)
+    input_data = to_input_data(inputs)
+    binary = find_perf_analyzer(perf_analyzer, fetch, tell)
+
+    with Client(url, name) as client:
+        tell("Trying one request")
+        try:
+            alone = sum(client.generate(**inputs[0]).info["timings"].values())
+        except InvalidRequestError as error:
+            raise InvalidRequestError(str(error).removeprefix("row 0: ")) from error
+        folder = output or _unused_folder()
+        check_writable(folder, is_folder=True)
+        input_file = write_over(folder / "input.json", json.dumps(input_data).encode())
+        results = []
+        for level in concurrency or rate or [Level(callers=callers) for callers in _DEFAULT_CALLERS]:
+            count = requests or _default_count(level, alone)
+            command = perf_analyzer_command(address, name, input_file, level, count)
+            tell(f"{level.label}: {count} requests")
+            results.append({**measure(binary, command, level), "command": shlex.join(["perf_analyzer", *command])})
+            if results[-1]["refused"]:
+                _wait_until_idle(client, name)
+
+    report = {"url": url, "name": name, "perf_analyzer": binary.version, "inputs": len(inputs), "levels": results}
+    saved = [write_over(folder / "results.json", json.dumps(report, indent=2).encode())]
+    try:
+        saved.append(write_over(folder / "plot.png", draw_plot(results, name)))
+    except ImportError:
+        tell("Warning: the plot needs matplotlib; run `pip install matplotlib`")
+    click.echo(json.dumps(report, indent=2) if as_json else format_table(results))
+    tell(f"Saved {' and '.join(map(str, saved))}")
+    if all(result["refused"] for result in results):
+        raise SdtritonError("The server refused at every level; ask for less, or raise its --max-wait")
+
+
+def _default_count(level: Level, seconds_alone: float) -> int:
+    if level.rate:
+        return max(10, math.ceil(level.rate / 60 * _SECONDS_A_LEVEL))
+    return max(3, 2 * level.callers, min(1000, round(_SECONDS_A_LEVEL / max(seconds_alone, 0.01))))
+
+
+def _unused_folder() -> Path:
+    names = itertools.chain(["bench"], (f"bench-{number}" for number in itertools.count(2)))
+    return next(path for path in map(Path, names) if not path.exists())
+
+
+def _wait_until_idle(client: Client, name: str) -> None:
+    """perf_analyzer leaves its other requests behind. Others' traffic may never end, so the wait has a bound."""
+    start = time.monotonic()
+    while (load := client.status()["pipelines"][name]["load"])["queued"]:
+        if time.monotonic() > start + load["max_wait"]:
+            return
+        time.sleep(0.2)

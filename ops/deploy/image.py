@@ -1,8 +1,9 @@
 """What the image is built from. It comes from the installed package, so no checkout is needed."""
 
-import os
 import shutil
 from pathlib import Path
+
+from ..options import cache_folder
 
 # Links, in a checkout, to the files of the same names at its root. A wheel holds copies.
 FILES = Path(__file__).parent / "files"
@@ -11,7 +12,7 @@ _FOLDERS = ("client", "export", "model_repository", "ops", "runtime")
 
 
 def context_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "sdtriton/image"
+    return cache_folder() / "image"
 
 
 def write_context(context: Path) -> None:

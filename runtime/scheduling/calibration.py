@@ -119,7 +119,7 @@ def _inputs(graph: str, rows: int, side: int, manifest: Manifest) -> Tensors:
     if graph == "text_encoder":
         return {"token_ids": np.zeros((rows, architecture.text_length), np.int64)}
     latents = (architecture.latent_channels, side // architecture.vae_scale, side // architecture.vae_scale)
-    shapes = {
+    shapes: dict[str, dict[str, tuple[int, ...]]] = {
         "vae_encoder": {"pixels": (3, side, side)},
         "vae_decoder": {"latents": latents},
         "unet": {"sample": latents, "timestep": (1,), "text": (architecture.text_length, architecture.text_width)},

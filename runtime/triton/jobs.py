@@ -40,7 +40,7 @@ class Jobs(AsyncModel):
                 )
                 if job_id is None and action != "load":
                     raise InvalidRequestError("job_id is required, unless the action is load")
-            orders.append((job_id, action))
+            orders.append((job_id or "", action))
         return {"info": column([json.dumps(self._carry_out(*order)).encode() for order in orders])}
 
     def _carry_out(self, job_id: str, action: str | None) -> dict[str, Any]:

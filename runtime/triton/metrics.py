@@ -48,8 +48,8 @@ class Metrics:
             return
         # Series start at zero, so that a rate sees their first event.
         counts = {("", "restarts", ""): 0.0}
-        for key, device in self._ledger.facts("device/").items():
-            queue = DeviceQueue(self._ledger, device, key.removeprefix("device/"))
+        for fact, device in self._ledger.facts("device/").items():
+            queue = DeviceQueue(self._ledger, device, fact.removeprefix("device/"))
             counts |= {(queue.pipeline, "requests", outcome): 0 for outcome in OUTCOMES}
             counts |= {(queue.pipeline, "device_busy_seconds", graph): 0 for graph in GRAPHS}
             counts[queue.pipeline, "pictures", ""] = 0

@@ -1,0 +1,1 @@
+"""`make bench-peers`: TorchServe, BentoML and sdtriton under the same traffic."""

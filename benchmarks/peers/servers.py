@@ -1,0 +1,162 @@
+"""Starts each server on loopback, and says how it is called."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+
+from sdtriton.client.fields import FIELDS, Values
+from sdtriton.ops.options import tell
+from sdtriton.ops.server.ports import claim_ports
+from sdtriton.ops.server.triton_server import TritonServer
+
+from .setups import Setup
+from .traffic import Endpoint, Order, send_one
+
+_ROOT = Path(__file__).parents[2]
+_SERVED = Path(__file__).parent / "served"
+_PACKAGES = {"TorchServe": ["torchserve==0.12.0", "pyyaml"], "BentoML": ["bentoml==1.4.40"]}
+_START_SECONDS = 900
+
+
+@contextmanager
+def running_sdtriton(repository: Path, max_wait: float) -> Iterator[Endpoint]:
+    def encode(values: Values) -> bytes:
+        inputs = [{"name": k, "shape": [1, 1], "datatype": FIELDS[k].datatype, "data": [v]} for k, v in values.items()]
+        return json.dumps({"inputs": inputs}).encode()
+
+    def decode(body: bytes) -> tuple[str, dict[str, Any]]:
+        outputs = {output["name"]: output["data"][0] for output in json.loads(body)["outputs"]}
+        return outputs["image"], json.loads(outputs["info"])
+
+    with TritonServer(repository, log=tell, max_wait=max_wait) as server:
+        yield Endpoint(f"{server.url('http')}/v2/models/sd/infer", encode, decode)
+
+
+@contextmanager
+def running_peer(setup: Setup, model: Path, folder: Path, trial: Order) -> Iterator[Endpoint]:
+    """Yields once every worker has had a chance at `trial`."""
+    programs = _install(setup.server, folder)
+    log = folder / f"{setup.server.lower()}.log"
+    with tempfile.TemporaryDirectory(prefix="sdtriton-peer-") as scratch, log.open("w") as log_file:
+        environment = {
+            **os.environ,
+            "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
+            # TorchServe keeps its pid file and its sockets there.
+            "TMPDIR": scratch,
+            "TEMP": scratch,
+            "BENTOML_HOME": scratch,
+            "BENTOML_DO_NOT_TRACK": "True",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "PEER_MODEL": str(model.resolve()),
+            **{f"PEER_{key.upper()}": str(getattr(setup, key)) for key in ("workers", "threads", "batch", "timeout")},
+            **({"OMP_NUM_THREADS": str(setup.threads)} if setup.threads else {}),
+        }
+        command, endpoint = (_torchserve if setup.server == "TorchServe" else _bentoml)(setup, Path(scratch))
+        process = psutil.Popen(
+            command, cwd=scratch, env=environment, stdin=subprocess.DEVNULL, stdout=log_file, stderr=log_file
+        )
+        try:
+            _wait_until_warm(process, endpoint, trial, log)
+            yield endpoint
+        finally:
+            _end(process)
+
+
+def _install(server: str, folder: Path) -> Path:
+    """Into an environment of its own, with the torch and diffusers that sdtriton is checked against."""
+    venv = folder.resolve() / server.lower()
+    if not (venv / "installed").exists():
+        tell(f"Installing {server} into {venv}")
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        packages = ["torch", "diffusers", "transformers", "accelerate", *_PACKAGES[server]]
+        pip = [f"{venv}/bin/python", "-m", "pip", "install", "--quiet", f"--constraint={_ROOT}/constraints.txt"]
+        subprocess.run([*pip, *packages], check=True)
+        (venv / "installed").touch()
+    return venv / "bin"
+
+
+def _torchserve(setup: Setup, scratch: Path) -> tuple[list[str], Endpoint]:
+    model = shutil.copytree(_SERVED, scratch / "store/sd")
+    (model / "MAR-INF").mkdir()
+    about = {"modelName": "sd", "modelVersion": "1", "handler": "torchserve_handler.py", "configFile": "config.yaml"}
+    (model / "MAR-INF/MANIFEST.json").write_text(json.dumps({"runtime": "python", "model": about}))
+    config = {
+        "minWorkers": setup.workers,
+        "maxWorkers": setup.workers,
+        "batchSize": setup.batch,
+        "maxBatchDelay": max(1, setup.delay_ms),
+        "responseTimeout": setup.timeout,
+        "startupTimeout": _START_SECONDS,
+    }
+    (model / "config.yaml").write_text("".join(f"{key}: {value}\n" for key, value in config.items()))
+    apis, grpc_apis = ("inference", "management", "metrics"), ("grpc_inference", "grpc_management")
+    ports = claim_ports("127.0.0.1", dict.fromkeys((*apis, *grpc_apis), 0))
+    properties = [
+        *(f"{api}_address=http://127.0.0.1:{ports[api]}" for api in apis),
+        *(f"{api}_address=127.0.0.1\n{api}_port={ports[api]}" for api in grpc_apis),
+        "disable_system_metrics=true",
+        "job_queue_size=10000",
+        "max_request_size=100000000",
+        "max_response_size=100000000",
+    ]
+    (scratch / "config.properties").write_text("\n".join(properties))
+    command = "torchserve --start --foreground --ncs --disable-token-auth --ts-config config.properties"
+    return [*command.split(), "--model-store", "store", "--models", "sd=sd"], Endpoint(
+        f"http://127.0.0.1:{ports['inference']}/predictions/sd",
+        lambda values: json.dumps(values).encode(),
+        lambda body: (body.decode(), {}),
+    )
+
+
+def _bentoml(setup: Setup, scratch: Path) -> tuple[list[str], Endpoint]:
+    shutil.copytree(_SERVED, scratch, dirs_exist_ok=True)
+    port = claim_ports("127.0.0.1", {"http": 0})["http"]
+    return ["bentoml", "serve", "bentoml_service:Service", "--host", "127.0.0.1", "--port", str(port)], Endpoint(
+        f"http://127.0.0.1:{port}/redraw",
+        lambda values: json.dumps({"orders": [values]}).encode(),
+        lambda body: (json.loads(body)[0], {}),
+        # A connection that is kept stays with one worker.
+        keep_alive=setup.workers == 1,
+    )
+
+
+def _wait_until_warm(process: psutil.Popen, endpoint: Endpoint, trial: Order, log: Path) -> None:
+    give_up_at = time.monotonic() + _START_SECONDS
+    while not send_one(endpoint, trial).picture:
+        if process.poll() is not None or time.monotonic() > give_up_at:
+            raise click.ClickException(f"The peer did not start; see {log}")
+        time.sleep(1)
+    # One worker has answered. The others have loaded once the whole tree goes quiet.
+    worked = -1.0
+    while time.monotonic() < give_up_at:
+        before, worked = worked, sum(_seconds_worked(child) for child in process.children(recursive=True))
+        if 0 <= worked - before < 0.1:
+            return
+        time.sleep(1)
+
+
+def _seconds_worked(process: psutil.Process) -> float:
+    with suppress(psutil.Error):
+        return sum(process.cpu_times()[:2])
+    return 0
+
+
+def _end(process: psutil.Popen) -> None:
+    family = [process]
+    with suppress(psutil.Error):
+        family += process.children(recursive=True)
+    for member in family:
+        with suppress(psutil.Error):
+            member.kill()
+    psutil.wait_procs(family, timeout=3)
