@@ -52,6 +52,12 @@ class Address:
         return cls(url, f"{host}:{port}{path}", grpc, tls=parts.scheme.endswith("s"))
 
 
+def local_url(scheme: str, bound_host: str, port: int) -> str:
+    """Where a server that is bound to this host is reached from its own machine."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound_host, bound_host)
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
 class Transport:
     """One connection pool. Make it inside the event loop that will use it."""
 

@@ -72,7 +72,7 @@ def _describe_load(load: dict[str, Any]) -> dict[str, str]:
         "closed": load["closed"],
         "requests": ", ".join(f"{count} {outcome}" for outcome, count in load["requests"].items()),
         "restarts": str(load["restarts"] or ""),
-        "queue": f"{load['queued']} requests, {load['backlog_seconds']:.1f} s of work; "
+        "queue": f"{load['queued']} request{'s' * (load['queued'] != 1)}, {load['backlog_seconds']:.1f} s of work; "
         f"--max-wait is {load['max_wait']:g} s",
         "a picture": timings,
         f"last {load['window_seconds']:.0f} s": f"{load['pictures_a_minute']:.0f} pictures and "

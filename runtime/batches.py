@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -31,8 +32,8 @@ def run_together(graph: Callable[[Tensors], np.ndarray], calls: Sequence[Tensors
     if len(calls) == 1:
         return [graph(calls[0])]
     output = graph({name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
-    rows = [len(next(iter(call.values()))) for call in calls]
-    return np.split(output, np.cumsum(rows)[:-1])
+    ends = list(accumulate((len(next(iter(call.values()))) for call in calls), initial=0))
+    return [output[start:end] for start, end in pairwise(ends)]
 
 
 def graph_rows(graph: str, manifest: Manifest) -> int:

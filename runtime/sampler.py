@@ -4,6 +4,8 @@ It follows diffusers' three pipelines, down to the order in which they draw rand
 """
 
 import inspect
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,8 +27,7 @@ class Sampler:
         self._text = job.arrays["text"]
         self._generator = torch.Generator("cpu").manual_seed(plan.seed)
         self._scheduler = make_scheduler(plan.scheduler, manifest)
-        takes_generator = "generator" in inspect.signature(self._scheduler.step).parameters
-        self._step_options = {"generator": self._generator} if takes_generator else {}
+        self._step_options = {"generator": self._generator} if _takes_generator(type(self._scheduler)) else {}
         self._timesteps = self._choose_timesteps()
         self._steps_done = 0
 
@@ -66,11 +67,13 @@ class Sampler:
             "text": self._text,
         }
 
+    @torch.inference_mode()
     def advance(self, unet_output: np.ndarray) -> None:
-        prediction = torch.from_numpy(unet_output)
         if self._plan.guided:
-            negative, positive = prediction.chunk(2)
-            prediction = negative + self._plan.guidance_scale * (positive - negative)
+            # In numpy, whose operations cost a third of torch's at this size.
+            negative, positive = unet_output[:1], unet_output[1:]
+            unet_output = negative + np.float32(self._plan.guidance_scale) * (positive - negative)
+        prediction = torch.from_numpy(unet_output)
         timestep = self._timesteps[self._steps_done]
         latents = self._scheduler.step(prediction, timestep, self._latents, **self._step_options, return_dict=False)[0]
         self._steps_done += 1
@@ -82,7 +85,7 @@ class Sampler:
     def vae_input(self) -> np.ndarray:
         return (self._latents / self._vae_scaling_factor).numpy()
 
-    def _choose_timesteps(self) -> torch.Tensor:
+    def _choose_timesteps(self) -> tuple[torch.Tensor, ...]:
         plan, scheduler = self._plan, self._scheduler
         try:
             scheduler.set_timesteps(plan.steps)
@@ -93,10 +96,15 @@ class Sampler:
         first = (plan.steps - plan.steps_run) * scheduler.order
         if hasattr(scheduler, "set_begin_index"):
             scheduler.set_begin_index(first)
-        return scheduler.timesteps[first:]
+        return scheduler.timesteps[first:].unbind()
 
     def _noisy_photo(self) -> torch.Tensor:
         return self._scheduler.add_noise(self._photo, self._noise, self._timesteps[self._steps_done][None])
 
     def _draw_noise(self) -> torch.Tensor:
         return torch.randn(self._shape, generator=self._generator)
+
+
+@cache
+def _takes_generator(scheduler_class: Any) -> bool:
+    return "generator" in inspect.signature(scheduler_class.step).parameters

@@ -1,5 +1,8 @@
 """What each scheduler's name means in diffusers."""
 
+import json
+from copy import deepcopy
+from functools import cache
 from typing import Any
 
 from .job import Plan
@@ -23,10 +26,9 @@ PIPELINE_CORRECTIONS = {"steps_offset": 1, "clip_sample": False}
 
 
 def make_scheduler(name: str, manifest: Manifest) -> Any:
-    import diffusers  # Only `denoise` needs torch; the other stages stay small without it.
-
     class_name, overrides = _meaning(name, manifest)
-    return getattr(diffusers, class_name).from_config(manifest.scheduler_config, **overrides)
+    # A scheduler keeps state. Copying an unused one takes a fifth of the time that reading its config does.
+    return deepcopy(_unused(class_name, json.dumps(manifest.scheduler_config), json.dumps(overrides)))
 
 
 def max_steps(name: str, manifest: Manifest) -> int | None:
@@ -50,3 +52,10 @@ def count_unet_calls(plan: Plan, manifest: Manifest) -> int:
 
 def _meaning(name: str, manifest: Manifest) -> tuple[str, dict[str, Any]]:
     return (manifest.scheduler_class, PIPELINE_CORRECTIONS) if name == "default" else NAMED_SCHEDULERS[name]
+
+
+@cache
+def _unused(class_name: str, config: str, overrides: str) -> Any:
+    import diffusers  # Only `denoise` needs torch; the other stages stay small without it.
+
+    return getattr(diffusers, class_name).from_config(json.loads(config), **json.loads(overrides))

@@ -10,11 +10,12 @@ from hypothesis import settings
 from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
 from support.commands import ops, serving
+from support.load import MAX_WAIT, load_of, paced_copy, wait_until
 from support.oracle import Oracle
 from support.tiny import build_tiny_model
 
-# `make test-gpu` runs that folder, without this file.
-collect_ignore = ["gpu"]
+# `make test-gpu` runs the first, without this file, and `make soak` the second.
+collect_ignore = ["gpu", "soak"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 # The workers share the cores, and thread pools would spin against each other.
@@ -26,10 +27,12 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share the server run on one worker, in turn, since they read its statistics."""
+    """Tests that share a server run on one worker, in turn, since they read its statistics."""
     for item in items:
         if "server" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("server"))
+        elif "paced" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("paced"))
 
 
 @pytest.fixture(scope="session")
@@ -80,6 +83,20 @@ def server(request, tiny_model, tmp_path_factory):
     shutil.copytree(request.getfixturevalue("demo_repository"), folder / "first", dirs_exist_ok=True)
     with serving((folder / "first").rename(folder / "my models; $(é)")) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def paced_server(demo_repository, tmp_path_factory):
+    with serving(paced_copy(demo_repository, tmp_path_factory.mktemp("paced")), "--max-wait", MAX_WAIT) as running:
+        yield running
+
+
+@pytest.fixture
+def paced(paced_server):
+    """An idle server whose device is slow, steady and serial."""
+    yield paced_server
+    with Client(paced_server.url("grpc")) as client:
+        wait_until(lambda: not load_of(client)["queued"])
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -68,4 +69,6 @@ def main(
 
 
 if __name__ == "__main__":
+    # So that the servers are stopped too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     main()

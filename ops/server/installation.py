@@ -91,7 +91,6 @@ def environment() -> dict[str, str]:
         # The stub embeds Python, which finds its virtual environment through PATH.
         "PATH": first("PATH", Path(sys.executable).parent),
         "LD_LIBRARY_PATH": first("LD_LIBRARY_PATH", _libpython_folder()),
-        "PYTHONDONTWRITEBYTECODE": "1",
         # The cores are the graphs'. A stage's own thread pools would only spin against them.
         "OMP_NUM_THREADS": "1",
         "MKL_NUM_THREADS": "1",

@@ -57,9 +57,9 @@ class Pipelines:
                 self._link_ensemble(new)
             for model in new.models(parts):
                 self._process.load(model)
+            self._measure(new)
             if Manifest.read(self._repository, name) != new.manifest:
                 raise SdtritonError("it was exported again meanwhile")
-            self._measure(new)
             set_closed(self._process.ledger, None, name)
             self._link_ensemble(new)
             self._process.load(name)

@@ -1,5 +1,6 @@
 """Chooses how each pipeline is run here, and shows Triton the configs that were chosen."""
 
+import os
 from pathlib import Path
 
 from google.protobuf import text_format
@@ -44,11 +45,14 @@ def link_ensemble(repository: Path, name: str, placement: Placement, models: Pat
 
 def _link_model(source: Path, config: ModelConfig, models: Path) -> None:
     folder = models / config.name
-    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "1").mkdir(parents=True, exist_ok=True)
     (folder / "config.pbtxt").write_text(text_format.MessageToString(config))
-    for entry in source.iterdir():
-        if entry.name not in ("config.pbtxt", "configs") and not (folder / entry.name).is_symlink():
-            (folder / entry.name).symlink_to(entry)
+    # A file, so that Python writes no cache. Triton would take that for a change, and load the model again.
+    (folder / "1/__pycache__").touch()
+    for entry in (*source.iterdir(), *(source / "1").glob("*")):
+        link = folder / entry.relative_to(source)
+        if entry.name != "configs" and not os.path.lexists(link):
+            link.symlink_to(entry)
 
 
 def _read_config(model_folder: Path, placement: Placement) -> ModelConfig:

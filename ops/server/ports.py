@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ...client.errors import SdtritonError
+from ...client.transport import local_url
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,8 @@ class Listener:
     def bracketed_host(self) -> str:
         return f"[{self.host}]" if ":" in self.host else self.host
 
-    @property
-    def local_host(self) -> str:
-        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-
     def url(self, protocol: str) -> str:
-        host = f"[{self.local_host}]" if ":" in self.host else self.local_host
-        return f"{'grpc' if protocol == 'grpc' else 'http'}://{host}:{self.ports[protocol]}"
+        return local_url("grpc" if protocol == "grpc" else "http", self.host, self.ports[protocol])
 
 
 def claim_ports(host: str, wanted: dict[str, int]) -> dict[str, int]:

@@ -19,7 +19,6 @@ from typing import Any
 import psutil
 
 from ...client.errors import SdtritonError
-from ...client.fields import MAX_STREAMS
 from ...export.target import Report
 from ...model_repository import TEMPLATES
 from ...runtime.run_folder import CONTROL_KEY_VARIABLE, RUN_FOLDER_VARIABLE
@@ -138,8 +137,6 @@ class TritonProcess:
             "--strict-readiness=false",
             f"--backend-directory={self._triton.backend_directory(self._folder)}",
             f"--backend-config=python,shm-region-prefix-name={self._folder.name}",
-            # A stream holds one of these while its job lasts, and every response needs one for a moment.
-            f"--backend-config=python,thread-pool-size={MAX_STREAMS + 8}",
             f"--http-address={listener.host}",
             f"--grpc-address={listener.bracketed_host}",
             f"--metrics-address={listener.host}",
@@ -176,8 +173,8 @@ class TritonProcess:
             return False
 
     def _request(self, method: str, path: str, body: str = "", timeout: float | None = None) -> tuple[int, bytes]:
-        address = self._listener.local_host, self._listener.ports["http"]
-        with closing(http.client.HTTPConnection(*address, timeout=timeout)) as connection:
+        address = self._listener.url("http").removeprefix("http://")
+        with closing(http.client.HTTPConnection(address, timeout=timeout)) as connection:
             connection.request(method, path, body)
             response = connection.getresponse()
             return response.status, response.read()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ class Cost:
     by_area: list[float] = field(default_factory=lambda: [0] * _AREA_CLASSES)
     calls_by_area: list[int] = field(default_factory=lambda: [0] * _AREA_CLASSES)
     by_rows: dict[str, float] = field(default_factory=dict)
+    calls_by_rows: dict[str, int] = field(default_factory=dict)
     # How much slower a call is beside other work. It is learned only to keep it out of the other corrections.
     crowding: float = 0
     crowded_calls: int = 0
@@ -41,7 +43,7 @@ class Cost:
         return cls((nnls(terms / scale, np.ones(len(samples)))[0] / scale).tolist())
 
     def seconds(self, rows: int, area: int) -> float:
-        fitted = sum(weight * term for weight, term in zip(self.curve, _terms(rows, area), strict=True))
+        fitted = sum(map(mul, self.curve, _terms(rows, area)))
         return fitted * math.exp(self.drift + self.by_area[_area_class(area)] + self.by_rows.get(str(rows), 0))
 
     def learn(self, sample: Sample, crowded: bool = False) -> None:
@@ -61,10 +63,9 @@ class Cost:
         index = _area_class(area)
         self.calls_by_area[index] += 1
         self.by_area[index] += error * max(rate / 4, 1 / (self.calls_by_area[index] + 2))
-        # These fade, so that a batch which once looked too dear is tried again.
-        self.by_rows = {key: 0.999 * value for key, value in self.by_rows.items()}
         if rows > 2:
-            self.by_rows[str(rows)] = self.by_rows.get(str(rows), 0) + error * rate / 4
+            calls = self.calls_by_rows[str(rows)] = self.calls_by_rows.get(str(rows), 0) + 1
+            self.by_rows[str(rows)] = self.by_rows.get(str(rows), 0) + error * max(rate / 4, 1 / (calls + 4))
 
 
 def _terms(rows: int, area: int) -> tuple[float, ...]:

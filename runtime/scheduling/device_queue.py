@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...client.errors import InvalidRequestError, UnavailableError
 from ...client.fields import DEFAULT_MAX_WAIT
-from .admission import Admissions, Applicant
+from .admission import Admission, Admissions, Applicant
 from .ledger import Ledger
 from .pace import Pace
 from .tickets import Ticket
@@ -71,22 +71,22 @@ class DeviceQueue:
             if reason := self.why_closed:
                 raise UnavailableError(reason)
             self._require_unused(job_ids, now)
-            queue, key = self.tickets(), f"admissions/{self.device}"
+            queue, pace, key = self.tickets(), self.pace, f"admissions/{self.device}"
             admissions = Admissions(**self.ledger.fact(key, {}))
             left = applicant._replace(deadline=applicant.deadline - (now - arrival))
             try:
-                position, allowance, forecast = admissions.decide(left, queue, now, self.max_wait, self.pace)
+                admission = admissions.decide(left, queue, now, self.max_wait, pace)
             except UnavailableError as error:
                 refusal: UnavailableError | None = error
             else:
                 refusal = None
-                self._advance_pace(now)
-                place = self._make_place(queue[position].place if position < len(queue) else None)
-                ticket = self._insert(applicant, place, arrival, allowance, steps, job_ids)
+                self._advance_pace(pace, now)
+                place = self._make_place(queue[admission.position :])
+                ticket = self._insert(applicant, admission, place, arrival, steps, job_ids)
             self.ledger.set_fact(key, vars(admissions))
         if refusal:
             raise refusal
-        return Booking(ticket, place, now - arrival + forecast)
+        return Booking(ticket, place, now - arrival + pace.correct(admission.forecast, admission.position))
 
     def take_up(self, ticket: int, stage: str) -> int:
         """Returns its place. Raises StoppedError if it was stopped on its way here."""
@@ -105,7 +105,7 @@ class DeviceQueue:
                 self.ledger.write(
                     "UPDATE tickets SET work = ?, step = ?, steps = ? WHERE id = ?", work, step, steps, ticket
                 )
-            self._advance_pace(time.monotonic(), retired, saved)
+            self._advance_pace(self.pace, time.monotonic(), retired, saved)
 
     def hand_over(self, ticket: int, progress: Progress) -> None:
         with self.ledger.writing():
@@ -115,7 +115,14 @@ class DeviceQueue:
     def end(self, ticket: int, outcome: str) -> None:
         with self.ledger.writing():
             now = time.monotonic()
-            self._advance_pace(now, self._work_of(ticket) if outcome == "done" else 0)
+            rows = self.ledger.read(["work", "forecast", "position", "arrival"], "tickets WHERE id = ?", ticket)
+            if rows and outcome == "done":
+                work, forecast, position, arrival = rows[0]
+                pace = self.pace
+                pace.learn_from(forecast, position, now - arrival)
+                self._advance_pace(pace, now, work)
+            else:
+                self._advance_pace(self.pace, now)
             self.ledger.write("DELETE FROM tickets WHERE id = ? OR handed_at < ?", ticket, now - _FORGOTTEN_AFTER)
             self.ledger.write("UPDATE handles SET outcome = ? WHERE ticket = ?", outcome, ticket)
             self.ledger.write(
@@ -132,7 +139,7 @@ class DeviceQueue:
         rows = self.ledger.read(Ticket._fields, f"tickets WHERE device = ? AND {condition}", self.device, *values)
         return list(map(Ticket._make, rows))
 
-    def _work_of(self, ticket: int, otherwise: float = 0) -> float:
+    def _work_of(self, ticket: int, otherwise: float) -> float:
         rows = self.ledger.read(["work"], "tickets WHERE id = ?", ticket)
         return rows[0][0] if rows else otherwise
 
@@ -140,8 +147,7 @@ class DeviceQueue:
         rest = f"tickets WHERE device = ? AND {IS_LIVE}"
         return self.ledger.read(["count(*)", "ifnull(avg(total), 0)"], rest, self.device, now)[0]
 
-    def _advance_pace(self, now: float, retired: float = 0, saved: float = 0) -> None:
-        pace = self.pace
+    def _advance_pace(self, pace: Pace, now: float, retired: float = 0, saved: float = 0) -> None:
         requests, mean_work = self._count_and_mean(now)
         pace.advance(now, requests, mean_work, retired, saved)
         self.ledger.set_fact(f"pace/{self.device}", vars(pace))
@@ -152,20 +158,27 @@ class DeviceQueue:
             if self.ledger.read(["id"], rest, self.pipeline, job_id, now):
                 raise InvalidRequestError(f"job_id {job_id!r} belongs to a request that has not ended; use another")
 
-    def _make_place(self, before: int | None) -> int:
-        if before is None:
+    def _make_place(self, behind: list[Ticket]) -> int:
+        if not behind:
             return self.ledger.read(["ifnull(max(place), 0) + 1"], "tickets WHERE device = ?", self.device)[0][0]
+        before = behind[0].place
         self.ledger.write("UPDATE tickets SET place = place + 1 WHERE device = ? AND place >= ?", self.device, before)
         return before
 
     def _insert(
-        self, applicant: Applicant, place: int, arrival: float, allowance: float, steps: int, job_ids: Collection[str]
+        self,
+        applicant: Applicant,
+        admission: Admission,
+        place: int,
+        arrival: float,
+        steps: int,
+        job_ids: Collection[str],
     ) -> int:
         row = {
             "place": place,
             "priority": applicant.priority,
             "arrival": arrival,
-            "allowance": allowance,
+            **admission._asdict(),
             "deadline": arrival + applicant.deadline if applicant.deadline < float("inf") else None,
             "total": applicant.work,
             "work": applicant.work,

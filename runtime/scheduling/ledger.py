@@ -13,7 +13,7 @@ from typing import Any
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS tickets (
     id INTEGER PRIMARY KEY AUTOINCREMENT, place, priority, arrival, allowance, deadline, total, work,
-    device, pipeline, generation, stage, handed_at, step, steps, stopped
+    device, pipeline, generation, stage, handed_at, step, steps, stopped, position, forecast
 );
 CREATE INDEX IF NOT EXISTS queue ON tickets (device, place);
 CREATE TABLE IF NOT EXISTS handles (pipeline, job_id, ticket INTEGER, outcome, PRIMARY KEY (pipeline, job_id));

@@ -9,6 +9,8 @@ from .tickets import Ticket, end_times, goes_before
 
 # A picture joins a batch if it adds no more than this share of what a call of its own would take.
 _WORTH_BATCHING = 0.8
+# One call in so many is batched though that is not expected to pay, so that a wrong cost is found out.
+_CALLS_BETWEEN_TRIALS = 25
 _SECONDS_OF_CAUTION = 600
 
 
@@ -46,6 +48,7 @@ class Policy(Generic[T]):
         self._lanes = lanes
         self._jobs: dict[int, list[T]] = {}
         self._calls: list[list[T]] = []
+        self._calls_made = 0
         self._smaller_room, self._cautious_until = math.inf, -math.inf
 
     def add(self, job: T) -> None:
@@ -82,6 +85,8 @@ class Policy(Generic[T]):
         lanes = max(self._lanes.devices, self._lanes.most if overlaps else 1)
         most = min(leader.capacity, math.ceil(sum(len(self._jobs.get(ticket.id, ())) for ticket in queue) / lanes))
 
+        self._calls_made += 1
+        is_trial = self._calls_made % _CALLS_BETWEEN_TRIALS == 0
         batch, rows, delay = [leader], leader.rows, 0.0
         for ticket, job, slack in waiting:
             if len(batch) == most:
@@ -91,7 +96,7 @@ class Policy(Generic[T]):
             added = self._cost.seconds(rows + job.rows, job.area) - self._cost.seconds(rows, job.area)
             longer = delay + pace * added * min(job.steps_left, leader.steps_left)
             pays = added <= _WORTH_BATCHING * self._cost.seconds(job.rows, job.area)
-            if pays and longer <= slack and (rows + job.rows) * job.area <= room:
+            if (pays or (is_trial and len(batch) == 1)) and longer <= slack and (rows + job.rows) * job.area <= room:
                 batch, rows, delay = [*batch, job], rows + job.rows, longer
         self._calls.append(batch)
         return batch

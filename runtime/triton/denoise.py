@@ -76,7 +76,8 @@ class Denoise(Stage):
         """Made at the first request, by when the costs have been measured."""
         lanes = Lanes(self.devices, self.devices, 0, math.inf)
         if not self.on_gpu:
-            lanes = Lanes(1, cpu_lanes(), self.costs.overlap_area, room=2 * self.manifest.limits.max_call_area)
+            # One call more than the graph runs at once, so that the next is there when a core comes free.
+            lanes = Lanes(1, cpu_lanes() + 1, self.costs.overlap_area, room=2 * self.manifest.limits.max_call_area)
         return StepLoop(self._call_unet, self.costs.of("unet"), lanes, self._read_queue)
 
     async def _denoise(self, ticket: int, request: "_Request") -> None:

@@ -24,7 +24,12 @@ class GraphClient:
         self._cautious_until = -1.0
 
     def call(self, inputs: Tensors) -> np.ndarray:
-        response = call_model(self._model, inputs, ["output"])
+        response = pb_utils.InferenceRequest(
+            model_name=self._model,
+            inputs=to_tensors(inputs),
+            requested_output_names=["output"],
+            preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
+        ).exec()
         if response.has_error():
             message = response.error().message()
             raise OutOfMemoryError(self._graph) if is_out_of_memory(message) else ServerError(message)
@@ -55,12 +60,3 @@ class GraphClient:
             except OutOfMemoryError:
                 # It may have been merged with calls that were sent before the first failure.
                 return self.counted_call(inputs)
-
-
-def call_model(model: str, inputs: Tensors, outputs: list[str]) -> "pb_utils.InferenceResponse":
-    return pb_utils.InferenceRequest(
-        model_name=model,
-        inputs=to_tensors(inputs),
-        requested_output_names=outputs,
-        preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
-    ).exec()

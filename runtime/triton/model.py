@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from collections.abc import Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,9 @@ class AsyncModel:
 
     def load(self) -> None:
         """Loads and warms what the model needs. Triton reports ready only after this."""
+
+    async def close(self) -> None:
+        """Lets go of what `load` or the requests opened."""
 
     async def handle(self, inputs: Tensors) -> Tensors:
         raise NotImplementedError
@@ -51,11 +55,19 @@ class AsyncModel:
 
     def finalize(self) -> None:
         """A thread that calls into Triton while Python shuts down would crash the process."""
+        with suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop).result(5)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(5)
 
     def start(self, work: Coroutine[Any, Any, None]) -> None:
         self._loop.call_soon_threadsafe(self._start_here, work)
+
+    async def _wind_up(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.close()
 
     def _start_here(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)

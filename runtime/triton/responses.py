@@ -1,11 +1,10 @@
-import re
 import traceback
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from ...client.errors import InvalidRequestError, SdtritonError, ServerError, UnavailableError
+from ...client.errors import InvalidRequestError, SdtritonError, UnavailableError
 from ..batches import Tensors
 from .host_memory import to_host
 
@@ -23,16 +22,6 @@ def to_tensors(arrays: Tensors) -> list[Any]:
 
 def column(strings: list[bytes]) -> np.ndarray:
     return np.array(strings, dtype=object).reshape(-1, 1)
-
-
-def read_outputs(response: Any) -> Tensors:
-    """Of a call to a pipeline. Raises the error that the pipeline gave."""
-    if response.has_error():
-        kinds = {getattr(pb_utils.TritonError, code): kind for kind, code in _CODES.items()}
-        raise kinds.get(response.error().code(), ServerError)(
-            re.sub(r"^in ensemble '[^']*', ", "", response.error().message())
-        )
-    return {tensor.name(): to_host(tensor).copy() for tensor in response.output_tensors()}
 
 
 def error_response(model: str, error: Exception) -> Any:

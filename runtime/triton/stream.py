@@ -2,21 +2,22 @@
 
 import asyncio
 import json
+import os
+import re
 import time
 import uuid
+from functools import cached_property
 from typing import Any
 
+import psutil
 import triton_python_backend_utils as pb_utils
 
-from ...client.errors import UnavailableError
-from ...client.fields import MAX_STREAMS
+from ...client.errors import PipelineNotFoundError, ServerConnectionError, UnavailableError
+from ...client.transport import Address, Transport, local_url
 from ..batches import Tensors
-from ..monitoring.tally import Tally
 from ..scheduling.handles import Progresses, cancel
-from .graph_client import call_model
 from .model import AsyncModel
-from .responses import column, read_outputs, to_tensors
-from .workers import Workers
+from .responses import column, to_tensors
 
 _POLL_SECONDS = 0.05
 # Progress is sent when it changes, and this often besides.
@@ -25,32 +26,34 @@ _HEARTBEAT_SECONDS = 1
 
 class Stream(AsyncModel):
     def load(self) -> None:
-        self._callers = Workers(MAX_STREAMS)
-        self._open = 0
-        self._tally = Tally(self.ledger, self.manifest.name)
+        import tritonclient.http.aio  # noqa: F401  Now, and not while the first caller waits.
+
         self._progresses, self._read_at = Progresses(self.queue), 0.0
 
     async def answer(self, inputs: Tensors, sender: Any) -> Tensors:
-        if self._open == MAX_STREAMS:
-            self._tally.add("requests", "refused")
-            self._tally.flush()
-            raise UnavailableError(f"the server is following {MAX_STREAMS} jobs, which is its most; retry after 1 s")
-        given = inputs["job_id"][0, 0] if "job_id" in inputs else b""
-        job_id = given or uuid.uuid4().hex.encode()
-        self._open += 1
+        job_id = (inputs["job_id"][0, 0] if "job_id" in inputs else b"") or uuid.uuid4().hex.encode()
+        inputs = {**inputs, "job_id": column([job_id])}
+        call = asyncio.ensure_future(self._triton.infer(self.manifest.name, inputs, ("image", "info")))
+        await self._follow(call, job_id.decode(errors="replace"), sender)
         try:
-            inputs = {**inputs, "job_id": column([job_id])}
-            call = asyncio.ensure_future(self._callers.run(self._draw, inputs))
-            await self._follow(call, job_id.decode(errors="replace"), sender)
-            outputs = await call
-        finally:
-            self._open -= 1
-        return {**outputs, "progress": _as_tensor({"job_id": job_id.decode(), "state": "done"})}
+            image, info = await call
+        except (PipelineNotFoundError, ServerConnectionError) as error:
+            raise UnavailableError(f"the pipeline {self.manifest.name} is not being served; retry after 5 s") from error
+        done = _as_tensor({"job_id": job_id.decode(), "state": "done"})
+        return {"progress": done, "image": column([image]), "info": column([info])}
 
-    def _draw(self, inputs: Tensors) -> Tensors:
-        return read_outputs(call_model(self.manifest.name, inputs, ["image", "info"]))
+    async def close(self) -> None:
+        await self._triton.close()
 
-    async def _follow(self, call: "asyncio.Future[Tensors]", job_id: str, sender: Any) -> None:
+    @cached_property
+    def _triton(self) -> Transport:
+        """Triton's own HTTP port. A BLS call would hold one of 32 threads, which every response needs too."""
+        command = " ".join(psutil.Process(os.getppid()).cmdline())
+        flags = dict(re.findall(r"--http-(address|port)[= ](\S+)", command))
+        url = local_url("http", flags.get("address", "0.0.0.0"), int(flags.get("port", 8000)))
+        return Transport(Address.parse(url), timeout=None)
+
+    async def _follow(self, call: "asyncio.Future[list[bytes]]", job_id: str, sender: Any) -> None:
         # If the id is another request's, this one is about to be refused, and must not touch that one.
         is_taken = "step" in self._progress_of(job_id)
         last, sent_at = None, 0.0

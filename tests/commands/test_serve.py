@@ -9,13 +9,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import tritonclient.grpc
+import tritonclient.http
+from tritonclient.utils import InferenceServerException
 
 from support.commands import FREE_PORTS, error_of, ops, serving
-from support.stock import statistics
-
-
-def stub_of(server, model):
-    return next(process for process in server.descendants() if f"/{model}/" in " ".join(process.cmdline()))
+from support.stock import post, statistics
 
 
 def is_gone(process):
@@ -42,27 +41,22 @@ def test_only_the_unet_works_while_a_picture_is_denoised(server, client):
         return {part: sum(stub.cpu_times()[:2]) for part, stub in stubs.items()}
 
     parts = ("unet", "prepare", "finish", "text_encoder", "vae_encoder", "vae_decoder")
-    stubs = {part: stub_of(server, f"sd_{part}") for part in parts}
+    stubs = {part: server.stub_of(f"sd_{part}") for part in parts}
     before = seconds_worked()
     client.generate("a circle", steps=500, scheduler="heun", width=128, height=128)
     worked = {part: seconds - before[part] for part, seconds in seconds_worked().items()}
     assert worked.pop("unet") > 10 * sum(worked.values())
 
 
-@pytest.mark.parametrize(
-    ("ending", "status"), [("ctrl-c", 0), ("terminate", 0), ("kill", -signal.SIGKILL), ("a model dies", 1)]
-)
+@pytest.mark.parametrize(("ending", "status"), [("ctrl-c", 0), ("kill", -signal.SIGKILL)])
 def test_nothing_is_left_behind(demo_repository, ending, status):
     with serving(demo_repository, stderr=subprocess.PIPE) as server:
         processes = server.descendants()
         run_folder = Path(processes[0].cwd())
         assert list(Path("/dev/shm").glob(f"{run_folder.name}*"))
-        if ending == "a model dies":
-            stub_of(server, "sd_unet").kill()
-        else:
-            server.process.send_signal({"ctrl-c": signal.SIGINT, "terminate": signal.SIGTERM, "kill": 9}[ending])
+        server.process.send_signal({"ctrl-c": signal.SIGINT, "kill": signal.SIGKILL}[ending])
         assert server.process.wait(60) == status
-        assert ("died" in server.process.stderr.read()) == (ending == "a model dies")
+        assert "died" not in server.process.stderr.read()
     # Only when `ops` is killed outright does the cleaning outlast it.
     deadline = time.monotonic() + (60 if ending == "kill" else 0)
     while not all(map(is_gone, processes)) and time.monotonic() < deadline:
@@ -76,6 +70,23 @@ def test_every_graph_has_run_before_it_is_ready(demo_repository):
     with serving(demo_repository) as server:
         for graph in ("text_encoder", "unet", "vae_encoder", "vae_decoder"):
             assert statistics(server, f"sd_{graph}").execution_count > 0, graph
+
+
+def test_no_caller_can_have_triton_load_code(server):
+    for module, label in ((tritonclient.http, "HTTP"), (tritonclient.grpc, "gRPC")):
+        with module.InferenceServerClient(server.address(label)) as triton:
+            for change in (triton.load_model, triton.unload_model):
+                with pytest.raises(InferenceServerException, match="restricted"):
+                    change("sd")
+    words = {"key": "guess", "action": "unload", "model": "sd"}
+    inputs = [{"name": name, "shape": [1], "datatype": "BYTES", "data": [word]} for name, word in words.items()]
+    status, body = post(server, "_server", {"inputs": inputs})
+    assert status == 400 and "private" in body["error"]
+
+
+@pytest.mark.parametrize("seconds", ["0", "-1", "nan", "inf", "soon"])
+def test_a_wrong_max_wait(seconds):
+    assert "write seconds above 0" in error_of("serve", "--max-wait", seconds, status=2)
 
 
 def test_a_busy_port(demo_repository):

@@ -1,7 +1,6 @@
 """The fp16 repository on real Triton, with --allow-cpu."""
 
 import json
-import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +9,7 @@ import pytest
 from sdtriton.client import Client, ServerError
 from sdtriton.export.demo.scenes import SCENES
 from support.commands import ops, serving
+from support.load import altered_copy
 from support.pictures import make_mask, psnr
 from support.shapes import see
 from support.stock import post_json
@@ -33,9 +33,9 @@ OVERFLOWING = """
 """
 TWO_GPUS = """
 from sdtriton.runtime import gpus
-from sdtriton.runtime.triton import denoise
+from sdtriton.runtime.triton import stage
 
-denoise.find_gpus = lambda: gpus.Gpus((None, None))
+stage.find_gpus = lambda: gpus.Gpus((None, None))
 """
 
 
@@ -57,11 +57,10 @@ def test_it_warns_and_draws_the_demos_prompts(cuda_repository, oracle):
 
 
 def test_nan_fails_one_request_and_two_devices_share_the_rest(cuda_repository, tmp_path):
-    repository = shutil.copytree(cuda_repository, tmp_path / "models")
-    for part, text in (("unet", OVERFLOWING), ("vae_decoder", OVERFLOWING), ("denoise", TWO_GPUS)):
-        with (repository / f"sd_{part}/1/model.py").open("a") as model:
-            model.write(text.format(folder=str(tmp_path)))
-    (repository / "sd_denoise/configs/cpu.pbtxt").unlink()
+    overflowing = OVERFLOWING.format(folder=str(tmp_path))
+    repository = altered_copy(cuda_repository, tmp_path, unet=overflowing, vae_decoder=overflowing, denoise=TWO_GPUS)
+    for part in ("prepare", "denoise", "finish", "jobs", "stream"):
+        (repository / f"sd_{part}/configs/cpu.pbtxt").unlink()
     unet = repository / "sd_unet/configs/cpu.pbtxt"
     unet.write_text(unet.read_text().replace("count: 1", "count: 2"))
 

@@ -15,12 +15,15 @@ from sdtriton.export.shapes import plan_profiles
 from sdtriton.runtime.batches import run_together, unet_capacity
 from sdtriton.runtime.manifest import TOKENIZER_FILE, Limits, Manifest
 from sdtriton.runtime.pictures import to_vae_input
-from sdtriton.runtime.policy import Policy
 from sdtriton.runtime.profiles import Shape
 from sdtriton.runtime.prompts import PromptTokenizer
 from sdtriton.runtime.rows import check_row, make_job
 from sdtriton.runtime.sampler import Sampler
+from sdtriton.runtime.scheduling.costs import Cost
+from sdtriton.runtime.scheduling.policy import Lanes, Policy
+from sdtriton.runtime.scheduling.tickets import Ticket
 from sdtriton.runtime.sizes import choose_size, padded
+from sdtriton.runtime.step_loop import Run
 
 NATIVE_SIZES = st.sampled_from([(64, 64), (512, 512), (768, 768), (1024, 1024), (512, 768)])
 
@@ -68,7 +71,10 @@ def assert_fits(manifest, graph, shapes):
 @given(data=st.data(), native=NATIVE_SIZES, limits=limits_up_to(300))
 def test_the_tensors_of_real_jobs_fit_in_any_batch(demo, tokenizer, data, native, limits):
     manifest = variant(demo, native, limits)
-    policy = Policy(lambda sampler: unet_capacity(manifest, sampler.size, True), data.draw(st.integers(1, 2)))
+    devices = data.draw(st.integers(1, 2))
+    # A device on which every batch pays.
+    policy = Policy(Cost([1, 0, 0, 0]), Lanes(devices, devices))
+    queue = [Ticket(0, 0, 5, 0, 60, None, 1, 1)]
     for _ in range(data.draw(st.integers(1, 3))):
         width, height = data.draw(sizes_within(limits))
         cells = {
@@ -82,7 +88,8 @@ def test_the_tensors_of_real_jobs_fit_in_any_batch(demo, tokenizer, data, native
         job.arrays["text"] = np.zeros((prompts, chunks * length, manifest.architecture.text_width), np.float32)
         copies = data.draw(st.sampled_from([1, 2, limits.max_batch + 1]))
         for _ in range(copies):
-            policy.add(sampler := Sampler(job, manifest))
+            sampler = Sampler(job, manifest)
+            policy.add(Run(sampler, 0, unet_capacity(manifest, sampler.size, True)))
         for graph, name, shape in (
             ("text_encoder", "token_ids", (prompts * chunks, length)),
             ("vae_encoder", "pixels", to_vae_input(np.zeros((height, width, 3), np.uint8)).shape),
@@ -96,8 +103,11 @@ def test_the_tensors_of_real_jobs_fit_in_any_batch(demo, tokenizer, data, native
         assert_fits(manifest, "unet", {name: array.shape for name, array in inputs.items()})
         return inputs["sample"]
 
-    while batch := policy.take_batch():
-        run_together(unet, [sampler.unet_inputs() for sampler in batch])
+    while batch := policy.take_batch(queue, 0):
+        run_together(unet, [run.sampler.unet_inputs() for run in batch])
+        policy.end_call(batch)
+        for run in batch:
+            policy.remove(run)
 
 
 @settings(max_examples=1000)

@@ -1,4 +1,5 @@
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from support.pictures import TOLERANCE, difference
@@ -11,13 +12,24 @@ def wait_for_unet(server):
         time.sleep(0.005)
 
 
-def test_separate_requests_share_unet_calls_up_to_the_limit(server, client):
+def calls_during(server, work):
     before = calls_by_rows(server, "sd_unet")
-    with ThreadPoolExecutor(6) as pool:
-        list(pool.map(lambda steps: client.generate("a circle", steps=steps), range(100, 106)))
-    after = calls_by_rows(server, "sd_unet")
-    assert after[8] > before.get(8, 0)
-    assert max(after) == 8
+    work()
+    return Counter(calls_by_rows(server, "sd_unet")) - Counter(before)
+
+
+def test_under_light_load_nothing_waits_for_a_batch(server, client):
+    assert calls_during(server, lambda: client.generate("a circle", steps=9, scheduler="euler")) == {2: 9}
+
+
+def test_under_heavy_load_requests_share_unet_calls_up_to_the_limit(server, client):
+    def draw(steps):
+        return client.generate("a circle", steps=steps, width=32, height=32)
+
+    with ThreadPoolExecutor(24) as pool:
+        calls = calls_during(server, lambda: list(pool.map(draw, range(100, 124))))
+    assert max(calls) == 8
+    assert 8 * calls[8] > sum(rows * count for rows, count in calls.items()) / 2
 
 
 def test_the_dynamic_batcher_merges_separate_requests_for_the_text_encoder(server, client):
@@ -35,13 +47,11 @@ def test_the_dynamic_batcher_merges_separate_requests_for_the_text_encoder(serve
     assert all(difference(pictures[seed], draw(seed)) <= TOLERANCE for seed in range(0, 96, 8))
 
 
-def test_a_request_joins_a_running_batch_and_leaves_when_done(server, client):
+def test_a_short_request_of_any_size_does_not_wait_for_a_long_one(server, client):
     with ThreadPoolExecutor(1) as pool:
         long = pool.submit(client.generate, "a square", steps=500, scheduler="heun", width=128, height=128)
         wait_for_unet(server)
-        shared = calls_by_rows(server, "sd_unet").get(4, 0)
-        client.generate("a circle", steps=5, scheduler="euler", width=128, height=128)
-        assert calls_by_rows(server, "sd_unet")[4] == shared + 5
+        assert client.generate("a circle", steps=5, width=128, height=128).image.size == (128, 128)
         assert client.generate("a circle", steps=5, width=40, height=72).image.size == (40, 72)
         assert not long.done()
         assert long.result().image.size == (128, 128)

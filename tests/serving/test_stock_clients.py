@@ -18,7 +18,7 @@ def test_the_ensemble_is_as_the_reference_says(server):
         config = triton.get_model_config("sd")
         batched = {
             model["name"]
-            for model in triton.get_model_repository_index()
+            for model in triton.get_inference_statistics()["model_stats"]
             if model["name"].startswith("sd_") and "dynamic_batching" in triton.get_model_config(model["name"])
         }
     assert (config["platform"], config["max_batch_size"]) == ("ensemble", 8)
@@ -34,7 +34,7 @@ def test_a_prompt_is_enough(server, oracle, protocol):
     assert 0 <= info["seed"] < 2**53
     expected = {"width": 64, "height": 64, "steps": 30, "scheduler": "default", "flagged": False, "warnings": []}
     assert expected.items() <= info.items()
-    assert list(info["timings"]) == ["prepare", "denoise", "finish"]
+    assert list(info["timings"]) == ["prepare", "queue", "denoise", "finish"]
     assert difference(open_base64(file), oracle.draw(PROMPT, seed=info["seed"])) <= TOLERANCE
 
 

@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,12 @@ class Server:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def stub_of(self, model):
+        return next(process for process in self.descendants() if f"/{model}/1/" in " ".join(process.cmdline()))
+
+    def triton(self):
+        return self.descendants()[0].children()[0]
+
 
 def serving(repository, *flags, **options):
     return running("serve", "--repository", repository, *FREE_PORTS, *flags, **options)
@@ -58,4 +65,7 @@ def running(*arguments, **options):
                 banner += line
             yield Server(process, banner)
         finally:
-            process.send_signal(signal.SIGTERM)
+            # Twice, so that it waits for no request.
+            for number in (signal.SIGTERM, signal.SIGINT):
+                process.send_signal(number)
+                time.sleep(0.3)

@@ -19,16 +19,20 @@ def _column(values):
     return np.array(values, dtype=np.float32 if isinstance(values[0], float) else np.int64)[:, None]
 
 
-def infer(server, protocol, model="sd", **columns):
-    """Each keyword holds a value for each row. Returns a (file, info) for each row."""
-    module = {"http": tritonclient.http, "grpc": tritonclient.grpc}[protocol]
+def make_inputs(module, columns):
     inputs = []
     for name, values in columns.items():
         column = _column(values)
         inputs.append(module.InferInput(name, list(column.shape), np_to_triton_dtype(column.dtype)))
         inputs[-1].set_data_from_numpy(column)
+    return inputs
+
+
+def infer(server, protocol, model="sd", **columns):
+    """Each keyword holds a value for each row. Returns a (file, info) for each row."""
+    module = {"http": tritonclient.http, "grpc": tritonclient.grpc}[protocol]
     with module.InferenceServerClient(server.url(protocol).partition("//")[2]) as client:
-        answer = client.infer(model, inputs)
+        answer = client.infer(model, make_inputs(module, columns))
     return list(zip(answer.as_numpy("image")[:, 0], map(json.loads, answer.as_numpy("info")[:, 0]), strict=True))
 
 

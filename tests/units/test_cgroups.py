@@ -3,7 +3,7 @@ import os
 import pytest
 
 from sdtriton.runtime import cgroups
-from sdtriton.runtime.cgroups import usable_cores, usable_memory
+from sdtriton.runtime.cgroups import throttled_seconds, usable_cores, usable_memory
 
 
 @pytest.mark.parametrize(
@@ -31,3 +31,14 @@ def test_a_limit_on_a_group_above_this_one_counts(tmp_path, monkeypatch):
     assert usable_memory(tmp_path) > 500_000_000
     (tmp_path / "system.slice/memory.max").write_text("500000000\n")
     assert usable_memory(tmp_path) == 500_000_000
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [("cpu.stat", "nr_throttled 9\nthrottled_usec 2500000\n"), ("cpu/cpu.stat", "throttled_time 2500000000\n")],
+)
+def test_time_held_back_by_a_cpu_limit(tmp_path, file, text):
+    assert throttled_seconds(tmp_path) == 0
+    (tmp_path / "cpu").mkdir()
+    (tmp_path / file).write_text(text)
+    assert throttled_seconds(tmp_path) == 2.5

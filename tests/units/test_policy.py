@@ -1,44 +1,106 @@
 from dataclasses import dataclass
 
-from sdtriton.runtime.policy import Policy
+from sdtriton.runtime.scheduling.costs import Cost
+from sdtriton.runtime.scheduling.policy import Lanes, Policy
+from sdtriton.runtime.scheduling.tickets import Ticket
+
+ONE_LANE = Lanes()
+BATCHES_PAY = Cost([0.08, 0.01, 0, 0])
+BATCHES_DO_NOT_PAY = Cost([0.002, 0.049, 0, 0])
 
 
 @dataclass(eq=False)
 class Job:
-    batch_key: str
+    batch_key: str = "a"
+    steps_left: int = 10
     capacity: int = 4
+    priority: int = 5
+    allowance: float = 60
+    deadline: float | None = None
+    area: int = 100
+    rows: int = 2
+    ticket: int = 0
 
 
-def policy_with(jobs, devices=1):
-    policy = Policy(lambda job: job.capacity, devices)
-    for job in jobs:
+def line_up(jobs, cost=BATCHES_PAY, lanes=ONE_LANE):
+    policy, queue = Policy(cost, lanes), []
+    for number, job in enumerate(jobs):
+        job.ticket, work = number, 0.1 * job.steps_left
+        queue.append(Ticket(number, number, job.priority, 0, job.allowance, job.deadline, work, work))
         policy.add(job)
-    return policy
+    return policy, queue
 
 
-def step(policy, leaving=None):
-    batch = policy.take_batch()
-    for job in batch:
-        policy.end_step(job, leaves=job is leaving)
+def step(policy, queue, now=0):
+    batch = policy.take_batch(queue, now)
+    if batch:
+        policy.end_call(batch)
     return batch
 
 
-def test_the_oldest_jobs_run_and_the_next_takes_a_freed_place():
-    jobs = [Job("a", 2) for _ in range(3)]
-    policy = policy_with(jobs)
-    assert step(policy) == step(policy, leaving=jobs[0]) == jobs[:2]
-    assert step(policy) == jobs[1:]
+def test_the_first_job_runs_with_those_of_its_size_up_to_the_capacity():
+    first, odd, *others = jobs = [Job(capacity=3), Job("b"), Job(), Job(), Job()]
+    policy, queue = line_up(jobs)
+    assert step(policy, queue) == step(policy, queue) == [first, *others[:2]]
+    policy.remove(first)
+    assert step(policy, queue[1:]) == [odd]
 
 
-def test_sizes_take_turns():
-    first, odd, second = Job("a"), Job("b"), Job("a")
-    policy = policy_with([first, odd, second])
-    assert [step(policy) for _ in range(4)] == [[first, second], [odd]] * 2
+def test_where_batches_do_not_pay_jobs_go_one_by_one_but_for_a_rare_trial():
+    policy, queue = line_up([Job() for _ in range(4)], BATCHES_DO_NOT_PAY)
+    sizes = [len(step(policy, queue)) for _ in range(100)]
+    assert sizes.count(1) == 96 and max(sizes) == 2
+
+
+def test_a_batch_grows_only_as_far_as_it_pays():
+    cost = Cost([0.08, 0.01, 0, 0], by_rows={"6": 0.7})
+    assert len(step(*line_up([Job() for _ in range(4)], cost))) == 2
+
+
+def test_no_job_is_taken_from_behind_one_that_it_would_make_late():
+    for allowance, size in ((60, 2), (2.3, 1)):
+        assert len(step(*line_up([Job(), Job("rare", allowance=allowance), Job()]))) == size
+
+
+def test_a_job_that_overtook_is_not_slowed_by_those_that_it_passed():
+    for leader in (Job(steps_left=4), Job(steps_left=50, priority=1)):
+        assert step(*line_up([leader, Job(steps_left=50)])) == [leader]
+
+
+def test_a_job_that_has_left_the_queue_or_passed_its_deadline_gets_no_step():
+    cancelled, late, live = jobs = [Job(), Job(deadline=5), Job()]
+    policy, queue = line_up(jobs)
+    assert step(policy, queue, now=4) == [cancelled, late, live]
+    assert step(policy, queue[1:], now=6) == [live]
+
+
+def test_it_waits_while_another_pipeline_leads_the_queue():
+    policy, queue = line_up([Job()])
+    foreign = queue[0]._replace(id=99)
+    assert not step(policy, [foreign, *queue]) and step(policy, [*queue, foreign])
 
 
 def test_devices_share_the_jobs_and_none_runs_twice_at_once():
-    jobs = [Job("a") for _ in range(3)]
-    policy = policy_with(jobs, devices=2)
-    assert [policy.take_batch() for _ in range(3)] == [jobs[:2], jobs[2:], []]
-    policy.end_step(jobs[2], leaves=False)
-    assert policy.take_batch() == jobs[2:]
+    jobs = [Job() for _ in range(3)]
+    policy, queue = line_up(jobs, lanes=Lanes(2, 2))
+    assert [policy.take_batch(queue, 0) for _ in range(3)] == [jobs[:2], jobs[2:], []]
+    policy.end_call(jobs[2:])
+    assert policy.take_batch(queue, 0) == jobs[2:]
+
+
+def test_on_a_cpu_only_small_calls_overlap():
+    for areas, overlap in (((100, 100), True), ((100, 500), False), ((500, 100), False)):
+        policy, queue = line_up(
+            [Job(key, area=area) for key, area in zip("ab", areas, strict=True)], lanes=Lanes(1, 2, 200)
+        )
+        assert policy.take_batch(queue, 0) and bool(policy.take_batch(queue, 0)) == overlap
+
+
+def test_after_running_out_of_memory_batches_are_halved_for_a_while():
+    policy, queue = line_up([Job(allowance=9999) for _ in range(4)])
+    for size in (4, 2, 1, 1):
+        batch = policy.take_batch(queue, 0)
+        assert len(batch) == size
+        policy.shrink(batch, 0)
+        policy.end_call(batch)
+    assert len(step(policy, queue, now=601)) == 4

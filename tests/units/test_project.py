@@ -1,6 +1,8 @@
 import ast
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import tomllib
@@ -28,3 +30,10 @@ def test_the_cuda_extra_is_the_server_extra_for_a_gpu():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
     differing = {re.match(r"[\w-]+", line)[0] for line in set(extras["server"]) ^ set(extras["cuda"])}
     assert differing == {"onnxruntime", "onnxruntime-gpu", "tensorrt"}
+
+
+def test_the_scheduling_rules_need_neither_torch_nor_triton():
+    modules = [f"sdtriton.runtime.scheduling.{path.stem}" for path in (ROOT / "runtime/scheduling").glob("[!_]*.py")]
+    code = f"import sys, {', '.join(modules)}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert modules[0] in loaded and not {"torch", "triton_python_backend_utils"} & set(loaded)

@@ -3,18 +3,24 @@ import threading
 import numpy as np
 import pytest
 
-from sdtriton.runtime.step_loop import StepLoop
+from sdtriton.runtime.batches import OutOfMemoryError
+from sdtriton.runtime.scheduling.costs import Cost
+from sdtriton.runtime.scheduling.policy import Lanes
+from sdtriton.runtime.scheduling.tickets import Ticket
+from sdtriton.runtime.step_loop import Run, StepLoop
 
 
 class Counter:
     """Stands in for a sampler: each step's output is the next step's input."""
 
+    rows = area = 1
+
     def __init__(self, value, last, batch_key="a"):
         self.value, self.last, self.batch_key = value, last, batch_key
 
     @property
-    def done(self):
-        return self.value == self.last
+    def steps_left(self):
+        return self.last - self.value
 
     def unet_inputs(self):
         return {"sample": np.array([self.value])}
@@ -25,22 +31,45 @@ class Counter:
         self.value = output.item()
 
 
-def test_a_failure_ends_only_the_jobs_that_it_touches():
-    all_submitted = threading.Event()
+def run_all(unet, counters):
+    """As the rows of one request, all there before the first step."""
+    all_added = threading.Event()
+    queue = [Ticket(1, 1, 5, 0, 1e12, None, 1, 1)]
+    loop = StepLoop(unet, Cost([1, 0, 0, 0]), Lanes(), lambda: (queue if all_added.is_set() else [], 1))
+    runs = [Run(counter, ticket=1, capacity=4) for counter in counters]
+    for run in runs:
+        loop.add(run)
+    all_added.set()
+    return [run.ended for run in runs]
 
+
+def test_a_failure_ends_only_the_jobs_that_it_touches():
     def add_one(inputs):
-        all_submitted.wait()
         if (inputs["sample"] < 0).any():
-            raise MemoryError
+            raise RuntimeError
         return inputs["sample"] + 1
 
-    loop = StepLoop(add_one, lambda job: 4)
     jobs = [Counter(100, 120), Counter(10, 20), Counter(-5, 0, "b")]
-    good, unlucky, too_big = map(loop.submit, jobs)
-    all_submitted.set()
+    good, unlucky, broken = run_all(add_one, jobs)
     with pytest.raises(ValueError, match="unlucky"):
         unlucky.result(10)
-    with pytest.raises(MemoryError):
-        too_big.result(10)
+    with pytest.raises(RuntimeError):
+        broken.result(10)
     good.result(10)
     assert jobs[0].value == 120
+
+
+def test_a_lack_of_memory_fails_only_a_picture_that_does_not_fit_alone():
+    sizes = []
+
+    def add_one(inputs):
+        sizes.append(len(inputs["sample"]))
+        if sizes[-1] > 2 or (inputs["sample"] < 0).any():
+            raise OutOfMemoryError("unet")
+        return inputs["sample"] + 1
+
+    jobs = [*(Counter(100, 103) for _ in range(4)), Counter(-5, 0, "huge")]
+    *fitting, huge = run_all(add_one, jobs)
+    assert isinstance(huge.exception(10), OutOfMemoryError)
+    assert [job.result(10) for job in fitting] == [None] * 4 and {job.value for job in jobs[:4]} == {103}
+    assert sizes == [4, 2, 2, 2, 2, 2, 2, 1, 1]

@@ -1,0 +1,146 @@
+"""`make soak`: 10,000 mixed requests, a tenth bad and a tenth cancelled, while each process is killed once."""
+
+import os
+import random
+import re
+import subprocess
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from statistics import median
+
+import psutil
+
+from sdtriton.client import Client, InvalidRequestError, SdtritonError, ServerConnectionError, UnavailableError
+from sdtriton.export.demo.scenes import SCENES
+from sdtriton.runtime.manifest import model_names
+from support.commands import serving
+from support.load import is_ready, load_of, wait_until
+from support.oracle import SCHEDULERS
+from support.pictures import TOLERANCE, difference, file_of, make_mask, make_photo
+
+REQUESTS = int(os.environ.get("SOAK_REQUESTS", 10_000))
+CALLERS = 16
+KINDS_OF_PICTURE = 300
+# A restart would hide a leak, so the kills come early, and memory is watched after the last.
+SHARE_WITH_KILLS = 0.2
+BAD = [
+    {"steps": 0},
+    {"width": 5000},
+    {"scheduler": "none"},
+    {"priority": 0},
+    {"init_image": b"not a photo"},
+    {"init_image": file_of(make_photo(64, 64))[:200]},
+    {"mask_image": make_mask(64, 64)},
+]
+CLEAR = re.compile(r"^cancelled$|is restarting|too busy|No answer from")
+
+
+def make_order(chance, seed):
+    size = [8 * chance.randint(3, 12) for _ in range(2)]
+    order = {
+        "prompt": chance.choice(SCENES).prompt,
+        "seed": seed,
+        "steps": chance.randint(4, 20),
+        "scheduler": chance.choice(list(SCHEDULERS)),
+        "guidance_scale": chance.choice([1, 5, 7.5]),
+    }
+    task = chance.choice(["text", "photo", "mask"])
+    if task == "text":
+        return {**order, "width": size[0], "height": size[1]}
+    return {
+        **order,
+        "init_image": make_photo(*size),
+        "strength": 0.75,
+        "mask_image": make_mask(*size) if task == "mask" else None,
+    }
+
+
+def test_soak(demo_repository, oracle):
+    def send(number):
+        chance = random.Random(number)
+        client, kind = chance.choice(clients), chance.randrange(KINDS_OF_PICTURE)
+        order, fate = {**orders[kind], "job_id": str(number), "priority": chance.choice([1, 5, 5, 9])}, number % 10
+        if fate == 0:
+            order = {"prompt": "", **chance.choice(BAD)}
+        elif fate == 1:
+            # Long enough that the cancel finds it at any point on its way.
+            order["steps"], order["scheduler"] = 500, "heun"
+            cancellers.submit(cancel, client, str(number), chance.uniform(0, 0.3), ended := threading.Event())
+        try:
+            result = client.generate(**order)
+        except InvalidRequestError as error:
+            assert fate == 0 and "row 0: " in str(error)
+            outcome = "bad, and told so"
+        except (UnavailableError, ServerConnectionError) as error:
+            assert CLEAR.search(str(error)) and (fate == 1 or str(error) != "cancelled"), error
+            outcome = (
+                "cancelled" if str(error) == "cancelled" else "refused" if "busy" in str(error) else "lost to a kill"
+            )
+        else:
+            assert fate > 1 and difference(result.image, pictures[kind]) <= TOLERANCE, number
+            outcome = "its own right picture"
+        if fate == 1:
+            ended.set()
+        if outcome == "lost to a kill":
+            assert not kills_are_over.is_set(), number
+            wait_until(lambda: is_ready(server))
+        with counting:
+            outcomes[outcome] += 1
+
+    def cancel(client, job_id, delay, ended):
+        while not ended.wait(delay):
+            with suppress(SdtritonError):
+                client.cancel(job_id)
+            delay = 0.05
+
+    def restarts():
+        with suppress(SdtritonError, KeyError):
+            return load_of(clients[0])["restarts"]
+
+    def memory():
+        return (
+            sum(each.memory_full_info().pss for each in [psutil.Process(server.process.pid), *server.descendants()])
+            / 1e6
+        )
+
+    chance = random.Random(0)
+    orders = [make_order(chance, seed) for seed in range(KINDS_OF_PICTURE)]
+    pictures = [oracle.draw(**order) for order in orders]
+    outcomes, counting, kills_are_over = Counter(), threading.Lock(), threading.Event()
+    with (
+        serving(demo_repository, stderr=subprocess.PIPE) as server,
+        Client(server.url("http"), timeout=120, retries=0) as http,
+        Client(server.url("grpc"), timeout=120, retries=0) as grpc,
+        ThreadPoolExecutor(CALLERS) as cancellers,
+        ThreadPoolExecutor(CALLERS) as callers,
+    ):
+        clients = [http, grpc]
+        victims = [lambda model=model: server.stub_of(model) for model in [*model_names("sd")[:-1], "_server"]]
+        victims += [server.triton, lambda: server.descendants()[0]]
+        sent = [callers.submit(send, number) for number in range(REQUESTS)]
+        for kills, victim in enumerate(victims, 1):
+            sent[int(kills / len(victims) * SHARE_WITH_KILLS * REQUESTS)].exception()
+            victim().kill()
+            assert any("Ready again" in line for line in server.process.stderr)
+            assert restarts() == kills
+        # gRPC takes a while to reconnect.
+        sent[int(1.5 * SHARE_WITH_KILLS * REQUESTS)].exception()
+        kills_are_over.set()
+        megabytes = []
+        while not sent[-1].done():
+            megabytes.append(memory())
+            time.sleep(2)
+        for request in sent:
+            request.result()
+        assert restarts() == len(victims) and not load_of(http)["queued"]
+
+    tenth = max(1, len(megabytes) // 10)
+    first, last = median(megabytes[:tenth]), median(megabytes[-tenth:])
+    print(
+        f"\n{len(victims)} kills; {dict(outcomes)}\nPSS {first:.0f} MB, then {last:.0f}, at most {max(megabytes):.0f}"
+    )
+    assert outcomes.total() == REQUESTS and outcomes["its own right picture"] > 0.75 * REQUESTS
+    assert max(megabytes) <= 1.1 * first

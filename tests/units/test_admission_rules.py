@@ -1,0 +1,158 @@
+"""Admission, on a simulated device with a clock of its own."""
+
+import math
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sdtriton.client import UnavailableError
+from sdtriton.runtime.scheduling.admission import MAX_QUEUE, Admissions, Applicant
+from sdtriton.runtime.scheduling.pace import Pace
+from sdtriton.runtime.scheduling.tickets import Ticket
+
+MAX_WAIT = 60
+
+
+class Device:
+    """Works on the first request in its queue, `slowness` times slower than the forecasts take it to be."""
+
+    def __init__(self, slowness=1):
+        self.slowness, self.now, self.queue, self.ended = slowness, 0, [], []
+        self.admissions, self.pace = Admissions(), Pace()
+
+    def offer(self, work, priority=5, deadline=math.inf):
+        """The position that it gets, or the error."""
+        try:
+            admission = self.admissions.decide(
+                Applicant(work, priority, deadline), self.queue, self.now, MAX_WAIT, self.pace
+            )
+        except UnavailableError as error:
+            return error
+        self.queue.insert(admission.position, Ticket(0, 0, priority, self.now, admission.allowance, None, work, work))
+        return admission.position
+
+    def run(self, seconds):
+        until = self.now + seconds
+        while self.queue and self.now < until:
+            first = self.queue[0]
+            work = min(first.work, (until - self.now) / self.slowness + 1e-9, 1)
+            self.now += work * self.slowness
+            self.pace.advance(self.now, len(self.queue), sum(each.total for each in self.queue) / len(self.queue), work)
+            self.queue[0] = first._replace(work=first.work - work)
+            if work == first.work:
+                self.ended.append((self.queue.pop(0), self.now - first.arrival))
+        self.now = max(self.now, until)
+        self.pace.advance(self.now, 0, 0)
+
+
+def test_an_idle_server_takes_anything_that_has_no_deadline():
+    assert Device().offer(10_000) == 0
+    assert Device().offer(100, deadline=101) == 0
+    refusal = Device().offer(100, deadline=99)
+    assert "deadline passed" in str(refusal) and refusal.retry_after is None
+
+
+def test_a_refusal_names_a_wait_after_which_the_request_is_taken():
+    device = Device()
+    assert [device.offer(10) for _ in range(4)] == [0, 1, 2, 3]
+    wait = device.offer(15).retry_after
+    device.run(wait - 1)
+    assert device.offer(15).retry_after == 1
+    device.run(1)
+    assert device.offer(15) == 4
+
+
+def test_urgent_then_short_and_otherwise_in_order():
+    device = Device()
+    offers = [(10, 5), (9, 5), (2, 5), (12, 1), (1, 9), (1, 5)]
+    assert [device.offer(*offer) for offer in offers] == [0, 1, 0, 0, 4, 1]
+
+
+def test_short_jobs_pass_one_that_is_longer_than_max_wait_but_not_for_ever():
+    device = Device()
+    device.offer(400)
+    while not any(ticket.total == 400 for ticket, _ in device.ended):
+        device.offer(5)
+        device.run(2)
+    assert (
+        400 + MAX_WAIT / 2 < next(seconds for ticket, seconds in device.ended if ticket.total == 400) <= 400 + MAX_WAIT
+    )
+
+
+def test_an_urgent_job_finds_room_in_a_queue_that_is_full_for_others():
+    device = Device()
+    while isinstance(device.offer(2), int):
+        pass
+    assert device.offer(2, priority=1) == 0
+
+
+def test_a_deadline_moves_a_job_up_only_as_far_as_it_must():
+    device = Device()
+    for _ in range(4):
+        device.offer(5)
+    assert device.offer(5, deadline=16) == 2
+    assert "deadline of 6 s; retry after" in str(device.offer(5, priority=9, deadline=6))
+
+
+def test_a_long_job_that_keeps_coming_back_gets_in_under_a_flood_of_short_ones():
+    device, comes_at = Device(), 100
+    while True:
+        if device.now >= comes_at:
+            if isinstance(answer := device.offer(30), int):
+                break
+            comes_at = device.now + answer.retry_after
+        device.offer(1)
+        device.run(0.25)
+        assert device.now < 100 + 3 * MAX_WAIT
+    # And the device never stood idle for its sake.
+    assert len(device.ended) > 0.98 * device.now
+
+
+def test_the_queue_has_a_bound():
+    device = Device()
+    device.queue = [Ticket(0, 0, 5, 0, 60, None, 1e-6, 1e-6)] * MAX_QUEUE
+    assert device.offer(1e-6).retry_after == 1
+
+
+@pytest.mark.parametrize("slowness", [0.4, 1, 2.5])
+def test_at_four_times_its_capacity_it_stays_busy_and_keeps_its_word(slowness):
+    device, chance = Device(slowness), random.Random(0)
+    while device.now < 1200:
+        device.offer(chance.choice([0.5, 1, 1, 4]), chance.choice([1, 5, 5, 5, 9]))
+        device.run(chance.expovariate(4 / (1.6 * slowness)))
+    # The pace is learned during the first queue.
+    later = [(ticket, seconds) for ticket, seconds in device.ended if ticket.arrival > 20]
+    assert max(seconds for _, seconds in later) <= MAX_WAIT
+    assert sum(ticket.total for ticket, _ in device.ended) * slowness > 0.98 * device.now
+    assert {ticket.total for ticket, _ in later} == {0.5, 1, 4}
+
+
+OFFERS = st.tuples(st.floats(0, 20), st.floats(0.1, 90), st.integers(1, 9), st.just(math.inf) | st.floats(0.1, 200))
+
+
+@settings(max_examples=100)
+@given(st.lists(OFFERS, max_size=40))
+def test_whatever_comes_later_every_accepted_job_ends_when_it_was_told(offers):
+    device = Device()
+    for pause, work, priority, deadline in offers:
+        device.run(pause)
+        if isinstance(device.offer(work, priority, deadline), int):
+            assert any(ticket.allowance <= deadline for ticket in device.queue)
+    device.run(10_000)
+    assert all(seconds <= ticket.allowance + 1e-3 for ticket, seconds in device.ended)
+
+
+def test_the_safe_pace_does_not_count_on_batches():
+    pace = Pace()
+    for tick in range(1, 200):
+        pace.advance(tick / 10, requests=8, mean_work=0.1, retired=0.4, saved=0.2)
+    assert (pace.likely, pace.safe) == pytest.approx((0.25, 0.5), rel=0.05)
+
+
+def test_forecasts_are_corrected_by_what_came_of_them():
+    pace = Pace()
+    for _ in range(50):
+        pace.learn_from(forecast=2, position=7, real=3)
+    assert (pace.correct(4, 6), pace.correct(4, 0)) == pytest.approx((6, 4), rel=0.01)

@@ -1,0 +1,58 @@
+import time
+
+import pytest
+
+from sdtriton.client import UnavailableError
+from sdtriton.runtime.scheduling import controls
+from sdtriton.runtime.scheduling.admission import Applicant
+from sdtriton.runtime.scheduling.device_queue import DeviceQueue, Progress, StoppedError
+from sdtriton.runtime.scheduling.handles import Progresses, cancel
+from sdtriton.runtime.scheduling.ledger import Ledger
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    return now
+
+
+def book(queue, work, *job_ids):
+    return queue.book(Applicant(work), time.monotonic(), 10, job_ids)
+
+
+def test_pipelines_on_one_device_count_each_others_load_but_keep_their_own_handles(tmp_path, clock):
+    first, second, apart = (
+        DeviceQueue(Ledger(tmp_path), *names) for names in (("gpu", "a"), ("gpu", "b"), ("cpu", "c"))
+    )
+    book(first, 20, "job")
+    assert book(second, 15, "job").forecast == 35 and book(apart, 15).forecast == 15
+    with pytest.raises(UnavailableError, match="retry after 2 s"):
+        book(first, 15)
+    cancel(second, "job")
+    assert [Progresses(queue).of("job")["state"] for queue in (first, second, apart)] == [
+        "queued",
+        "cancelled",
+        "unknown",
+    ]
+    assert book(first, 15).forecast == 35
+
+
+def test_a_job_that_is_cancelled_between_stages_goes_no_further(tmp_path, clock):
+    queue = DeviceQueue(Ledger(tmp_path), "cpu", "sd")
+    ticket = book(queue, 5, "job").ticket
+    queue.hand_over(ticket, Progress(4, None, 10))
+    cancel(queue, "job")
+    with pytest.raises(StoppedError, match="cancelled"):
+        queue.take_up(ticket, "denoise")
+
+
+def test_a_request_that_triton_drops_between_stages_stops_counting_but_a_late_one_is_not_lost(tmp_path, clock):
+    queue = DeviceQueue(Ledger(tmp_path), "cpu", "sd")
+    ticket = book(queue, 45, "job").ticket
+    queue.hand_over(ticket, Progress(44, None, 10))
+    assert controls.count_requests(queue.ledger) == 1
+    clock[0] += 5
+    assert controls.count_requests(queue.ledger) == 0 and not queue.tickets()
+    queue.take_up(ticket, "denoise")
+    assert [each.id for each in queue.next_for_unet(8)] == [ticket]
