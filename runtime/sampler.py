@@ -27,7 +27,7 @@ class Sampler:
         self._text = job.arrays["text"]
         self._generator = torch.Generator("cpu").manual_seed(plan.seed)
         self._scheduler = make_scheduler(plan.scheduler, manifest)
-        self._step_options = {"generator": self._generator} if _takes_generator(type(self._scheduler)) else {}
+        self._step_options = {"generator": self._generator} if _takes_generator(type(self._scheduler).step) else {}
         self._timesteps = self._choose_timesteps()
         self._steps_done = 0
 
@@ -106,5 +106,5 @@ class Sampler:
 
 
 @cache
-def _takes_generator(scheduler_class: Any) -> bool:
-    return "generator" in inspect.signature(scheduler_class.step).parameters
+def _takes_generator(step: Any) -> bool:
+    return "generator" in inspect.signature(step).parameters
