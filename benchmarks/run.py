@@ -45,7 +45,7 @@ def main(folder: Path, rounds: int, keep_export: bool) -> None:
     model, repository = sd15.ensure(folder), folder / "models"
     figures = {} if keep_export else _export(model, repository)
     start = time.monotonic()
-    with TritonServer(repository, log=tell) as server, Client(server.url("grpc")) as client:
+    with TritonServer(repository, log=tell, max_wait=3600) as server, Client(server.url("grpc")) as client:
         figures["server start, s"] = time.monotonic() - start
         # Before the contenders start: a page that they shared would count only in part.
         figures |= _measure_memory(client, [psutil.Process(), *server.processes])

@@ -23,6 +23,12 @@ T = TypeVar("T")
 
 DEFAULT_URL = "http://localhost:8000"
 _DEFAULT_PORTS = {"http": 8000, "https": 443, "grpc": 8001, "grpcs": 443}
+_GRPC_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # By default it waits ever longer, up to two minutes, to find a server that has restarted.
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
 
 
 class NoAnswerInTimeError(ServerConnectionError):
@@ -71,7 +77,7 @@ class Transport:
 
             self._protocol, self._as_json = grpc, {"as_json": True}
             self._network_errors: tuple[type[Exception], ...] = (OSError,)
-            self._triton = grpc.InferenceServerClient(address.target, ssl=address.tls)
+            self._triton = grpc.InferenceServerClient(address.target, ssl=address.tls, channel_args=_GRPC_OPTIONS)
         else:
             import aiohttp
             import tritonclient.http.aio as http

@@ -6,8 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import psutil
+
 from ...client.errors import SdtritonError
 from ...export.target import STOCK_CONFIG, Placement, Report
+from ...runtime.cgroups import usable_memory
 from ...runtime.manifest import FRONTS, GRAPHS, STAGES, Manifest, model_name
 from ...runtime.scheduling.controls import count_requests, set_closed
 from .placement import link_ensemble, link_parts, runs_on_gpu
@@ -15,6 +18,8 @@ from .triton_process import TritonProcess
 
 # For a request that is about to be admitted, and for an answer that is still on its way out.
 _SETTLING_SECONDS = 1
+# ONNX Runtime holds some weights twice while it loads them.
+_MEMORY_A_WEIGHT = 1.4
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Pipelines:
         parts = (*GRAPHS, *STAGES, *(() if old else FRONTS))
         say(f"Loading and warming {name}, run by {new.placement.description}")
         try:
+            self._require_memory(new)
             self._link(new, parts)
             if not old:
                 self._link_ensemble(new)
@@ -63,7 +69,7 @@ class Pipelines:
             set_closed(self._process.ledger, None, name)
             self._link_ensemble(new)
             self._process.load(name)
-        except (SdtritonError, OSError) as error:
+        except (SdtritonError, OSError, psutil.Error) as error:
             with suppress(SdtritonError):
                 self._process.unload([*new.models(parts), *([] if old else [name])])
             state = (
@@ -91,6 +97,18 @@ class Pipelines:
             time.sleep(0.1)
             if count_requests(self._process.ledger, name, generation):
                 busy_at = time.monotonic()
+
+    def _require_memory(self, pipeline: Served) -> None:
+        """Otherwise the kernel would kill whichever process is largest, and with it the accepted requests."""
+        if runs_on_gpu(pipeline.manifest, pipeline.placement):
+            return
+        weights = sum(file["size"] for graph in pipeline.manifest.graphs.values() for file in graph.files.values())
+        used = sum(process.memory_info().rss for process in self._process.processes)
+        free = min(psutil.virtual_memory().available, usable_memory() - used)
+        if free < _MEMORY_A_WEIGHT * weights:
+            raise SdtritonError(
+                f"it needs {_MEMORY_A_WEIGHT * weights / 1e9:.1f} GB of memory, and {max(0, free) / 1e9:.1f} GB are free"
+            )
 
     def _unload_generation(self, pipeline: Served) -> None:
         # Triton knows that an ensemble needs its stages, but not that the stages need the graphs.

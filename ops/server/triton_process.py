@@ -57,6 +57,10 @@ class TritonProcess:
     def processes(self) -> list[psutil.Process]:
         return list(self._watched)
 
+    @property
+    def is_serving(self) -> bool:
+        return self._ready and not self.find_dead()
+
     def start(self, has_gpu_backend: bool) -> None:
         """Returns once every model is loaded."""
         shutil.copytree(TEMPLATES / "server", self.models / _SERVER_MODEL)

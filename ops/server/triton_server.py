@@ -80,7 +80,7 @@ class TritonServer:
 
     def drain(self) -> None:
         """Refuses new requests, and returns once the accepted ones have been answered."""
-        if not self._process.find_dead():
+        if self._process.is_serving:
             set_closed(self._process.ledger, "the server is shutting down; retry after 5 s")
             self._pipelines.wait_for_requests(lambda news: self._log(f"{news}; interrupt again to stop at once"))
 

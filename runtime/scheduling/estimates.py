@@ -11,6 +11,9 @@ from .costs import Cost
 from .ledger import Ledger
 
 _CHARACTERS_A_CHUNK = 300
+# Rough, and small beside a graph's. They keep a flood of huge photos from counting as no work.
+_SECONDS_TO_READ_A_PIXEL = 1e-8
+_SECONDS_TO_WRITE_A_PIXEL = 5e-8
 
 
 class Work(NamedTuple):
@@ -49,14 +52,14 @@ class Costs:
                 self.store(graph, cost)
             self._ledger.set_fact(self._prefix + "overlap_area", calibration.overlap_area)
 
-    def estimate(self, plan: Plan) -> Work:
+    def estimate(self, plan: Plan, photo_pixels: int) -> Work:
+        reading = photo_pixels * _SECONDS_TO_READ_A_PIXEL
         if plan.returns_photo:
-            # No graph runs. Reading and writing a file take about this long a pixel.
-            return Work(plan.area * 2e-8, 0, plan.area * 5e-8)
+            return Work(reading, 0, plan.area * _SECONDS_TO_WRITE_A_PIXEL)
         prompts = 2 if plan.guided else 1
         characters = max(len(plan.prompt), len(plan.negative_prompt), 1)
         chunks = min(MAX_CHUNKS, math.ceil(characters / _CHARACTERS_A_CHUNK))
-        prepare = self.of("text_encoder").seconds(prompts * chunks, 0)
+        prepare = reading + self.of("text_encoder").seconds(prompts * chunks, 0)
         if plan.strength is not None:
             prepare += self.of("vae_encoder").seconds(1, plan.area)
         denoise = count_unet_calls(plan, self._manifest) * self.of("unet").seconds(prompts, plan.area)

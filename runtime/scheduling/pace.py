@@ -44,8 +44,9 @@ class Pace:
     def advance(self, now: float, requests: int, mean_work: float, retired: float = 0, saved: float = 0) -> None:
         """Call it whenever the queue changes, with the queue as it has been since the last call."""
         elapsed, self.clock = now - self.clock, now
-        # A lone request can't show what overlapping gains, but it can show that a slow spell is over.
+        # A lone request can't show what overlapping gains, and `Cost` learns its slowness. So it ends a slow spell.
         if requests > 1 or (requests == 1 and self.likely > 1):
+            elapsed = elapsed if requests > 1 else retired
             kept = math.exp(-elapsed / max(3, 8 * mean_work))
             self.elapsed = kept * self.elapsed + elapsed
             self.retired = kept * self.retired + retired

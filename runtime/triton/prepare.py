@@ -56,7 +56,8 @@ class Prepare(Stage):
         for row, values in enumerate(rows):
             with naming_row(row):
                 plans.append(foresee_plan(values, self.manifest))
-        works = list(map(self.costs.estimate, plans))
+        pixels = [sum(value.pixels for value in row.values() if isinstance(value, Photo)) for row in rows]
+        works = list(map(self.costs.estimate, plans, pixels))
         steps = sum(count_unet_calls(plan, self.manifest) for plan in plans)
         applicant = Applicant(
             work=sum(map(sum, works)),
@@ -66,8 +67,7 @@ class Prepare(Stage):
         booking = self.queue.book(applicant, arrival, steps, {row["job_id"] for row in rows if "job_id" in row})
 
         with self.holding(booking.ticket):
-            pixels = sum(value.pixels for row in rows for value in row.values() if isinstance(value, Photo))
-            readers = self._huge_photo_readers if pixels > _HUGE_PHOTO_PIXELS else self._readers
+            readers = self._huge_photo_readers if sum(pixels) > _HUGE_PHOTO_PIXELS else self._readers
             jobs = await readers.run(self._make_jobs, rows, place=booking.place)
             await asyncio.gather(*(self._encode(job, booking.place, len(jobs) == 1) for job in jobs))
             for job, work in zip(jobs, works, strict=True):

@@ -36,7 +36,7 @@ LITTLE_MEMORY = """
 
 def test_it_recovers_from_deaths_and_drains_at_the_end(demo_repository, oracle, tmp_path):
     with (
-        serving(paced_copy(demo_repository, tmp_path), stderr=subprocess.PIPE) as server,
+        serving(paced_copy(demo_repository, tmp_path), "--max-wait", 600, stderr=subprocess.PIPE) as server,
         Client(server.url("http"), retries=0) as http,
         Client(server.url("grpc"), retries=0) as grpc,
         ThreadPoolExecutor(4) as pool,

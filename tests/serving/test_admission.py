@@ -9,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 
 from sdtriton.client import Client, UnavailableError
 from support.commands import error_of, ops
-from support.load import MAX_WAIT, SMALL, STEP_SECONDS, metric, start_job, wait_until
+from support.load import MAX_WAIT, SMALL, STEP_SECONDS, metric, stalled, start_job, wait_until
 from support.pictures import make_photo
 from support.stock import calls_by_rows, infer, post_json, statistics
 
@@ -62,12 +62,11 @@ def test_a_flood_is_part_served_and_part_refused_and_is_not_batched_for_nothing(
     assert max(result.info["timings"]["queue"] for result in served) > 10 * STEP_SECONDS
 
 
-def test_urgent_jobs_go_first_then_short_ones(caller, pool):
-    jobs = {start_job(pool, caller, "first", 8 * 60): "first"}
-    for name, steps, priority in (("middling", 30, 5), ("short", 6, 5), ("urgent", 12, 1)):
-        job = pool.submit(caller.generate, "", steps=steps, priority=priority, job_id=name, **SMALL)
-        wait_until(lambda job=job, name=name: job.done() or "step" in caller.progress(name))
-        jobs[job] = name
+def test_urgent_jobs_go_first_then_short_ones(paced, caller, pool):
+    jobs = {start_job(pool, caller, "first", 480): "first"}
+    with stalled(paced):
+        for name, steps, priority in (("middling", 16, 5), ("short", 4, 5), ("urgent", 12, 1)):
+            jobs[start_job(pool, caller, name, steps, ("queued", "denoising"), priority=priority)] = name
     ended = as_completed(jobs)
     order = [jobs[next(ended)] for _ in range(3)]
     assert caller.cancel("first")
@@ -93,15 +92,11 @@ def test_a_deadline_that_cannot_be_met_is_refused_and_never_retried(paced):
     assert "deadline passed" in error_of("query", "x", "--steps", 100, "--deadline", 1, "--url", paced.url("grpc"))
 
 
-def test_a_deadline_that_passes_on_the_way_ends_the_job(paced, caller, pool):
-    job, unet = start_job(pool, caller, "stalled", 20, deadline=4), paced.stub_of("sd_unet")
-    unet.suspend()
-    try:
+def test_a_deadline_that_passes_on_the_way_ends_the_job(paced, caller):
+    with stalled(paced):
         with pytest.raises(UnavailableError, match=r"^deadline passed$"):
-            job.result()
+            caller.generate("", job_id="stalled", steps=10, deadline=3, **SMALL)
         calls = statistics(paced, "sd_unet").execution_count
-    finally:
-        unet.resume()
     assert caller.progress("stalled")["state"] == "expired"
     caller.generate("", steps=2, **SMALL)
     assert statistics(paced, "sd_unet").execution_count <= calls + 1 + 2

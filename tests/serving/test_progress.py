@@ -11,7 +11,7 @@ import pytest
 
 from sdtriton.client import AsyncClient, Client, InvalidRequestError, ServerConnectionError, UnavailableError
 from support.commands import OPS
-from support.load import SMALL, metric, start_job, wait_until
+from support.load import SMALL, metric, stalled, start_job, wait_until
 from support.pictures import TOLERANCE, difference
 from support.stock import infer, open_base64, outputs_of, post_json, statistics
 from support.streams import grpc_events, sse_events
@@ -37,18 +37,19 @@ def assert_freed(server, caller, job_id):
 def test_progress_and_cancelling_by_job_id(paced, caller):
     cancels = metric(paced, "requests_total", outcome="cancelled")
     with ThreadPoolExecutor(3) as pool:
-        running = start_job(pool, caller, "running", 50)
-        queued = start_job(pool, caller, "queued <b>é", 32, "queued", priority=6)
-        waiting = json.loads(outputs_of(post_json(paced, "sd_jobs", job_id="queued <b>é")[1])["info"])
-        assert {"state": "queued", "position": 1, "step": 0, "steps": 32}.items() <= waiting.items()
-        assert waiting["seconds_left"] > caller.progress("running")["seconds_left"] > 0
-        with pytest.raises(InvalidRequestError, match="has not ended"):
-            caller.generate("", job_id="running")
+        with stalled(paced):
+            running = start_job(pool, caller, "running", 6)
+            queued = start_job(pool, caller, "queued <b>é", 5, "queued", priority=6)
+            waiting = json.loads(outputs_of(post_json(paced, "sd_jobs", job_id="queued <b>é")[1])["info"])
+            assert {"state": "queued", "position": 1, "step": 0, "steps": 5}.items() <= waiting.items()
+            assert waiting["seconds_left"] > caller.progress("running")["seconds_left"] > 0
+            with pytest.raises(InvalidRequestError, match="has not ended"):
+                caller.generate("", job_id="running")
 
-        assert post_json(paced, "sd_jobs", job_id="queued <b>é", action="cancel")[0] == 200
-        with pytest.raises(UnavailableError, match=r"^cancelled$") as cancelled:
-            queued.result()
-        assert cancelled.value.retry_after is None
+            assert post_json(paced, "sd_jobs", job_id="queued <b>é", action="cancel")[0] == 200
+            with pytest.raises(UnavailableError, match=r"^cancelled$") as cancelled:
+                queued.result()
+            assert cancelled.value.retry_after is None
         assert running.result().image.size == (32, 32)
     assert [caller.progress(job)["state"] for job in ("running", "queued <b>é", "?")] == [
         "done",

@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 import urllib.request
+from contextlib import contextmanager
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -43,6 +44,17 @@ def paced_copy(repository, folder):
     return altered_copy(repository, folder, unet=_PACED_UNET)
 
 
+@contextmanager
+def stalled(server):
+    """Holds the UNet still, so that a test has all the time that it needs."""
+    unet = server.stub_of("sd_unet")
+    unet.suspend()
+    try:
+        yield
+    finally:
+        unet.resume()
+
+
 def wait_until(condition, seconds=120):
     give_up_at = time.monotonic() + seconds
     while not (result := condition()):
@@ -56,9 +68,9 @@ def load_of(client, name="sd"):
 
 
 def start_job(pool, client, job_id, steps, state="denoising", **settings):
-    """Returns its future once the job has reached that state."""
+    """Returns its future once the job has reached that state, or one of those."""
     job = pool.submit(client.generate, "a red circle", job_id=job_id, steps=steps, **{**SMALL, **settings})
-    wait_until(lambda: job.done() or client.progress(job_id)["state"] == state)
+    wait_until(lambda: job.done() or client.progress(job_id)["state"] in state)
     return job
 
 
