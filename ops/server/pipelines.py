@@ -105,10 +105,8 @@ class Pipelines:
         weights = sum(file["size"] for graph in pipeline.manifest.graphs.values() for file in graph.files.values())
         used = sum(process.memory_info().rss for process in self._process.processes)
         free = min(psutil.virtual_memory().available, usable_memory() - used)
-        if free < _MEMORY_A_WEIGHT * weights:
-            raise SdtritonError(
-                f"it needs {_MEMORY_A_WEIGHT * weights / 1e9:.1f} GB of memory, and {max(0, free) / 1e9:.1f} GB are free"
-            )
+        if free < (needed := _MEMORY_A_WEIGHT * weights):
+            raise SdtritonError(f"it needs {needed / 1e9:.1f} GB of memory, and {max(0, free) / 1e9:.1f} GB are free")
 
     def _unload_generation(self, pipeline: Served) -> None:
         # Triton knows that an ensemble needs its stages, but not that the stages need the graphs.

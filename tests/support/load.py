@@ -5,6 +5,7 @@ import shutil
 import time
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -13,13 +14,15 @@ MAX_WAIT = 6
 # The real UNet, held to the pace of a device that does one picture at a time. It leaves the cores to other tests.
 _PACED_UNET = f"""
     def initialize(self, args):
-        import threading, time
+        import os, threading, time
 
         super().initialize(args)
         run, device = self._engine.run, threading.Lock()
 
         def paced(inputs):
             with device:
+                while os.path.exists("stalled"):
+                    time.sleep(0.01)
                 until = time.monotonic() + {STEP_SECONDS} * len(inputs["sample"]) / 2
                 output = run(inputs)
                 time.sleep(max(0, until - time.monotonic()))
@@ -46,13 +49,13 @@ def paced_copy(repository, folder):
 
 @contextmanager
 def stalled(server):
-    """Holds the UNet still, so that a test has all the time that it needs."""
-    unet = server.stub_of("sd_unet")
-    unet.suspend()
+    """Holds a paced UNet still, so that a test has all the time that it needs."""
+    flag = Path(server.triton().cwd(), "stalled")
+    flag.touch()
     try:
         yield
     finally:
-        unet.resume()
+        flag.unlink()
 
 
 def wait_until(condition, seconds=120):
