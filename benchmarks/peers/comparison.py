@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -18,6 +18,7 @@ from .steadiness import measure_overload, measure_overtaking
 from .traffic import Endpoint, Order, orders, run_arrivals, run_callers, send_one
 
 _CALLERS = 8
+_FINALISTS = 3
 _FINAL_ROUNDS = 5
 _MAX_WAIT = 5
 _LONGEST_SETUP_SECONDS = 600
@@ -42,10 +43,13 @@ def compare(model: Path, folder: Path, photos: list[str], scale: Scale, on_gpu: 
         off_by = f"{difference(run['picture'], ours['picture'])}/255" if run["picture"] and ours["picture"] else "-"
         lines.append(f"{label:<72}{run['pictures_a_minute']:>9.1f}{run['p95']:>8.2f}{run['failed']:>8}{off_by:>8}")
 
-    best = max(peers, key=lambda setup: peers[setup]["pictures_a_minute"])
-    final = {"peer": peers[best]["pictures_a_minute"], "ours": ours["pictures_a_minute"]}
+    finalists = sorted(peers, key=lambda setup: -peers[setup]["pictures_a_minute"])[:_FINALISTS]
+    rates = {_label(setup): [run["pictures_a_minute"]] for setup, run in {**peers, None: ours}.items()}
     if scale.seconds:
-        final = results.measure("the final", partial(bench.run_final, best))
+        rates = results.measure("the finalists, in turns", partial(bench.run_final, finalists))
+        lines += [f"  in turns, {label}: {', '.join(f'{rate:.0f}' for rate in each)}" for label, each in rates.items()]
+    best = max(finalists, key=lambda setup: median(rates[setup.label]))
+    final = {"peer": median(rates[best.label]), "ours": median(rates[_label(None)])}
     lines += [
         f"The better peer at its best is {best.label}",
         _line(
@@ -68,12 +72,14 @@ def compare(model: Path, folder: Path, photos: list[str], scale: Scale, on_gpu: 
 
 def _report_latency(bench: "_Bench", best: Setup, capacity: float, results: Results) -> list[str]:
     peer, ours = (
-        results.measure(f"{_label(setup)}, at 80%", partial(bench.run_at, setup, 0.8 * capacity))
+        results.measure(f"{_label(setup)}, at 80% of {capacity:.0f}", partial(bench.run_at, setup, 0.8 * capacity))
         for setup in (best, None)
     )
     overload = results.measure("four times our capacity", bench.overload)
     runs = {
-        _label(setup): results.measure(f"{_label(setup)}, over time", partial(bench.trace, setup, 4 * capacity))
+        _label(setup): results.measure(
+            f"{_label(setup)}, at 4 times {capacity:.0f}", partial(bench.trace, setup, 4 * capacity)
+        )
         for setup in (TORCHSERVE_AS_REPORTED, best, None)
     }
     plot = bench.folder / "latency.png"
@@ -112,19 +118,17 @@ class _Bench:
             self._warm(server)
             return {**self._run_callers(server), "picture": picture}
 
-    def run_final(self, setup: Setup) -> dict[str, Any]:
-        """In turns, so that a drift in the machine's speed falls on both; and anew, since the winner had luck."""
-        with self._running(setup) as peer, self._running(None) as ours:
-            self._warm(peer)
-            self._warm(ours)
-            rounds = [
-                [self._run_callers(each)["pictures_a_minute"] for each in (peer, ours)] for _ in range(_FINAL_ROUNDS)
-            ]
-        return {
-            "peer": median(each[0] for each in rounds),
-            "ours": median(each[1] for each in rounds),
-            "rounds": rounds,
-        }
+    def run_final(self, finalists: list[Setup]) -> dict[str, list[float]]:
+        """In turns, so that a drift in the machine's speed falls on all alike. One run alone picks the luckiest."""
+        with ExitStack() as stack:
+            servers = {_label(setup): stack.enter_context(self._running(setup)) for setup in (*finalists, None)}
+            rates: dict[str, list[float]] = {label: [] for label in servers}
+            for server in servers.values():
+                self._warm(server)
+            for _ in range(_FINAL_ROUNDS):
+                for label, server in servers.items():
+                    rates[label].append(self._run_callers(server)["pictures_a_minute"])
+        return rates
 
     def run_at(self, setup: Setup | None, a_minute: float) -> dict[str, Any]:
         with self._running(setup) as server:

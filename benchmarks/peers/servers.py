@@ -47,7 +47,7 @@ def running_sdtriton(repository: Path, max_wait: float) -> Iterator[Endpoint]:
 def running_peer(setup: Setup, model: Path, folder: Path, trial: Order) -> Iterator[Endpoint]:
     """Yields once every worker has had a chance at `trial`."""
     programs = _install(setup.server, folder)
-    log = folder / f"{setup.server.lower()}.log"
+    log = folder / f"{'-'.join(map(str, setup[:4])).lower()}.log"
     with tempfile.TemporaryDirectory(prefix="sdtriton-peer-") as scratch, log.open("w") as log_file:
         environment = {
             **os.environ,
