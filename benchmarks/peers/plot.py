@@ -8,6 +8,8 @@ def plot_latency_over_time(runs: dict[str, list[list[float]]], title: str, path:
     figure = Figure((8, 4), layout="constrained")
     axes = figure.subplots()
     for label, answers in runs.items():
+        if not answers:
+            axes.scatter([], [], s=5, label=f"{label} (no answer yet)")
         for served in (True, False):
             points = [(sent + latency, latency) for sent, latency, status in answers if (status == 200) == served]
             if points:

@@ -20,7 +20,7 @@ class Tally:
         self._ledger, self._pipeline = ledger, pipeline
         self._lock = threading.Lock()
         self._counts: dict[tuple[str, str], float] = defaultdict(float)
-        self._timings: list[tuple[float, dict[str, float]]] = []
+        self._timings: list[dict[str, float]] = []
         self._calls: Counter[str] = Counter()
         self._busy_since: dict[str, float] = {}
 
@@ -34,7 +34,7 @@ class Tally:
 
     def add_timings(self, timings: dict[str, float]) -> None:
         with self._lock:
-            self._timings.append((time.monotonic(), timings))
+            self._timings.append(timings)
 
     @contextmanager
     def busy(self, graph: str) -> Iterator[None]:
@@ -67,10 +67,8 @@ class Tally:
                     "ON CONFLICT (pipeline, name, label) DO UPDATE SET value = value + excluded.value",
                     *(self._pipeline, name, label, amount),
                 )
-            for ended, seconds in timings:
-                self._ledger.write(
-                    "INSERT INTO timings VALUES (NULL, ?, ?, ?)", self._pipeline, ended, json.dumps(seconds)
-                )
+            for seconds in timings:
+                self._ledger.write("INSERT INTO timings VALUES (NULL, ?, ?)", self._pipeline, json.dumps(seconds))
             if timings:
                 self._ledger.write("DELETE FROM timings WHERE id <= (SELECT max(id) FROM timings) - ?", _KEPT_TIMINGS)
 

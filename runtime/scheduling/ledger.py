@@ -20,7 +20,7 @@ CREATE TABLE IF NOT EXISTS handles (pipeline, job_id, ticket INTEGER, outcome, P
 CREATE INDEX IF NOT EXISTS handles_by_ticket ON handles (ticket);
 CREATE TABLE IF NOT EXISTS facts (key PRIMARY KEY, value) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS counts (pipeline, name, label, value, PRIMARY KEY (pipeline, name, label)) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS timings (id INTEGER PRIMARY KEY, pipeline, ended, seconds);
+CREATE TABLE IF NOT EXISTS timings (id INTEGER PRIMARY KEY, pipeline, seconds);
 """
 
 

@@ -47,6 +47,8 @@ class Policy(Generic[T]):
         self._cost = cost
         self._lanes = lanes
         self._jobs: dict[int, list[T]] = {}
+        # Tickets that are done here but still in the queue, where they would pass for another pipeline's.
+        self._leaving: set[int] = set()
         self._calls: list[list[T]] = []
         self._calls_made = 0
         self._smaller_room, self._cautious_until = math.inf, -math.inf
@@ -59,6 +61,7 @@ class Policy(Generic[T]):
             self._jobs[job.ticket].remove(job)
             if not self._jobs[job.ticket]:
                 del self._jobs[job.ticket]
+                self._leaving.add(job.ticket)
 
     @property
     def has_waiting(self) -> bool:
@@ -67,7 +70,8 @@ class Policy(Generic[T]):
 
     def take_batch(self, queue: list[Ticket], now: float, pace: float = 1) -> list[T]:
         """Empty if no call should start. `queue` has the device's requests that need the UNet, of every pipeline."""
-        queue = [ticket for ticket in queue if ticket.deadline is None or now < ticket.deadline]
+        self._leaving &= {ticket.id for ticket in queue} - self._jobs.keys()
+        queue = [ticket for ticket in queue if ticket.id not in self._leaving and now < (ticket.deadline or math.inf)]
         if not queue or queue[0].id not in self._jobs:
             return []
         waiting = self._waiting(queue, now, pace)

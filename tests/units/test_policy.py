@@ -43,7 +43,8 @@ def test_the_first_job_runs_with_those_of_its_size_up_to_the_capacity():
     policy, queue = line_up(jobs)
     assert step(policy, queue) == step(policy, queue) == [first, *others[:2]]
     policy.remove(first)
-    assert step(policy, queue[1:]) == [odd]
+    # At once, though its ticket has yet to leave the queue.
+    assert step(policy, queue) == [odd]
 
 
 def test_where_batches_do_not_pay_jobs_go_one_by_one_but_for_a_rare_trial():
