@@ -34,11 +34,11 @@ class Stage(AsyncModel):
 
     def tick(self) -> None:
         """Ten times a second, while the stage has work."""
-        self.tally.flush()
         for ticket, reason in self.queue.stopped().items():
             if ticket in self._held and ticket not in self._stop_reasons:
                 self._stop_reasons[ticket] = reason
                 self._held[ticket].cancel()
+        self.tally.flush()
 
     @cached_property
     def devices(self) -> int:

@@ -86,7 +86,10 @@ def test_soak(demo_repository, oracle):
             ended.set()
         if outcome == "lost to a kill":
             assert not kills_are_over.is_set(), number
+            # A caller who came straight back would use up the requests on refusals, and on gRPC's reconnecting.
+            time.sleep(1)
             wait_until(lambda: is_ready(server))
+            time.sleep(1)
         with counting:
             outcomes[outcome] += 1
 
