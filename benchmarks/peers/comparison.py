@@ -38,13 +38,14 @@ def compare(model: Path, folder: Path, photos: list[str], scale: Scale, on_gpu: 
     ours = results.measure("sdtriton", partial(bench.try_out, None))
     setups = setups_to_try(usable_cores(), on_gpu, is_small=bool(scale.seconds))
     peers = {setup: results.measure(setup.label, partial(bench.try_out, setup)) for setup in setups}
+    runs = {setup.label: run for setup, run in peers.items()} | {"sdtriton": ours}
     lines = [f"{'8 callers':<72}{'a minute':>9}{'p95, s':>8}{'failed':>8}{'off by':>8}"]
-    for label, run in {**{setup.label: run for setup, run in peers.items()}, "sdtriton": ours}.items():
+    for label, run in runs.items():
         off_by = f"{difference(run['picture'], ours['picture'])}/255" if run["picture"] and ours["picture"] else "-"
         lines.append(f"{label:<72}{run['pictures_a_minute']:>9.1f}{run['p95']:>8.2f}{run['failed']:>8}{off_by:>8}")
 
     finalists = sorted(peers, key=lambda setup: -peers[setup]["pictures_a_minute"])[:_FINALISTS]
-    rates = {_label(setup): [run["pictures_a_minute"]] for setup, run in {**peers, None: ours}.items()}
+    rates = {label: [run["pictures_a_minute"]] for label, run in runs.items()}
     if scale.seconds:
         rates = results.measure("the finalists, in turns", partial(bench.run_final, finalists))
         lines += [f"  in turns, {label}: {', '.join(f'{rate:.0f}' for rate in each)}" for label, each in rates.items()]
