@@ -9,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 
 from sdtriton.client import Client, UnavailableError
 from support.commands import error_of, ops
-from support.load import MAX_WAIT, SMALL, STEP_SECONDS, metric, stalled, start_job, wait_until
+from support.load import MAX_WAIT, SMALL, STEP_SECONDS, metric, settled, stalled, start_job, wait_until
 from support.pictures import make_photo
 from support.stock import calls_by_rows, infer, post_json, statistics
 
@@ -31,7 +31,7 @@ def caller(paced, pool):
 def test_an_idle_server_takes_a_long_job_and_then_refuses_before_any_work(paced, caller, pool):
     long = start_job(pool, caller, "long", 4 * STEPS_IN_MAX_WAIT)
     encoded = [statistics(paced, f"sd_{graph}").inference_count for graph in ("text_encoder", "vae_encoder")]
-    refusals = metric(paced, "requests_total", outcome="refused")
+    refusals = settled(lambda: metric(paced, "requests_total", outcome="refused"))
     too_long = {"steps": 3 * STEPS_IN_MAX_WAIT, **SMALL}
 
     with pytest.raises(UnavailableError, match=f"within {MAX_WAIT} s") as refusal:

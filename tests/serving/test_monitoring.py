@@ -7,7 +7,7 @@ import pytest
 
 from sdtriton.client import Client
 from support.commands import OPS, ops
-from support.load import SMALL, STEP_SECONDS, load_of, metric, start_job, wait_until
+from support.load import SMALL, STEP_SECONDS, metric, settled, start_job, wait_until
 
 
 def test_metrics_agree_with_the_pictures_info(paced):
@@ -24,9 +24,7 @@ def test_metrics_agree_with_the_pictures_info(paced):
         }
 
     with Client(paced.url("grpc")) as client:
-        done = load_of(client)["requests"]["done"]
-        wait_until(lambda: read()["timed"] >= done and not metric(paced, "queued_requests"))
-        before = wait_until(lambda: (first := read()) and client.status() and first == read() and first)
+        before = settled(read)
         timings = client.generate("", steps=12, **SMALL).info["timings"]
     wait_until(lambda: read()["timed"] > before["timed"] and read()["calls"] >= before["calls"] + 12)
     added = {name: value - before[name] for name, value in read().items()}

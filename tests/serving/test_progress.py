@@ -11,7 +11,7 @@ import pytest
 
 from sdtriton.client import AsyncClient, Client, InvalidRequestError, ServerConnectionError, UnavailableError
 from support.commands import OPS
-from support.load import SMALL, metric, stalled, start_job, wait_until
+from support.load import SMALL, metric, settled, stalled, start_job, wait_until
 from support.pictures import TOLERANCE, difference
 from support.stock import infer, open_base64, outputs_of, post_json, statistics
 from support.streams import grpc_events, sse_events
@@ -35,7 +35,7 @@ def assert_freed(server, caller, job_id):
 
 
 def test_progress_and_cancelling_by_job_id(paced, caller):
-    cancels = metric(paced, "requests_total", outcome="cancelled")
+    cancels = settled(lambda: metric(paced, "requests_total", outcome="cancelled"))
     with ThreadPoolExecutor(3) as pool:
         with stalled(paced):
             running = start_job(pool, caller, "running", 6)

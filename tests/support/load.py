@@ -66,6 +66,16 @@ def wait_until(condition, seconds=120):
     return result
 
 
+def settled(read):
+    """Counts are published a few times a second, so an earlier test's may still be on their way."""
+    value = read()
+    while True:
+        time.sleep(1.5)
+        before, value = value, read()
+        if value == before:
+            return value
+
+
 def load_of(client, name="sd"):
     return client.status()["pipelines"][name]["load"]
 
