@@ -14,6 +14,8 @@ from .sizes import Size
 
 Tensors = dict[str, np.ndarray]
 
+# How long a graph's calls stay small after one ran out of memory.
+SECONDS_OF_CAUTION = 600
 # As ONNX Runtime, CUDA and its libraries, TensorRT, and Triton's shared memory put it.
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|bad_alloc|failed to allocate|_ALLOC_FAILED|increase the shared mem", re.I)
 

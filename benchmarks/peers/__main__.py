@@ -49,13 +49,7 @@ def main(
             _OWN_MODEL_ON_A_GPU if gpus and model != "demo" else _SCALES.get(model, _SCALES["sd15"]._replace(goal=0))
         )
         scale = scale._replace(divisor=divisor or (1 if photos else scale.divisor), steps=steps or scale.steps)
-        source = (
-            MODEL_FOLDER
-            if model == "demo"
-            else sd15.ensure(folder.parent / "bench")
-            if model == "sd15"
-            else Path(model)
-        )
+        source = _find_model(model, folder.parent / "bench")
         own = folder / (model if model in _SCALES else f"own-{source.resolve().name}")
         own.mkdir(parents=True, exist_ok=True)
         subprocess.run(export_command(source, own / "models"), check=True)
@@ -66,6 +60,12 @@ def main(
             "\n".join([f"{model}: {machine}; sides divided by {scale.divisor:g}, {scale.steps} steps", *lines])
         )
     click.echo("\n" + "\n\n".join(reports))
+
+
+def _find_model(model: str, folder_for_sd15: Path) -> Path:
+    if model == "sd15":
+        return sd15.ensure(folder_for_sd15)
+    return MODEL_FOLDER if model == "demo" else Path(model)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from sdtriton.ops.options import tell
+from sdtriton.ops.picture_files import write_over
 
 from .traffic import Answer
 
@@ -29,9 +30,7 @@ class Results:
         else:
             tell(f"Measuring {name}")
             self._values[name] = work()
-            partial = self._path.with_suffix(".partial")
-            partial.write_text(json.dumps(self._values))
-            partial.replace(self._path)
+            write_over(self._path, json.dumps(self._values).encode())
         return self._values[name]
 
 

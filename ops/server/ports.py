@@ -15,10 +15,6 @@ class Listener:
     # By protocol.
     ports: dict[str, int]
 
-    @classmethod
-    def claim(cls, host: str, wanted: dict[str, int]) -> "Listener":
-        return cls(host, claim_ports(host, wanted))
-
     @property
     def bracketed_host(self) -> str:
         return f"[{self.host}]" if ":" in self.host else self.host

@@ -18,7 +18,7 @@ from ...runtime.scheduling.controls import set_closed, stop_all
 from . import installation
 from .pipelines import Pipelines, Served
 from .placement import place
-from .ports import Listener
+from .ports import Listener, claim_ports
 from .shared_memory import check_shared_memory
 from .triton_process import TritonProcess
 
@@ -49,7 +49,7 @@ class TritonServer:
         self.first_pipelines = self._place(manifests, log)
         for warning in filter(None, [self.triton.note, check_shared_memory(manifests)]):
             log(f"Warning: {warning}.")
-        self._listener = Listener.claim(host, ports)
+        self._listener = Listener(host, claim_ports(host, ports))
         self.url = self._listener.url
         self._unloaded: set[str] = set()
         self._restarts = 0

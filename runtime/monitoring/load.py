@@ -20,8 +20,10 @@ class Reading(NamedTuple):
     cpu: CpuSeconds
 
 
-def backlog_seconds(queue: DeviceQueue) -> float:
-    return queue.pace.likely * sum(ticket.work for ticket in queue.tickets())
+def read_backlog(queue: DeviceQueue) -> tuple[int, float]:
+    """In requests, and in seconds."""
+    tickets = queue.tickets()
+    return len(tickets), queue.pace.likely * sum(ticket.work for ticket in tickets)
 
 
 def report_load(queue: DeviceQueue, before: Reading, now: Reading) -> dict[str, Any]:
@@ -38,9 +40,10 @@ def report_load(queue: DeviceQueue, before: Reading, now: Reading) -> dict[str, 
     rows = sum(int(size) * count for size, count in calls.items())
     cpu = CpuSeconds(*(max(0, new - old) for new, old in zip(now.cpu, before.cpu, strict=True)))
     all_cores = max(cpu.server + cpu.others + cpu.idle, 1e-3)
+    queued, backlog_seconds = read_backlog(queue)
     load = {
-        "queued": len(queue.tickets()),
-        "backlog_seconds": round(backlog_seconds(queue), 2),
+        "queued": queued,
+        "backlog_seconds": round(backlog_seconds, 2),
         "max_wait": queue.max_wait,
         "closed": queue.why_closed,
         "requests": {outcome: int(now.counts.get((queue.pipeline, "requests", outcome), 0)) for outcome in OUTCOMES},

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from ..batches import SECONDS_OF_CAUTION
 from .costs import Cost
 from .tickets import Ticket, end_times, goes_before
 
@@ -11,7 +12,6 @@ from .tickets import Ticket, end_times, goes_before
 _WORTH_BATCHING = 0.8
 # One call in so many is batched though that is not expected to pay, so that a wrong cost is found out.
 _CALLS_BETWEEN_TRIALS = 25
-_SECONDS_OF_CAUTION = 600
 
 
 class Batchable(Protocol):
@@ -112,7 +112,7 @@ class Policy(Generic[T]):
         """After this call ran out of memory, and before `end_call`: halves what the device is given, for a while."""
         together = self._calls if self._lanes.most > self._lanes.devices else [batch]
         self._smaller_room = min(self._room(now), sum(map(_load, together)) / 2)
-        self._cautious_until = now + _SECONDS_OF_CAUTION
+        self._cautious_until = now + SECONDS_OF_CAUTION
 
     def _room(self, now: float) -> float:
         return self._smaller_room if now < self._cautious_until else self._lanes.room

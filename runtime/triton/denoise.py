@@ -1,7 +1,6 @@
 """The second stage: takes each job through the step loop."""
 
 import asyncio
-import math
 import threading
 from contextlib import suppress
 from functools import cached_property
@@ -74,7 +73,7 @@ class Denoise(Stage):
     @cached_property
     def _steps(self) -> StepLoop:
         """Made at the first request, by when the costs have been measured."""
-        lanes = Lanes(self.devices, self.devices, 0, math.inf)
+        lanes = Lanes(self.devices, self.devices)
         if not self.on_gpu:
             # One call more than the graph runs at once, so that the next is there when a core comes free.
             lanes = Lanes(1, cpu_lanes() + 1, self.costs.overlap_area, room=2 * self.manifest.limits.max_call_area)

@@ -7,13 +7,11 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from ...client.errors import ServerError
-from ..batches import OutOfMemoryError, Tensors, is_out_of_memory, require_finite
+from ..batches import SECONDS_OF_CAUTION, OutOfMemoryError, Tensors, is_out_of_memory, require_finite
 from ..monitoring.tally import Tally
 from .host_memory import to_host
 from .responses import to_tensors
 from .workers import Workers
-
-_SECONDS_OF_CAUTION = 600
 
 
 class GraphClient:
@@ -53,7 +51,7 @@ class GraphClient:
             try:
                 return self.counted_call(inputs)
             except OutOfMemoryError:
-                self._cautious_until = time.monotonic() + _SECONDS_OF_CAUTION
+                self._cautious_until = time.monotonic() + SECONDS_OF_CAUTION
         with self._alone:
             try:
                 return self.counted_call(inputs)

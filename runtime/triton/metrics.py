@@ -9,7 +9,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from ..manifest import GRAPHS
-from ..monitoring.load import OUTCOMES, backlog_seconds
+from ..monitoring.load import OUTCOMES, read_backlog
 from ..monitoring.tally import read_counts
 from ..scheduling.device_queue import DeviceQueue
 from ..scheduling.ledger import Ledger
@@ -53,8 +53,9 @@ class Metrics:
             counts |= {(queue.pipeline, "requests", outcome): 0 for outcome in OUTCOMES}
             counts |= {(queue.pipeline, "device_busy_seconds", graph): 0 for graph in GRAPHS}
             counts[queue.pipeline, "pictures", ""] = 0
-            self._metric("backlog_seconds", pipeline=queue.pipeline).set(backlog_seconds(queue))
-            self._metric("queued_requests", pipeline=queue.pipeline).set(len(queue.tickets()))
+            queued, backlog_seconds = read_backlog(queue)
+            self._metric("backlog_seconds", pipeline=queue.pipeline).set(backlog_seconds)
+            self._metric("queued_requests", pipeline=queue.pipeline).set(queued)
         for key, value in (counts | read_counts(self._ledger)).items():
             if value != self._published.get(key):
                 pipeline, name, label = key

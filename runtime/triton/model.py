@@ -36,7 +36,7 @@ class AsyncModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         self.name = args["model_name"]
-        pipeline, self.part, self.generation = split_model_name(self.name)
+        pipeline, _, self.generation = split_model_name(self.name)
         self.folder = Path(args["model_repository"])
         self.manifest = Manifest.read(self.folder.parent, pipeline)
         self.on_gpu = "on_gpu" in json.loads(args["model_config"]).get("parameters", {})

@@ -7,21 +7,13 @@ import subprocess
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
-from support.commands import FREE_PORTS, error_of, ops, serving
+from support.commands import FREE_PORTS, error_of, is_gone, ops, serving
 from support.stock import post, statistics
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_it_listens_on_loopback_only(server):

@@ -5,11 +5,10 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 
 from sdtriton.client import Client, ServerConnectionError, ServerError, UnavailableError
-from support.commands import error_of, serving
+from support.commands import error_of, is_gone, serving
 from support.load import SMALL, altered_copy, is_ready, load_of, metric, paced_copy, start_job, wait_until
 from support.pictures import TOLERANCE, difference
 from support.stock import calls_by_rows
@@ -69,7 +68,7 @@ def test_it_recovers_from_deaths_and_drains_at_the_end(demo_repository, oracle, 
         assert [job.result().image.size for job in jobs] == [(32, 32)] * 2
         assert server.process.wait(60) == 0
 
-    assert all(not process.is_running() or process.status() == psutil.STATUS_ZOMBIE for process in everything)
+    assert all(map(is_gone, everything))
     assert not any(folder.exists() or list(Path("/dev/shm").glob(f"{folder.name}*")) for folder in run_folders)
     assert "No answer" in error_of("status", "--url", server.url("http"))
 

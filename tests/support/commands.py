@@ -50,6 +50,13 @@ class Server:
         return self.descendants()[0].children()[0]
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def serving(repository, *flags, **options):
     return running("serve", "--repository", repository, *FREE_PORTS, *flags, **options)
 
