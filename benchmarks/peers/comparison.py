@@ -20,6 +20,7 @@ from .traffic import Endpoint, Order, orders, run_arrivals, run_callers, send_on
 _CALLERS = 8
 _FINALISTS = 3
 _FINAL_ROUNDS = 5
+_FINAL_ROUNDS_WITH_RESTARTS = 3
 _MAX_WAIT = 5
 _LONGEST_SETUP_SECONDS = 600
 
@@ -44,11 +45,11 @@ def compare(model: Path, folder: Path, photos: list[str], scale: Scale, on_gpu: 
         off_by = f"{difference(run['picture'], ours['picture'])}/255" if run["picture"] and ours["picture"] else "-"
         lines.append(f"{label:<72}{run['pictures_a_minute']:>9.1f}{run['p95']:>8.2f}{run['failed']:>8}{off_by:>8}")
 
-    finalists = sorted(peers, key=lambda setup: -peers[setup]["pictures_a_minute"])[:_FINALISTS]
-    rates = {label: [run["pictures_a_minute"]] for label, run in runs.items()}
-    if scale.seconds:
-        rates = results.measure("the finalists, in turns", partial(bench.run_final, finalists))
-        lines += [f"  in turns, {label}: {', '.join(f'{rate:.0f}' for rate in each)}" for label, each in rates.items()]
+    ranked = sorted(peers, key=lambda setup: -peers[setup]["pictures_a_minute"])
+    finalists = ranked[: _FINALISTS if scale.seconds else 1]
+    final_run = bench.run_final if scale.seconds else bench.run_final_with_restarts
+    rates = results.measure("the finalists, in turns", partial(final_run, finalists))
+    lines += [f"  in turns, {label}: {', '.join(f'{rate:.1f}' for rate in each)}" for label, each in rates.items()]
     best = max(finalists, key=lambda setup: median(rates[setup.label]))
     final = {"peer": median(rates[best.label]), "ours": median(rates[_label(None)])}
     lines += [
@@ -129,6 +130,13 @@ class _Bench:
             for _ in range(_FINAL_ROUNDS):
                 for label, server in servers.items():
                     rates[label].append(self._run_callers(server)["pictures_a_minute"])
+        return rates
+
+    def run_final_with_restarts(self, finalists: list[Setup]) -> dict[str, list[float]]:
+        """For a model too large to be held by all the servers at once."""
+        rates: dict[str, list[float]] = {}
+        for setup in [*finalists, None] * _FINAL_ROUNDS_WITH_RESTARTS:
+            rates.setdefault(_label(setup), []).append(self.try_out(setup)["pictures_a_minute"])
         return rates
 
     def run_at(self, setup: Setup | None, a_minute: float) -> dict[str, Any]:
