@@ -45,7 +45,7 @@ soak: install
 	$(BIN)/pytest tests/soak/test_soak.py --timeout 3600 -s
 
 bench: install
-	$(BIN)/python -m benchmarks.run
+	$(BIN)/python -m benchmarks.speed $(FLAGS)
 
 docs: install
 	$(BIN)/python scripts/reference.py

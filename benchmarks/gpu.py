@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import click
@@ -34,11 +33,11 @@ def main(folder: Path, rounds: int) -> None:
     with TritonServer(repository, log=tell) as server, Client(server.url("grpc")) as client, new_process() as process:
         contenders = {
             "served": lambda request: np.asarray(client.generate(**request).image),
-            "diffusers": load_in(process, partial(load_diffusers, on_gpu=True), model),
+            "diffusers": load_in(process, load_diffusers, model),
         }
         for width, height in _SIZES:
             request = {"prompt": "a lighthouse at dawn", "width": width, "height": height, "steps": 30, "seed": 1}
-            seconds, _ = race(contenders, request, rounds)
+            seconds = race(contenders, request, rounds)
             lines.append(
                 f"{width}x{height}, 30 steps: served {seconds['served']:.2f} s, "
                 f"diffusers {seconds['diffusers']:.2f} s, {seconds['diffusers'] / seconds['served']:.2f} times as fast"

@@ -29,3 +29,8 @@ class ServerConnectionError(SdtritonError):
 
 class ServerError(SdtritonError):
     """The server failed while working on a valid request."""
+
+
+def without_row(error: Exception | str) -> str:
+    """The message, for a request of one row, where its number says nothing."""
+    return str(error).removeprefix("row 0: ")

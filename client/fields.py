@@ -72,6 +72,8 @@ class Settings(TypedDict, total=False):
     strength: Annotated[float | None, Field("number", "How far to depart from the photo; 0 returns it.", (0, 1))]
     seed: Annotated[int | None, Field("integer", "The same seed makes the same picture.", (0, 2**63 - 1))]
     scheduler: Annotated[str | None, Field("text", "The sampling method.", choices=SCHEDULERS)]
+    guidance_cutoff: Annotated[float | None, Field("number", "Shortcut: the share of steps guided; 1 is off.", (0, 1))]
+    cache_interval: Annotated[int | None, Field("integer", "Shortcut: a whole UNet call in N; 1 is off.", (1, 500))]
     output_format: Annotated[str | None, Field("text", "The picture's file format.", choices=("png", "jpeg", "webp"))]
     output_encoding: Annotated[str | None, Field("text", "How the file travels.", choices=("base64", "binary"))]
     job_id: Annotated[str | None, Field("text", "A handle for progress and cancelling.", max_characters=200)]

@@ -11,9 +11,9 @@ from tritonclient.grpc import model_config_pb2 as triton
 from ..client.fields import DESCRIPTION_PARAMETER, FIELDS
 from ..model_repository import TEMPLATES
 from ..runtime.batches import graph_rows
-from ..runtime.manifest import CPU_CONFIG, FRONTS, GRAPHS, STAGES, Architecture, Manifest, model_name
+from ..runtime.graph_inputs import input_shapes
+from ..runtime.manifest import CPU_CONFIG, FRONTS, GRAPHS, STAGES, UNETS, Architecture, Manifest, model_name
 from ..runtime.profiles import Shape
-from .shapes import input_shapes
 from .target import STOCK_CONFIG, Target, config_path
 
 _TYPES = {"BYTES": triton.TYPE_STRING, "INT64": triton.TYPE_INT64, "FP32": triton.TYPE_FP32}
@@ -23,7 +23,6 @@ _WARM_UP_SHAPE = Shape(rows=1, latent_height=16, latent_width=16, text_chunks=1)
 
 def write_models(repository: Path, manifest: Manifest, target: Target) -> None:
     """Every config and model.py of the pipeline."""
-    config_names = set()
     for part in (*STAGES, *FRONTS, *GRAPHS):
         config = graph_config(part, manifest) if part in GRAPHS else _template(part, model_name(manifest.name, part))
         folder = repository / config.name
@@ -33,12 +32,16 @@ def write_models(repository: Path, manifest: Manifest, target: Target) -> None:
             _add_request_inputs(config)
         for name, variant in target.configs(part, config, manifest).items():
             _write(variant, folder, name)
-            config_names.add(name)
+    write_ensemble(repository, manifest)
+
+
+def write_ensemble(repository: Path, manifest: Manifest) -> None:
+    """Once the stages are there."""
     _write(_ensemble(manifest, runs_on=manifest.target), repository / manifest.name, STOCK_CONFIG)
-    if CPU_CONFIG in config_names:
+    if config_path(repository / model_name(manifest.name, "prepare"), CPU_CONFIG).exists():
         _write(_ensemble(manifest, runs_on="cpu"), repository / manifest.name, CPU_CONFIG)
     # Triton wants a version folder even here, and many ways of copying drop an empty one.
-    (repository / manifest.name / "1").mkdir()
+    (repository / manifest.name / "1").mkdir(exist_ok=True)
     (repository / manifest.name / "1/.keep").touch()
 
 
@@ -79,6 +82,7 @@ def _ensemble(manifest: Manifest, runs_on: str) -> triton.ModelConfig:
     architecture, limits = manifest.architecture, manifest.limits
     description = {
         "source": manifest.source,
+        "vae": manifest.vae,
         "target": manifest.target,
         "runs_on": runs_on,
         "engine": manifest.engine if runs_on == manifest.target else "onnxruntime",
@@ -86,6 +90,7 @@ def _ensemble(manifest: Manifest, runs_on: str) -> triton.ModelConfig:
         "native_size": [architecture.native_width, architecture.native_height],
         "max_size": [limits.max_width, limits.max_height],
         "max_batch": limits.max_batch,
+        "vae_tile": limits.vae_tile,
         "default_scheduler_class": manifest.scheduler_class,
         "defaults": asdict(manifest.defaults),
     }
@@ -101,11 +106,12 @@ def graph_config(graph: str, manifest: Manifest) -> triton.ModelConfig:
         "token_ids": [architecture.text_length],
         "sample": latents,
         "latents": latents,
+        "features": [architecture.feature_channels, -1, -1],
         "text": [-1, architecture.text_width],
         "output": {
             "text_encoder": [architecture.text_length, architecture.text_width],
-            "unet": latents,
-            "vae_encoder": [2 * architecture.latent_channels, -1, -1],
+            **dict.fromkeys(UNETS, latents),
+            "vae_encoder": [(1 if architecture.has_tiny_vae else 2) * architecture.latent_channels, -1, -1],
             "vae_decoder": [3, -1, -1],
         }[graph],
     }

@@ -8,7 +8,8 @@ from transformers import CLIPTextConfig, CLIPTokenizer
 from ..runtime.manifest import Architecture, Limits
 from ..runtime.schedulers import PIPELINE_CORRECTIONS
 from .errors import ExportError
-from .source import Source
+from .settings import Settings
+from .source import Source, decoder_widths, is_tiny
 
 
 def load_tokenizer(source: Source) -> CLIPTokenizer:
@@ -22,8 +23,9 @@ def load_tokenizer(source: Source) -> CLIPTokenizer:
 def describe_architecture(source: Source, tokenizer: CLIPTokenizer) -> Architecture:
     text = CLIPTextConfig.from_dict(source.read_json("text_encoder/config.json"))
     vae = source.read_json("vae/config.json")
-    vae_scale = 2 ** (len(vae["block_out_channels"]) - 1)
-    sample_size = source.read_json("unet/config.json").get("sample_size") or 64
+    unet, vae_widths = source.read_json("unet/config.json"), decoder_widths(vae)
+    vae_scale = 2 ** (len(vae_widths) - 1)
+    sample_size = unet.get("sample_size") or 64
     latent_height, latent_width = (sample_size, sample_size) if isinstance(sample_size, int) else sample_size
     if _is_misstated(source, latent_height):
         latent_height = latent_width = 64
@@ -32,7 +34,10 @@ def describe_architecture(source: Source, tokenizer: CLIPTokenizer) -> Architect
         native_height=latent_height * vae_scale,
         latent_channels=vae.get("latent_channels", 4),
         vae_scale=vae_scale,
-        vae_scaling_factor=vae.get("scaling_factor", 0.18215),
+        vae_scaling_factor=vae.get("scaling_factor", 1.0 if is_tiny(vae) else 0.18215),
+        vae_channels=max(vae_widths[:2]),
+        has_tiny_vae=is_tiny(vae),
+        feature_channels=unet.get("block_out_channels", [320])[0],
         text_length=min(tokenizer.model_max_length, text.max_position_embeddings),
         text_width=text.hidden_size,
         start_token=tokenizer.bos_token_id,
@@ -50,11 +55,11 @@ def describe_scheduler(source: Source) -> tuple[str, dict[str, Any]]:
     return class_name, {key: PIPELINE_CORRECTIONS.get(key, value) for key, value in config.items()}
 
 
-def choose_limits(architecture: Architecture, max_size: tuple[int, int] | None, max_batch: int) -> Limits:
+def choose_limits(architecture: Architecture, settings: Settings) -> Limits:
     width, height = architecture.native_width, architecture.native_height
     factor = 2 if max(width, height) <= 512 else 1.5
-    max_width, max_height = max_size or (int(width * factor), int(height * factor))
-    return Limits(max_width, max_height, max_batch)
+    max_width, max_height = settings.max_size or (int(width * factor), int(height * factor))
+    return Limits(max_width, max_height, settings.max_batch, settings.vae_tile)
 
 
 def _is_misstated(source: Source, sample_size: int) -> bool:

@@ -1,39 +1,41 @@
 """Writes a graph as ONNX, and checks the file against PyTorch."""
 
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..runtime.engines.onnx_runtime import OnnxEngine
+from ..runtime.batches import OUTPUT, Tensors
+from ..runtime.engines import Engine
 from ..runtime.profiles import Shape
+from .differences import largest_error, relative_error
 from .errors import ExportError
 from .graphs import Graph
 from .rewrites import rewrite_for_export
 
-# Raise it when a change here, in graphs.py, rewrites.py or plain_attention.py should rebuild users' graphs.
-RECIPE_VERSION = 1
+# Raise it when a change here, in graphs.py, rewrites.py or passes/ should rebuild users' graphs.
+RECIPE_VERSION = 2
 # The newest that TensorRT builds at every head size.
 _OPSET = 20
 # Sides that don't halve evenly, or the traced UNet would take only multiples of 64 px.
 _TRACED_SHAPE = Shape(rows=2, latent_height=18, latent_width=22, text_chunks=1)
 _CHECKED_SHAPES = (Shape(1, 16, 8, 1), Shape(3, 11, 13, 2))
-_TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2}
+_TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 0.1, "int8": 0.5}
 
 
 class Reference(NamedTuple):
-    inputs: dict[str, np.ndarray]
-    output: np.ndarray
+    inputs: Tensors
+    outputs: Tensors
 
 
 def compute_references(graph: Graph) -> list[Reference]:
-    torch.manual_seed(0)
     references = []
     for shape in _CHECKED_SHAPES:
         inputs = graph.sample_inputs(shape)
         arrays = {name: tensor.numpy() for name, tensor in zip(graph.dynamic_axes, inputs, strict=True)}
-        references.append(Reference(arrays, graph(*inputs).numpy()))
+        references.append(Reference(arrays, graph.compute(*inputs)))
     return references
 
 
@@ -55,20 +57,26 @@ def write_onnx(graph: Graph, path: Path) -> None:
     program.save(path, external_data=True)
 
 
-def check_onnx(name: str, path: Path, references: list[Reference], precision: str = "fp32") -> float:
-    """The largest error, as a share of the output's largest value, in ONNX Runtime on the CPU."""
-    engine, tolerance = OnnxEngine(name, path), _TOLERANCES[precision]
-    errors = []
-    for inputs, expected in references:
-        if not np.isfinite(expected).all():
+def check_graph(name: str, engine: Engine, references: list[Reference], precision: str = "fp32") -> float:
+    """The largest error, as a share of the output's largest value. For int8, the mean of the relative errors."""
+    tolerance, errors = _TOLERANCES[precision], []
+    for inputs, outputs in references:
+        if name == "unet_cached":
+            # Given this very call's features, it must give what the whole UNet does.
+            inputs, outputs = {**inputs, "features": outputs["features"]}, {key: outputs[key] for key in OUTPUT}
+        if not np.isfinite(outputs["output"]).all():
             raise ExportError(f"The {name} gives NaN in PyTorch itself, so its weights are damaged; fetch them again")
-        output = engine.run(inputs)
-        same_shape = output.shape == expected.shape
-        error = np.abs(output - expected).max() / max(np.abs(expected).max(), 1e-6) if same_shape else np.inf
-        if not error <= tolerance:
-            raise ExportError(
-                f"The exported {name} differs from PyTorch by {error:.2g} (limit {tolerance}) at output shape "
-                f"{expected.shape}; try the library versions in sdtriton's constraints.txt"
-            )
-        errors.append(float(error))
-    return max(errors)
+        for key, output in engine.run(inputs, list(outputs)).items():
+            expected = outputs[key]
+            error = relative_error(output, expected) if precision == "int8" else largest_error(output, expected)
+            if not error <= tolerance:
+                cure = (
+                    "the library versions in sdtriton's constraints.txt" if precision == "fp32" else "--precision fp32"
+                )
+                raise ExportError(
+                    f"The exported {name} differs from PyTorch by {error:.2g} (limit {tolerance}) at output shape "
+                    f"{expected.shape}; try {cure}"
+                )
+            if key in OUTPUT:
+                errors.append(error)
+    return fmean(errors) if precision == "int8" else max(errors)

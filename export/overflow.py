@@ -43,7 +43,6 @@ class _PeakWatcher(TorchFunctionMode):
 
 def peak_value(graph: Graph) -> float:
     """The largest number that the fp32 graph makes on the way to its output."""
-    torch.manual_seed(0)
     samples = graph.straining_inputs()
     with _PeakWatcher() as watcher:
         for inputs in samples:

@@ -8,7 +8,7 @@ import fcntl
 import os
 import shutil
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -77,6 +77,24 @@ def replacing_pipeline(repository: Path, name: str) -> Iterator[Path]:
             if is_new:
                 with suppress(OSError):
                     repository.rmdir()
+
+
+@contextmanager
+def changing_pipeline(repository: Path, name: str, without: tuple[str, ...]) -> Iterator[Path]:
+    """As `replacing_pipeline`, but the folder starts with the pipeline's own files, but for those named."""
+    with replacing_pipeline(repository, name) as staging:
+        left_out = shutil.ignore_patterns(*without)
+        for model in model_names(name):
+            # The ensemble's small files are copied, so they may be written to. A link would change the old pipeline.
+            copy: Callable[[str, str], object] = shutil.copyfile if model == name else link_or_copy
+            shutil.copytree(repository / model, staging / model, ignore=left_out, copy_function=copy)
+        yield staging
+
+
+def link_or_copy(source: str | Path, destination: str | Path) -> None:
+    with suppress(OSError):
+        return os.link(source, destination)
+    shutil.copyfile(source, destination)
 
 
 def _finish_replacing(repository: Path) -> None:

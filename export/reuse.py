@@ -1,9 +1,7 @@
 """Takes over the graphs and plans that a repository already holds intact, under any name."""
 
 import hashlib
-import os
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,7 @@ from ..runtime.manifest import (
     RepositoryError,
     model_name,
 )
-from .repository import pipeline_names
+from .repository import link_or_copy, pipeline_names
 from .source import sha256_of
 
 # Raise it when a change in gpu/builder.py should rebuild users' plans.
@@ -73,9 +71,3 @@ def plan_fingerprint(graph: str, manifest: Manifest) -> str:
 
 def describe_files(folder: Path) -> dict[str, dict[str, Any]]:
     return {path.name: {"size": path.stat().st_size, "sha256": sha256_of(path)} for path in sorted(folder.glob("*"))}
-
-
-def link_or_copy(source: str | Path, destination: str | Path) -> None:
-    with suppress(OSError):
-        return os.link(source, destination)
-    shutil.copyfile(source, destination)

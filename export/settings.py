@@ -15,3 +15,4 @@ class Settings:
     max_size: tuple[int, int] | None = None
     max_batch: int = DEFAULT_MAX_BATCH
     defer_build: bool = False
+    vae_tile: int | None = None

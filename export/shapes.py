@@ -1,31 +1,14 @@
-"""The shapes of each graph's tensors, and the profiles that cover all of them that a pipeline admits."""
+"""The profiles that cover every shape that a pipeline admits."""
 
 import math
 
 from ..client.fields import MAX_ROWS
-from ..runtime.manifest import MAX_CHUNKS, TEXT_ROWS, Architecture, Limits
+from ..runtime.manifest import MAX_CHUNKS, TEXT_ROWS, UNETS, Architecture, Limits
 from ..runtime.profiles import Profile, Shape
 from ..runtime.sizes import padded
 
 # Past this a picture keeps a GPU busy by itself, and the VAE gains nothing from a batch.
 _VAE_BATCH_AREA = 512 * 512
-
-
-def input_shapes(graph: str, shape: Shape, architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    rows, height, width, chunks = shape
-    latents = (rows, architecture.latent_channels, height, width)
-    scale, text_length = architecture.vae_scale, architecture.text_length
-    shapes: dict[str, dict[str, tuple[int, ...]]] = {
-        "text_encoder": {"token_ids": (rows, text_length)},
-        "unet": {
-            "sample": latents,
-            "timestep": (rows, 1),
-            "text": (rows, chunks * text_length, architecture.text_width),
-        },
-        "vae_encoder": {"pixels": (rows, 3, height * scale, width * scale)},
-        "vae_decoder": {"latents": latents},
-    }
-    return shapes[graph]
 
 
 def plan_profiles(architecture: Architecture, limits: Limits) -> dict[str, list[Profile]]:
@@ -60,11 +43,14 @@ def plan_profiles(architecture: Architecture, limits: Limits) -> dict[str, list[
 
     # Triton's batcher merges the VAE's calls without knowing sizes, so every profile takes as many rows.
     vae_rows = max(1, min(MAX_ROWS, _VAE_BATCH_AREA // limits.max_area))
+    unet, vae = cover(2, 2 * limits.max_batch, 2, MAX_CHUNKS), cover(1, vae_rows, vae_rows, 1)
+    if limits.vae_tile and (tile := latent(limits.vae_tile)) < long:
+        vae = [profile(Shape(1, 1, 1, 1), Shape(1, *native, 1), Shape(vae_rows, tile, tile, 1))]
     return {
         "text_encoder": [Profile(Shape(1, 1, 1, 1), Shape(2, 1, 1, 1), Shape(TEXT_ROWS, 1, 1, 1))],
-        "unet": cover(2, 2 * limits.max_batch, 2, MAX_CHUNKS),
-        "vae_encoder": cover(1, vae_rows, vae_rows, 1),
-        "vae_decoder": cover(1, vae_rows, vae_rows, 1),
+        **dict.fromkeys(UNETS, unet),
+        "vae_encoder": vae,
+        "vae_decoder": vae,
     }
 
 

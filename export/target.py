@@ -22,6 +22,9 @@ Report = Callable[[str], None]
 
 # Stands for the plain config.pbtxt among a model's named configs.
 STOCK_CONFIG = ""
+ONNXRUNTIME = "onnxruntime"
+# As an engine: whichever is faster here.
+AUTO = "auto"
 
 
 class HardwareError(SdtritonError):
@@ -46,7 +49,7 @@ class Target:
     # `--target auto` takes the highest that is present.
     rank = 0
     # The first of each is the default.
-    engines: tuple[str, ...] = ("onnxruntime",)
+    engines: tuple[str, ...] = (ONNXRUNTIME,)
     precisions: tuple[str, ...] = ("fp32",)
     # ONNX Runtime's execution provider.
     provider: str
@@ -60,8 +63,17 @@ class Target:
     def detect(self) -> Detection:
         raise NotImplementedError
 
-    def require_builder(self, engine: str) -> None:
-        """Raises HardwareError, quickly, unless `build` can work on this machine."""
+    def engines_for(self, precision: str) -> tuple[str, ...]:
+        return self.engines
+
+    def require_builder(self, engine: str, precision: str) -> None:
+        """Raises HardwareError, quickly, unless `fit` and `build` can work on this machine."""
+
+    def fit(
+        self, graph: str, folder: Path, engine: str, precision: str, architecture: Architecture, say: Report
+    ) -> str:
+        """Rewrites a traced graph, in its model's folder, for this hardware. Returns the engine that will run it."""
+        return engine
 
     def plan_profiles(self, architecture: Architecture, limits: Limits) -> dict[str, list[Profile]]:
         return {}

@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from ..export.target import target_of
-from .options import parse_name, repository_option, require_server_extra, tell
+from .options import find_pipelines, parse_name, repository_option, require_server_extra, tell
 
 
 @click.command()
@@ -14,16 +14,11 @@ def build(repository: Path, name: str | None) -> None:
     """Build a repository's engines for this machine's GPU."""
     require_server_extra()
     from ..export.build import build_pipeline
-    from ..export.repository import open_repository
 
-    manifests = open_repository(repository)
-    chosen = [manifest for manifest in manifests if name in (None, manifest.name)]
-    if not chosen:
-        held = ", ".join(manifest.name for manifest in manifests)
-        raise click.BadParameter(f"{repository} holds {held}, not {name}", param_hint="--name")
+    chosen = find_pipelines(repository, name)
     for manifest in chosen:
         if target_of(manifest).has_build:
-            target_of(manifest).require_builder(manifest.engine)
+            target_of(manifest).require_builder(manifest.engine, manifest.precision)
     for manifest in chosen:
         if target_of(manifest).has_build:
             tell(f"Building {manifest.name}")

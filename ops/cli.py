@@ -18,10 +18,11 @@ from .export import export
 from .query import query
 from .serve import serve
 from .status import status
+from .tune import tune
 
 
 @click.group(
-    commands=[bench, build, demo, deploy, doctor, export, query, serve, status],
+    commands=[bench, build, demo, deploy, doctor, export, query, serve, status, tune],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="sdtriton")

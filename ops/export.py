@@ -5,6 +5,7 @@ import click
 
 from ..export.settings import DEFAULT_MAX_BATCH, Settings
 from ..export.target import Target, detect_target, find_targets
+from ..runtime.manifest import TILE_STEP
 from .options import name_option, parse_size, repository_option, require_server_extra, target_option, tell
 
 DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
@@ -28,6 +29,11 @@ def _defaults(choices: str) -> str:
     show_default=True,
     help="A Hugging Face id, a diffusers folder or `demo`.",
 )
+@click.option(
+    "--vae",
+    metavar="M",
+    help="Another VAE, as a Hugging Face id or a diffusers folder. A tiny autoencoder is much faster, and less exact.",
+)
 @target_option
 @click.option("--engine", type=_offered("engines"), help=f"What runs the graphs. {_defaults('engines')}.")
 @click.option("--precision", type=_offered("precisions"), help=f"{_defaults('precisions')}.")
@@ -50,8 +56,15 @@ def _defaults(choices: str) -> str:
     show_default=True,
     help="The most pictures in one UNet call.",
 )
+@click.option(
+    "--vae-tile",
+    type=click.IntRange(TILE_STEP, _LARGEST_SIDE),
+    metavar="N",
+    help="Run the VAE in tiles of N px on any larger picture, to save memory. By default, only when memory is short.",
+)
 def export(
     model: str,
+    vae: str | None,
     target: str,
     engine: str | None,
     precision: str | None,
@@ -60,17 +73,24 @@ def export(
     repository: Path,
     max_size: tuple[int, int] | None,
     max_batch: int,
+    vae_tile: int | None,
 ) -> None:
     """Compile a model into a Triton model repository."""
     if max_size and max(max_size) > _LARGEST_SIDE:
         raise click.BadParameter(f"a side may be at most {_LARGEST_SIDE}", param_hint="--max-size")
+    if vae_tile and vae_tile % TILE_STEP:
+        raise click.BadParameter(f"{vae_tile} is not a multiple of {TILE_STEP}", param_hint="--vae-tile")
     require_server_extra()
     hardware = choose_target(target)
     if defer_build and not hardware.has_build:
         raise click.UsageError(f"--defer-build is for --target cuda; {hardware.name} has no build to defer")
-    engine = _choose("--engine", engine, hardware.engines, hardware)
     precision = _choose("--precision", precision, hardware.precisions, hardware)
-    export_model(model, repository, name, Settings(hardware, engine, precision, max_size, max_batch, defer_build))
+    _choose("--engine", engine, hardware.engines, hardware)
+    engines = hardware.engines_for(precision)
+    if engine and engine not in engines:
+        raise click.BadParameter(f"on {hardware.name}, {precision} needs {engines[-1]}", param_hint="--engine")
+    settings = Settings(hardware, engine or engines[0], precision, max_size, max_batch, defer_build, vae_tile)
+    export_model(model, repository, name, settings, vae)
     next_step = "On the GPU's machine, finish it with: ops build" if defer_build else "Serve it with: ops serve"
     click.echo(f"Exported {name} to {repository}. {next_step} --repository {shlex.quote(str(repository))}")
 
@@ -85,19 +105,19 @@ def choose_target(name: str) -> Target:
 
 def _choose(flag: str, wanted: str | None, offered: tuple[str, ...], target: Target) -> str:
     if wanted and wanted not in offered:
-        message = f"the target {target.name} offers {' and '.join(offered)}, not {wanted}; pass another --target"
+        message = f"the target {target.name} offers {', '.join(offered)}, not {wanted}; pass another --target"
         raise click.BadParameter(message, param_hint=flag)
     return wanted or offered[0]
 
 
-def export_model(model: str, repository: Path, name: str, settings: Settings) -> None:
+def export_model(model: str, repository: Path, name: str, settings: Settings, vae: str | None = None) -> None:
     # In this order, so that missing hardware is named before a download, and a wrong --model before torch's import.
     if not settings.defer_build:
-        settings.target.require_builder(settings.engine)
+        settings.target.require_builder(settings.engine, settings.precision)
 
     from ..export.source import open_source
 
-    source = open_source(model)
+    source = open_source(model, vae)
     tell(f"Exporting {source.label} as {name}")
     if source.class_of("safety_checker"):
         tell("Warning: the model's safety checker is not exported, so pictures are not screened.")

@@ -12,8 +12,10 @@ from ..client.errors import SdtritonError
 from ..client.fields import NAME_PATTERN
 from ..client.transport import DEFAULT_URL
 from ..export.target import find_targets
+from ..runtime.manifest import Manifest
 
-_SERVER_MODULES = ("torch", "diffusers", "transformers", "onnxscript", "onnxruntime", "psutil", "pytriton")
+_MOST_PER_MINUTE = 600_000
+_SERVER_MODULES = ("torch", "diffusers", "transformers", "onnxscript", "onnxruntime", "psutil", "pytriton", "openvino")
 
 
 def parse_size(text: str) -> tuple[int, int]:
@@ -28,6 +30,18 @@ def parse_seconds(text: str | float) -> float:
     if not match or not float(match[1]):
         raise ValueError(f"{text!r} is not a time; write seconds above 0, such as 60 or 2.5")
     return float(match[1])
+
+
+def parse_rates(text: str) -> list[float]:
+    """A minute. A number with no unit takes the next one's, so that `10,20,40/min` reads as it looks."""
+    rates, unit = [], None
+    for word in reversed(text.replace(" ", "").split(",")):
+        match = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]+)?)(?:/(s|sec|m|min))?", word)
+        unit = match and (match[2] or unit)
+        rates.append(float(match[1]) * (60 if unit[0] == "s" else 1) if match and unit else 0)
+    if not all(0 < rate <= _MOST_PER_MINUTE for rate in rates):
+        raise ValueError(f"{text!r} is not a list of rates; write such as 40/min, 10,20,40/min or 2/s")
+    return rates[::-1]
 
 
 def parse_name(text: str) -> str:
@@ -80,3 +94,14 @@ def require_server_extra() -> None:
             f"Exporting and serving need {missing[0]}, which the plain client leaves out; "
             "in a clone, run `pip install '.[server]'`, or '.[cuda]' for a GPU, under Python 3.11 or 3.12"
         )
+
+
+def find_pipelines(repository: Path, name: str | None) -> list[Manifest]:
+    """The one of that name, or all."""
+    from ..export.repository import open_repository
+
+    manifests = open_repository(repository)
+    if not (chosen := [manifest for manifest in manifests if name in (None, manifest.name)]):
+        held = ", ".join(manifest.name for manifest in manifests)
+        raise click.BadParameter(f"{repository} holds {held}, not {name}", param_hint="--name")
+    return chosen

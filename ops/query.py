@@ -11,6 +11,7 @@ import click
 from tqdm import tqdm
 
 from ..client import AsyncClient, InvalidRequestError, SdtritonError, ServerError, UnavailableError
+from ..client.errors import without_row
 from ..client.fields import Values
 from .input_flags import EXISTING_FILE, given_inputs, input_flags
 from .options import json_option, name_option, url_option
@@ -85,7 +86,7 @@ def query(
             except (InvalidRequestError, ServerError, UnavailableError) as error:
                 progress.end_job()
                 # Every row is row 0 of its own request.
-                failure = type(error)(place + str(error).removeprefix("row 0: "))
+                failure = type(error)(place + without_row(error))
                 if not prompts:
                     raise failure from error
                 failures.append(failure)

@@ -9,6 +9,8 @@ import click
 from ..client import Client, SdtritonError, UnavailableError
 from .options import json_option, url_option
 
+_SHORTCUTS = ("guidance_cutoff", "cache_interval")
+
 
 @click.command()
 @url_option
@@ -54,13 +56,15 @@ def _describe_pipeline(pipeline: dict[str, Any]) -> dict[str, str]:
     defaults = pipeline["defaults"]
     native, largest = ("{}x{}".format(*pipeline[key]) for key in ("native_size", "max_size"))
     scheduler = pipeline["default_scheduler_class"] if defaults["scheduler"] == "default" else defaults["scheduler"]
-    runs_on, engine = pipeline["runs_on"], pipeline["engine"]
+    runs_on, engine, tile = pipeline["runs_on"], pipeline["engine"], pipeline["vae_tile"]
     fallback = "" if runs_on == pipeline["target"] else f", not on {pipeline['target']} (--allow-cpu)"
     return {
         "model": f"{pipeline['source']} ({pipeline['target']}, {pipeline['precision']})",
+        "vae": ", ".join(filter(None, [pipeline["vae"], tile and f"in tiles of {tile} px"])),
         "runs": f"with {engine} on {runs_on}{fallback}",
         "defaults": f"{native}, {defaults['steps']} steps, guidance {defaults['guidance_scale']:g}, "
         f"strength {defaults['strength']:g} ({defaults['strength_with_mask']:g} with a mask), {scheduler}",
+        "shortcuts": ", ".join(f"{key} {defaults[key]:g}" for key in _SHORTCUTS if defaults[key] != 1),
         "limits": f"the area of {largest}, {pipeline['max_batch']} pictures a UNet call",
     }
 

@@ -8,11 +8,14 @@ import numpy as np
 
 from ..client.errors import ServerError
 from ..client.fields import MAX_ROWS
-from .manifest import TEXT_ROWS, Manifest
+from .manifest import TEXT_ROWS, UNETS, Manifest
 from .profiles import Shape
 from .sizes import Size
 
 Tensors = dict[str, np.ndarray]
+# Every graph has this one. The UNet has its deep features too, which travel only when they are asked for.
+OUTPUT = ("output",)
+OUTPUT_AND_FEATURES = ("output", "features")
 
 # How long a graph's calls stay small after one ran out of memory.
 SECONDS_OF_CAUTION = 600
@@ -29,13 +32,13 @@ def is_out_of_memory(message: str) -> bool:
     return bool(_OUT_OF_MEMORY.search(message))
 
 
-def run_together(graph: Callable[[Tensors], np.ndarray], calls: Sequence[Tensors]) -> list[np.ndarray]:
+def run_together(graph: Callable[[Tensors], Tensors], calls: Sequence[Tensors]) -> list[Tensors]:
     """Makes one call of several whose tensors differ only in their rows, and gives each its own rows back."""
     if len(calls) == 1:
         return [graph(calls[0])]
-    output = graph({name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
+    outputs = graph({name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
     ends = list(accumulate((len(next(iter(call.values()))) for call in calls), initial=0))
-    return [output[start:end] for start, end in pairwise(ends)]
+    return [{name: output[start:end] for name, output in outputs.items()} for start, end in pairwise(ends)]
 
 
 def graph_rows(graph: str, manifest: Manifest) -> int:
@@ -45,7 +48,7 @@ def graph_rows(graph: str, manifest: Manifest) -> int:
     limits = manifest.limits
     # The dynamic batcher doesn't know sizes, so the VAE's batch must fit in memory at the largest.
     vae_rows = min(MAX_ROWS, limits.max_call_area // limits.max_area)
-    return {"text_encoder": TEXT_ROWS, "unet": 2 * limits.max_batch}.get(graph, vae_rows)
+    return {"text_encoder": TEXT_ROWS, **dict.fromkeys(UNETS, 2 * limits.max_batch)}.get(graph, vae_rows)
 
 
 def unet_capacity(manifest: Manifest, size: Size, on_gpu: bool) -> int:

@@ -24,6 +24,21 @@ def usable_memory(cgroup: Path = _ROOT) -> int:
     return min([physical_memory(), *(limit for (limit,) in limits)])
 
 
+def free_memory(cgroup: Path = _ROOT) -> int:
+    """Files that the kernel has cached count as free."""
+    import psutil
+
+    used = 0
+    for path in (cgroup / _own_group().lstrip("/"), cgroup, cgroup / "memory"):
+        with suppress(OSError):
+            counts = re.findall(
+                r"^(?:anon|shmem|total_rss|total_shmem) (\d+)", (path / "memory.stat").read_text(), re.M
+            )
+            used = sum(map(int, counts))
+            break
+    return min(psutil.virtual_memory().available, usable_memory(cgroup) - used)
+
+
 def throttled_seconds(cgroup: Path = _ROOT) -> float:
     """How long a CPU limit has held this process's group back, in all."""
     for path in (cgroup / _own_group().lstrip("/") / "cpu.stat", cgroup / "cpu.stat", cgroup / "cpu/cpu.stat"):

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 import numpy as np
 import safetensors.numpy
@@ -24,6 +25,8 @@ class Plan:
     strength: float | None  # None without a photo.
     seed: int
     scheduler: str
+    guidance_cutoff: float
+    cache_interval: int
     output_format: str
     output_encoding: str
 
@@ -41,8 +44,13 @@ class Plan:
         return self.steps if self.strength is None else max(1, int(self.steps * self.strength))
 
     @property
+    def steps_guided(self) -> int:
+        # In decimal, since 0.28 x 25 is a little over 7 in binary.
+        return math.ceil(Decimal(str(self.guidance_cutoff)) * self.steps_run) if self.guided else 0
+
+    @property
     def guided(self) -> bool:
-        return self.guidance_scale > 1
+        return self.guidance_scale > 1 and self.guidance_cutoff > 0
 
     @property
     def returns_photo(self) -> bool:

@@ -11,14 +11,19 @@ from .profiles import Profile, Shape
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
+# Beside the manifest, once the pipeline has been tuned.
+PROFILE_FILE = "tuning.json"
 STAGES = ("prepare", "denoise", "finish")
 # The public models beside the ensemble.
 FRONTS = ("jobs", "stream")
-GRAPHS = ("text_encoder", "unet", "vae_encoder", "vae_decoder")
+UNETS = ("unet", "unet_cached")
+GRAPHS = ("text_encoder", *UNETS, "vae_encoder", "vae_decoder")
 # Of CLIP's text length, in one prompt.
 MAX_CHUNKS = 8
 # In one call to the text encoder: two pictures' prompts and negative prompts, at their longest.
 TEXT_ROWS = 4 * MAX_CHUNKS
+# A tile of the VAE is a multiple of this, so that a quarter of it is whole latents.
+TILE_STEP = 32
 # The names of a model's other configs, in its `configs/`. A model that lacks one uses its plain config.pbtxt.
 EMBEDDED_CONFIG = "embedded"  # For a Triton that has only the Python backend.
 CPU_CONFIG = "cpu"  # The same, for a GPU's pipeline on the CPU.
@@ -27,6 +32,8 @@ GRAPH_FOLDER = Path("1/model.onnx")
 GRAPH_FILE = GRAPH_FOLDER / "model.onnx"
 # Where model.onnx is written for TensorRT: the same graph and weights, with ONNX Runtime's fused attention.
 FUSED_GRAPH_FILE = GRAPH_FOLDER / "model.onnx.fused"
+# Beside an int8 UNet for a GPU: the one that it was made from, for the build to time it against.
+FLOAT_GRAPH_FILE = GRAPH_FOLDER / "model.onnx.float"
 PLAN_FILE = Path("1/model.plan")
 # Within the model of the `prepare` stage.
 TOKENIZER_FILE = Path("1/tokenizer.json")
@@ -43,6 +50,8 @@ class Defaults:
     strength: float = 0.8
     strength_with_mask: float = 1.0
     scheduler: str = "default"
+    guidance_cutoff: float = 1.0
+    cache_interval: int = 1
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,8 @@ class Limits:
     max_width: int
     max_height: int
     max_batch: int
+    # A picture with a longer side than this always goes through the VAE in tiles.
+    vae_tile: int | None = None
 
     @property
     def max_area(self) -> int:
@@ -72,6 +83,12 @@ class Architecture:
     latent_channels: int
     vae_scale: int
     vae_scaling_factor: float
+    # In the VAE's widest layer at the picture's own size.
+    vae_channels: int
+    # A tiny autoencoder gives a photo's latents, where a full one gives their mean and variance.
+    has_tiny_vae: bool
+    # In the UNet's deep features.
+    feature_channels: int
     text_length: int
     text_width: int
     start_token: int
@@ -83,12 +100,13 @@ class Architecture:
 class GraphRecord:
     # Of all that the graph was made from. While it holds, export keeps the graph.
     fingerprint: str
-    # Against PyTorch, as a share of the output's largest value.
+    # Against PyTorch, as a share of the output's largest value. For int8, as a plan's, against the float graph.
     error: float
     # The `size` and `sha256` of each file in the graph's folder.
     files: dict[str, dict[str, Any]]
-    # fp32, in an fp16 pipeline, where the model overflows.
+    # Not the pipeline's where the model would overflow in that, or where it is for the UNet alone.
     precision: str = "fp32"
+    engine: str = "onnxruntime"
 
 
 @dataclass(frozen=True)
@@ -121,7 +139,10 @@ class Manifest:
     scheduler_config: dict[str, Any]
     graphs: dict[str, GraphRecord]
     versions: dict[str, str]
+    # The UNet's. On a CPU, each graph has the one that ran it fastest.
     engine: str = "onnxruntime"
+    # What `--vae` named.
+    vae: str | None = None
     # By graph. A CPU's graphs take any shape, and have none.
     profiles: dict[str, list[Profile]] = field(default_factory=dict)
     # By graph, those that have been built.

@@ -61,7 +61,7 @@ def make_job(values: Values, manifest: Manifest, tokenizer: PromptTokenizer) -> 
     if plan.guided:
         prompts = {"negative_prompt": plan.negative_prompt, **prompts}
     elif plan.negative_prompt:
-        warnings.append("negative_prompt has no effect unless guidance_scale is above 1")
+        warnings.append("negative_prompt has no effect unless guidance_scale is above 1 and guidance_cutoff above 0")
     arrays["token_ids"], cut = tokenizer.tokenize(prompts)
     return Job(plan, warnings + cut, arrays=arrays)
 
@@ -81,6 +81,8 @@ def _make_plan(values: Values, photo_size: Size | None, manifest: Manifest) -> t
         strength=values.get("strength", usual_strength) if photo_size else None,
         seed=values.get("seed", secrets.randbelow(2**53)),
         scheduler=values.get("scheduler", defaults.scheduler),
+        guidance_cutoff=values.get("guidance_cutoff", defaults.guidance_cutoff),
+        cache_interval=values.get("cache_interval", defaults.cache_interval),
         output_format=values.get("output_format", "png"),
         output_encoding=values.get("output_encoding", "base64"),
     )

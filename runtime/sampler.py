@@ -4,6 +4,7 @@ It follows diffusers' three pipelines, down to the order in which they draw rand
 """
 
 import inspect
+from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
@@ -11,11 +12,13 @@ import numpy as np
 import torch
 
 from ..client.errors import InvalidRequestError
+from .batches import Tensors
 from .job import Job
 from .manifest import Manifest
 from .pictures import repeat_edges
 from .schedulers import make_scheduler
 from .sizes import padded
+from .unet_calls import UnetCall, plan_unet_calls
 
 
 class Sampler:
@@ -29,16 +32,18 @@ class Sampler:
         self._scheduler = make_scheduler(plan.scheduler, manifest)
         self._step_options = {"generator": self._generator} if _takes_generator(type(self._scheduler).step) else {}
         self._timesteps = self._choose_timesteps()
+        self.calls = plan_unet_calls(plan, manifest, len(self._timesteps))
         self._steps_done = 0
+        self._features: np.ndarray | None = None
 
         self.size = width, height = padded(plan.size)
-        self.rows, self.area = len(self._text), plan.area
+        self.area = plan.area
         scale = architecture.vae_scale
         self._shape = (1, architecture.latent_channels, height // scale, width // scale)
-        # Samplers with equal keys can share a call to the UNet.
-        self.batch_key = (self._shape, self._text.shape[1])
 
-        if plan.strength is not None:
+        if plan.strength is not None and architecture.has_tiny_vae:
+            self._photo = architecture.vae_scaling_factor * torch.tensor(job.arrays["moments"])
+        elif plan.strength is not None:
             mean, log_variance = torch.tensor(job.arrays["moments"]).chunk(2, dim=1)
             spread = torch.exp(0.5 * log_variance.clamp(-30, 20))
             self._photo = architecture.vae_scaling_factor * (mean + spread * self._draw_noise())
@@ -46,7 +51,8 @@ class Sampler:
         self._mask = None
         if "mask" in job.arrays:
             self._mask = torch.tensor(repeat_edges(job.arrays["mask"])[::scale, ::scale], dtype=torch.float32)
-            self._draw_noise()  # diffusers samples the masked photo too, though a 4-channel UNet never sees it.
+            if not architecture.has_tiny_vae:
+                self._draw_noise()  # diffusers samples the masked photo too, though a 4-channel UNet never sees it.
         if plan.strength is None or (plan.strength == 1 and self._mask is not None):
             self._latents = self._noise * self._scheduler.init_noise_sigma
         else:
@@ -57,19 +63,42 @@ class Sampler:
     def steps_left(self) -> int:
         return len(self._timesteps) - self._steps_done
 
-    def unet_inputs(self) -> dict[str, np.ndarray]:
-        """One row, or with guidance two: the negative prompt's, then the prompt's."""
-        rows, timestep = self.rows, self._timesteps[self._steps_done]
+    @property
+    def calls_left(self) -> list[UnetCall]:
+        return self.calls[self._steps_done :]
+
+    @property
+    def next_call(self) -> UnetCall:
+        return self.calls[self._steps_done]
+
+    @property
+    def batch_key(self) -> Hashable:
+        """Samplers with equal keys can share their next call."""
+        return self.next_call.graph, self._shape, self._text.shape[1]
+
+    @property
+    def wants_features(self) -> bool:
+        return self.next_call.graph == "unet" and self._plan.cache_interval > 1 and self.steps_left > 1
+
+    def unet_inputs(self) -> Tensors:
+        (graph, rows), timestep = self.next_call, self._timesteps[self._steps_done]
         sample = self._scheduler.scale_model_input(self._latents, timestep)
-        return {
+        # The prompt's row is the last, and the one that is left when guidance ends.
+        inputs = {
             "sample": sample.numpy().repeat(rows, axis=0),
             "timestep": np.full((rows, 1), float(timestep), dtype=np.float32),
-            "text": self._text,
+            "text": self._text[-rows:],
         }
+        if graph == "unet_cached" and self._features is not None:
+            inputs["features"] = self._features[-rows:]
+        return inputs
 
     @torch.inference_mode()
-    def advance(self, unet_output: np.ndarray) -> None:
-        if self._plan.guided:
+    def advance(self, outputs: Tensors) -> None:
+        if self.wants_features:
+            self._features = outputs["features"]
+        unet_output = outputs["output"]
+        if len(unet_output) == 2:
             # In numpy, whose operations cost a third of torch's at this size.
             negative, positive = unet_output[:1], unet_output[1:]
             unet_output = negative + np.float32(self._plan.guidance_scale) * (positive - negative)

@@ -38,16 +38,18 @@ def max_steps(name: str, manifest: Manifest) -> int | None:
     return manifest.scheduler_config.get("original_inference_steps", 50)
 
 
-def count_unet_calls(plan: Plan, manifest: Manifest) -> int:
-    """Without making the scheduler, which needs torch."""
-    if plan.returns_photo:
+def count_unet_calls(plan: Plan, manifest: Manifest, steps: int | None = None) -> int:
+    """In the first `steps` that the picture runs, or in all. Without making the scheduler, which needs torch."""
+    steps = plan.steps_run if steps is None else steps
+    if plan.returns_photo or not steps:
         return 0
     class_name = _meaning(plan.scheduler, manifest)[0]
     if class_name.startswith(("Heun", "KDPM2", "DPMSolverSDE")):
-        return 2 * plan.steps_run - 1
+        return min(2 * steps, 2 * plan.steps_run - 1)
     if class_name == "PNDMScheduler" and plan.steps > 1:
-        return plan.steps_run + (1 if manifest.scheduler_config.get("skip_prk_steps") else 9)
-    return plan.steps_run
+        # Its first step takes two calls, or else its first three take four each.
+        return steps + (1 if manifest.scheduler_config.get("skip_prk_steps") else 3 * min(3, steps))
+    return steps
 
 
 def _meaning(name: str, manifest: Manifest) -> tuple[str, dict[str, Any]]:

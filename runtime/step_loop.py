@@ -2,20 +2,21 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from copy import deepcopy
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from .batches import OutOfMemoryError, Tensors, require_finite, run_together
+from .batches import OUTPUT, OUTPUT_AND_FEATURES, OutOfMemoryError, Tensors, require_finite, run_together
 from .scheduling.costs import Cost, Sample
 from .scheduling.policy import Lanes, Policy
 from .scheduling.tickets import Ticket
 
 if TYPE_CHECKING:
     from .sampler import Sampler
+
+# Takes the graph's name, its inputs, and the outputs that are wanted.
+Unet = Callable[[str, Tensors, Sequence[str]], Tensors]
 
 # Nothing wakes a lane when another pipeline's turn ends.
 _POLL_SECONDS = 0.01
@@ -26,8 +27,8 @@ class Run:
 
     def __init__(self, sampler: "Sampler", ticket: int, capacity: int) -> None:
         self.sampler, self.ticket, self.capacity = sampler, ticket, capacity
-        self.batch_key, self.rows, self.area = sampler.batch_key, sampler.rows, sampler.area
-        self.steps = sampler.steps_left
+        self.area, self.steps = sampler.area, sampler.steps_left
+        self.look_ahead()
         self.ended: Future[None] = Future()
         self.ended.set_running_or_notify_cancel()
         self.has_started = False
@@ -40,22 +41,27 @@ class Run:
     def steps_left(self) -> int:
         return self.sampler.steps_left
 
+    def look_ahead(self) -> None:
+        """Only between calls, since the policy counts on these while one is in flight."""
+        self.graph, self.rows = self.sampler.next_call
+        self.batch_key = self.sampler.batch_key
+
 
 class StepLoop:
     def __init__(
         self,
-        unet: Callable[[Tensors], np.ndarray],
-        cost: Cost,
+        unet: Unet,
+        costs: dict[str, Cost],
         lanes: Lanes,
         read_queue: Callable[[], tuple[list[Ticket], float]],
     ) -> None:
         """`read_queue` gives the tickets and the pace. Triton hands each call to whichever device is free."""
-        self._unet, self._cost, self._read_queue = unet, cost, read_queue
-        self._policy: Policy[Run] = Policy(cost, lanes)
+        self._unet, self._costs, self._read_queue = unet, costs, read_queue
+        self._policy: Policy[Run] = Policy(costs, lanes)
         self._saved_seconds = 0.0
         # Set it while other requests may be using the device.
         self.is_crowded = False
-        # Guards the policy and the cost.
+        # Guards the policy and the costs.
         self._changed = threading.Condition()
         for _ in range(max(lanes.devices, lanes.most)):
             threading.Thread(target=self._run, name="step-loop", daemon=True).start()
@@ -69,11 +75,11 @@ class StepLoop:
         with self._changed:
             self._policy.remove(run)
 
-    def take_lessons(self) -> tuple[Cost, float]:
-        """The cost as learned so far, and the seconds that batches have saved since the last call."""
+    def take_lessons(self) -> tuple[dict[str, Cost], float]:
+        """The costs as learned so far, and the seconds that batches have saved since the last call."""
         with self._changed:
             saved, self._saved_seconds = self._saved_seconds, 0
-            return deepcopy(self._cost), saved
+            return deepcopy(self._costs), saved
 
     def _run(self) -> None:
         while True:
@@ -90,6 +96,8 @@ class StepLoop:
                     if run in failures or not run.steps_left:
                         self._policy.remove(run)
                         run.ended.set_exception(failures[run]) if run in failures else run.ended.set_result(None)
+                    else:
+                        run.look_ahead()
 
     def _next_batch(self) -> list[Run]:
         with self._changed:
@@ -117,31 +125,33 @@ class StepLoop:
         return failures
 
     def _note(self, batch: list[Run], seconds: float, crowded: bool) -> None:
-        rows, area = sum(run.rows for run in batch), batch[0].area
+        rows, area, cost = sum(run.rows for run in batch), batch[0].area, self._costs[batch[0].graph]
         if len(batch) > 1:
-            apart = sum(self._cost.seconds(run.rows, area) for run in batch)
-            self._saved_seconds += max(0, apart - self._cost.seconds(rows, area))
-        self._cost.learn(Sample(rows, area, seconds), crowded)
+            apart = sum(cost.seconds(run.rows, area) for run in batch)
+            self._saved_seconds += max(0, apart - cost.seconds(rows, area))
+        cost.learn(Sample(rows, area, seconds), crowded)
         for run in batch:
             run.seconds += seconds
             run.rows_in_calls += rows
             run.has_run_out_of_memory_alone = False
 
 
-def _step(unet: Callable[[Tensors], np.ndarray], batch: list[Run]) -> dict[Run, Exception]:
+def _step(unet: Unet, batch: list[Run]) -> dict[Run, Exception]:
     calls, failures = {}, {}
     for run in batch:
         try:
             calls[run] = run.sampler.unet_inputs()
         except Exception as error:
             failures[run] = error
+    wanted = OUTPUT_AND_FEATURES if any(run.sampler.wants_features for run in calls) else OUTPUT
     try:
-        outputs = run_together(unet, list(calls.values())) if calls else []
+        outputs = run_together(lambda inputs: unet(batch[0].graph, inputs, wanted), [*calls.values()]) if calls else []
     except Exception as error:
         return failures | dict.fromkeys(calls, error)
     for run, output in zip(calls, outputs, strict=True):
         try:
-            run.sampler.advance(require_finite("unet", output))
+            require_finite("unet", output["output"])
+            run.sampler.advance(output)
         except Exception as error:
             failures[run] = error
     return failures

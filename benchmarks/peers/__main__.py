@@ -14,8 +14,8 @@ from sdtriton.runtime.gpus import find_gpus
 
 from .. import sd15
 from ..exporting import export_command
+from ..results import Results
 from .comparison import Scale, compare
-from .figures import Results
 from .traffic import make_photos
 
 _SCALES = {

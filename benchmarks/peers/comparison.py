@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from sdtriton.runtime.cgroups import usable_cores
 
-from .figures import Results, difference, summarise
+from ..results import Results, line
+from .figures import difference, summarise
 from .plot import plot_latency_over_time
 from .servers import running_peer, running_sdtriton
 from .setups import NO_TIMEOUT, TORCHSERVE_AS_REPORTED, Setup, setups_to_try
@@ -54,7 +55,7 @@ def compare(model: Path, folder: Path, photos: list[str], scale: Scale, on_gpu: 
     final = {"peer": median(rates[best.label]), "ours": median(rates[_label(None)])}
     lines += [
         f"The better peer at its best is {best.label}",
-        _line(
+        line(
             f"Pictures a minute, {final['ours']:.1f} against {final['peer']:.1f}",
             final["ours"] / final["peer"],
             least=scale.goal,
@@ -62,12 +63,12 @@ def compare(model: Path, folder: Path, photos: list[str], scale: Scale, on_gpu: 
     ]
     short = results.measure("a short job behind a long one", bench.overtake)
     lines += [
-        _line(
+        line(
             f"4 steps behind 50, {short['behind']:.3g} s against {short['alone']:.3g} s alone",
             short["behind"] / short["alone"],
             most=2,
         ),
-        _line("Median error of the predicted time, 8 callers", ours["forecast_error"], most=0.2),
+        line("Median error of the predicted time, 8 callers", ours["forecast_error"], most=0.2),
     ]
     return lines + (_report_latency(bench, best, final["peer"], results) if scale.seconds else [])
 
@@ -87,22 +88,22 @@ def _report_latency(bench: "_Bench", best: Setup, capacity: float, results: Resu
     plot = bench.folder / "latency.png"
     plot_latency_over_time(runs, f"{4 * capacity:.0f} requests a minute: four times what the better peer can do", plot)
     return [
-        _line(
+        line(
             f"p95 at {0.8 * capacity:.0f} a minute, {ours['p95']:.2f} s against {peer['p95']:.2f} s",
             ours["p95"] / peer["p95"],
             most=0.5,
         ),
-        _line("  median error of the predicted time", ours["forecast_error"], most=0.2),
+        line("  median error of the predicted time", ours["forecast_error"], most=0.2),
         f"At {overload['offered']:.0f} a minute, with --max-wait {_MAX_WAIT}:",
-        _line(
+        line(
             f"  output, {overload['output']:.0f} a minute of a peak of {overload['peak']:.0f}",
             overload["output"] / overload["peak"],
             least=0.9,
         ),
-        _line("  share of the accepted that ended within it", overload["within_max_wait"], least=0.99),
-        _line("  p99 of a refusal, s", overload["refusal_p99"], most=0.1),
-        _line("  median error of the predicted time", overload["forecast_error"], most=0.2),
-        _line("  errors other than refusals", overload["other_errors"]),
+        line("  share of the accepted that ended within it", overload["within_max_wait"], least=0.99),
+        line("  p99 of a refusal, s", overload["refusal_p99"], most=0.1),
+        line("  median error of the predicted time", overload["forecast_error"], most=0.2),
+        line("  errors other than refusals", overload["other_errors"]),
         f"Latency over time: {plot}",
     ]
 
@@ -153,7 +154,7 @@ class _Bench:
     def overload(self) -> dict[str, float]:
         with self._running(None, _MAX_WAIT) as server:
             self._warm(server)
-            return measure_overload(server, self._orders, _MAX_WAIT, 6 * self._scale.seconds)
+            return measure_overload(server, self._orders, _MAX_WAIT, self._scale.seconds)
 
     def overtake(self) -> dict[str, float]:
         with self._running(None) as server:
@@ -178,11 +179,3 @@ class _Bench:
 
 def _label(setup: Setup | None) -> str:
     return setup.label if setup else "sdtriton"
-
-
-def _line(name: str, figure: float, least: float = 0, most: float = 0) -> str:
-    verdict = ""
-    if least or most:
-        is_met = figure >= least if least else figure <= most
-        verdict = f"  goal: at {'least' if least else 'most'} {least or most:g}, {'met' if is_met else 'MISSED'}"
-    return f"{name:<72}{figure:>9.3f}{verdict}"

@@ -1,37 +1,13 @@
-"""From answers to figures, and the file that lets a run be taken up again."""
+"""From answers to figures."""
 
 import base64
 import io
-import json
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from sdtriton.ops.options import tell
-from sdtriton.ops.picture_files import write_over
-
 from .traffic import Answer
-
-
-class Results:
-    """Each measurement is saved as it ends. One that the file already holds is not made again."""
-
-    def __init__(self, path: Path, conditions: dict[str, Any], fresh: bool) -> None:
-        self._path = path
-        saved = json.loads(path.read_text()) if path.exists() and not fresh else {}
-        self._values = saved if saved.get("conditions") == conditions else {"conditions": conditions}
-
-    def measure(self, name: str, work: Callable[[], Any]) -> Any:
-        if name in self._values:
-            tell(f"Kept from the last run: {name}")
-        else:
-            tell(f"Measuring {name}")
-            self._values[name] = work()
-            write_over(self._path, json.dumps(self._values).encode())
-        return self._values[name]
 
 
 def summarise(answers: list[Answer]) -> dict[str, Any]:

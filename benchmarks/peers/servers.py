@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -20,10 +19,10 @@ from sdtriton.ops.options import tell
 from sdtriton.ops.server.ports import claim_ports
 from sdtriton.ops.server.triton_server import TritonServer
 
+from ..environments import install
 from .setups import Setup
 from .traffic import Endpoint, Order, send_one
 
-_ROOT = Path(__file__).parents[2]
 _SERVED = Path(__file__).parent / "served"
 _PACKAGES = {"TorchServe": ["torchserve==0.12.0", "pyyaml"], "BentoML": ["bentoml==1.4.40"]}
 _START_SECONDS = 900
@@ -46,7 +45,9 @@ def running_sdtriton(repository: Path, max_wait: float) -> Iterator[Endpoint]:
 @contextmanager
 def running_peer(setup: Setup, model: Path, folder: Path, trial: Order) -> Iterator[Endpoint]:
     """Yields once every worker has had a chance at `trial`."""
-    programs = _install(setup.server, folder)
+    programs = install(
+        setup.server, ["torch", "diffusers", "transformers", "accelerate", *_PACKAGES[setup.server]], folder
+    )
     log = folder / f"{'-'.join(map(str, setup[:4])).lower()}.log"
     with tempfile.TemporaryDirectory(prefix="sdtriton-peer-") as scratch, log.open("w") as log_file:
         environment = {
@@ -71,19 +72,6 @@ def running_peer(setup: Setup, model: Path, folder: Path, trial: Order) -> Itera
             yield endpoint
         finally:
             _end(process)
-
-
-def _install(server: str, folder: Path) -> Path:
-    """Into an environment of its own, with the torch and diffusers that sdtriton is checked against."""
-    venv = folder.resolve() / server.lower()
-    if not (venv / "installed").exists():
-        tell(f"Installing {server} into {venv}")
-        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-        packages = ["torch", "diffusers", "transformers", "accelerate", *_PACKAGES[server]]
-        pip = [f"{venv}/bin/python", "-m", "pip", "install", "--quiet", f"--constraint={_ROOT}/constraints.txt"]
-        subprocess.run([*pip, *packages], check=True)
-        (venv / "installed").touch()
-    return venv / "bin"
 
 
 def _torchserve(setup: Setup, scratch: Path) -> tuple[list[str], Endpoint]:

@@ -3,29 +3,38 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from statistics import median
+from statistics import fmean, median
 
 from .figures import forecast_error, percentile
 from .traffic import Answer, Endpoint, Order, run_arrivals, run_callers, send_one
 
 Orders = Callable[[], Iterator[Order]]
 
+_SPELLS = 6
+
 
 def measure_overload(server: Endpoint, orders: Orders, max_wait: float, seconds: float) -> dict[str, float]:
-    """The peak is taken before and after, with a queue as deep as is never refused."""
+    """Spells of overload alternate with spells at the peak, so that a drift in the machine's speed falls on both.
+
+    Each is counted for `seconds`, once its queue has filled. The peak's is as deep as is never refused.
+    """
 
     def peak() -> float:
-        return _steady_output(run_callers(server, orders(), 32, seconds / 3), seconds / 15, seconds / 3)
+        filling = max_wait / 2
+        return _steady_output(run_callers(server, orders(), 32, filling + seconds), filling, filling + seconds)
 
-    before = peak()
-    answers = run_arrivals(server, orders(), 4 * before, seconds, grace=10 * max_wait)
-    after = peak()
+    peaks, outputs, answers = [peak()], [], []
+    for _ in range(_SPELLS):
+        spell = run_arrivals(server, orders(), 4 * fmean(peaks), max_wait + seconds, grace=10 * max_wait)
+        outputs.append(_steady_output(spell, max_wait, max_wait + seconds))
+        answers += spell
+        peaks.append(peak())
     served = [answer for answer in answers if answer.picture]
     refused = [answer for answer in answers if answer.status == 503]
     return {
-        "peak": (before + after) / 2,
-        "offered": 60 * len(answers) / seconds,
-        "output": _steady_output(served, max_wait, seconds),
+        "peak": fmean(peaks),
+        "offered": 60 * len(answers) / _SPELLS / (max_wait + seconds),
+        "output": fmean(outputs),
         "within_max_wait": sum(answer.latency <= max_wait for answer in served) / len(served),
         "refusal_p99": percentile([answer.latency for answer in refused], 99),
         "other_errors": len(answers) - len(served) - len(refused),

@@ -19,7 +19,7 @@ def build_plan(trt: Any, graph: Path, profiles: list[InputRanges], plan: Path, t
         cause = " ".join(errors[0].split())[:400] if errors else "it gave no reason"
         cure = "try --engine onnxruntime"
         if any("memory" in error.lower() for error in errors):
-            cure = "free the GPU's memory, or export with a smaller --max-size"
+            cure = "free the GPU's memory, or export with --vae-tile 512 or a smaller --max-size"
         return ExportError(f"TensorRT could not {step} {graph.parents[2].name} ({cause}); {cure}")
 
     logger = _error_collector(trt, errors)

@@ -4,16 +4,18 @@ import hashlib
 import time
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ...runtime.engines import CPU, CUDA, TENSORRT, open_engine
 from ...runtime.engines.tensorrt_library import tensorrt_version
-from ...runtime.manifest import GRAPH_FILE, GRAPHS, PLAN_FILE, Manifest, PlanRecord, model_name
+from ...runtime.graph_inputs import input_shapes
+from ...runtime.manifest import FLOAT_GRAPH_FILE, GRAPH_FILE, GRAPHS, PLAN_FILE, Manifest, PlanRecord, model_name
 from ..progress import about_graph
 from ..reuse import plan_fingerprint
-from ..shapes import input_shapes
 from ..source import sha256_of
 from ..target import Report
+from ..timing import describe_int8_speed, time_graph
 from .builder import InputRanges, build_plan
 from .check import check_engine
 
@@ -45,7 +47,17 @@ def build_plans(trt: Any, gpu: str, manifest: Manifest, staging: Path, repositor
             scratch_sizes=engine.scratch_sizes,
             error=check_engine(graph, engine, open_engine(CPU, graph, folder), manifest),
         )
+        usual, is_int8 = manifest.profiles[graph][0].usual, (folder / FLOAT_GRAPH_FILE).exists()
+        seconds = time_graph(engine, graph, manifest.architecture, usual) if is_int8 else 0
         del engine  # The next build needs the GPU's memory.
+        if is_int8:
+            say("building the float UNet too, to time int8 against it")
+            with TemporaryDirectory(dir=staging) as twin:
+                plan = Path(twin, PLAN_FILE)
+                plan.parent.mkdir()
+                build_plan(trt, folder / FLOAT_GRAPH_FILE, input_ranges(graph, manifest)[:1], plan, timing_cache, say)
+                twin_seconds = time_graph(open_engine(TENSORRT, graph, Path(twin)), graph, manifest.architecture, usual)
+            say(describe_int8_speed(seconds, twin_seconds, "fp16"))
         say(f"engine done in {time.monotonic() - start:.0f} s, error {plans[graph].error:.0e}")
     return replace(manifest, plans=plans)
 

@@ -11,6 +11,8 @@ from ...runtime.engines import CPU, CUDA, TENSORRT, tensorrt_library
 from ...runtime.manifest import (
     CPU_CONFIG,
     EMBEDDED_CONFIG,
+    FUSED_GRAPH_FILE,
+    GRAPH_FILE,
     GRAPHS,
     PLAN_FILE,
     Architecture,
@@ -19,7 +21,7 @@ from ...runtime.manifest import (
     model_name,
 )
 from ...runtime.profiles import Profile
-from ..target import STOCK_CONFIG, Detection, HardwareError, Placement, Report, Target, in_python
+from ..target import ONNXRUNTIME, STOCK_CONFIG, Detection, HardwareError, Placement, Report, Target, in_python
 
 if TYPE_CHECKING:
     from tritonclient.grpc.model_config_pb2 import ModelConfig
@@ -31,8 +33,8 @@ INSTALL_CUDA_EXTRA = "in a clone, run `pip uninstall -y onnxruntime onnxruntime-
 
 class Cuda(Target):
     rank = 1
-    engines = (TENSORRT, "onnxruntime")
-    precisions = ("fp16", "fp32")
+    engines = (TENSORRT, ONNXRUNTIME)
+    precisions = ("fp16", "fp32", "int8")
     provider = CUDA
     has_build = True
 
@@ -45,7 +47,11 @@ class Cuda(Target):
             True, "this machine has " + " and ".join(f"{count} x {name}" for name, count in counts.items())
         )
 
-    def require_builder(self, engine: str) -> None:
+    def engines_for(self, precision: str) -> tuple[str, ...]:
+        # ONNX Runtime's CUDA provider would turn int8 back into floats.
+        return (TENSORRT,) if precision == "int8" else self.engines
+
+    def require_builder(self, engine: str, precision: str) -> None:
         _require_gpus(
             engine, "run `ops build` on the GPU's machine (after `ops export --defer-build`), or use --target cpu"
         )
@@ -53,6 +59,15 @@ class Cuda(Target):
             require_tensorrt()
         else:
             require_cuda_provider()
+
+    def fit(
+        self, graph: str, folder: Path, engine: str, precision: str, architecture: Architecture, say: Report
+    ) -> str:
+        from ..passes.plain_attention import write_with_plain_attention
+
+        if engine == TENSORRT:
+            write_with_plain_attention(folder / GRAPH_FILE, folder / FUSED_GRAPH_FILE)
+        return engine
 
     def plan_profiles(self, architecture: Architecture, limits: Limits) -> dict[str, list[Profile]]:
         from ..shapes import plan_profiles
@@ -127,7 +142,7 @@ class Cuda(Target):
         if shared_need > memory:
             raise HardwareError(
                 f"{manifest.name} needs {shared_need / 1e9:.1f} GB on the GPU, which has {memory / 1e9:.1f} GB; "
-                "export it with a smaller --max-size"
+                "export it with --vae-tile 512, or a smaller --max-size"
             )
         aside = ""
         if "tensorrt" in backends:

@@ -12,19 +12,20 @@ from typing import Any
 import click
 
 from ...client import Client, InvalidRequestError, SdtritonError
+from ...client.errors import without_row
 from ...client.transport import Address
 from ..input_flags import EXISTING_FILE, given_inputs, input_flags
-from ..options import json_option, name_option, tell, url_option
+from ..options import json_option, name_option, parse_rates, tell, url_option
 from ..picture_files import check_writable, write_over
+from ..workload import gather_inputs, workload_options
 from .binary import find_perf_analyzer
-from .inputs import gather_inputs, to_input_data
+from .input_data import to_input_data
 from .levels import Level, measure, perf_analyzer_command
 from .report import draw_plot, format_table
 
 _DEFAULT_CALLERS = (1, 2, 4, 8)
 _SECONDS_A_LEVEL = 20
 _MOST_CALLERS = 1024
-_MOST_PER_MINUTE = 600_000
 
 
 def parse_callers(text: str) -> list[Level]:
@@ -34,26 +35,8 @@ def parse_callers(text: str) -> list[Level]:
     return [Level(callers=int(word)) for word in words]
 
 
-def parse_rates(text: str) -> list[Level]:
-    """A number with no unit takes the next one's, so that `10,20,40/min` reads as it looks."""
-    rates, unit = [], None
-    for word in reversed(text.replace(" ", "").split(",")):
-        match = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]+)?)(?:/(s|sec|m|min))?", word)
-        unit = match and (match[2] or unit)
-        rates.append(float(match[1]) * (60 if unit[0] == "s" else 1) if match and unit else 0)
-    if not all(0 < rate <= _MOST_PER_MINUTE for rate in rates):
-        raise ValueError(f"{text!r} is not a list of rates; write such as 40/min, 10,20,40/min or 2/s")
-    return [Level(rate=rate) for rate in reversed(rates)]
-
-
 @click.command()
-@click.argument("prompt", required=False)
-@click.option("--prompts", type=EXISTING_FILE, help="A file of prompts, as for `ops query`.")
-@click.option(
-    "--photos",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="A folder of photos, for image-to-image.",
-)
+@workload_options
 @click.option("--concurrency", type=parse_callers, metavar="N,...", help="Callers at each level. By default 1,2,4,8.")
 @click.option("--rate", type=parse_rates, metavar="N,.../min", help="Poisson arrivals at each level, a minute or /s.")
 @click.option("--requests", type=click.IntRange(1, 100_000), metavar="N", help="At each level. By default, about 20 s.")
@@ -74,7 +57,7 @@ def bench(
     prompts: Path | None,
     photos: Path | None,
     concurrency: list[Level] | None,
-    rate: list[Level] | None,
+    rate: list[float] | None,
     requests: int | None,
     output: Path | None,
     perf_analyzer: Path | None,
@@ -87,10 +70,8 @@ def bench(
     """Measure a running server with NVIDIA's perf_analyzer, on your prompts and photos."""
     if concurrency and rate:
         raise click.UsageError("Give either --concurrency or --rate.")
-    if prompt is not None and prompts:
-        raise click.UsageError("Give either a PROMPT or --prompts FILE.")
     address = Address.parse(url)
-    inputs = gather_inputs(prompt, prompts, photos, given_inputs(flags), tell)
+    inputs = gather_inputs(prompt, prompts, photos, given_inputs(flags))
     input_data = to_input_data(inputs)
     binary = find_perf_analyzer(perf_analyzer, fetch, tell)
 
@@ -99,12 +80,13 @@ def bench(
         try:
             alone = sum(client.generate(**inputs[0]).info["timings"].values())
         except InvalidRequestError as error:
-            raise InvalidRequestError(str(error).removeprefix("row 0: ")) from error
+            raise InvalidRequestError(without_row(error)) from error
         folder = output or _unused_folder()
         check_writable(folder, is_folder=True)
         input_file = write_over(folder / "input.json", json.dumps(input_data).encode())
         results = []
-        for level in concurrency or rate or [Level(callers=callers) for callers in _DEFAULT_CALLERS]:
+        levels = concurrency or [Level(rate=a_minute) for a_minute in rate or ()]
+        for level in levels or [Level(callers=callers) for callers in _DEFAULT_CALLERS]:
             count = requests or _default_count(level, alone)
             command = perf_analyzer_command(address, name, input_file, level, count)
             tell(f"{level.label}: {count} requests")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...client.errors import SdtritonError
+from ...client.errors import SdtritonError, without_row
 from ...client.transport import Address
 from .binary import PerfAnalyzer
 
@@ -49,7 +49,7 @@ def measure(binary: PerfAnalyzer, command: list[str], level: Level) -> dict[str,
             error = re.search(r"had error: (?:in ensemble '[^']*', )?(.*)", run.stdout)
             cause = error[1] if error else (run.stdout.strip().splitlines() or [f"status {run.returncode}"])[-1]
             if "retry after" not in cause and "deadline passed" not in cause:
-                raise SdtritonError(f"perf_analyzer failed at {level.label}: {cause[:300].removeprefix('row 0: ')}")
+                raise SdtritonError(f"perf_analyzer failed at {level.label}: {without_row(cause[:300])}")
             # It stops at the first error.
             return {**head, "refused": cause}
         with export.open(encoding="utf-8", errors="replace") as file:

@@ -87,6 +87,8 @@ def environment() -> dict[str, str]:
         return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
 
     return {
+        # Memory in huge pages is several times quicker to take, and the VAE takes gigabytes for each picture.
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
         **os.environ,
         # The stub embeds Python, which finds its virtual environment through PATH.
         "PATH": first("PATH", Path(sys.executable).parent),

@@ -7,7 +7,7 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from ...export.target import STOCK_CONFIG, HardwareError, Placement, Report, config_path, target_of
-from ...runtime.manifest import CPU_CONFIG, Manifest, RepositoryError, model_name, split_model_name
+from ...runtime.manifest import CPU_CONFIG, PROFILE_FILE, Manifest, RepositoryError, model_name, split_model_name
 from .installation import Triton
 
 
@@ -51,7 +51,8 @@ def _link_model(source: Path, config: ModelConfig, models: Path) -> None:
     (folder / "1/__pycache__").touch()
     for entry in (*source.iterdir(), *(source / "1").glob("*")):
         link = folder / entry.relative_to(source)
-        if entry.name != "configs" and not os.path.lexists(link):
+        # Triton fails on a link that leads nowhere, and a profile may be removed while it runs.
+        if entry.name not in ("configs", PROFILE_FILE) and not os.path.lexists(link):
             link.symlink_to(entry)
 
 

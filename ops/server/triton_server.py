@@ -15,9 +15,10 @@ from ...runtime.manifest import Manifest
 from ...runtime.monitoring.tally import Tally
 from ...runtime.numpy_check import require_numpy_1
 from ...runtime.scheduling.controls import set_closed, stop_all
+from ...runtime.scheduling.estimates import Costs
 from . import installation
 from .pipelines import Pipelines, Served
-from .placement import place
+from .placement import place, runs_on_gpu
 from .ports import Listener, claim_ports
 from .shared_memory import check_shared_memory
 from .triton_process import TritonProcess
@@ -40,11 +41,13 @@ class TritonServer:
         verbose: bool = False,
         allow_cpu: bool = False,
         max_wait: float = DEFAULT_MAX_WAIT,
+        only: str | None = None,
     ) -> None:
+        """`only` names the one pipeline to start with."""
         require_numpy_1()
         self._repository, self._log, self._verbose = repository, log, verbose
         self._allow_cpu, self._max_wait = allow_cpu, max_wait
-        manifests = open_repository(repository)
+        manifests = [manifest for manifest in open_repository(repository) if only in (None, manifest.name)]
         self.triton = installation.find_triton()
         self.first_pipelines = self._place(manifests, log)
         for warning in filter(None, [self.triton.note, check_shared_memory(manifests)]):
@@ -66,6 +69,16 @@ class TritonServer:
 
     def __exit__(self, *exception: object) -> None:
         self._process.stop()
+
+    def costs_of(self, name: str) -> Costs:
+        served = self._pipelines.served[name]
+        device = "gpu" if runs_on_gpu(served.manifest, served.placement) else "cpu"
+        return Costs(self._process.ledger, served.manifest, device)
+
+    def require_alive(self) -> None:
+        """For a caller that doesn't `watch`."""
+        if dead := self._process.find_dead():
+            raise SdtritonError(f"The process of {dead} died; check for memory (dmesg), and try again")
 
     def watch(self) -> None:
         """Blocks until interrupted, or until Triton can't be restarted."""

@@ -1,7 +1,7 @@
 """Runs one TensorRT plan."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...client.errors import ServerError
-from ..batches import Tensors
+from ..batches import OUTPUT, Tensors
 
 if TYPE_CHECKING:
     from .cuda_device import CudaDevice
@@ -41,8 +41,8 @@ class _Context:
         if not all(accepted):
             raise ServerError(f"TensorRT refused the shapes {shapes}")
 
-    def output_shape(self) -> tuple[int, ...]:
-        return tuple(self.execution.get_tensor_shape("output"))
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return tuple(self.execution.get_tensor_shape(name))
 
 
 class TensorRtEngine:
@@ -59,21 +59,21 @@ class TensorRtEngine:
             raise ServerError(f"TensorRT {trt.__version__} could not load {path.name}; run `ops build`")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self._types = {name: np.dtype(trt.nptype(engine.get_tensor_dtype(name))) for name in names}
+        self._inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         profiles = range(engine.num_optimization_profiles)
         self.scratch_sizes = [engine.get_device_memory_size_for_profile_v2(profile) for profile in profiles]
         # The contexts never run at once, so they share their scratch memory and their tensors.
         scratch = device.allocate(engine.device_memory_size_v2)
         self._contexts = [self._open_context(trt, profile, scratch) for profile in profiles]
-        largest = [{**context.largest, "output": context.output_shape()} for context in self._contexts]
         self._addresses = {
-            name: device.allocate(dtype.itemsize * max(math.prod(shapes[name]) for shapes in largest))
+            name: device.allocate(dtype.itemsize * max(math.prod(each.shape_of(name)) for each in self._contexts))
             for name, dtype in self._types.items()
         }
         for context in self._contexts:
             for name, address in self._addresses.items():
                 context.execution.set_tensor_address(name, address)
 
-    def run(self, inputs: Tensors) -> np.ndarray:
+    def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
         arrays = {name: np.ascontiguousarray(array, self._types[name]) for name, array in inputs.items()}
         shapes = {name: array.shape for name, array in arrays.items()}
         context = next((context for context in self._contexts if context.takes(shapes)), None)
@@ -96,10 +96,11 @@ class TensorRtEngine:
             context.launch()
         elif not enqueue():
             raise ServerError("TensorRT could not run the graph; the server's log has the details")
-        output = np.empty(context.output_shape(), self._types["output"])
-        self._device.download(self._addresses["output"], output)
+        results = {name: np.empty(context.shape_of(name), self._types[name]) for name in outputs}
+        for name, result in results.items():
+            self._device.download(self._addresses[name], result)
         context.shapes = shapes
-        return output
+        return results
 
     def _open_context(self, trt: Any, profile: int, scratch: int) -> _Context:
         engine = self._engine
@@ -108,7 +109,7 @@ class TensorRtEngine:
             raise ServerError("TensorRT could not make a context; free some GPU memory, or export a smaller --max-size")
         self._device.wait()
         execution.set_device_memory(scratch, engine.device_memory_size_v2)
-        bounds = {name: engine.get_tensor_profile_shape(name, profile) for name in self._types if name != "output"}
+        bounds = {name: engine.get_tensor_profile_shape(name, profile) for name in self._inputs}
         context = _Context(
             execution,
             smallest={name: tuple(shapes[0]) for name, shapes in bounds.items()},

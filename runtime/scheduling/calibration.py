@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-
 from ..batches import OutOfMemoryError, Tensors
+from ..graph_inputs import sample_inputs
 from ..manifest import Manifest
+from ..profiles import Shape
 from .costs import Cost, Sample
 
 # No call starts that is expected to pass these. They come to 32 s, which leaves room to be wrong within a minute.
-_BUDGET_SECONDS = {"text_encoder": 2, "vae_encoder": 4, "vae_decoder": 6, "unet": 20}
+_BUDGET_SECONDS = {"text_encoder": 2, "vae_encoder": 4, "vae_decoder": 6, "unet": 18, "unet_cached": 2}
 _SMALLEST_SIDE = 32
 # A call this short is mostly the wait between operators and between processes, which a second call always fills.
 _BRIEF_SECONDS = 0.02
@@ -41,7 +41,11 @@ def calibrate(
     timers["text_encoder"].measure(8, 0)
     for graph in ("vae_encoder", "vae_decoder"):
         for side in sides:
-            timers[graph].measure(1, side)
+            timers[graph].measure(1, min(side, manifest.limits.vae_tile or side))
+    for side in sides:
+        # One row, as after the guidance's cutoff.
+        for rows in (1, 2):
+            timers["unet_cached"].measure(rows, side)
     unet, overlap_area = timers["unet"], 0
     for side in sides:
         alone = unet.measure(2, side)
@@ -70,7 +74,7 @@ class _Timer:
         """None if there is no time or no memory for it."""
         if self.samples and self._at_most(rows, side * side) > self._seconds_left:
             return None
-        inputs = _inputs(self._graph, rows, side, self._manifest)
+        inputs = self._inputs(rows, side)
         try:
             seconds = self._best_of_a_few(lambda: self._call(self._graph, inputs))
         except OutOfMemoryError:
@@ -81,10 +85,15 @@ class _Timer:
         return seconds
 
     def gain_of_overlap(self, side: int, alone: float) -> float:
-        inputs = [_inputs(self._graph, 2, side, self._manifest)] * 2
+        inputs = [self._inputs(2, side)] * 2
         with suppress(OutOfMemoryError), ThreadPoolExecutor(2) as pool:
             return 2 * alone / self._best_of_a_few(lambda: list(pool.map(self._call, [self._graph] * 2, inputs)))
         return 0
+
+    def _inputs(self, rows: int, side: int) -> Tensors:
+        architecture = self._manifest.architecture
+        latent = side // architecture.vae_scale
+        return sample_inputs(self._graph, Shape(rows, latent, latent, 1), architecture)
 
     def _at_most(self, rows: int, area: int) -> float:
         """From the last call with as many rows or fewer, as if attention were half of its cost."""
@@ -112,17 +121,3 @@ def _sides(manifest: Manifest) -> Iterator[int]:
     while int(side) <= largest:
         yield max(8, int(side) // 8 * 8)
         side *= math.sqrt(2)
-
-
-def _inputs(graph: str, rows: int, side: int, manifest: Manifest) -> Tensors:
-    architecture = manifest.architecture
-    if graph == "text_encoder":
-        return {"token_ids": np.zeros((rows, architecture.text_length), np.int64)}
-    latents = (architecture.latent_channels, side // architecture.vae_scale, side // architecture.vae_scale)
-    shapes: dict[str, dict[str, tuple[int, ...]]] = {
-        "vae_encoder": {"pixels": (3, side, side)},
-        "vae_decoder": {"latents": latents},
-        "unet": {"sample": latents, "timestep": (1,), "text": (architecture.text_length, architecture.text_width)},
-    }
-    noise = np.random.default_rng(0)
-    return {name: noise.standard_normal((rows, *shape), np.float32) for name, shape in shapes[graph].items()}

@@ -1,11 +1,13 @@
 """A pipeline's costs, as its stages share them, and the work that they foretell for a picture."""
 
 import math
+from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..job import Plan
 from ..manifest import GRAPHS, MAX_CHUNKS, Manifest
-from ..schedulers import count_unet_calls
+from ..unet_calls import UnetCall, plan_unet_calls
 from .calibration import Calibration
 from .costs import Cost
 from .ledger import Ledger
@@ -62,5 +64,9 @@ class Costs:
         prepare = reading + self.of("text_encoder").seconds(prompts * chunks, 0)
         if plan.strength is not None:
             prepare += self.of("vae_encoder").seconds(1, plan.area)
-        denoise = count_unet_calls(plan, self._manifest) * self.of("unet").seconds(prompts, plan.area)
+        denoise = seconds_of_calls(plan_unet_calls(plan, self._manifest), plan.area, self.of)
         return Work(prepare, denoise, self.of("vae_decoder").seconds(1, plan.area))
+
+
+def seconds_of_calls(calls: list[UnetCall], area: int, cost_of: Callable[[str], Cost]) -> float:
+    return sum(count * cost_of(graph).seconds(rows, area) for (graph, rows), count in Counter(calls).items())

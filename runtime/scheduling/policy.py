@@ -17,6 +17,7 @@ _CALLS_BETWEEN_TRIALS = 25
 class Batchable(Protocol):
     ticket: int
     batch_key: Hashable
+    graph: str
     rows: int
     area: int
     # How many like it fit in one call.
@@ -43,8 +44,8 @@ class Lanes(NamedTuple):
 class Policy(Generic[T]):
     """The first picture in the queue runs until it is done. Others join it where that pays, and makes no one late."""
 
-    def __init__(self, cost: Cost, lanes: Lanes) -> None:
-        self._cost = cost
+    def __init__(self, costs: dict[str, Cost], lanes: Lanes) -> None:
+        self._costs = costs
         self._lanes = lanes
         self._jobs: dict[int, list[T]] = {}
         # Tickets that are done here but still in the queue, where they would pass for another pipeline's.
@@ -91,15 +92,15 @@ class Policy(Generic[T]):
 
         self._calls_made += 1
         is_trial = self._calls_made % _CALLS_BETWEEN_TRIALS == 0
-        batch, rows, delay = [leader], leader.rows, 0.0
+        batch, rows, delay, cost = [leader], leader.rows, 0.0, self._costs[leader.graph]
         for ticket, job, slack in waiting:
             if len(batch) == most:
                 break
             if job.batch_key != leader.batch_key or goes_before(first.priority, first.total, ticket):
                 continue
-            added = self._cost.seconds(rows + job.rows, job.area) - self._cost.seconds(rows, job.area)
+            added = cost.seconds(rows + job.rows, job.area) - cost.seconds(rows, job.area)
             longer = delay + pace * added * min(job.steps_left, leader.steps_left)
-            pays = added <= _WORTH_BATCHING * self._cost.seconds(job.rows, job.area)
+            pays = added <= _WORTH_BATCHING * cost.seconds(job.rows, job.area)
             if (pays or (is_trial and len(batch) == 1)) and longer <= slack and (rows + job.rows) * job.area <= room:
                 batch, rows, delay = [*batch, job], rows + job.rows, longer
         self._calls.append(batch)

@@ -2,11 +2,11 @@
 
 import asyncio
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
 import diffusers
-import numpy as np
 import torch
 
 from ...client.fields import SCHEDULERS
@@ -14,9 +14,12 @@ from ..batches import Tensors, unet_capacity
 from ..cells import naming_row
 from ..engines import cpu_lanes
 from ..job import Job
+from ..manifest import UNETS
 from ..sampler import Sampler
 from ..schedulers import make_scheduler
+from ..scheduling.costs import Cost
 from ..scheduling.device_queue import Progress
+from ..scheduling.estimates import seconds_of_calls
 from ..scheduling.policy import Lanes
 from ..scheduling.tickets import Ticket
 from ..step_loop import Run, StepLoop
@@ -36,7 +39,7 @@ class Denoise(Stage):
             # One that doesn't suit this model's config fails its own requests, not the server's start.
             with suppress(ValueError, NotImplementedError):
                 make_scheduler(name, self.manifest).set_timesteps(4)
-        self._unet = self.graph("unet")
+        self._unets = {graph: self.graph(graph) for graph in UNETS}
         self._requests: dict[int, _Request] = {}
         self._seen = threading.local()
 
@@ -55,16 +58,17 @@ class Denoise(Stage):
             for row, job in enumerate(jobs):
                 _finish_denoising(job, request.runs.get(row))
             packed = pack_jobs(jobs)
-            self.queue.hand_over(ticket, request.progress)
+            self.queue.hand_over(ticket, request.progress({}))
             return packed
 
     def tick(self) -> None:
         super().tick()
-        news = {ticket: request.progress for ticket, request in self._requests.items() if request.has_news}
-        cost, saved = self._steps.take_lessons()
+        costs, saved = self._steps.take_lessons()
+        news = {ticket: request.progress(costs) for ticket, request in self._requests.items() if request.has_news}
         self._steps.is_crowded = not self.queue.is_alone()
         with self.ledger.writing():
-            self.costs.store("unet", cost)
+            for graph, cost in costs.items():
+                self.costs.store(graph, cost)
             if news or saved:
                 self.queue.report(news, saved)
         for ticket, progress in news.items():
@@ -77,7 +81,7 @@ class Denoise(Stage):
         if not self.on_gpu:
             # One call more than the graph runs at once, so that the next is there when a core comes free.
             lanes = Lanes(1, cpu_lanes() + 1, self.costs.overlap_area, room=2 * self.manifest.limits.max_call_area)
-        return StepLoop(self._call_unet, self.costs.of("unet"), lanes, self._read_queue)
+        return StepLoop(self._call_unet, {graph: self.costs.of(graph) for graph in UNETS}, lanes, self._read_queue)
 
     async def _denoise(self, ticket: int, request: "_Request") -> None:
         self._requests[ticket] = request
@@ -91,10 +95,10 @@ class Denoise(Stage):
             for run in request.runs.values():
                 self._steps.remove(run)
 
-    def _call_unet(self, inputs: Tensors) -> np.ndarray:
-        output = self._unet.counted_call(inputs)
-        self.tally.add("unet_calls", len(output))
-        return output
+    def _call_unet(self, graph: str, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
+        outputs = self._unets[graph].counted_call(inputs, wanted)
+        self.tally.add("unet_calls", len(outputs["output"]))
+        return outputs
 
     def _read_queue(self) -> tuple[list[Ticket], float]:
         """Before every step, which is how a cancel takes effect within one."""
@@ -120,10 +124,15 @@ class _Request:
     def has_news(self) -> bool:
         return self.step != self.reported_step
 
-    @property
-    def progress(self) -> Progress:
-        work = sum(self.jobs[row].work["denoise"] * run.steps_left / run.steps for row, run in self.runs.items())
-        work += sum(job.work["finish"] for job in self.jobs)
+    def progress(self, costs: dict[str, Cost]) -> Progress:
+        work = sum(job.work["finish"] for job in self.jobs)
+        for row, run in self.runs.items():
+            if left := run.sampler.calls_left:
+                # With shortcuts, calls are unequal, and the last are the cheapest.
+                rest, whole = (
+                    seconds_of_calls(calls, run.area, costs.__getitem__) for calls in (left, run.sampler.calls)
+                )
+                work += self.jobs[row].work["denoise"] * rest / whole
         return Progress(work, self.step, sum(run.steps for run in self.runs.values()))
 
 

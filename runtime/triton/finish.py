@@ -40,7 +40,7 @@ class Finish(Stage):
         decoded = None
         with self.learning("vae_decoder", 1, job.plan.area, is_only_row and not job.plan.returns_photo):
             if not job.plan.returns_photo:
-                decoded = await self._vae_decoder.call_for_picture({"latents": job.arrays["latents"]}, place)
+                decoded = await self.call_vae(self._vae_decoder, "latents", job.arrays["latents"], job, place)
             file = await self._encoders.run(_encode, job, decoded, place=place)
         job.end_stage("finish")
         return file

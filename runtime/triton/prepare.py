@@ -14,6 +14,7 @@ from ..job import Job
 from ..manifest import GRAPHS, TOKENIZER_FILE
 from ..photos import Photo
 from ..pictures import encode_file, to_vae_input
+from ..prompt_cache import PromptCache
 from ..prompts import PromptTokenizer
 from ..rows import check_row, foresee_plan, make_job
 from ..schedulers import count_unet_calls
@@ -33,6 +34,7 @@ class Prepare(Stage):
     def load(self) -> None:
         super().load()
         self._tokenizer = PromptTokenizer(self.folder / TOKENIZER_FILE, self.manifest.architecture)
+        self._prompts = PromptCache()
         self._graphs = {graph: self.graph(graph) for graph in GRAPHS}
         # Their own threads, so that a refusal doesn't wait for photos to be decoded.
         self._checkers = Workers(2)
@@ -116,14 +118,17 @@ class Prepare(Stage):
         token_ids = job.arrays.pop("token_ids")
         if job.plan.returns_photo:
             return
+
+        async def encode(new_chunks: np.ndarray) -> np.ndarray:
+            with self.learning("text_encoder", len(new_chunks), 0, is_only_row):
+                return await self._graphs["text_encoder"].call_for_picture({"token_ids": new_chunks}, place)
+
         prompts, chunks, length = token_ids.shape
-        with self.learning("text_encoder", prompts * chunks, 0, is_only_row):
-            inputs = {"token_ids": token_ids.reshape(-1, length)}
-            text = await self._graphs["text_encoder"].call_for_picture(inputs, place)
+        text = await self._prompts.encode(token_ids.reshape(-1, length), encode)
         job.arrays["text"] = text.reshape(prompts, chunks * length, -1)
         if "photo" in job.arrays:
             # Only pasting back needs the pixels again.
             photo = job.arrays["photo"] if "mask" in job.arrays else job.arrays.pop("photo")
             with self.learning("vae_encoder", 1, job.plan.area, is_only_row):
-                inputs = {"pixels": to_vae_input(photo)}
-                job.arrays["moments"] = await self._graphs["vae_encoder"].call_for_picture(inputs, place)
+                encoder = self._graphs["vae_encoder"]
+                job.arrays["moments"] = await self.call_vae(encoder, "pixels", to_vae_input(photo), job, place)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
+import numpy as np
+
 from ...client.errors import InvalidRequestError, UnavailableError
 from ...client.fields import MAX_ROWS
 from ..batches import Tensors, graph_rows
@@ -16,6 +18,7 @@ from ..monitoring.tally import Tally
 from ..scheduling.costs import Sample
 from ..scheduling.device_queue import CANCELLED, DEADLINE_PASSED, StoppedError
 from ..scheduling.estimates import Costs
+from ..tiling import run_vae
 from .graph_client import GraphClient
 from .model import AsyncModel
 from .responses import column, log_error
@@ -49,6 +52,14 @@ class Stage(AsyncModel):
         # in advance, so that they wait here, in the queue's order, where they can still be cancelled.
         calls = self.devices * (MAX_ROWS if graph_rows(name, self.manifest) > 1 else 1)
         return GraphClient(model_name(self.manifest.name, name, self.generation), name, self.tally, calls)
+
+    async def call_vae(self, graph: GraphClient, name: str, tensor: np.ndarray, job: Job, place: int) -> np.ndarray:
+        output, warning = await run_vae(
+            lambda piece: graph.call_for_picture({name: piece}, place), tensor, self.manifest, self.on_gpu
+        )
+        if warning and warning not in job.warnings:
+            job.warnings.append(warning)
+        return output
 
     async def answer(self, inputs: Tensors, sender: object) -> Tensors:
         try:

@@ -7,9 +7,10 @@ import shlex
 import pytest
 from PIL import Image
 
-from sdtriton.ops.bench import parse_callers, parse_rates
+from sdtriton.ops.bench import parse_callers
 from sdtriton.ops.bench.binary import find_perf_analyzer
 from sdtriton.ops.bench.levels import Level
+from sdtriton.ops.options import parse_rates
 from support.commands import error_of, ops
 from support.pictures import make_photo
 from support.stock import statistics
@@ -82,8 +83,8 @@ def test_wrong_calls(tmp_path):
 
 
 def test_levels_as_people_write_them():
-    assert parse_rates("10, 20,0.5/s") == [Level(rate=600), Level(rate=1200), Level(rate=30)]
-    assert parse_rates("40/min,1/s") == [Level(rate=40), Level(rate=60)]
+    assert parse_rates("10, 20,0.5/s") == [600, 1200, 30]
+    assert parse_rates("40/min,1/s") == [40, 60]
     assert parse_callers("1, 2 4") == [Level(callers=1), Level(callers=2), Level(callers=4)]
     for wrong in ("", "40", "0/s", "-1/s", "1/day", "nan/s", "1/s,"):
         with pytest.raises(ValueError, match="40/min"):

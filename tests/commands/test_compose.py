@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from sdtriton.client import Client, SdtritonError
+from sdtriton.export.demo.reading import see
 from sdtriton.ops.deploy.docker import find_compose
 from support.commands import FREE_PORTS, error_of, ops, running
-from support.shapes import see
 
 ROOT = Path(__file__).parents[2]
 # The last of a flag holds, and outside a container the server must keep to loopback.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from support.shapes import see
+from sdtriton.export.demo.reading import see
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,10 +7,10 @@ import tensorrt_rtx_bindings
 import tensorrt_rtx_libs
 
 from sdtriton.client import Client
+from sdtriton.export.demo.reading import see
 from sdtriton.ops.server.installation import Triton, find_triton
 from sdtriton.runtime.engines import tensorrt_library
 from support.commands import serving
-from support.shapes import see
 
 
 @pytest.fixture

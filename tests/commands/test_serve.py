@@ -60,7 +60,7 @@ def test_nothing_is_left_behind(demo_repository, ending, status):
 
 def test_every_graph_has_run_before_it_is_ready(demo_repository):
     with serving(demo_repository) as server:
-        for graph in ("text_encoder", "unet", "vae_encoder", "vae_decoder"):
+        for graph in ("text_encoder", "unet", "unet_cached", "vae_encoder", "vae_decoder"):
             assert statistics(server, f"sd_{graph}").execution_count > 0, graph
 
 

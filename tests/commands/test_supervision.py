@@ -23,11 +23,11 @@ LITTLE_MEMORY = """
         super().initialize(args)
         run = self._engine.run
 
-        def cramped(inputs):
+        def cramped(inputs, wanted):
             if os.path.exists({file!r}) and next(iter(inputs.values())).size > {elements}:
                 raise RuntimeError("BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer")
             time.sleep(0.005)
-            return run(inputs)
+            return run(inputs, wanted)
 
         self._engine.run = cramped
 """

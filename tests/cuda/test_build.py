@@ -122,7 +122,7 @@ def test_only_a_damaged_plan_is_built_again_even_with_a_damaged_timing_cache(rep
     next(repository.glob(".timing-cache-*")).write_bytes(b"not a cache")
     progress = []
     build_pipeline(repository, "sd", progress.append)
-    assert sum("engine up to date" in line for line in progress) == 3
+    assert sum("engine up to date" in line for line in progress) == len(GRAPHS) - 1
     assert any(plan.read_bytes())
 
 
@@ -162,11 +162,11 @@ def test_tritons_own_backend_is_used_when_it_can_load_the_plans(repository, monk
     assert place(repository, tensorrt=trt.__version__).config == STOCK_CONFIG
     config, description = place(repository, tensorrt="10.0.0.1")
     assert config == EMBEDDED_CONFIG and "has TensorRT 10.0.0.1" in description
-    pretend_gpus(monkeypatch, replace(L4, memory=10 * 10**9))
+    pretend_gpus(monkeypatch, replace(L4, memory=12 * 10**9))
     config, description = place(repository, tensorrt=trt.__version__)
-    assert config == EMBEDDED_CONFIG and "would need 12." in description
+    assert config == EMBEDDED_CONFIG and "would need 15." in description
     pretend_gpus(monkeypatch, replace(L4, memory=6 * 10**9))
-    with pytest.raises(HardwareError, match=r"needs 8\.\d GB .* smaller --max-size"):
+    with pytest.raises(HardwareError, match=r"needs 10\.\d GB .* smaller --max-size"):
         place(repository)
 
 
@@ -215,9 +215,26 @@ def test_ctrl_c_ends_a_build(cuda_repository, tmp_path):
 def test_the_check_after_a_build(cuda_repository, fault, words):
     class Enlarger:
         def __init__(self, fault):
-            self.run = lambda inputs: fault(inputs["latents"].repeat(8, 2).repeat(8, 3))
+            self.run = lambda inputs: {"output": fault(inputs["latents"].repeat(8, 2).repeat(8, 3))}
 
     manifest, sound = Manifest.read(cuda_repository, "sd"), Enlarger(lambda output: output)
     assert check_engine("vae_decoder", sound, sound, manifest) == 0
     with pytest.raises(ExportError, match=words):
         check_engine("vae_decoder", Enlarger(fault), sound, manifest)
+
+
+def test_int8_builds_and_is_timed_against_fp16(repository, monkeypatch, capsys):
+    open_on_the_cpu = engines.open_engine
+
+    def open_twin_too(engine, graph, folder):
+        return open_on_the_cpu(engine, graph, folder if (folder / GRAPH_FILE).exists() else repository / "sd_unet")
+
+    monkeypatch.setattr(engines, "open_engine", open_twin_too)
+    export = ["export", "--model", "demo", "--precision", "int8", "--name", "small", "--repository", str(repository)]
+    ops.main(export, standalone_mode=False)
+    progress = capsys.readouterr().err
+    assert "than fp16 here" in progress or "as fast as fp16 here" in progress
+    small, usual = (Manifest.read(repository, name) for name in ("small", "sd"))
+    assert small.graphs["unet"].error < 0.05 and small.plans["unet_cached"].size > 50_000
+    assert small.plans["unet"].sha256 != usual.plans["unet"].sha256
+    assert small.plans["vae_decoder"] == usual.plans["vae_decoder"]

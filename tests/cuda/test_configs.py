@@ -32,7 +32,7 @@ def onnxruntime_repository(cuda_repository, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fixture", "count"), [("demo_repository", 14), ("cuda_repository", 24), ("onnxruntime_repository", 24)]
+    ("fixture", "count"), [("demo_repository", 16), ("cuda_repository", 27), ("onnxruntime_repository", 27)]
 )
 def test_each_config_parses_and_matches_its_graph(request, fixture, count):
     repository = request.getfixturevalue(fixture)

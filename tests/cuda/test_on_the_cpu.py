@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sdtriton.client import Client, ServerError
+from sdtriton.export.demo.reading import see
 from sdtriton.export.demo.scenes import SCENES
 from support.commands import ops, serving
 from support.load import altered_copy
 from support.pictures import make_mask, psnr
-from support.shapes import see
 from support.stock import post_json
 
 # As fp16 would, these give NaN for some rows: the UNet at the first of two steps, the decoder at one width.
@@ -22,12 +22,12 @@ OVERFLOWING = """
         super().initialize(args)
         run = self._engine.run
 
-        def overflowing(inputs):
+        def overflowing(inputs, wanted):
             pathlib.Path({folder!r}, args["model_name"] + str(os.getpid())).touch()
-            output = run(inputs)
+            output = run(inputs, wanted)["output"]
             if "timestep" in inputs:
                 output[inputs["timestep"][:, 0] == 501] = numpy.nan
-            return output * (numpy.inf if output.shape[-1] == 24 else 1)
+            return {{"output": output * (numpy.inf if output.shape[-1] == 24 else 1)}}
 
         self._engine.run = overflowing
 """

@@ -49,4 +49,4 @@ def test_a_graph_that_overflows_is_exported_in_fp32(cuda_repository, tmp_path):
     progress = ops("export", "--model", model, "--target", "cuda", "--defer-build", "--repository", repository).stderr
     assert "text_encoder: kept in fp32" in progress
     precisions = [record.precision for record in Manifest.read(repository, "sd").graphs.values()]
-    assert precisions == ["fp32", "fp16", "fp16", "fp16"]
+    assert precisions == ["fp32", *["fp16"] * 4]

@@ -73,7 +73,7 @@ def test_the_tensors_of_real_jobs_fit_in_any_batch(demo, tokenizer, data, native
     manifest = variant(demo, native, limits)
     devices = data.draw(st.integers(1, 2))
     # A device on which every batch pays.
-    policy = Policy(Cost([1, 0, 0, 0]), Lanes(devices, devices))
+    policy = Policy({"unet": Cost([1, 0, 0, 0])}, Lanes(devices, devices))
     queue = [Ticket(0, 0, 5, 0, 60, None, 1, 1)]
     for _ in range(data.draw(st.integers(1, 3))):
         width, height = data.draw(sizes_within(limits))
@@ -101,7 +101,7 @@ def test_the_tensors_of_real_jobs_fit_in_any_batch(demo, tokenizer, data, native
 
     def unet(inputs):
         assert_fits(manifest, "unet", {name: array.shape for name, array in inputs.items()})
-        return inputs["sample"]
+        return {"output": inputs["sample"]}
 
     while batch := policy.take_batch(queue, 0):
         run_together(unet, [run.sampler.unet_inputs() for run in batch])
@@ -142,3 +142,9 @@ def test_sd_15s_profiles_are_tuned_at_common_sizes_and_stay_small(demo):
 def test_on_a_cpu_large_pictures_make_smaller_batches_but_always_run(demo):
     manifest = variant(demo, (512, 512), Limits(1024, 1024, 4))
     assert [unet_capacity(manifest, (side, side), False) for side in (64, 512, 720, 1032)] == [4, 4, 2, 1]
+
+
+def test_tiles_bound_the_vaes_profile(demo):
+    profiles = variant(demo, (512, 512), Limits(2048, 2048, 4, vae_tile=512)).profiles
+    assert [profile.largest for profile in profiles["vae_decoder"]] == [Shape(1, 64, 64, 1)]
+    assert profiles["vae_encoder"] == profiles["vae_decoder"]

@@ -45,7 +45,10 @@ def test_a_cpu_repository_needs_no_build(demo_repository):
     ("flags", "words"),
     [
         ("--target inferentia", "'auto', 'cpu', 'cuda'"),
-        ("--target cpu --engine tensorrt", "cpu offers onnxruntime"),
+        ("--target cpu --engine tensorrt", "cpu offers auto, onnxruntime, openvino"),
+        ("--precision bf16 --engine onnxruntime", "bf16 needs openvino"),
+        ("--target cuda --precision int8 --engine onnxruntime", "int8 needs tensorrt"),
+        ("--vae-tile 100", "not a multiple of 32"),
         ("--precision fp16", "cpu offers fp32"),
         ("--defer-build", "is for --target cuda"),
     ],
@@ -66,7 +69,7 @@ def test_a_wrong_choice_gets_the_right_ones(flags, words, tmp_path):
 def test_what_a_gpu_machine_lacks_is_named(monkeypatch, devices, engine, words):
     pretend_gpus(monkeypatch, *devices)
     with pytest.raises(HardwareError, match=words):
-        cuda.TARGET.require_builder(engine)
+        cuda.TARGET.require_builder(engine, "fp16")
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")

@@ -28,6 +28,7 @@ class Machine:
         self.device.capture.side_effect = self.capture
         plan = Mock(real.ICudaEngine, num_io_tensors=2, num_optimization_profiles=2, device_memory_size_v2=64)
         plan.get_tensor_name.side_effect = ["x", "output"].__getitem__
+        plan.get_tensor_mode.side_effect = {"x": real.TensorIOMode.INPUT, "output": real.TensorIOMode.OUTPUT}.get
         plan.get_tensor_dtype.return_value = real.float32
         plan.get_tensor_profile_shape.side_effect = lambda name, profile: PROFILES[profile]
         plan.create_execution_context.side_effect = self.make_context
@@ -84,7 +85,7 @@ class Machine:
 def run_at(engine, *shapes):
     for seed, shape in enumerate(shapes):
         x = np.random.default_rng(seed).random(shape, np.float32)
-        assert np.array_equal(engine.run({"x": x}), 2 * x)
+        assert np.array_equal(engine.run({"x": x})["output"], 2 * x)
 
 
 def test_each_shape_runs_in_its_own_profile_with_no_new_memory(tmp_path):

@@ -6,11 +6,11 @@ import pytest
 
 from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
+from sdtriton.export.demo.reading import see
 from sdtriton.export.demo.scenes import SCENES
 from support.commands import ops, serving
 from support.oracle import Oracle
 from support.pictures import make_mask, psnr
-from support.shapes import see
 
 LEAST_PSNR = 30
 PROMPT = "a red circle on a blue background"

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sdtriton.export.demo import MODEL_FOLDER
+from sdtriton.export.demo.reading import see
 from sdtriton.export.demo.scenes import SCENES, Scene, draw_scene
 from support.pictures import make_photo
-from support.shapes import see
 
 
 def test_the_pixel_check_reads_true_pictures_and_no_others():
@@ -19,12 +19,16 @@ def test_the_pixel_check_reads_true_pictures_and_no_others():
     assert see(draw_scene(Scene("red", "circle", "blue"), (64, 64), rng).resize((64, 44))).shape is None
 
 
-@pytest.mark.parametrize("sides", [(64, 64), (48, 128), (128, 128)], ids=["64", "48 to 128", "128"])
-def test_colours_and_shapes(client, sides):
+@pytest.mark.parametrize(
+    ("sides", "shortcuts"),
+    [((64, 64), {}), ((48, 128), {}), ((128, 128), {}), ((64, 64), {"guidance_cutoff": 0.5, "cache_interval": 3})],
+    ids=["64", "48 to 128", "128", "64 with shortcuts"],
+)
+def test_colours_and_shapes(client, sides, shortcuts):
     def draw(seed):
         rng = random.Random(seed)
         size = {"width": rng.randint(*sides), "height": rng.randint(*sides)}
-        return see(client.generate(SCENES[seed].prompt, seed=seed, **size).image)
+        return see(client.generate(SCENES[seed].prompt, seed=seed, **size, **shortcuts).image)
 
     with ThreadPoolExecutor(8) as pool:
         pairs = list(zip(pool.map(draw, range(len(SCENES))), SCENES, strict=True))

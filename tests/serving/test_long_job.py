@@ -15,11 +15,11 @@ SLOW_UNET = """
         super().initialize(args)
         run = self._engine.run
 
-        def slowly(inputs):
+        def slowly(inputs, wanted):
             if inputs["sample"].shape[-1] == 3:
                 self.until = self.until or time.monotonic() + 61
                 time.sleep(max(0, self.until - time.monotonic()))
-            return run(inputs)
+            return run(inputs, wanted)
 
         self._engine.run = slowly
 """

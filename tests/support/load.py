@@ -19,12 +19,12 @@ _PACED_UNET = f"""
         super().initialize(args)
         run, device = self._engine.run, threading.Lock()
 
-        def paced(inputs):
+        def paced(inputs, wanted):
             with device:
                 while os.path.exists("stalled"):
                     time.sleep(0.01)
                 until = time.monotonic() + {STEP_SECONDS} * len(inputs["sample"]) / 2
-                output = run(inputs)
+                output = run(inputs, wanted)
                 time.sleep(max(0, until - time.monotonic()))
                 return output
 

@@ -1,5 +1,7 @@
 """What diffusers draws for a request. It shares no code with the server."""
 
+from contextlib import contextmanager
+
 import diffusers
 import numpy as np
 import torch
@@ -22,8 +24,28 @@ SCHEDULERS = {
 
 
 class Oracle:
-    def __init__(self, folder):
-        self.pipeline = diffusers.StableDiffusionPipeline.from_pretrained(folder)
+    def __init__(self, folder, **components):
+        self.pipeline = diffusers.StableDiffusionPipeline.from_pretrained(folder, **components)
+
+    @contextmanager
+    def shortcuts(self, guided_calls, interval):
+        """The whole UNet still runs on both rows. What the shortcuts would not compute is then overwritten."""
+        unet, features = self.pipeline.unet, []
+
+        def reuse_features(layer, arguments):
+            joined, width = arguments[0].clone(), unet.config.block_out_channels[0]
+            features.append(features[-1] if len(features) % interval else joined[:, :width].clone())
+            joined[:, :width] = features[-1]
+            return joined, *arguments[1:]
+
+        def drop_guidance(layer, arguments, outputs):
+            return outputs if len(features) <= guided_calls else (outputs[0][-1:].expand_as(outputs[0]),)
+
+        with (
+            unet.up_blocks[-1].resnets[-1].register_forward_pre_hook(reuse_features),
+            unet.register_forward_hook(drop_guidance),
+        ):
+            yield
 
     def draw(self, prompt, *, seed, steps=30, scheduler="default", init_image=None, mask_image=None, **settings):
         own = self.pipeline.scheduler

@@ -4,19 +4,20 @@ import pytest
 from sdtriton.export.describe import describe_architecture, load_tokenizer
 from sdtriton.export.errors import ExportError
 from sdtriton.export.graphs import Unet
-from sdtriton.export.onnx_files import check_onnx, compute_references
+from sdtriton.export.onnx_files import check_graph, compute_references
 from sdtriton.export.source import open_source
+from sdtriton.runtime.engines import CPU, open_engine
 
 
 def test_a_graph_that_differs_from_pytorch_fails_the_export(demo_repository):
     source = open_source("demo")
     unet = Unet(source, describe_architecture(source, load_tokenizer(source)))
-    path = demo_repository / "sd_unet/1/model.onnx/model.onnx"
+    engine = open_engine(CPU, "unet", demo_repository / "sd_unet")
     references = compute_references(unet)
-    shapes = np.array([reference.output.shape for reference in references])
+    shapes = np.array([reference.outputs["output"].shape for reference in references])
     assert all(len(set(shapes[:, axis])) > 1 for axis in (0, 2, 3))
-    assert check_onnx("unet", path, references) < 1e-4
+    assert check_graph("unet", engine, references) < 1e-4
 
     unet.model.conv_out.weight *= 1.01
     with pytest.raises(ExportError, match="unet differs from PyTorch"):
-        check_onnx("unet", path, compute_references(unet))
+        check_graph("unet", engine, compute_references(unet))

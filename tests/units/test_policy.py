@@ -18,12 +18,13 @@ class Job:
     allowance: float = 60
     deadline: float | None = None
     area: int = 100
+    graph: str = "unet"
     rows: int = 2
     ticket: int = 0
 
 
 def line_up(jobs, cost=BATCHES_PAY, lanes=ONE_LANE):
-    policy, queue = Policy(cost, lanes), []
+    policy, queue = Policy({"unet": cost}, lanes), []
     for number, job in enumerate(jobs):
         job.ticket, work = number, 0.1 * job.steps_left
         queue.append(Ticket(number, number, job.priority, 0, job.allowance, job.deadline, work, work))

@@ -36,7 +36,7 @@ def test_a_cut_at_any_rename_leaves_the_old_pipeline_or_the_new(demo_repository,
         assert [manifest.name for manifest in open_repository(repository)] == ["sd"]
         outcomes.append(len(list(repository.glob("*/new"))))
         shutil.rmtree(repository)
-    assert outcomes == [0] + [10] * 20
+    assert outcomes == [0] + [11] * 22
 
 
 def test_someone_elses_model_is_not_replaced(tmp_path):

@@ -13,7 +13,7 @@ from sdtriton.runtime.step_loop import Run, StepLoop
 class Counter:
     """Stands in for a sampler: each step's output is the next step's input."""
 
-    rows = area = 1
+    area, next_call, wants_features = 1, ("unet", 1), False
 
     def __init__(self, value, last, batch_key="a"):
         self.value, self.last, self.batch_key = value, last, batch_key
@@ -25,7 +25,8 @@ class Counter:
     def unet_inputs(self):
         return {"sample": np.array([self.value])}
 
-    def advance(self, output):
+    def advance(self, outputs):
+        output = outputs["output"]
         if output.item() == 13:
             raise ValueError("unlucky")
         self.value = output.item()
@@ -35,7 +36,13 @@ def run_all(unet, counters):
     """As the rows of one request, all there before the first step."""
     all_added = threading.Event()
     queue = [Ticket(1, 1, 5, 0, 1e12, None, 1, 1)]
-    loop = StepLoop(unet, Cost([1, 0, 0, 0]), Lanes(), lambda: (queue if all_added.is_set() else [], 1))
+    costs = {"unet": Cost([1, 0, 0, 0])}
+    loop = StepLoop(
+        lambda graph, inputs, wanted: {"output": unet(inputs)},
+        costs,
+        Lanes(),
+        lambda: (queue if all_added.is_set() else [], 1),
+    )
     runs = [Run(counter, ticket=1, capacity=4) for counter in counters]
     for run in runs:
         loop.add(run)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 _COLOURS = {
     "red": (255, 0, 0),
@@ -23,7 +24,7 @@ class Seen(NamedTuple):
     background: str | None
 
 
-def see(picture):
+def see(picture: Image.Image) -> Seen:
     pixels = np.asarray(picture).astype(float)
     ground = np.median(np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]), axis=0)
     distance = np.linalg.norm(pixels - ground, axis=2)
@@ -34,12 +35,12 @@ def see(picture):
     return Seen(_name_colour(ink), _name_shape(figure), _name_colour(ground))
 
 
-def _name_colour(rgb):
+def _name_colour(rgb: np.ndarray) -> str | None:
     distance, name = min((np.linalg.norm(rgb - ideal), name) for name, ideal in _COLOURS.items())
     return name if distance < _MAX_COLOUR_DISTANCE else None
 
 
-def _name_shape(figure):
+def _name_shape(figure: np.ndarray) -> str | None:
     """The ideal shape, of the figure's area and centre, that covers it best."""
     y, x = np.indices(figure.shape).astype(float)
     x, y, area = x - x[figure].mean(), y - y[figure].mean(), figure.sum()

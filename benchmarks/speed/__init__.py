@@ -1,0 +1,1 @@
+"""sdtriton beside diffusers and OpenVINO, on one request at a time."""

@@ -1,0 +1,30 @@
+"""One guided step at 512 px in bf16 and int8, each in turns with fp32."""
+
+from functools import partial
+from pathlib import Path
+
+from sdtriton.runtime.engines.openvino_engine import cpu_has_bf16
+from sdtriton.runtime.manifest import Manifest
+
+from .. import sd15
+from .serving import Figures, export, serving
+from .step import served_step, take_turns
+
+
+def lower_precisions() -> list[str]:
+    return ["bf16", "int8"] if cpu_has_bf16() else ["int8"]
+
+
+def measure_precisions(folder: Path) -> Figures:
+    model, figures = sd15.ensure(folder), {}
+    repository = export(model, folder / "models")
+    for precision in lower_precisions():
+        export(model, repository, precision, "--precision", precision)
+        with serving(repository) as exact, serving(repository, precision) as lower:
+            seconds = take_turns({"fp32": partial(served_step, exact), precision: partial(served_step, lower)})
+        figures[f"{precision}, s"] = seconds[precision]
+        figures[f"{precision}, times fp32"] = seconds["fp32"] / seconds[precision]
+        figures[f"{precision}, the error that export reports"] = (
+            Manifest.read(repository, precision).graphs["unet"].error
+        )
+    return figures

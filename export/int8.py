@@ -1,0 +1,71 @@
+"""Makes a UNet int8: draws a few pictures to see how large its numbers get, and one more to measure the error."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..runtime.batches import Tensors
+from ..runtime.engines import CPU, open_engine
+from ..runtime.engines.onnx_runtime import OnnxEngine
+from ..runtime.manifest import GRAPH_FILE, TOKENIZER_FILE, Manifest, model_name
+from ..runtime.prompts import PromptTokenizer
+from ..runtime.rows import make_job
+from ..runtime.sampler import Sampler
+from .onnx_files import Reference
+from .passes.editing import read_graph, write_graph
+from .passes.quantize import with_peaks, write_quantized
+from .target import Report
+
+_CALIBRATION_PROMPTS = (
+    "a close portrait of an old fisherman, soft window light, photograph",
+    "a city street at night in the rain, neon signs, highly detailed",
+    "a yellow triangle on a black background",
+    "a pencil sketch of a green square on white paper",
+)
+_HELD_OUT_PROMPT = "a red circle on a blue background, oil painting of a harbour"
+_STEPS = 8
+# A layer's range changes little with the picture's size, and the time grows with its area.
+_LARGEST_SIDE = 256
+
+
+def quantize_unet(staging: Path, manifest: Manifest, float_folder: Path, say: Report) -> list[Reference]:
+    """From the UNet in `float_folder`. Returns a picture's calls to that one, which the calibration did not see."""
+    model, watched = read_graph(float_folder / GRAPH_FILE), (float_folder / GRAPH_FILE).with_suffix(".watched")
+    write_graph(watching := with_peaks(model), watched)
+    names = [output.name for output in watching.graph.output]
+    engine = OnnxEngine("unet", watched)
+    watched.unlink()
+
+    def denoise(prompt: str, seed: int, outputs: Sequence[str]) -> Iterator[Reference]:
+        return _denoise(lambda inputs: engine.run(inputs, outputs), staging, manifest, prompt, seed)
+
+    peaks: Tensors = {}
+    for seed, prompt in enumerate(_CALIBRATION_PROMPTS):
+        say(f"calibrating int8 on picture {seed + 1} of {len(_CALIBRATION_PROMPTS)}")
+        for _, outputs in denoise(prompt, seed, [name for name in names if name != "features"]):
+            peaks = {name: np.maximum(peak, peaks.get(name, 0)) for name, peak in outputs.items()}
+    held_out = list(denoise(_HELD_OUT_PROMPT, len(_CALIBRATION_PROMPTS), ["output", "features"]))
+    path = staging / model_name(manifest.name, "unet") / GRAPH_FILE
+    write_quantized(model, (float_folder / GRAPH_FILE).parent, peaks, path)
+    return held_out[::2]
+
+
+def _denoise(
+    unet: Callable[[Tensors], Tensors], staging: Path, manifest: Manifest, prompt: str, seed: int
+) -> Iterator[Reference]:
+    architecture = manifest.architecture
+    tokenizer = PromptTokenizer(staging / model_name(manifest.name, "prepare") / TOKENIZER_FILE, architecture)
+    text_encoder = open_engine(CPU, "text_encoder", staging / model_name(manifest.name, "text_encoder"))
+    side = min(architecture.native_width, _LARGEST_SIDE, int(manifest.limits.max_area**0.5))
+    values = {"prompt": prompt, "width": side, "height": side, "steps": _STEPS, "seed": seed, "scheduler": "euler"}
+    job = make_job({**values, "guidance_cutoff": 1, "cache_interval": 1}, manifest, tokenizer)
+    ids = job.arrays["token_ids"]
+    text = text_encoder.run({"token_ids": ids.reshape(-1, ids.shape[2])})["output"]
+    job.arrays["text"] = text.reshape(len(ids), -1, architecture.text_width)
+    sampler = Sampler(job, manifest)
+    while sampler.steps_left:
+        inputs = sampler.unet_inputs()
+        outputs = unet(inputs)
+        yield Reference(inputs, outputs)
+        sampler.advance(outputs)

@@ -1,0 +1,39 @@
+"""Cuts the UNet for `cache_interval`, at the shallowest branch of DeepCache (Ma, Fang and Wang, CVPR 2024).
+
+The last layer on the way up joins the first convolution's output to the features from all that lies deeper. Those
+change slowly from step to step, so a graph that takes them as an input need only run the two ends.
+"""
+
+from copy import deepcopy
+
+import onnx
+from onnx import helper
+
+from .editing import attributes_of, dims_of, replace_nodes, value_types
+
+_FEATURES = "features"
+
+
+def give_features(unet: onnx.ModelProto) -> None:
+    """Adds them to the graph's outputs."""
+    types = value_types(unet)
+    *_, deep = (
+        node.input[0]
+        for node in unet.graph.node
+        if node.op_type == "Concat" and attributes_of(node)["axis"] == 1 and len(dims_of(types[node.output[0]])) == 4
+    )
+    unet.graph.node.append(helper.make_node("Cast", [deep], [_FEATURES], _FEATURES, to=onnx.TensorProto.FLOAT))
+    rows, _, height, width = dims_of(types["sample"])
+    dims = rows, dims_of(types[deep])[1], height, width
+    unet.graph.output.append(helper.make_tensor_value_info(_FEATURES, onnx.TensorProto.FLOAT, dims))
+
+
+def cut_cached_unet(unet: onnx.ModelProto) -> onnx.ModelProto:
+    """From a UNet that gives its features."""
+    cached = deepcopy(unet)
+    graph = cached.graph
+    (deep,) = next(node.input for node in graph.node if _FEATURES in node.output)
+    graph.input.append(graph.output.pop())
+    taken = helper.make_node("Cast", [_FEATURES], [deep], _FEATURES, to=value_types(unet)[deep].elem_type)
+    replace_nodes(cached, [taken, *(node for node in graph.node if not {deep, _FEATURES}.intersection(node.output))])
+    return cached

@@ -1,0 +1,121 @@
+"""What the passes share: reading and writing a graph, adding nodes, and dropping those that nothing needs."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.external_data_helper import set_external_data, uses_external_data
+
+# ONNX Runtime maps a weight into memory, and its kernels load 64 bytes at a time.
+_ALIGNMENT = 4096
+_SMALL_TENSOR_BYTES = 1024
+
+
+class Nodes(list[onnx.NodeProto]):
+    """New nodes. An input is a value's name, or an array, which becomes a constant."""
+
+    def __init__(self, prefix: str) -> None:
+        super().__init__()
+        self._names = (f"{prefix}/{number}" for number in itertools.count())
+
+    def add(self, operator: str, /, *inputs: Any, **attributes: Any) -> str:
+        names = [
+            each if isinstance(each, str) else self.add("Constant", value=numpy_helper.from_array(np.asarray(each)))
+            for each in inputs
+        ]
+        name = next(self._names)
+        self.append(helper.make_node(operator, names, [name], name, **attributes))
+        return name
+
+    def ending_in(self, name: str) -> "Nodes":
+        self[-1].output[0] = name
+        return self
+
+    def as_subgraph(self, inputs: Iterable[onnx.ValueInfoProto] = ()) -> onnx.GraphProto:
+        output = helper.make_tensor_value_info(self[-1].output[0], onnx.TensorProto.FLOAT, None)
+        return helper.make_graph(self, output.name, list(inputs), [output])
+
+
+def read_graph(path: Path) -> onnx.ModelProto:
+    return onnx.load(path, format="protobuf", load_external_data=False)
+
+
+def write_graph(model: onnx.ModelProto, path: Path) -> None:
+    """Beside the weights that it was read with."""
+    path.write_bytes(model.SerializeToString())
+
+
+def write_graph_and_weights(model: onnx.ModelProto, path: Path, weights: Iterable[onnx.TensorProto]) -> None:
+    """A weight at a time, so that they are never all in memory."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    written = []
+    with path.with_name(f"{path.name}.data").open("wb") as file:
+        for tensor in weights:
+            if len(data := tensor.raw_data) > _SMALL_TENSOR_BYTES:
+                set_external_data(tensor, Path(file.name).name, file.seek(-file.tell() % _ALIGNMENT, 1), len(data))
+                file.write(data)
+                tensor.ClearField("raw_data")
+            # A copy, since protobuf keeps a cleared field's memory for as long as its message lives.
+            written.append(onnx.TensorProto.FromString(tensor.SerializeToString()))
+    del model.graph.initializer[:]
+    model.graph.initializer.extend(written)
+    write_graph(model, path)
+
+
+def write_copy(model: onnx.ModelProto, folder: Path, path: Path) -> None:
+    """With a file of its own for the weights, which are now in `folder`."""
+    weights = (numpy_helper.from_array(read_weight(each, folder), each.name) for each in model.graph.initializer)
+    write_graph_and_weights(model, path, weights)
+
+
+def read_weight(tensor: onnx.TensorProto, folder: Path) -> np.ndarray:
+    if uses_external_data(tensor):
+        tensor = onnx.TensorProto.FromString(tensor.SerializeToString())
+    return numpy_helper.to_array(tensor, str(folder))
+
+
+def value_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto.Tensor]:
+    graph = model.graph
+    return {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info, *graph.output)}
+
+
+def dims_of(tensor: onnx.TypeProto.Tensor) -> tuple[int | str, ...]:
+    return tuple(dim.dim_param or dim.dim_value for dim in tensor.shape.dim)
+
+
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def needed_for(outputs: Iterable[str], nodes: Iterable[onnx.NodeProto]) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that these values come from, and every name that those use."""
+    names, kept = set(outputs), []
+    for node in reversed(list(nodes)):
+        if names.intersection(node.output):
+            kept.append(node)
+            names.update(_inputs_of(node), node.output)
+    return kept[::-1], names
+
+
+def replace_nodes(model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> None:
+    """Drops the nodes and weights that no output needs."""
+    graph = model.graph
+    kept, names = needed_for((output.name for output in graph.output), nodes)
+    for field, wanted in (
+        (graph.node, kept),
+        (graph.initializer, [tensor for tensor in graph.initializer if tensor.name in names]),
+        (graph.value_info, [value for value in graph.value_info if value.name in names]),
+    ):
+        del field[:]
+        field.extend(wanted)
+
+
+def _inputs_of(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _inputs_of(inner)

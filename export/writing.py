@@ -1,0 +1,126 @@
+"""Takes one model from PyTorch to checked graphs that suit the target. The UNet makes two."""
+
+import gc
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..runtime.engines import CPU, OPENVINO, Engine, open_engine
+from ..runtime.engines.onnx_runtime import OnnxEngine
+from ..runtime.manifest import (
+    FLOAT_GRAPH_FILE,
+    FUSED_GRAPH_FILE,
+    GRAPH_FILE,
+    GRAPH_FOLDER,
+    UNETS,
+    GraphRecord,
+    Manifest,
+    model_name,
+)
+from .graphs import GRAPH_CLASSES
+from .int8 import quantize_unet
+from .onnx_files import Reference, check_graph, compute_references, write_onnx
+from .overflow import FP16_SAFE_PEAK, peak_value
+from .passes.deep_cache import cut_cached_unet, give_features
+from .passes.editing import read_graph, write_copy, write_graph
+from .progress import about_graph
+from .reuse import describe_files
+from .settings import Settings
+from .source import Source
+from .target import Report
+from .timing import describe_int8_speed, time_graph
+
+
+def graphs_from(model: str) -> tuple[str, ...]:
+    return UNETS if model == "unet" else (model,)
+
+
+def precision_of(model: str, settings: Settings) -> str:
+    """The UNet does most of the work, and the others would lose more than they gain."""
+    wanted, usual = settings.precision, settings.target.precisions[0]
+    if model != "unet" and (wanted == "int8" or (wanted, model) == ("bf16", "text_encoder")):
+        return usual
+    return wanted
+
+
+class GraphWriter:
+    def __init__(self, source: Source, manifest: Manifest, settings: Settings, staging: Path, report: Report) -> None:
+        self._source, self._manifest, self._settings = source, manifest, settings
+        self._staging, self._report = staging, report
+
+    def write(self, model: str, fingerprint: str) -> Iterator[tuple[str, GraphRecord]]:
+        start, say = time.monotonic(), about_graph(model, self._report)
+        wanted = precision_of(model, self._settings)
+        precision = self._settings.target.precisions[0] if wanted == "int8" else wanted
+        folder = self._staging / "float" if wanted == "int8" else self._folder(model)
+        references, precision = self._trace(model, precision, folder, say)
+        float_seconds = None
+        if wanted == "int8":
+            held_out = quantize_unet(self._staging, self._manifest, folder, say)
+            float_seconds = self._retire_float_unet(folder, references, precision, say)
+            references, float_precision, precision = held_out, precision, wanted
+        if model == "unet":
+            path = self._folder("unet") / GRAPH_FILE
+            write_copy(cut_cached_unet(read_graph(path)), path.parent, self._folder("unet_cached") / GRAPH_FILE)
+
+        for graph in graphs_from(model):
+            say, folder = about_graph(graph, self._report), self._folder(graph)
+            engine, running, error = self._fit_and_check(graph, folder, references, precision, say)
+            if float_seconds and graph == "unet":
+                seconds = time_graph(running, graph, self._manifest.architecture)
+                say(describe_int8_speed(seconds, float_seconds, float_precision))
+            del running
+            yield graph, GraphRecord(fingerprint, error, describe_files(folder / GRAPH_FOLDER), precision, engine)
+            amount = f"{error:.1%} on a picture's steps" if precision == "int8" else f"{error:.0e}"
+            say(f"done in {time.monotonic() - start:.0f} s, error {amount}")
+            start = time.monotonic()
+
+    def _folder(self, graph: str) -> Path:
+        return self._staging / model_name(self._manifest.name, graph)
+
+    def _trace(self, model: str, precision: str, folder: Path, say: Report) -> tuple[list[Reference], str]:
+        """Returns what PyTorch gives, and the precision that the model can take."""
+        say("loading")
+        graph = GRAPH_CLASSES[model](self._source, self._manifest.architecture)
+        references = compute_references(graph)
+        if precision == "fp16" and (peak := peak_value(graph)) > FP16_SAFE_PEAK:
+            say(f"kept in fp32, since its values reach {peak:,.0f} and fp16 ends at 65,504")
+            precision = "fp32"
+        say("writing ONNX")
+        # Converting the ONNX file afterwards instead gives three times the error.
+        write_onnx(graph.half() if precision == "fp16" else graph, folder / GRAPH_FILE)
+        # Let PyTorch's weights go before an engine loads its own.
+        del graph
+        gc.collect()
+        if model == "unet":
+            traced = read_graph(folder / GRAPH_FILE)
+            give_features(traced)
+            write_graph(traced, folder / GRAPH_FILE)
+        return references, precision
+
+    def _fit_and_check(
+        self, graph: str, folder: Path, references: list[Reference], precision: str, say: Report
+    ) -> tuple[str, Engine, float]:
+        """Returns the engine's name, the graph loaded on the CPU, and its error."""
+        settings = self._settings
+        engine = settings.target.fit(graph, folder, settings.engine, precision, self._manifest.architecture, say)
+        say("checking against PyTorch" if precision != "int8" else "measuring the error")
+        error = 0.0
+        if (folder / FUSED_GRAPH_FILE).exists():
+            error = check_graph(graph, OnnxEngine(graph, folder / GRAPH_FILE), references, precision)
+        running = open_engine(OPENVINO if engine == OPENVINO else CPU, graph, folder, precision=precision)
+        return engine, running, max(error, check_graph(graph, running, references, precision))
+
+    def _retire_float_unet(
+        self, folder: Path, references: list[Reference], precision: str, say: Report
+    ) -> float | None:
+        """Checks the UNet that int8 was made from. Returns its seconds, or keeps it for the build to time."""
+        _, running, _ = self._fit_and_check("unet", folder, references, precision, say)
+        seconds = None
+        if self._settings.target.has_build:
+            write_copy(read_graph(folder / GRAPH_FILE), folder / GRAPH_FOLDER, self._folder("unet") / FLOAT_GRAPH_FILE)
+        else:
+            seconds = time_graph(running, "unet", self._manifest.architecture)
+        shutil.rmtree(folder)
+        return seconds

@@ -1,0 +1,106 @@
+"""Each rewrite gives what the graph gave before it."""
+
+import shutil
+from itertools import pairwise
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import helper, numpy_helper
+
+from sdtriton.export.cpu_engines import fit_to_cpu
+from sdtriton.export.differences import largest_error
+from sdtriton.export.passes.editing import read_graph, write_graph
+from sdtriton.export.passes.shared_rows import share_rows
+from sdtriton.export.passes.winograd import has_wide_convolutions, use_winograd
+from sdtriton.runtime.engines import CPU, OPENVINO, open_engine
+from sdtriton.runtime.graph_inputs import sample_inputs
+from sdtriton.runtime.manifest import GRAPH_FILE, Manifest
+from sdtriton.runtime.profiles import Shape
+
+
+def convolutions(*channels, **attributes):
+    """A chain of them, from `latents`. Only the first has a bias."""
+    random, names = np.random.default_rng(0), ["latents", *(f"x{n}" for n in range(len(channels) - 2)), "output"]
+    weights = {f"w{n}": random.standard_normal((b, a, 3, 3)) / a**0.5 for n, (a, b) in enumerate(pairwise(channels))}
+    nodes = [
+        helper.make_node(
+            "Conv", [names[n], name, *["bias"] * (n == 0)], [names[n + 1]], **{"pads": [1] * 4, **attributes}
+        )
+        for n, name in enumerate(weights)
+    ]
+    arrays = {**weights, "bias": random.standard_normal(channels[1])}
+    graph = helper.make_graph(
+        nodes,
+        "convolutions",
+        [helper.make_tensor_value_info("latents", onnx.TensorProto.FLOAT, ["n", channels[0], "h", "w"])],
+        [helper.make_tensor_value_info("output", onnx.TensorProto.FLOAT, ["n", channels[-1], None, None])],
+        [numpy_helper.from_array(array.astype(np.float32), name) for name, array in arrays.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+
+
+@pytest.fixture(scope="module", params=[(128, 144, 128), (520, 512)], ids=["few weights", "many weights"])
+def sessions(request):
+    model = convolutions(*request.param)
+    plain = onnxruntime.InferenceSession(model.SerializeToString())
+    use_winograd(model)
+    assert "Conv" not in {node.op_type for node in model.graph.node}
+    return plain, onnxruntime.InferenceSession(model.SerializeToString()), request.param[0]
+
+
+@settings(max_examples=25)
+@given(rows=st.integers(1, 3), height=st.integers(1, 45), width=st.integers(1, 45))
+def test_winograd_at_any_size(sessions, rows, height, width):
+    plain, rewritten, channels = sessions
+    inputs = {"latents": np.random.default_rng(1).standard_normal((rows, channels, height, width), np.float32)}
+    assert largest_error(rewritten.run(None, inputs)[0], plain.run(None, inputs)[0]) < 3e-5
+
+
+def test_winograd_with_a_last_chunk_that_is_not_full(sessions):
+    plain, rewritten, channels = sessions
+    inputs = {"latents": np.random.default_rng(1).standard_normal((1, channels, 4 * 7 - 1, 4 * 37), np.float32)}
+    assert largest_error(rewritten.run(None, inputs)[0], plain.run(None, inputs)[0]) < 3e-5
+
+
+@pytest.mark.parametrize("attributes", [{"strides": [2, 2]}, {"dilations": [2, 2]}, {"pads": [0, 0, 1, 1]}])
+def test_winograd_leaves_other_convolutions_alone(attributes):
+    assert has_wide_convolutions(convolutions(128, 128))
+    assert not has_wide_convolutions(convolutions(128, 128, **attributes))
+
+
+@pytest.mark.parametrize(("seconds", "winner"), [((1, 1), "onnxruntime"), ((1, 2), OPENVINO)])
+def test_the_faster_engine_gets_the_graph_in_its_own_form(demo_repository, tmp_path, monkeypatch, seconds, winner):
+    architecture = Manifest.read(demo_repository, "sd").architecture
+    (tmp_path / GRAPH_FILE).parent.mkdir(parents=True)
+    write_graph(convolutions(4, 128, 128, 3), tmp_path / GRAPH_FILE)
+    inputs = sample_inputs("vae_decoder", Shape(1, 9, 14, 1), architecture)
+    expected = open_engine(CPU, "vae_decoder", tmp_path).run(inputs)["output"]
+    times = dict(zip(("OpenVinoEngine", "OnnxEngine"), seconds, strict=True))
+    monkeypatch.setattr("sdtriton.export.cpu_engines.time_graph", lambda engine, *_: times[type(engine).__name__])
+
+    assert fit_to_cpu("vae_decoder", tmp_path, "auto", "fp32", architecture, print) == winner
+    assert has_wide_convolutions(read_graph(tmp_path / GRAPH_FILE)) == (winner == OPENVINO)
+    engine = open_engine(OPENVINO if winner == OPENVINO else CPU, "vae_decoder", tmp_path)
+    assert largest_error(engine.run(inputs)["output"], expected) < 3e-5
+
+
+@pytest.mark.parametrize("engine", [CPU, OPENVINO])
+def test_rows_are_shared_only_where_they_are_equal(demo_repository, tmp_path, engine):
+    folder = shutil.copytree(demo_repository / "sd_unet", tmp_path / "unet")
+    plain, model = open_engine(CPU, "unet", demo_repository / "sd_unet"), read_graph(folder / GRAPH_FILE)
+    share_rows(model)
+    write_graph(model, folder / GRAPH_FILE)
+    assert next(node for node in model.graph.node if node.op_type == "Conv").input[0] == "sample/once"
+    shared, architecture = open_engine(engine, "unet", folder), Manifest.read(demo_repository, "sd").architecture
+    for rows in (1, 2, 7):
+        inputs = sample_inputs("unet", Shape(rows, 9, 6, 1), architecture)
+        # Two pairs that are not guidance's: one differs only in its timestep, and one in a single number.
+        inputs["timestep"][3:4] += 300
+        inputs["sample"][5:6, 0, 0, 0] += 3
+        expected = plain.run(inputs, ["output", "features"])
+        for name, output in shared.run(inputs, list(expected)).items():
+            assert largest_error(output, expected[name]) < 1e-5
