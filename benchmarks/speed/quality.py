@@ -37,7 +37,8 @@ def measure_quality(folder: Path) -> Figures:
         export(MODEL_FOLDER, repository, precision, "--precision", precision)
         runs[precision] = {precision: {}}
 
-    figures, exact = {}, []
+    figures: Figures = {}
+    exact: list[Image.Image] = []
     for name, levers in runs.items():
         with serving(repository, name) as client:
             for lever, shortcuts in levers.items():
@@ -74,7 +75,7 @@ def _distil_decoder(folder: Path) -> None:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=_DISTILLING_STEPS, pct_start=0.1)
     for _ in range(_DISTILLING_STEPS):
         side = rng.choice((48, 64, 64, 96))
-        scenes = np.stack([draw_scene(rng.choice(SCENES), (side, side), rng) for _ in range(6)])
+        scenes = np.stack([np.asarray(draw_scene(rng.choice(SCENES), (side, side), rng)) for _ in range(6)])
         latents = teacher.encode(torch.from_numpy(scenes).permute(0, 3, 1, 2) / 127.5 - 1).latent_dist.sample()
         decoded = student.decode(latents * teacher.config.scaling_factor).sample
         optimizer.zero_grad()
