@@ -12,6 +12,8 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 
+import click
+
 from sdtriton.client import Client
 from sdtriton.ops.options import tell
 
@@ -42,9 +44,9 @@ _STOPWATCH = """
 def measure_step(folder: Path) -> Figures:
     """The peers don't all fit in memory at once, so each in turn takes turns with the server."""
     model, figures = sd15.ensure(folder), {}
-    # optimum-intel needs an older transformers. Without the last package, OpenVINO sends no reports.
-    packages = ["torch==2.13.0", "optimum-intel[diffusers]==2.2.0"]
-    own_python = install("optimum-intel", packages, folder, constrained=False, without="openvino-telemetry") / "python"
+    # optimum-intel needs an older transformers. It has no use here for a torchvision, which may not suit the torch.
+    packages, unwanted = ["torch==2.13.0", "optimum-intel[diffusers]==2.2.0"], ["torchvision", "openvino-telemetry"]
+    own_python = install("optimum-intel", packages, folder, constrained=False, without=unwanted) / "python"
     pythons = {"eager": sys.executable, "torch.compile": sys.executable, "optimum-intel": str(own_python)}
     with _with_stopwatch(export(model, folder / "models")) as (repository, log), serving(repository) as client:
         gaps: list[float] = []
@@ -101,7 +103,10 @@ def _peer(python: str, peer: str, model: Path, cache: Path) -> Iterator[Callable
         def steps(count: int) -> float:
             assert process.stdin and process.stdout
             print("\n" * count, end="", file=process.stdin, flush=True)
-            return fmean(float(process.stdout.readline()) for _ in range(count))
+            answers = [process.stdout.readline() for _ in range(count)]
+            if not all(answers):
+                raise click.ClickException(f"{peer} failed; its own error is above")
+            return fmean(map(float, answers))
 
         try:
             tell(f"Loading {peer}")

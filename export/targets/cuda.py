@@ -111,7 +111,7 @@ class Cuda(Target):
     def place(self, manifest: Manifest, repository: Path, backends: dict[str, str]) -> Placement:
         devices = _require_gpus(
             manifest.engine,
-            f"to run {manifest.name} slowly on the CPU pass --allow-cpu, or export it with --target cpu",
+            f"to run {manifest.name} slowly on the CPU give `ops serve` --allow-cpu, or export it with --target cpu",
         )
         where = f"on {len(devices)} x {devices[0].name}"
         if manifest.engine != TENSORRT:

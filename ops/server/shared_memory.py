@@ -19,7 +19,7 @@ def check_shared_memory(manifests: list[Manifest]) -> str | None:
     free = shutil.disk_usage("/dev/shm").free
     pictures = sum(map(_bytes_for_a_picture, manifests))
     least = _IDLE_BYTES * max(1, len(manifests)) + pictures
-    ample = least + (MAX_ROWS - 1) * pictures + 4 * MAX_PHOTO_BYTES
+    ample = least + (MAX_ROWS - 1) * pictures + 4 * MAX_PHOTO_BYTES + sum(map(_bytes_for_features, manifests))
     if free >= ample:
         return None
     size = f"{math.ceil(ample / 2**30)}g"
@@ -36,3 +36,9 @@ def _bytes_for_a_picture(manifest: Manifest) -> int:
     longest_prompts = 2 * MAX_CHUNKS * clip.text_length * clip.text_width * 4
     # They lie in the regions of the text encoder, `prepare`, `denoise` (twice) and the UNet.
     return _BYTES_PER_PIXEL * manifest.limits.max_area + 5 * longest_prompts
+
+
+def _bytes_for_features(manifest: Manifest) -> int:
+    """With `cache_interval`, two rows of them lie in the regions of both UNets and of `denoise`."""
+    architecture = manifest.architecture
+    return 3 * 2 * 4 * architecture.feature_channels * manifest.limits.max_area // architecture.vae_scale**2

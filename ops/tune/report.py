@@ -46,6 +46,8 @@ def to_sentences(finding: Finding, current: Choice) -> list[str]:
         f"Capacity: {figure(chosen.speed.capacity)} pictures a minute predicted, and "
         f"{figure(finding.real_capacity)} in a real run. Traffic should stay under {MOST_LOAD:.0%} of it.",
     ]
+    if run.held and finding.verdict == "can't hold":
+        lines.append("That run was short: over a longer one, the queue is predicted to grow past the goal.")
     if goal.p95 > DEFAULT_MAX_WAIT / 2 and finding.verdict != "can't hold":
         lines.append(f"Serve it with --max-wait {math.ceil(2 * goal.p95)}, or some of that traffic may be refused.")
     return lines

@@ -23,8 +23,8 @@ _SMALL_WEIGHTS = 200 * 2**20
 class OnnxEngine:
     def __init__(self, graph: str, path: Path, provider: str = CPU, device: int = 0, lanes: int = 1) -> None:
         # Each half of the VAE runs once a picture and needs gigabytes. A pool would add half as much again.
-        is_vae, on_cpu = graph.startswith("vae_"), provider == CPU
-        open_session = partial(_open_session, path, provider, device, pooled=not (is_vae and on_cpu))
+        is_vae, self._on_cpu = graph.startswith("vae_"), provider == CPU
+        open_session = partial(_open_session, path, provider, device, pooled=not (is_vae and self._on_cpu))
         self._session = open_session(cpu_cores())
         self._session_of_few_threads = None
         if lanes > 1 and sum(file.stat().st_size for file in path.parent.iterdir()) <= _SMALL_WEIGHTS:
@@ -46,7 +46,7 @@ class OnnxEngine:
         """Only the end of a call empties one, so this makes a call that is stopped before it starts."""
         options = _emptying("cpu:0")
         options.terminate, options.log_severity_level = True, _FATAL
-        for session in filter(None, [self._session, self._session_of_few_threads]):
+        for session in filter(None, [self._session, self._session_of_few_threads] if self._on_cpu else []):
             with suppress(Exception):
                 session.run(OUTPUT, inputs, options)
 
