@@ -64,7 +64,7 @@ class Admissions:
 
         wait = max(1, math.ceil(min(excess, pace.safe * ahead[-1]) * pace.likely / pace.safe))
         if deadline >= max_wait and work <= longest_wait:
-            self._note_refused(applicant, now, now + wait + _RETURN_SECONDS)
+            self._note_refused(applicant, now, math.ceil(now) + wait + _RETURN_SECONDS)
         bound = f"its deadline of {deadline:.3g} s" if deadline < longest_wait else f"{max_wait:g} s"
         raise UnavailableError(f"the server is too busy to end this request within {bound}; retry after {wait} s")
 

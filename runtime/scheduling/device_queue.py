@@ -72,7 +72,8 @@ class DeviceQueue:
                 raise UnavailableError(reason)
             self._require_unused(job_ids, now)
             queue, pace, key = self.tickets(), self.pace, f"admissions/{self.device}"
-            admissions = Admissions(**self.ledger.fact(key, {}))
+            remembered = self.ledger.fact(key, {})
+            admissions = Admissions(**remembered)
             left = applicant._replace(deadline=applicant.deadline - (now - arrival))
             try:
                 admission = admissions.decide(left, queue, now, self.max_wait, pace)
@@ -83,7 +84,9 @@ class DeviceQueue:
                 self._advance_pace(pace, now)
                 place = self._make_place(queue[admission.position :])
                 ticket = self._insert(applicant, admission, place, arrival, steps, job_ids)
-            self.ledger.set_fact(key, vars(admissions))
+            # Any write makes the step loop read the queue again, which a flood of refusals must not.
+            if vars(admissions) != remembered:
+                self.ledger.set_fact(key, vars(admissions))
         if refusal:
             raise refusal
         return Booking(ticket, place, now - arrival + pace.correct(admission.forecast, admission.position))

@@ -38,6 +38,18 @@ def test_pipelines_on_one_device_count_each_others_load_but_keep_their_own_handl
     assert book(first, 15).forecast == 35
 
 
+def test_a_flood_of_refusals_does_not_disturb_the_ledgers_readers(tmp_path, clock):
+    queue, reader = DeviceQueue(Ledger(tmp_path), "cpu", "sd"), Ledger(tmp_path)
+    book(queue, 45)
+    changes = 0
+    for _ in range(50):
+        clock[0] += 0.01
+        with pytest.raises(UnavailableError):
+            book(queue, 15)
+        changes += reader.has_changed()
+    assert changes == 1
+
+
 def test_a_job_that_is_cancelled_between_stages_goes_no_further(tmp_path, clock):
     queue = DeviceQueue(Ledger(tmp_path), "cpu", "sd")
     ticket = book(queue, 5, "job").ticket
