@@ -22,7 +22,8 @@ from ..environments import install
 from .serving import PROMPT, Figures, export, serving
 
 _ROUNDS = 3
-_STEPS = 3
+# An idle UNet gives its memory back, and its first two steps take that again. So those are timed apart.
+_FIRST_STEPS, _LATER_STEPS = 2, 2
 # For the end of the UNet's model.py: notes when the engine starts and ends each call.
 _STOPWATCH = """
     def initialize(self, args):
@@ -50,12 +51,15 @@ def measure_step(folder: Path) -> Figures:
     pythons = {"eager": sys.executable, "torch.compile": sys.executable, "optimum-intel": str(own_python)}
     with _with_stopwatch(export(model, folder / "models")) as (repository, log), serving(repository) as client:
         gaps: list[float] = []
+        delays: list[float] = []
 
         def served() -> float:
             log.write_text("")
-            seconds = served_step(client)
+            mean, steps = served_step(client), _FIRST_STEPS + _LATER_STEPS
             calls = [list(map(float, row.split())) for row in log.read_text().splitlines()]
             gaps.extend(later[0] - earlier[1] for earlier, later in pairwise(calls))
+            seconds = (calls[-1][1] - calls[_FIRST_STEPS - 1][1]) / _LATER_STEPS
+            delays.append((mean - seconds) * steps)
             return seconds
 
         for peer, python in pythons.items():
@@ -63,12 +67,18 @@ def measure_step(folder: Path) -> Figures:
                 seconds = take_turns({peer: step, "served": served})
             figures[f"{peer}, s"], figures[f"served beside {peer}, s"] = seconds[peer], seconds["served"]
             figures[f"speed against {peer}"] = seconds[peer] / seconds["served"]
-    return {**figures, "serving, ms a step": 1000 * median(gaps)}
+    return {
+        **figures,
+        "added to the first steps after idling, s": median(delays),
+        "serving, ms a step": 1000 * median(gaps),
+    }
 
 
 def served_step(client: Client) -> float:
-    timings = client.generate(PROMPT, width=512, height=512, steps=_STEPS, scheduler="euler").info["timings"]
-    return (timings["queue"] + timings["denoise"]) / _STEPS
+    """The mean of a short request's steps, the first ones included."""
+    steps = _FIRST_STEPS + _LATER_STEPS
+    timings = client.generate(PROMPT, width=512, height=512, steps=steps, scheduler="euler").info["timings"]
+    return (timings["queue"] + timings["denoise"]) / steps
 
 
 def take_turns(contenders: dict[str, Callable[[], float]]) -> Figures:
@@ -106,11 +116,11 @@ def _peer(python: str, peer: str, model: Path, cache: Path) -> Iterator[Callable
             answers = [process.stdout.readline() for _ in range(count)]
             if not all(answers):
                 raise click.ClickException(f"{peer} failed; its own error is above")
-            return fmean(map(float, answers))
+            return fmean(map(float, answers[-_LATER_STEPS:]))
 
         try:
             tell(f"Loading {peer}")
             steps(2)
-            yield partial(steps, 2)
+            yield partial(steps, 1 + _LATER_STEPS)
         finally:
             process.kill()
