@@ -68,8 +68,9 @@ def export_pipeline(source: Source, repository: Path, name: str, settings: Setti
             made_from = [graph_class.component, *(["text_encoder"] if precision == "int8" else [])]
             recipe += [settings.target.name, *map(digest, made_from)]
             fingerprint = hashlib.sha256(str(recipe).encode()).hexdigest()
-            if records := _reuse(model, fingerprint, repository, exported, staging, name):
-                about_graph(model, report)("up to date")
+            records = _reuse(model, fingerprint, repository, exported, staging, name)
+            for graph in records:
+                about_graph(graph, report)("up to date")
             manifest.graphs.update(records or writer.write(model, fingerprint))
         manifest = replace(manifest, engine=manifest.graphs["unet"].engine)
         write_models(staging, manifest, settings.target)

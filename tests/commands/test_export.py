@@ -75,13 +75,13 @@ def test_only_what_changed_or_is_damaged_is_built_again(repository, model, oracl
     (model / "scheduler/scheduler_config.json").write_text(json.dumps(SCHEDULER_CONFIG))
     flags = ("--repository", repository, "--max-size", "96x200", "--max-batch", 1)
     progress = ops("export", "--model", model, "--name", "other-2", *flags).stderr
-    assert "text_encoder: done" in progress and progress.count("up to date") == 3
+    assert "text_encoder: done" in progress and progress.count("up to date") == 4
     assert manifest_of(repository, "other-2")["scheduler_config"] == SCHEDULER_CONFIG
 
     weights = repository / "sd_text_encoder/1/model.onnx/model.onnx.data"
     weights.write_bytes(bytes(weights.stat().st_size))
     progress = ops("export", "--model", "demo", "--repository", repository).stderr
-    assert "text_encoder: done" in progress and progress.count("up to date") == 3
+    assert "text_encoder: done" in progress and progress.count("up to date") == 4
 
     with (
         serving(repository) as server,
@@ -139,7 +139,7 @@ def test_a_hugging_face_id(repository, tmp_path):
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
     offline = {"env": {**os.environ, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}}
-    assert ops("export", "--model", "someone/shapes", "--repository", repository, **offline).stderr.count("up to") == 4
+    assert ops("export", "--model", "someone/shapes", "--repository", repository, **offline).stderr.count("up to") == 5
     assert manifest_of(repository)["source"] == "someone/shapes"
     assert "could not be downloaded" in error_of("export", "--model", "someone/absent", cwd=tmp_path, **offline)
 
