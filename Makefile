@@ -2,7 +2,7 @@ BIN := .venv/bin
 # mypy finds the package `sdtriton` through a link to this folder.
 MYPY_ROOT := .venv/mypy
 
-.PHONY: install demo test test-gpu lint bench bench-peers bench-rtx soak docs
+.PHONY: install demo test test-models test-gpu lint bench bench-peers bench-rtx soak docs
 
 install: .venv/installed
 
@@ -16,6 +16,10 @@ demo: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+
+# Every family and adapter on real Triton. With SDTRITON_TEST_DATA, a full-size checkpoint too; FLAGS=--sdxl adds SDXL's.
+test-models: install
+	$(BIN)/pytest tests/models --timeout 7200 -rP $(FLAGS)
 
 # In an environment of its own, since the two ONNX Runtimes overwrite each other.
 test-gpu:

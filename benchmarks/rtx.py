@@ -10,7 +10,8 @@ import click
 from sdtriton.export.gpu.builder import build_plan
 from sdtriton.export.gpu.engines import input_ranges
 from sdtriton.ops.options import tell
-from sdtriton.runtime.manifest import GRAPH_FILE, GRAPHS, Manifest
+from sdtriton.runtime.architecture import GRAPHS
+from sdtriton.runtime.manifest import GRAPH_FILE, Manifest
 
 from . import sd15
 from .contenders import new_process
@@ -23,7 +24,7 @@ def main(folder: Path) -> None:
     model, repository = sd15.ensure(folder), folder / "rtx-models"
     seconds, peak = measure_export(model, repository, "--target", "cuda", "--defer-build")
     click.echo(f"ONNX files: {seconds:.0f} s, peak {peak:.1f} GB")
-    for graph in GRAPHS:
+    for graph in Manifest.read(repository, "sd").graphs:
         with new_process() as process:
             click.echo(process.submit(_build, repository, graph).result())
 

@@ -63,12 +63,16 @@ class Settings(TypedDict, total=False):
     """The keywords of `generate`. `None` means not given."""
 
     negative_prompt: Annotated[str | None, Field("text", "What to steer away from.")]
+    prompt_syntax: Annotated[str | None, Field("text", "`a1111` reads weights and BREAK.", choices=("plain", "a1111"))]
     init_image: Annotated[Photo | None, Field("photo", "A photo to start from (image-to-image).")]
     mask_image: Annotated[Photo | None, Field("photo", "Where to repaint the photo: white is repainted.")]
+    control_image: Annotated[Photo | None, Field("photo", "What the ControlNet follows, such as edges or a pose.")]
+    control_scale: Annotated[float | None, Field("number", "How hard to follow the control image; 0 is off.", (0, 10))]
     width: Annotated[int | None, Field("integer", "The picture's width in pixels.")]
     height: Annotated[int | None, Field("integer", "The picture's height in pixels.")]
     steps: Annotated[int | None, Field("integer", "Denoising steps; a photo runs steps x strength.", (1, 500))]
     guidance_scale: Annotated[float | None, Field("number", "How hard to follow the prompt; up to 1 is off.", (0, 100))]
+    image_guidance_scale: Annotated[float | None, Field("number", "InstructPix2Pix: how hard to keep the photo.", (0, 100))]
     strength: Annotated[float | None, Field("number", "How far to depart from the photo; 0 returns it.", (0, 1))]
     seed: Annotated[int | None, Field("integer", "The same seed makes the same picture.", (0, 2**63 - 1))]
     scheduler: Annotated[str | None, Field("text", "The sampling method.", choices=SCHEDULERS)]

@@ -11,8 +11,9 @@ from tritonclient.grpc import model_config_pb2 as triton
 from ..client.fields import DESCRIPTION_PARAMETER, FIELDS
 from ..model_repository import TEMPLATES
 from ..runtime.batches import graph_rows
-from ..runtime.graph_inputs import input_shapes
-from ..runtime.manifest import CPU_CONFIG, FRONTS, GRAPHS, STAGES, UNETS, Architecture, Manifest, model_name
+from ..runtime.graph_inputs import input_shapes, output_shapes
+from ..runtime.architecture import GRAPHS, UNETS, Architecture
+from ..runtime.manifest import CPU_CONFIG, FRONTS, STAGES, Manifest, model_name
 from ..runtime.profiles import Shape
 from .target import STOCK_CONFIG, Target, config_path
 
@@ -23,7 +24,7 @@ _WARM_UP_SHAPE = Shape(rows=1, latent_height=16, latent_width=16, text_chunks=1)
 
 def write_models(repository: Path, manifest: Manifest, target: Target) -> None:
     """Every config and model.py of the pipeline."""
-    for part in (*STAGES, *FRONTS, *GRAPHS):
+    for part in (*STAGES, *FRONTS, *manifest.graphs):
         config = graph_config(part, manifest) if part in GRAPHS else _template(part, model_name(manifest.name, part))
         folder = repository / config.name
         (folder / "1").mkdir(parents=True, exist_ok=True)
@@ -82,7 +83,11 @@ def _ensemble(manifest: Manifest, runs_on: str) -> triton.ModelConfig:
     architecture, limits = manifest.architecture, manifest.limits
     description = {
         "source": manifest.source,
+        "family": manifest.family,
         "vae": manifest.vae,
+        "adapters": manifest.adapters,
+        "takes_control_image": architecture.has_controlnet,
+        "safety_checker": bool(architecture.screen),
         "target": manifest.target,
         "runs_on": runs_on,
         "engine": manifest.engine if runs_on == manifest.target else "onnxruntime",
@@ -101,23 +106,14 @@ def _ensemble(manifest: Manifest, runs_on: str) -> triton.ModelConfig:
 def graph_config(graph: str, manifest: Manifest) -> triton.ModelConfig:
     config = _template(graph, model_name(manifest.name, graph))
     architecture = manifest.architecture
-    latents = [architecture.latent_channels, -1, -1]
-    dims = {
-        "token_ids": [architecture.text_length],
-        "sample": latents,
-        "latents": latents,
-        "features": [architecture.feature_channels, -1, -1],
-        "text": [-1, architecture.text_width],
-        "output": {
-            "text_encoder": [architecture.text_length, architecture.text_width],
-            **dict.fromkeys(UNETS, latents),
-            "vae_encoder": [(1 if architecture.has_tiny_vae else 2) * architecture.latent_channels, -1, -1],
-            "vae_decoder": [3, -1, -1],
-        }[graph],
-    }
-    for tensor in (*config.input, *config.output):
-        tensor.dims[:] = dims.get(tensor.name, list(tensor.dims))
-
+    for tensors, shapes_of in ((config.input, input_shapes), (config.output, output_shapes)):
+        one, other = (shapes_of(graph, shape, architecture) for shape in (_WARM_UP_SHAPE, Shape(1, 8, 8, 2)))
+        for tensor in list(tensors):
+            if tensor.name in one:
+                sides = zip(one[tensor.name][1:], other[tensor.name][1:], strict=True)
+                tensor.dims[:] = [side if side == other_side else -1 for side, other_side in sides]
+            else:
+                tensors.remove(tensor)
     config.max_batch_size = graph_rows(graph, manifest)
     warm_up_at(config, graph, [_WARM_UP_SHAPE], architecture)
     return config

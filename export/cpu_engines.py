@@ -4,7 +4,8 @@ from pathlib import Path
 
 from ..runtime.cgroups import free_memory
 from ..runtime.engines import CPU, OPENVINO, open_engine
-from ..runtime.manifest import GRAPH_FILE, Architecture
+from ..runtime.architecture import Architecture
+from ..runtime.manifest import GRAPH_FILE
 from .passes.editing import read_graph, write_graph
 from .passes.shared_rows import share_rows
 from .passes.winograd import has_wide_convolutions, use_winograd
@@ -18,7 +19,8 @@ def fit_to_cpu(graph: str, folder: Path, engine: str, precision: str, architectu
     model = read_graph(path)
     # In a narrow graph it is the number of operators that costs, and these rewrites add some.
     is_wide = has_wide_convolutions(model)
-    if graph == "unet" and is_wide:
+    # SDXL's rows differ from the first layer on, and LCM has no second row.
+    if graph == "unet" and is_wide and not any(architecture.condition_widths):
         share_rows(model)
         write_graph(model, path)
     if engine == OPENVINO or precision == "bf16":

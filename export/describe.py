@@ -1,68 +1,109 @@
 """Reads from a source what its manifest says about it."""
 
-from typing import Any
+from importlib.metadata import version
+from pathlib import Path
 
 import diffusers
-from transformers import CLIPTextConfig, CLIPTokenizer
+import onnxruntime
+from transformers import CLIPTextConfig
 
-from ..runtime.manifest import Architecture, Limits
-from ..runtime.schedulers import PIPELINE_CORRECTIONS
+from ..runtime.architecture import Architecture, Screen
+from ..runtime.manifest import TOKENIZER_FILES, Limits, Manifest, model_name
+from ..runtime.schedulers import max_steps
 from .errors import ExportError
+from .family import Family, detect_family
 from .settings import Settings
-from .source import Source, decoder_widths, is_tiny
+from .sources.source import Source, decoder_widths, is_tiny, read_config
+from .sources.vocabulary import Vocabulary, load_vocabulary
 
 
-def load_tokenizer(source: Source) -> CLIPTokenizer:
-    folder = source.folder / "tokenizer"
-    # Without these, transformers makes a tokenizer that knows no words.
-    if not ((folder / "tokenizer.json").is_file() or (folder / "vocab.json").is_file()):
-        raise ExportError(f"{source.label} is not a whole diffusers pipeline: tokenizer/ has no vocabulary")
-    return CLIPTokenizer.from_pretrained(folder)
+_LIBRARIES = ("sdtriton", "torch", "diffusers", "transformers", "onnxscript")
 
 
-def describe_architecture(source: Source, tokenizer: CLIPTokenizer) -> Architecture:
-    text = CLIPTextConfig.from_dict(source.read_json("text_encoder/config.json"))
-    vae = source.read_json("vae/config.json")
-    unet, vae_widths = source.read_json("unet/config.json"), decoder_widths(vae)
-    vae_scale = 2 ** (len(vae_widths) - 1)
-    sample_size = unet.get("sample_size") or 64
-    latent_height, latent_width = (sample_size, sample_size) if isinstance(sample_size, int) else sample_size
-    if _is_misstated(source, latent_height):
-        latent_height = latent_width = 64
+def describe_pipeline(source: Source, name: str, settings: Settings, staging: Path) -> Manifest:
+    """With no graphs yet. It writes the tokenizers."""
+    family = detect_family(source, settings.overrides)
+    vocabularies = [load_vocabulary(source, encoder) for encoder in source.text_encoders]
+    architecture = _describe_architecture(source, family, vocabularies)
+    limits, vae = _choose_limits(architecture, settings), source.parts["vae"].label
+    manifest = Manifest(
+        name=name,
+        source=source.label,
+        family=family.title,
+        vae=vae if vae != source.label else None,
+        adapters=_describe_adapters(source, vocabularies[0]),
+        target=settings.target.name,
+        engine=settings.engine,
+        precision=settings.precision,
+        architecture=architecture,
+        defaults=family.defaults,
+        untuned_defaults=family.defaults,
+        limits=limits,
+        profiles=settings.target.plan_profiles(architecture, limits),
+        scheduler_class=family.scheduler_class,
+        scheduler_config=family.scheduler_config,
+        scheduler_corrections=family.scheduler_corrections,
+        graphs={},
+        versions={**{library: version(library) for library in _LIBRARIES}, "onnxruntime": onnxruntime.__version__},
+    )
+    if (most := max_steps(family.defaults.scheduler, manifest)) and family.defaults.steps > most:
+        raise ExportError(f"The scheduler takes at most {most} steps, not {family.defaults.steps}; pass a lower --steps")
+    prepare = staging / model_name(name, "prepare")
+    (prepare / "1").mkdir(parents=True)
+    for file, vocabulary in zip(TOKENIZER_FILES, vocabularies, strict=False):
+        (prepare / file).write_text(vocabulary.tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
+    return manifest
+
+
+def _describe_architecture(source: Source, family: Family, vocabularies: list[Vocabulary]) -> Architecture:
+    if not family.scheduler_class.endswith("Scheduler") or not hasattr(diffusers, family.scheduler_class):
+        raise ExportError(f"{source.label} names a scheduler that diffusers doesn't have: {family.scheduler_class!r}")
+    texts = [CLIPTextConfig.from_dict(source.parts[name].config) for name in source.text_encoders]
+    if source.clip_skip > (layers := min(text.num_hidden_layers for text in texts)):
+        raise ExportError(f"The text encoder of {source.label} has {layers} layers; pass a lower --clip-skip")
+    unet, vae, tokenizer = source.parts["unet"].config, source.parts["vae"].config, vocabularies[0].tokenizer
+    vae_widths, is_xl = decoder_widths(vae), len(texts) > 1
     return Architecture(
-        native_width=latent_width * vae_scale,
-        native_height=latent_height * vae_scale,
+        native_width=family.native_size[0],
+        native_height=family.native_size[1],
         latent_channels=vae.get("latent_channels", 4),
-        vae_scale=vae_scale,
+        vae_scale=2 ** (len(vae_widths) - 1),
         vae_scaling_factor=vae.get("scaling_factor", 1.0 if is_tiny(vae) else 0.18215),
         vae_channels=max(vae_widths[:2]),
         has_tiny_vae=is_tiny(vae),
         feature_channels=unet.get("block_out_channels", [320])[0],
-        text_length=min(tokenizer.model_max_length, text.max_position_embeddings),
-        text_width=text.hidden_size,
+        text_length=min(tokenizer.model_max_length, texts[0].max_position_embeddings),
+        text_widths=[text.hidden_size for text in texts],
+        pad_tokens=[vocabulary.tokenizer.pad_token_id for vocabulary in vocabularies],
         start_token=tokenizer.bos_token_id,
         end_token=tokenizer.eos_token_id,
-        pad_token=tokenizer.pad_token_id,
+        task=family.task,
+        pooled_width=texts[1].projection_dim if is_xl else 0,
+        zeros_for_no_negative=is_xl and bool(source.index.get("force_zeros_for_empty_prompt", True)),
+        guidance_width=unet.get("time_cond_proj_dim") or 0,
+        has_controlnet="controlnet" in source.parts,
+        screen=_describe_screen(source) if "safety_checker" in source.parts else None,
     )
 
 
-def describe_scheduler(source: Source) -> tuple[str, dict[str, Any]]:
-    """Its class, and the keys that its config sets."""
-    class_name = source.class_of("scheduler") or ""
-    if not class_name.endswith("Scheduler") or not hasattr(diffusers, class_name):
-        raise ExportError(f"{source.label} names a scheduler that diffusers doesn't have: {class_name!r}")
-    config = source.read_json("scheduler/scheduler_config.json")
-    return class_name, {key: PIPELINE_CORRECTIONS.get(key, value) for key, value in config.items()}
+def _describe_adapters(source: Source, vocabulary: Vocabulary) -> list[str]:
+    return [
+        *(f"LoRA {path.name} at {scale:g}" for path, scale in source.loras),
+        *(f"embedding {word}" for word in vocabulary.words),
+        *([f"ControlNet {source.parts['controlnet'].label}"] if "controlnet" in source.parts else []),
+        *([f"clip skip {source.clip_skip}"] if source.clip_skip > 1 else []),
+    ]
 
 
-def choose_limits(architecture: Architecture, settings: Settings) -> Limits:
+def _choose_limits(architecture: Architecture, settings: Settings) -> Limits:
     width, height = architecture.native_width, architecture.native_height
     factor = 2 if max(width, height) <= 512 else 1.5
     max_width, max_height = settings.max_size or (int(width * factor), int(height * factor))
     return Limits(max_width, max_height, settings.max_batch, settings.vae_tile)
 
 
-def _is_misstated(source: Source, sample_size: int) -> bool:
-    """Models saved before diffusers 0.9 often say 32 for 64, and diffusers' pipelines correct it."""
-    saved_by = source.read_json("unet/config.json").get("_diffusers_version", "0.9")
-    return sample_size < 64 and [int(part) for part in saved_by.split(".")[:2]] < [0, 9]
+def _describe_screen(source: Source) -> Screen:
+    config = read_config(source.label, source.folder, "feature_extractor/preprocessor_config.json")
+    # Older configs give a bare number.
+    short, crop = (max(size.values()) if isinstance(size := config[key], dict) else size for key in ("size", "crop_size"))
+    return Screen(short, crop, config["image_mean"], config["image_std"])

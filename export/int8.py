@@ -5,13 +5,19 @@ from pathlib import Path
 
 import numpy as np
 
+from ..runtime.architecture import INSTRUCT
 from ..runtime.batches import Tensors
 from ..runtime.engines import CPU, open_engine
 from ..runtime.engines.onnx_runtime import OnnxEngine
+from ..runtime.family import family_of
+from ..runtime.graph_inputs import output_shapes
 from ..runtime.manifest import GRAPH_FILE, TOKENIZER_FILE, Manifest, model_name
-from ..runtime.prompts import PromptTokenizer
-from ..runtime.rows import make_job
+from ..runtime.pictures import encode_file
+from ..runtime.profiles import Shape
+from ..runtime.prompts import PromptTokenizer, take_text
+from ..runtime.rows import check_row, make_job
 from ..runtime.sampler import Sampler
+from ..runtime.sizes import padded
 from .onnx_files import Reference
 from .passes.editing import read_graph, write_graph
 from .passes.quantize import with_peaks, write_quantized
@@ -55,14 +61,23 @@ def _denoise(
     unet: Callable[[Tensors], Tensors], staging: Path, manifest: Manifest, prompt: str, seed: int
 ) -> Iterator[Reference]:
     architecture = manifest.architecture
-    tokenizer = PromptTokenizer(staging / model_name(manifest.name, "prepare") / TOKENIZER_FILE, architecture)
+    tokenizer = PromptTokenizer(staging / model_name(manifest.name, "prepare"), architecture)
     text_encoder = open_engine(CPU, "text_encoder", staging / model_name(manifest.name, "text_encoder"))
     side = min(architecture.native_width, _LARGEST_SIDE, int(manifest.limits.max_area**0.5))
-    values = {"prompt": prompt, "width": side, "height": side, "steps": _STEPS, "seed": seed, "scheduler": "euler"}
-    job = make_job({**values, "guidance_cutoff": 1, "cache_interval": 1}, manifest, tokenizer)
+    cells = {"prompt": prompt.encode(), "width": side, "height": side, "seed": seed, "scheduler": b"euler"}
+    cells |= {"steps": min(_STEPS, manifest.untuned_defaults.steps), "guidance_cutoff": 1, "cache_interval": 1}
+    if architecture.task == INSTRUCT:
+        cells["init_image"] = encode_file(np.zeros((8, 8, 3), np.uint8), "png")
+    job = make_job(check_row(cells, manifest), manifest, tokenizer)
     ids = job.arrays["token_ids"]
-    text = text_encoder.run({"token_ids": ids.reshape(-1, ids.shape[2])})["output"]
-    job.arrays["text"] = text.reshape(len(ids), -1, architecture.text_width)
+    take_text(job, text_encoder.run({"token_ids": ids.reshape(-1, ids.shape[2])})["output"], architecture)
+    # The VAE is not exported yet, so noise as large as a photo's latents stands for one.
+    latent = padded(job.plan.size)[0] // architecture.vae_scale
+    for name in family_of(manifest).photos_encoded(job.plan):
+        moments = np.full(output_shapes("vae_encoder", Shape(1, latent, latent, 1), architecture)["output"], -30.0)
+        mean = moments[:, : architecture.latent_channels]
+        mean[:] = np.random.default_rng(seed).standard_normal(mean.shape) / architecture.vae_scaling_factor
+        job.arrays[name] = moments.astype(np.float32)
     sampler = Sampler(job, manifest)
     while sampler.steps_left:
         inputs = sampler.unet_inputs()

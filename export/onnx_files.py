@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..runtime.architecture import CACHED_UNETS
 from ..runtime.batches import OUTPUT, Tensors
 from ..runtime.engines import Engine
 from ..runtime.profiles import Shape
@@ -42,12 +43,15 @@ def compute_references(graph: Graph) -> list[Reference]:
 def write_onnx(graph: Graph, path: Path) -> None:
     """Leaves `graph` rewritten, and no longer runnable."""
     rewrite_for_export(graph)
+    inputs, shapes = graph.sample_inputs(_TRACED_SHAPE), torch.export.ShapesCollection()
+    for tensor, axes in zip(inputs, graph.dynamic_axes.values(), strict=True):
+        shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     program = torch.onnx.export(
         graph,
-        graph.sample_inputs(_TRACED_SHAPE),
+        inputs,
         input_names=list(graph.dynamic_axes),
         output_names=["output"],
-        dynamic_shapes=[dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in graph.dynamic_axes.values()],
+        dynamic_shapes=shapes.dynamic_shapes(graph, inputs),
         opset_version=_OPSET,
         verbose=False,
     )
@@ -61,7 +65,7 @@ def check_graph(name: str, engine: Engine, references: list[Reference], precisio
     """The largest error, as a share of the output's largest value. For int8, the mean of the relative errors."""
     tolerance, errors = _TOLERANCES[precision], []
     for inputs, outputs in references:
-        if name == "unet_cached":
+        if name in CACHED_UNETS.values():
             # Given this very call's features, it must give what the whole UNet does.
             inputs, outputs = {**inputs, "features": outputs["features"]}, {key: outputs[key] for key in OUTPUT}
         if not np.isfinite(outputs["output"]).all():

@@ -20,12 +20,13 @@ _MASK_VALUE = 1e30
 
 class _PeakWatcher(TorchFunctionMode):
     peak = 0.0
+    counts_scores = True
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function is functional.scaled_dot_product_attention:
+        if function is functional.scaled_dot_product_attention and self.counts_scores:
             # PyTorch keeps the scores to itself, but in the exported graph they are fp16 too.
             query, key = args[:2] or (kwargs["query"], kwargs["key"])
             self._see(query @ key.transpose(-1, -2) * query.shape[-1] ** -0.5)
@@ -44,7 +45,9 @@ class _PeakWatcher(TorchFunctionMode):
 def peak_value(graph: Graph) -> float:
     """The largest number that the fp32 graph makes on the way to its output."""
     samples = graph.straining_inputs()
+    attentions = [layer for name, layer in graph.named_modules() if name.endswith(("attn1", "attn2"))]
     with _PeakWatcher() as watcher:
+        watcher.counts_scores = not (attentions and all(layer.upcast_attention for layer in attentions))
         for inputs in samples:
             graph(*inputs)
     return watcher.peak

@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
@@ -9,22 +10,24 @@ from pathlib import Path
 
 import onnxruntime
 
-from ..runtime.manifest import TOKENIZER_FILE, Defaults, GraphRecord, Manifest, model_name
+from ..runtime.manifest import TOKENIZER_FILES, Defaults, GraphRecord, Manifest, model_name
+from ..runtime.schedulers import max_steps
 from .configs import write_models
-from .describe import choose_limits, describe_architecture, describe_scheduler, load_tokenizer
-from .errors import explaining, explaining_build
+from .describe import describe_pipeline
+from .errors import ExportError, explaining, explaining_build
+from .family import detect_family
 from .graphs import GRAPH_CLASSES
 from .onnx_files import RECIPE_VERSION
 from .progress import about_graph
 from .repository import replacing_pipeline
 from .reuse import exported_pipelines, reuse_graph, reuse_plans
 from .settings import Settings
-from .source import Source
+from .sources.lora import read_lora
+from .sources.source import TEXT_ENCODERS, Source, sha256_once
+from .sources.vocabulary import load_vocabulary
 from .target import Report
 from .tuning import read_tuning
 from .writing import GraphWriter, graphs_from, precision_of
-
-_LIBRARIES = ("sdtriton", "torch", "diffusers", "transformers", "onnxscript")
 
 
 def export_pipeline(source: Source, repository: Path, name: str, settings: Settings, report: Report) -> Manifest:
@@ -32,45 +35,24 @@ def export_pipeline(source: Source, repository: Path, name: str, settings: Setti
         explaining(repository, f"export {source.label}", "check that it loads in diffusers"),
         replacing_pipeline(repository, name) as staging,
     ):
-        exported = exported_pipelines(repository, name)
-        tuning = read_tuning(repository, name)
-        is_tuned = tuning is not None and tuning.source == source.label
-        if tuning:
-            report("Keeping the tuned defaults" if is_tuned else f"Not using the defaults tuned for {tuning.source}")
-        tokenizer = load_tokenizer(source)
-        architecture = describe_architecture(source, tokenizer)
-        scheduler_class, scheduler_config = describe_scheduler(source)
-        limits = choose_limits(architecture, settings)
-        manifest = Manifest(
-            name=name,
-            source=source.label,
-            vae=source.vae.label if source.vae else None,
-            target=settings.target.name,
-            engine=settings.engine,
-            precision=settings.precision,
-            architecture=architecture,
-            defaults=Defaults(**tuning.defaults if tuning and is_tuned else {}),
-            limits=limits,
-            profiles=settings.target.plan_profiles(architecture, limits),
-            scheduler_class=scheduler_class,
-            scheduler_config=scheduler_config,
-            graphs={},
-            versions={**{library: version(library) for library in _LIBRARIES}, "onnxruntime": onnxruntime.__version__},
+        exported, tuning = exported_pipelines(repository, name), read_tuning(repository, name)
+        manifest, loras = describe_pipeline(source, name, settings, staging), _loras_by_component(source)
+        if tuning and tuning.holds_for(source.label, manifest.defaults):
+            report("Keeping the tuned defaults")
+            manifest = replace(manifest, defaults=replace(manifest.defaults, **tuning.defaults))
+        elif tuning:
+            report(f"Not using the defaults tuned for {tuning.source}, since the model or its defaults differ")
+        architecture, defaults = manifest.architecture, manifest.defaults
+        report(
+            f"It is {', '.join([manifest.family, *manifest.adapters])}. Defaults: {architecture.native_width}x"
+            f"{architecture.native_height}, {defaults.steps} steps, guidance {defaults.guidance_scale:g}"
         )
-        tokenizer_file = staging / model_name(name, "prepare") / TOKENIZER_FILE
-        tokenizer_file.parent.mkdir(parents=True)
-        tokenizer_file.write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
-        writer, digest = GraphWriter(source, manifest, settings, staging, report), cache(source.digest)
-        for model, graph_class in GRAPH_CLASSES.items():
-            precision = precision_of(model, settings)
-            recipe = [RECIPE_VERSION, settings.engine, precision, model, architecture.text_length]
-            # int8 is calibrated on the text encoder's outputs.
-            made_from = [graph_class.component, *(["text_encoder"] if precision == "int8" else [])]
-            recipe += [settings.target.name, *map(digest, made_from)]
-            fingerprint = hashlib.sha256(str(recipe).encode()).hexdigest()
+        writer = GraphWriter(source, manifest, settings, staging, report)
+        for model in filter(GRAPH_CLASSES.__contains__, architecture.graphs):
+            fingerprint = _fingerprint(model, source, loras, settings)
             records = _reuse(model, fingerprint, repository, exported, staging, name)
             for graph in records:
-                about_graph(graph, report)("up to date")
+                about_graph(graph, manifest, report)("up to date")
             manifest.graphs.update(records or writer.write(model, fingerprint))
         manifest = replace(manifest, engine=manifest.graphs["unet"].engine)
         write_models(staging, manifest, settings.target)
@@ -82,6 +64,30 @@ def export_pipeline(source: Source, repository: Path, name: str, settings: Setti
                 manifest = settings.target.build(manifest, staging, repository, report)
         manifest.write(staging)
     return manifest
+
+
+def _loras_by_component(source: Source) -> dict[str, list[tuple[str, float]]]:
+    """Each one's checksum and scale. This reads them all, so one that doesn't fit fails before a graph is written."""
+    loras = defaultdict(list)
+    for path, scale in source.loras:
+        for component in read_lora(path, source):
+            loras[component].append((sha256_once(path), scale))
+    return loras
+
+
+def _fingerprint(model: str, source: Source, loras: dict[str, list[tuple[str, float]]], settings: Settings) -> str:
+    precision = precision_of(model, settings)
+    recipe: list[object] = [RECIPE_VERSION, settings.target.name, settings.engine, precision, model]
+    # int8 is calibrated on the text encoder's outputs.
+    for component in (*GRAPH_CLASSES[model].components, *(TEXT_ENCODERS if precision == "int8" else ())):
+        if component in source.parts:
+            recipe += [source.digest(component), loras.get(component)]
+        if component == "text_encoder":
+            recipe += [source.clip_skip, [sha256_once(path) for path, _ in source.embeddings]]
+        if component == "vae" and precision == "fp16":
+            # SDXL's is kept in fp32.
+            recipe.append(len(source.text_encoders))
+    return hashlib.sha256(str(recipe).encode()).hexdigest()
 
 
 def _reuse(

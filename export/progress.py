@@ -1,6 +1,7 @@
-from ..runtime.manifest import GRAPHS
+from ..runtime.manifest import Manifest
 from .target import Report
 
 
-def about_graph(graph: str, report: Report) -> Report:
-    return lambda news: report(f"[{GRAPHS.index(graph) + 1}/{len(GRAPHS)}] {graph}: {news}")
+def about_graph(graph: str, manifest: Manifest, report: Report) -> Report:
+    graphs = manifest.architecture.graphs
+    return lambda news: report(f"[{graphs.index(graph) + 1}/{len(graphs)}] {graph}: {news}")

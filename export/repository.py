@@ -15,7 +15,7 @@ from pathlib import Path
 from ..runtime.manifest import (
     GRAPH_FOLDER,
     MANIFEST_FILE,
-    TOKENIZER_FILE,
+    TOKENIZER_FILES,
     Manifest,
     RepositoryError,
     model_name,
@@ -67,6 +67,10 @@ def replacing_pipeline(repository: Path, name: str) -> Iterator[Path]:
             (staging / "new").mkdir(parents=True)
             (staging / "old").mkdir()
             yield staging / "new"
+            for model in taken:
+                if not (staging / "new" / model).exists():
+                    # An empty file in a model's place says that the pipeline no longer has it.
+                    (staging / "new" / model).touch()
             _flush(staging / "new")
             with _interrupts_held():
                 (staging / "new").rename(staging / "complete")
@@ -84,7 +88,7 @@ def changing_pipeline(repository: Path, name: str, without: tuple[str, ...]) -> 
     """As `replacing_pipeline`, but the folder starts with the pipeline's own files, but for those named."""
     with replacing_pipeline(repository, name) as staging:
         left_out = shutil.ignore_patterns(*without)
-        for model in model_names(name):
+        for model in filter(lambda model: (repository / model).exists(), model_names(name)):
             # The ensemble's small files are copied, so they may be written to. A link would change the old pipeline.
             copy: Callable[[str, str], object] = shutil.copyfile if model == name else link_or_copy
             shutil.copytree(repository / model, staging / model, ignore=left_out, copy_function=copy)
@@ -102,14 +106,17 @@ def _finish_replacing(repository: Path) -> None:
     for model in sorted(staging.glob("complete/*")):
         if os.path.lexists(repository / model.name):
             (repository / model.name).rename(staging / "old" / model.name)
-        model.rename(repository / model.name)
+        if model.is_dir():
+            model.rename(repository / model.name)
     if staging.exists():
         shutil.rmtree(staging)
 
 
 def _check_whole(repository: Path, manifest: Manifest) -> None:
-    sizes: dict[Path, int | None] = {repository / model / "config.pbtxt": None for model in model_names(manifest.name)}
-    sizes[repository / model_name(manifest.name, "prepare") / TOKENIZER_FILE] = None
+    models = model_names(manifest.name, manifest.architecture.graphs)
+    sizes: dict[Path, int | None] = {repository / model / "config.pbtxt": None for model in models}
+    for tokenizer in TOKENIZER_FILES[: len(manifest.architecture.text_widths)]:
+        sizes[repository / model_name(manifest.name, "prepare") / tokenizer] = None
     for graph, record in manifest.graphs.items():
         folder = repository / model_name(manifest.name, graph) / GRAPH_FOLDER
         sizes.update({folder / file: facts["size"] for file, facts in record.files.items()})

@@ -6,19 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime.engines import TENSORRT
-from ..runtime.manifest import (
-    GRAPH_FOLDER,
-    GRAPHS,
-    PLAN_FILE,
-    GraphRecord,
-    Manifest,
-    NewerFormatError,
-    PlanRecord,
-    RepositoryError,
-    model_name,
-)
+from ..runtime.architecture import GRAPHS
+from ..runtime.manifest import GRAPH_FOLDER, PLAN_FILE, GraphRecord, Manifest, NewerFormatError, PlanRecord, RepositoryError, model_name
 from .repository import link_or_copy, pipeline_names
-from .source import sha256_of
+from .sources.source import sha256_of
 
 # Raise it when a change in gpu/builder.py should rebuild users' plans.
 _PLAN_RECIPE_VERSION = 1
@@ -41,8 +32,8 @@ def reuse_graph(
     graph: str, fingerprint: str, repository: Path, exported: list[Manifest], model_folder: Path
 ) -> GraphRecord | None:
     for manifest in exported:
-        record, folder = manifest.graphs[graph], repository / model_name(manifest.name, graph) / GRAPH_FOLDER
-        if record.fingerprint == fingerprint and describe_files(folder) == record.files:
+        record, folder = manifest.graphs.get(graph), repository / model_name(manifest.name, graph) / GRAPH_FOLDER
+        if record and record.fingerprint == fingerprint and describe_files(folder) == record.files:
             shutil.copytree(folder, model_folder / GRAPH_FOLDER, copy_function=link_or_copy)
             return record
     return None
@@ -53,7 +44,7 @@ def reuse_plans(manifest: Manifest, repository: Path, exported: list[Manifest], 
     if manifest.engine != TENSORRT:
         return {}
     plans = {}
-    for graph in GRAPHS:
+    for graph in manifest.graphs:
         fingerprint = plan_fingerprint(graph, manifest)
         for other in exported:
             plan, path = other.plans.get(graph), repository / model_name(other.name, graph) / PLAN_FILE

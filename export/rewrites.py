@@ -29,16 +29,18 @@ class _FusedAttention:
         if spatial:
             tokens = tokens.flatten(2).transpose(1, 2)
         context = tokens if encoder_hidden_states is None else encoder_hidden_states
-        query = attn.to_q(tokens)
+        # SD 2.1's scores overflow fp16.
+        dtype = torch.float32 if attn.upcast_attention else tokens.dtype
+        query = attn.to_q(tokens).to(dtype)
         attended = torch.onnx.ops.symbolic(
             "com.microsoft::MultiHeadAttention",
-            (query, attn.to_k(context), attn.to_v(context)),
+            (query, attn.to_k(context).to(dtype), attn.to_v(context).to(dtype)),
             {"num_heads": attn.heads},
             dtype=query.dtype,
             shape=query.shape,
             version=1,
         )
-        output = attn.to_out[0](attended)
+        output = attn.to_out[0](attended.to(tokens.dtype))
         if spatial:
             output = output.transpose(1, 2).reshape(hidden_states.shape)
         if attn.residual_connection:

@@ -1,5 +1,6 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from .family import Overrides
 from .target import Target
 
 DEFAULT_MAX_BATCH = 4
@@ -16,3 +17,4 @@ class Settings:
     max_batch: int = DEFAULT_MAX_BATCH
     defer_build: bool = False
     vae_tile: int | None = None
+    overrides: Overrides = field(default_factory=Overrides)

@@ -3,7 +3,8 @@
 import math
 
 from ..client.fields import MAX_ROWS
-from ..runtime.manifest import MAX_CHUNKS, TEXT_ROWS, UNETS, Architecture, Limits
+from ..runtime.architecture import UNETS, Architecture
+from ..runtime.manifest import MAX_CHUNKS, TEXT_ROWS, Limits
 from ..runtime.profiles import Profile, Shape
 from ..runtime.sizes import padded
 
@@ -43,15 +44,18 @@ def plan_profiles(architecture: Architecture, limits: Limits) -> dict[str, list[
 
     # Triton's batcher merges the VAE's calls without knowing sizes, so every profile takes as many rows.
     vae_rows = max(1, min(MAX_ROWS, _VAE_BATCH_AREA // limits.max_area))
-    unet, vae = cover(2, 2 * limits.max_batch, 2, MAX_CHUNKS), cover(1, vae_rows, vae_rows, 1)
+    rows = architecture.guided_rows
+    unet, vae = cover(rows, rows * limits.max_batch, rows, MAX_CHUNKS), cover(1, vae_rows, vae_rows, 1)
     if limits.vae_tile and (tile := latent(limits.vae_tile)) < long:
         vae = [profile(Shape(1, 1, 1, 1), Shape(1, *native, 1), Shape(vae_rows, tile, tile, 1))]
-    return {
+    profiles = {
         "text_encoder": [Profile(Shape(1, 1, 1, 1), Shape(2, 1, 1, 1), Shape(TEXT_ROWS, 1, 1, 1))],
         **dict.fromkeys(UNETS, unet),
         "vae_encoder": vae,
         "vae_decoder": vae,
+        "safety_checker": [Profile(Shape(1, 1, 1, 1), Shape(1, 1, 1, 1), Shape(MAX_ROWS, 1, 1, 1))],
     }
+    return {graph: profiles[graph] for graph in architecture.graphs}
 
 
 def _turned(shape: Shape) -> Shape:

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..client.errors import SdtritonError
-from ..runtime.manifest import EMBEDDED_CONFIG, GRAPHS, Architecture, Limits, Manifest
+from ..runtime.architecture import GRAPHS, Architecture
+from ..runtime.manifest import EMBEDDED_CONFIG, Limits, Manifest
 from ..runtime.profiles import Profile
 from . import targets
 

@@ -1,7 +1,7 @@
 """A pipeline's tuning profile: the defaults that `ops tune --apply` chose, and what it chose them for."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,11 @@ class Tuning:
     defaults: dict[str, Any]
     # For people: the goal, and what was measured.
     evidence: dict[str, Any]
+    # Export's defaults at the time. It holds only while those do.
+    untuned: dict[str, Any] = field(default_factory=dict)
+
+    def holds_for(self, source: str, untuned: Defaults) -> bool:
+        return source == self.source and self.untuned.items() <= vars(untuned).items()
 
     def write(self, pipeline_folder: Path) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **vars(self)}, indent=2)
@@ -39,6 +44,7 @@ def read_tuning(repository: Path, name: str) -> Tuning | None:
                 f"{path} has format version {version}, and this sdtriton reads up to {FORMAT_VERSION}; upgrade sdtriton"
             )
         tuning = Tuning(**stored)
+        _check(Defaults(**tuning.untuned))
         _check(Defaults(**tuning.defaults))
     except (OSError, ValueError, KeyError, TypeError, AttributeError, InvalidRequestError) as error:
         raise RepositoryError(f"{path} can't be read ({error}); mend it, or run `ops tune --reset`") from error
@@ -48,7 +54,8 @@ def read_tuning(repository: Path, name: str) -> Tuning | None:
 def store_tuning(repository: Path, name: str, tuning: Tuning | None) -> None:
     """With None, the pipeline gets export's defaults back."""
     with changing_pipeline(repository, name, without=(PROFILE_FILE,)) as staging:
-        manifest = replace(Manifest.read(repository, name), defaults=Defaults(**tuning.defaults if tuning else {}))
+        manifest = Manifest.read(repository, name)
+        manifest = replace(manifest, defaults=replace(manifest.untuned_defaults, **tuning.defaults if tuning else {}))
         write_ensemble(staging, manifest)
         manifest.write(staging)
         if tuning:
@@ -57,7 +64,7 @@ def store_tuning(repository: Path, name: str, tuning: Tuning | None) -> None:
 
 def _check(defaults: Defaults) -> None:
     for name, value in vars(defaults).items():
-        field = FIELDS[name.removesuffix("_with_mask")]
-        is_whole = field.kind != "integer" or isinstance(value, int)
-        if not is_whole or read_cell(field, value.encode() if field.kind == "text" else value + 0) is None:
-            raise ValueError(f"{name} must be {field.allowed}")
+        rule = FIELDS[name.removesuffix("_with_mask")]
+        is_whole = rule.kind != "integer" or isinstance(value, int)
+        if not is_whole or read_cell(rule, value.encode() if rule.kind == "text" else value + 0) is None:
+            raise ValueError(f"{name} must be {rule.allowed}")

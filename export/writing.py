@@ -1,4 +1,4 @@
-"""Takes one model from PyTorch to checked graphs that suit the target. The UNet makes two."""
+"""Takes one model from PyTorch to checked graphs that suit the target. A UNet makes two."""
 
 import gc
 import shutil
@@ -8,16 +8,8 @@ from pathlib import Path
 
 from ..runtime.engines import CPU, OPENVINO, Engine, open_engine
 from ..runtime.engines.onnx_runtime import OnnxEngine
-from ..runtime.manifest import (
-    FLOAT_GRAPH_FILE,
-    FUSED_GRAPH_FILE,
-    GRAPH_FILE,
-    GRAPH_FOLDER,
-    UNETS,
-    GraphRecord,
-    Manifest,
-    model_name,
-)
+from ..runtime.architecture import CACHED_UNETS
+from ..runtime.manifest import FLOAT_GRAPH_FILE, FUSED_GRAPH_FILE, GRAPH_FILE, GRAPH_FOLDER, GraphRecord, Manifest, model_name
 from .graphs import GRAPH_CLASSES
 from .int8 import quantize_unet
 from .onnx_files import Reference, check_graph, compute_references, write_onnx
@@ -27,19 +19,19 @@ from .passes.editing import read_graph, write_copy, write_graph
 from .progress import about_graph
 from .reuse import describe_files
 from .settings import Settings
-from .source import Source
+from .sources.source import Source
 from .target import Report
 from .timing import describe_int8_speed, time_graph
 
 
 def graphs_from(model: str) -> tuple[str, ...]:
-    return UNETS if model == "unet" else (model,)
+    return (model, CACHED_UNETS[model]) if model in CACHED_UNETS else (model,)
 
 
 def precision_of(model: str, settings: Settings) -> str:
     """The UNet does most of the work, and the others would lose more than they gain."""
     wanted, usual = settings.precision, settings.target.precisions[0]
-    if model != "unet" and (wanted == "int8" or (wanted, model) == ("bf16", "text_encoder")):
+    if model != "unet" and (wanted == "int8" or (wanted == "bf16" and model in ("text_encoder", "safety_checker"))):
         return usual
     return wanted
 
@@ -50,7 +42,7 @@ class GraphWriter:
         self._staging, self._report = staging, report
 
     def write(self, model: str, fingerprint: str) -> Iterator[tuple[str, GraphRecord]]:
-        start, say = time.monotonic(), about_graph(model, self._report)
+        start, say = time.monotonic(), about_graph(model, self._manifest, self._report)
         wanted = precision_of(model, self._settings)
         precision = self._settings.target.precisions[0] if wanted == "int8" else wanted
         folder = self._staging / "float" if wanted == "int8" else self._folder(model)
@@ -60,12 +52,12 @@ class GraphWriter:
             held_out = quantize_unet(self._staging, self._manifest, folder, say)
             float_seconds = self._retire_float_unet(folder, references, precision, say)
             references, float_precision, precision = held_out, precision, wanted
-        if model == "unet":
-            path = self._folder("unet") / GRAPH_FILE
-            write_copy(cut_cached_unet(read_graph(path)), path.parent, self._folder("unet_cached") / GRAPH_FILE)
+        if model in CACHED_UNETS:
+            path = self._folder(model) / GRAPH_FILE
+            write_copy(cut_cached_unet(read_graph(path)), path.parent, self._folder(CACHED_UNETS[model]) / GRAPH_FILE)
 
         for graph in graphs_from(model):
-            say, folder = about_graph(graph, self._report), self._folder(graph)
+            say, folder = about_graph(graph, self._manifest, self._report), self._folder(graph)
             engine, running, error = self._fit_and_check(graph, folder, references, precision, say)
             if float_seconds and graph == "unet":
                 seconds = time_graph(running, graph, self._manifest.architecture)
@@ -84,7 +76,10 @@ class GraphWriter:
         say("loading")
         graph = GRAPH_CLASSES[model](self._source, self._manifest.architecture)
         references = compute_references(graph)
-        if precision == "fp16" and (peak := peak_value(graph)) > FP16_SAFE_PEAK:
+        if precision == "fp16" and graph.needs_fp32:
+            say("kept in fp32, since SDXL's VAE overflows in fp16; --vae takes one that was mended for it")
+            precision = "fp32"
+        elif precision == "fp16" and (peak := peak_value(graph)) > FP16_SAFE_PEAK:
             say(f"kept in fp32, since its values reach {peak:,.0f} and fp16 ends at 65,504")
             precision = "fp32"
         say("writing ONNX")
@@ -93,7 +88,7 @@ class GraphWriter:
         # Let PyTorch's weights go before an engine loads its own.
         del graph
         gc.collect()
-        if model == "unet":
+        if model in CACHED_UNETS:
             traced = read_graph(folder / GRAPH_FILE)
             give_features(traced)
             write_graph(traced, folder / GRAPH_FILE)

@@ -3,13 +3,14 @@ from pathlib import Path
 
 import click
 
+from ..export.family import Overrides
 from ..export.settings import DEFAULT_MAX_BATCH, Settings
+from ..export.sources import Extras, open_source
 from ..export.target import Target, detect_target, find_targets
 from ..runtime.manifest import TILE_STEP
+from .model_flags import LARGEST_SIDE, source_options
 from .options import name_option, parse_size, repository_option, require_server_extra, target_option, tell
 
-DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
-_LARGEST_SIDE = 4096
 _TARGETS = find_targets()
 
 
@@ -22,18 +23,7 @@ def _defaults(choices: str) -> str:
 
 
 @click.command()
-@click.option(
-    "--model",
-    metavar="M",
-    default=DEFAULT_MODEL,
-    show_default=True,
-    help="A Hugging Face id, a diffusers folder or `demo`.",
-)
-@click.option(
-    "--vae",
-    metavar="M",
-    help="Another VAE, as a Hugging Face id or a diffusers folder. A tiny autoencoder is much faster, and less exact.",
-)
+@source_options
 @target_option
 @click.option("--engine", type=_offered("engines"), help=f"What runs the graphs. {_defaults('engines')}.")
 @click.option("--precision", type=_offered("precisions"), help=f"{_defaults('precisions')}.")
@@ -58,13 +48,14 @@ def _defaults(choices: str) -> str:
 )
 @click.option(
     "--vae-tile",
-    type=click.IntRange(TILE_STEP, _LARGEST_SIDE),
+    type=click.IntRange(TILE_STEP, LARGEST_SIDE),
     metavar="N",
     help="Run the VAE in tiles of N px on any larger picture, to save memory. By default, only when memory is short.",
 )
 def export(
     model: str,
-    vae: str | None,
+    extras: Extras,
+    overrides: Overrides,
     target: str,
     engine: str | None,
     precision: str | None,
@@ -76,8 +67,8 @@ def export(
     vae_tile: int | None,
 ) -> None:
     """Compile a model into a Triton model repository."""
-    if max_size and max(max_size) > _LARGEST_SIDE:
-        raise click.BadParameter(f"a side may be at most {_LARGEST_SIDE}", param_hint="--max-size")
+    if max_size and max(max_size) > LARGEST_SIDE:
+        raise click.BadParameter(f"a side may be at most {LARGEST_SIDE}", param_hint="--max-size")
     if vae_tile and vae_tile % TILE_STEP:
         raise click.BadParameter(f"{vae_tile} is not a multiple of {TILE_STEP}", param_hint="--vae-tile")
     require_server_extra()
@@ -89,8 +80,8 @@ def export(
     engines = hardware.engines_for(precision)
     if engine and engine not in engines:
         raise click.BadParameter(f"on {hardware.name}, {precision} needs {engines[-1]}", param_hint="--engine")
-    settings = Settings(hardware, engine or engines[0], precision, max_size, max_batch, defer_build, vae_tile)
-    export_model(model, repository, name, settings, vae)
+    settings = Settings(hardware, engine or engines[0], precision, max_size, max_batch, defer_build, vae_tile, overrides)
+    export_model(model, repository, name, settings, extras)
     next_step = "On the GPU's machine, finish it with: ops build" if defer_build else "Serve it with: ops serve"
     click.echo(f"Exported {name} to {repository}. {next_step} --repository {shlex.quote(str(repository))}")
 
@@ -110,17 +101,15 @@ def _choose(flag: str, wanted: str | None, offered: tuple[str, ...], target: Tar
     return wanted or offered[0]
 
 
-def export_model(model: str, repository: Path, name: str, settings: Settings, vae: str | None = None) -> None:
+def export_model(model: str, repository: Path, name: str, settings: Settings, extras: Extras | None = None) -> None:
     # In this order, so that missing hardware is named before a download, and a wrong --model before torch's import.
     if not settings.defer_build:
         settings.target.require_builder(settings.engine, settings.precision)
 
-    from ..export.source import open_source
-
-    source = open_source(model, vae)
+    source = open_source(model, extras)
     tell(f"Exporting {source.label} as {name}")
-    if source.class_of("safety_checker"):
-        tell("Warning: the model's safety checker is not exported, so pictures are not screened.")
+    if source.class_of("safety_checker") and "safety_checker" not in source.parts:
+        tell("It has no safety checker, so pictures are not screened.")
 
     from ..export.quiet import quieten_libraries
 

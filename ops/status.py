@@ -60,6 +60,8 @@ def _describe_pipeline(pipeline: dict[str, Any]) -> dict[str, str]:
     fallback = "" if runs_on == pipeline["target"] else f", not on {pipeline['target']} (--allow-cpu)"
     return {
         "model": f"{pipeline['source']} ({pipeline['target']}, {pipeline['precision']})",
+        "family": f"{pipeline['family']}, with {'a' if pipeline['safety_checker'] else 'no'} safety checker",
+        "adapters": ", ".join(pipeline["adapters"]),
         "vae": ", ".join(filter(None, [pipeline["vae"], tile and f"in tiles of {tile} px"])),
         "runs": f"with {engine} on {runs_on}{fallback}",
         "defaults": f"{native}, {defaults['steps']} steps, guidance {defaults['guidance_scale']:g}, "

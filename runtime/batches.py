@@ -8,7 +8,8 @@ import numpy as np
 
 from ..client.errors import ServerError
 from ..client.fields import MAX_ROWS
-from .manifest import TEXT_ROWS, UNETS, Manifest
+from .architecture import UNETS
+from .manifest import TEXT_ROWS, Manifest
 from .profiles import Shape
 from .sizes import Size
 
@@ -48,7 +49,8 @@ def graph_rows(graph: str, manifest: Manifest) -> int:
     limits = manifest.limits
     # The dynamic batcher doesn't know sizes, so the VAE's batch must fit in memory at the largest.
     vae_rows = min(MAX_ROWS, limits.max_call_area // limits.max_area)
-    return {"text_encoder": TEXT_ROWS, **dict.fromkeys(UNETS, 2 * limits.max_batch)}.get(graph, vae_rows)
+    unet_rows = manifest.architecture.guided_rows * limits.max_batch
+    return {"text_encoder": TEXT_ROWS, "safety_checker": MAX_ROWS, **dict.fromkeys(UNETS, unet_rows)}.get(graph, vae_rows)
 
 
 def unet_capacity(manifest: Manifest, size: Size, on_gpu: bool) -> int:
@@ -59,7 +61,7 @@ def unet_capacity(manifest: Manifest, size: Size, on_gpu: bool) -> int:
     width, height = (side // manifest.architecture.vae_scale for side in size)
     rows = [profile.largest.rows for profile in manifest.profiles["unet"] if profile.takes(Shape(1, height, width, 1))]
     # A size that no profile takes goes alone, and fails alone.
-    return max(rows, default=2) // 2
+    return max(1, max(rows, default=0) // manifest.architecture.guided_rows)
 
 
 def require_finite(graph: str, output: np.ndarray) -> np.ndarray:

@@ -22,13 +22,20 @@ class Plan:
     height: int
     steps: int
     guidance_scale: float
-    strength: float | None  # None without a photo.
+    strength: float | None  # None unless it starts from a photo.
     seed: int
     scheduler: str
     guidance_cutoff: float
     cache_interval: int
     output_format: str
     output_encoding: str
+    prompt_syntax: str
+    image_guidance_scale: float | None
+    control_scale: float | None  # None without a control image.
+    # In a call to the UNet, while the picture is guided.
+    guided_rows: int
+    # Whatever the strength.
+    runs_all_steps: bool
 
     @property
     def size(self) -> Size:
@@ -41,7 +48,7 @@ class Plan:
 
     @property
     def steps_run(self) -> int:
-        return self.steps if self.strength is None else max(1, int(self.steps * self.strength))
+        return self.steps if self.strength is None or self.runs_all_steps else max(1, int(self.steps * self.strength))
 
     @property
     def steps_guided(self) -> int:
@@ -50,7 +57,7 @@ class Plan:
 
     @property
     def guided(self) -> bool:
-        return self.guidance_scale > 1 and self.guidance_cutoff > 0
+        return self.guided_rows > 1 and self.guidance_cutoff > 0
 
     @property
     def returns_photo(self) -> bool:
@@ -62,6 +69,7 @@ class Job:
     plan: Plan
     warnings: list[str] = field(default_factory=list)
     timings: dict[str, float] = field(default_factory=dict)
+    is_flagged: bool = False
     # Further keys for `info`.
     notes: dict[str, float] = field(default_factory=dict)
     # Its request's, in the ledger; and its own share of the work, in seconds by stage.
@@ -69,7 +77,7 @@ class Job:
     work: dict[str, float] = field(default_factory=dict)
     # The monotonic clock is the machine's, so the stages' processes agree on it.
     clock: float = field(default_factory=time.monotonic)
-    # As the job goes on: `photo`, `mask`, `token_ids`, `text`, `moments` (the photo's, from the VAE), `latents`.
+    # As the job goes on: `photo`, `mask`, `control`, `token_ids`; `text`, `moments` (from the VAE); `latents`.
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
 
     def end_stage(self, stage: str) -> None:

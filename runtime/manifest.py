@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..client.errors import SdtritonError
+from .architecture import GRAPHS, Architecture, Screen
 from .profiles import Profile, Shape
 
 FORMAT_VERSION = 1
@@ -16,8 +17,6 @@ PROFILE_FILE = "tuning.json"
 STAGES = ("prepare", "denoise", "finish")
 # The public models beside the ensemble.
 FRONTS = ("jobs", "stream")
-UNETS = ("unet", "unet_cached")
-GRAPHS = ("text_encoder", *UNETS, "vae_encoder", "vae_decoder")
 # Of CLIP's text length, in one prompt.
 MAX_CHUNKS = 8
 # In one call to the text encoder: two pictures' prompts and negative prompts, at their longest.
@@ -35,8 +34,8 @@ FUSED_GRAPH_FILE = GRAPH_FOLDER / "model.onnx.fused"
 # Beside an int8 UNet for a GPU: the one that it was made from, for the build to time it against.
 FLOAT_GRAPH_FILE = GRAPH_FOLDER / "model.onnx.float"
 PLAN_FILE = Path("1/model.plan")
-# Within the model of the `prepare` stage.
-TOKENIZER_FILE = Path("1/tokenizer.json")
+# Within the model of the `prepare` stage: one for each text encoder.
+TOKENIZER_FILES = (Path("1/tokenizer.json"), Path("1/tokenizer_2.json"))
 
 
 class RepositoryError(SdtritonError):
@@ -52,6 +51,8 @@ class Defaults:
     scheduler: str = "default"
     guidance_cutoff: float = 1.0
     cache_interval: int = 1
+    image_guidance_scale: float = 1.5
+    control_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -74,26 +75,6 @@ class Limits:
     def max_call_area(self) -> int:
         """The most pixels in one call on a CPU, so that a batch needs no more memory than one large picture."""
         return max(self.max_area, 1024 * 1024)
-
-
-@dataclass(frozen=True)
-class Architecture:
-    native_width: int
-    native_height: int
-    latent_channels: int
-    vae_scale: int
-    vae_scaling_factor: float
-    # In the VAE's widest layer at the picture's own size.
-    vae_channels: int
-    # A tiny autoencoder gives a photo's latents, where a full one gives their mean and variance.
-    has_tiny_vae: bool
-    # In the UNet's deep features.
-    feature_channels: int
-    text_length: int
-    text_width: int
-    start_token: int
-    end_token: int
-    pad_token: int
 
 
 @dataclass(frozen=True)
@@ -129,20 +110,28 @@ class PlanRecord:
 class Manifest:
     name: str
     source: str
+    # For people, such as `SDXL Turbo`.
+    family: str
     target: str
     precision: str
     architecture: Architecture
     defaults: Defaults
+    # Export's, before `ops tune --apply` changed any.
+    untuned_defaults: Defaults
     limits: Limits
     scheduler_class: str
     # Only the keys that the source sets: each scheduler class has its own defaults for the rest.
     scheduler_config: dict[str, Any]
+    # What diffusers' pipeline forces on the model's own scheduler.
+    scheduler_corrections: dict[str, Any]
     graphs: dict[str, GraphRecord]
     versions: dict[str, str]
     # The UNet's. On a CPU, each graph has the one that ran it fastest.
     engine: str = "onnxruntime"
     # What `--vae` named.
     vae: str | None = None
+    # For people: the LoRAs, embeddings, ControlNet and clip skip.
+    adapters: list[str] = field(default_factory=list)
     # By graph. A CPU's graphs take any shape, and have none.
     profiles: dict[str, list[Profile]] = field(default_factory=dict)
     # By graph, those that have been built.
@@ -163,11 +152,14 @@ class Manifest:
                     f"{path} has format version {version}, and this sdtriton reads up to {FORMAT_VERSION}; "
                     "upgrade sdtriton"
                 )
+            screen = stored["architecture"]["screen"]
+            architecture = Architecture(**{**stored["architecture"], "screen": screen and Screen(**screen)})
             nested = {
-                "architecture": Architecture(**stored["architecture"]),
+                "architecture": architecture,
                 "defaults": Defaults(**stored["defaults"]),
+                "untuned_defaults": Defaults(**stored["untuned_defaults"]),
                 "limits": Limits(**stored["limits"]),
-                "graphs": {graph: GraphRecord(**stored["graphs"][graph]) for graph in GRAPHS},
+                "graphs": {graph: GraphRecord(**stored["graphs"][graph]) for graph in architecture.graphs},
                 "profiles": {
                     graph: [Profile(**{end: Shape(*shape) for end, shape in profile.items()}) for profile in profiles]
                     for graph, profiles in stored.get("profiles", {}).items()
@@ -194,6 +186,6 @@ def split_model_name(name: str) -> tuple[str, str, str]:
     return match[1], match[2], match[3] or ""
 
 
-def model_names(pipeline: str) -> list[str]:
-    """Every Triton model of a pipeline, the ensemble last."""
-    return [*(model_name(pipeline, part) for part in (*GRAPHS, *STAGES, *FRONTS)), pipeline]
+def model_names(pipeline: str, graphs: tuple[str, ...] = GRAPHS) -> list[str]:
+    """Every Triton model of a pipeline with these graphs, the ensemble last."""
+    return [*(model_name(pipeline, part) for part in (*graphs, *STAGES, *FRONTS)), pipeline]

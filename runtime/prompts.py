@@ -1,36 +1,105 @@
-"""Prompts to CLIP's token ids, in chunks so that long prompts count."""
+"""Prompts to CLIP's token ids, in chunks so that long prompts count; and the text encoder's output to the UNet's."""
 
+import re
+from collections.abc import Iterator
+from itertools import accumulate, count, takewhile
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from .manifest import MAX_CHUNKS, Architecture
+from .architecture import Architecture
+from .batches import Tensors
+from .emphasis import Phrase, read_emphasis
+from .job import Job
+from .manifest import MAX_CHUNKS, TOKENIZER_FILES
+
+# A token's id and weight.
+Tokens = list[tuple[int, float]]
+
+_NETWORK_TAG = re.compile(r"<(?:lora|lyco|hypernet):")
+# Outside this, a chunk's mean is too near nothing to say how the weights have changed its size.
+_SANE_RESCALING = (0.25, 4)
+
+
+class _Vocabulary:
+    def __init__(self, path: Path) -> None:
+        self._tokenizer = Tokenizer.from_file(str(path))
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        added = {token.content: number for number, token in self._tokenizer.get_added_tokens_decoder().items()}
+        # An embedding of several vectors is the tokens `word`, `word_1` and so on, and its word stands for them all.
+        self._followers = {
+            number: [added[name] for name in takewhile(added.__contains__, (f"{word}_{n}" for n in count(1)))]
+            for word, number in added.items()
+        }
+
+    def encode(self, phrases: list[Phrase]) -> Tokens:
+        return [
+            (each, weight)
+            for text, weight in phrases
+            for number in self._tokenizer.encode(text, add_special_tokens=False).ids
+            for each in (number, *self._followers.get(number, ()))
+        ]
 
 
 class PromptTokenizer:
     """Keeps nothing between calls, so threads may share it."""
 
-    def __init__(self, path: Path, architecture: Architecture) -> None:
-        self._tokenizer = Tokenizer.from_file(str(path))
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._architecture = architecture
+    def __init__(self, model_folder: Path, architecture: Architecture) -> None:
+        files = TOKENIZER_FILES[: len(architecture.pad_tokens)]
+        self._vocabularies = [_Vocabulary(model_folder / file) for file in files]
+        self._architecture, self._room = architecture, architecture.text_length - 2
 
-    def tokenize(self, prompts: dict[str, str]) -> tuple[np.ndarray, list[str]]:
-        """Ids shaped [prompts, chunks, text length], and a warning for each input that was cut."""
-        clip = self._architecture
-        room = clip.text_length - 2
-        tokens = {name: self._tokenizer.encode(text, add_special_tokens=False).ids for name, text in prompts.items()}
-        chunks = min(MAX_CHUNKS, max(1, *(-(-len(ids) // room) for ids in tokens.values())))
-        result = np.full((len(tokens), chunks, clip.text_length), clip.pad_token, dtype=np.int64)
-        for row, ids in enumerate(tokens.values()):
-            for chunk in range(chunks):
-                framed = [clip.start_token, *ids[chunk * room : (chunk + 1) * room], clip.end_token]
-                result[row, chunk, : len(framed)] = framed
-        warnings = [
-            f"{name} has {len(ids)} tokens, and only the first {MAX_CHUNKS * room} were used"
-            for name, ids in tokens.items()
-            if len(ids) > MAX_CHUNKS * room
-        ]
-        return result, warnings
+    def tokenize(self, prompts: dict[str, str], syntax: str = "plain") -> tuple[Tensors, list[str]]:
+        """`token_ids` and any `token_weights`, shaped [prompts, chunks, encoders x text length]; and warnings."""
+        clip, warnings = self._architecture, []
+        chunked = [list(self._chunks(name, text, syntax)) for name, text in prompts.items()]
+        shape = (len(prompts), min(MAX_CHUNKS, max(map(len, chunked))), len(clip.pad_tokens), clip.text_length)
+        ids, weights = np.empty(shape, np.int64), np.ones(shape, np.float32)
+        ids[:] = np.array(clip.pad_tokens)[:, None]
+        for row, chunk, encoder in np.ndindex(shape[:3]):
+            tokens = chunked[row][chunk][encoder] if chunk < len(chunked[row]) else []
+            framed = [(clip.start_token, 1), *tokens, (clip.end_token, 1)]
+            ids[row, chunk, encoder, : len(framed)] = [number for number, _ in framed]
+            weights[row, chunk, encoder, : len(framed)] = [weight for _, weight in framed]
+        for (name, text), chunks in zip(prompts.items(), chunked, strict=True):
+            if len(chunks) > MAX_CHUNKS:
+                counts = list(accumulate(max(map(len, chunk)) for chunk in chunks))
+                warnings.append(f"{name} has {counts[-1]} tokens, and only the first {counts[MAX_CHUNKS - 1]} were used")
+            if _NETWORK_TAG.search(text):
+                warnings.append(f"{name} has a tag such as <lora:...>, which was read as words; use export's --lora")
+        arrays = {"token_ids": ids, **({"token_weights": weights} if (weights != 1).any() else {})}
+        return {name: array.reshape(*shape[:2], -1) for name, array in arrays.items()}, warnings
+
+    def _chunks(self, name: str, text: str, syntax: str) -> Iterator[list[Tokens]]:
+        """Each has the tokens for every encoder. Their vocabularies split a few words differently."""
+        for phrases in read_emphasis(name, text) if syntax == "a1111" else [[Phrase(text, 1)]]:
+            tokens = [vocabulary.encode(phrases) for vocabulary in self._vocabularies]
+            for start in range(0, max(1, *map(len, tokens)), self._room):
+                yield [each[start : start + self._room] for each in tokens]
+
+
+def take_text(job: Job, encoded: np.ndarray, architecture: Architecture) -> None:
+    """Replaces the job's tokens with `text` and any `pooled`. `encoded` has the encoder's row for each chunk."""
+    prompts, chunks, _ = job.arrays.pop("token_ids").shape
+    length = architecture.text_length
+    text = encoded[:, :length].copy()
+    if "token_weights" in job.arrays:
+        _emphasise(text, job.arrays.pop("token_weights").reshape(len(text), -1, length), architecture.text_widths)
+    job.arrays["text"] = text.reshape(prompts, chunks * length, -1)
+    if architecture.pooled_width:
+        # It comes as one token more, and the first chunk's stands for the prompt.
+        job.arrays["pooled"] = encoded[::chunks, length, : architecture.pooled_width].copy()
+    if architecture.zeros_for_no_negative and job.plan.guided and not job.plan.negative_prompt:
+        job.arrays["text"][0] = job.arrays["pooled"][0] = 0
+
+
+def _emphasise(text: np.ndarray, weights: np.ndarray, widths: list[int]) -> None:
+    """As A1111 does: each token's vector is scaled, and then the chunk, so that its mean is what it was."""
+    for chunk, chunk_weights in zip(text, weights, strict=True):
+        for part, factors in zip(np.split(chunk, np.cumsum(widths)[:-1], axis=1), chunk_weights, strict=True):
+            before = float(part.mean())
+            part *= factors[:, None]
+            if (after := float(part.mean())) and _SANE_RESCALING[0] < before / after < _SANE_RESCALING[1]:
+                part *= before / after

@@ -7,6 +7,8 @@ from typing import Any
 from ..client.errors import InvalidRequestError
 from ..client.fields import FIELDS, Field, Values
 from .cells import read_cell
+from .emphasis import read_emphasis
+from .family import family_of
 from .job import Job, Plan
 from .manifest import Manifest
 from .photos import Photo
@@ -15,12 +17,19 @@ from .prompts import PromptTokenizer
 from .schedulers import max_steps
 from .sizes import Size, choose_size
 
+# By input: the job's array, and what shows through transparency. Black is no signal to a ControlNet.
+_PHOTOS = {"init_image": ("photo", "white"), "control_image": ("control", "black")}
+
 
 def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
     """The inputs that the row gives, as Python values. Quick: it reads only the photos' headers."""
     values = {name: value for name, cell in cells.items() if (value := _read(FIELDS[name], cell)) is not None}
     if "mask_image" in values and "init_image" not in values:
         raise InvalidRequestError("mask_image needs an init_image to repaint")
+    family_of(manifest).check(values)
+    if values.get("prompt_syntax") == "a1111":
+        for name in ("prompt", "negative_prompt"):
+            read_emphasis(name, values.get(name, ""))
     scheduler = values.get("scheduler", manifest.defaults.scheduler)
     steps, most = values.get("steps", manifest.defaults.steps), max_steps(scheduler, manifest)
     if most and steps > most:
@@ -30,7 +39,8 @@ def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
 
 def foresee_plan(values: Values, manifest: Manifest) -> Plan:
     """From the photo's header alone, which is enough to tell the work."""
-    size = values["init_image"].likely_size if "init_image" in values else None
+    sizing = _sizing_photo(values)
+    size = values[sizing].likely_size if sizing in values else None
     try:
         return _make_plan(values, size, manifest)[0]
     except InvalidRequestError:
@@ -44,49 +54,54 @@ def foresee_plan(values: Values, manifest: Manifest) -> Plan:
 
 def make_job(values: Values, manifest: Manifest, tokenizer: PromptTokenizer) -> Job:
     """Decodes the photos, settles what the row left unsaid, and tokenises."""
-    photo = values["init_image"].decode("white") if "init_image" in values else None
+    arrays, sizing = {}, _sizing_photo(values)
+    photo = values[sizing].decode(_PHOTOS[sizing][1]) if sizing in values else None
     plan, warnings = _make_plan(values, photo.size if photo else None, manifest)
-    arrays = {}
-    if photo:
-        arrays["photo"] = fit_photo(photo, plan.size)
-        del photo
-        warnings += values["init_image"].warnings
-    elif "strength" in values:
-        warnings.append("strength has no effect without an init_image")
+    for name, (array, background) in _PHOTOS.items():
+        if name in values:
+            arrays[array] = fit_photo(photo or values[name].decode(background), plan.size)
+            warnings += values[name].warnings
+            photo = None
     if "mask_image" in values:
         arrays["mask"] = fit_mask(values["mask_image"].decode("black"), plan.size)
         if not arrays["mask"].any():
             warnings.append("mask_image has no white, so nothing was repainted")
-    prompts = {"prompt": plan.prompt}
-    if plan.guided:
-        prompts = {"negative_prompt": plan.negative_prompt, **prompts}
-    elif plan.negative_prompt:
-        warnings.append("negative_prompt has no effect unless guidance_scale is above 1 and guidance_cutoff above 0")
-    arrays["token_ids"], cut = tokenizer.tokenize(prompts)
-    return Job(plan, warnings + cut, arrays=arrays)
+    unused = family_of(manifest).unused_inputs(plan)
+    warnings += [f"{name} has no effect {reason}" for name, reason in unused.items() if name in values]
+    prompts = {**({"negative_prompt": plan.negative_prompt} if plan.guided else {}), "prompt": plan.prompt}
+    tokens, notes = tokenizer.tokenize(prompts, plan.prompt_syntax)
+    return Job(plan, warnings + notes, arrays=arrays | tokens)
 
 
 def _make_plan(values: Values, photo_size: Size | None, manifest: Manifest) -> tuple[Plan, list[str]]:
     defaults, architecture = manifest.defaults, manifest.architecture
     native = (architecture.native_width, architecture.native_height)
-    size, warnings = choose_size(values.get("width"), values.get("height"), photo_size, native, manifest.limits)
-    usual_strength = defaults.strength_with_mask if "mask_image" in values else defaults.strength
+    asked = values.get("width"), values.get("height")
+    size, warnings = choose_size(*asked, photo_size, native, manifest.limits, _sizing_photo(values))
+    steps, scheduler = values.get("steps", defaults.steps), values.get("scheduler", defaults.scheduler)
     plan = Plan(
         prompt=values.get("prompt", ""),
         negative_prompt=values.get("negative_prompt", ""),
         width=size[0],
         height=size[1],
-        steps=values.get("steps", defaults.steps),
+        steps=steps,
         guidance_scale=values.get("guidance_scale", defaults.guidance_scale),
-        strength=values.get("strength", usual_strength) if photo_size else None,
         seed=values.get("seed", secrets.randbelow(2**53)),
-        scheduler=values.get("scheduler", defaults.scheduler),
+        scheduler=scheduler,
         guidance_cutoff=values.get("guidance_cutoff", defaults.guidance_cutoff),
         cache_interval=values.get("cache_interval", defaults.cache_interval),
         output_format=values.get("output_format", "png"),
         output_encoding=values.get("output_encoding", "base64"),
+        prompt_syntax=values.get("prompt_syntax", "plain"),
+        control_scale=values.get("control_scale", defaults.control_scale) if "control_image" in values else None,
+        **family_of(manifest).settle(values, steps, scheduler),
     )
     return plan, warnings
+
+
+def _sizing_photo(values: Values) -> str:
+    """The input that gives the picture its size, if the row has it."""
+    return "init_image" if "init_image" in values else "control_image"
 
 
 def _read(field: Field, cell: Any) -> Any:

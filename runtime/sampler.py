@@ -1,7 +1,4 @@
-"""One picture's denoising, a step at a time.
-
-It follows diffusers' three pipelines, down to the order in which they draw random numbers.
-"""
+"""One picture's denoising, a step at a time."""
 
 import inspect
 from collections.abc import Hashable
@@ -12,10 +9,11 @@ import numpy as np
 import torch
 
 from ..client.errors import InvalidRequestError
+from .architecture import CACHED_UNETS
 from .batches import Tensors
+from .family import family_of
 from .job import Job
 from .manifest import Manifest
-from .pictures import repeat_edges
 from .schedulers import make_scheduler
 from .sizes import padded
 from .unet_calls import UnetCall, plan_unet_calls
@@ -26,8 +24,8 @@ class Sampler:
 
     def __init__(self, job: Job, manifest: Manifest) -> None:
         plan, architecture = job.plan, manifest.architecture
-        self._plan = plan
-        self._text = job.arrays["text"]
+        self._plan, self._family = plan, family_of(manifest)
+        self._steady_inputs = self._family.steady_inputs(job)
         self._generator = torch.Generator("cpu").manual_seed(plan.seed)
         self._scheduler = make_scheduler(plan.scheduler, manifest)
         self._step_options = {"generator": self._generator} if _takes_generator(type(self._scheduler).step) else {}
@@ -41,22 +39,13 @@ class Sampler:
         scale = architecture.vae_scale
         self._shape = (1, architecture.latent_channels, height // scale, width // scale)
 
-        if plan.strength is not None and architecture.has_tiny_vae:
-            self._photo = architecture.vae_scaling_factor * torch.tensor(job.arrays["moments"])
-        elif plan.strength is not None:
-            mean, log_variance = torch.tensor(job.arrays["moments"]).chunk(2, dim=1)
-            spread = torch.exp(0.5 * log_variance.clamp(-30, 20))
-            self._photo = architecture.vae_scaling_factor * (mean + spread * self._draw_noise())
-        self._noise = self._draw_noise()
-        self._mask = None
-        if "mask" in job.arrays:
-            self._mask = torch.tensor(repeat_edges(job.arrays["mask"])[::scale, ::scale], dtype=torch.float32)
-            if not architecture.has_tiny_vae:
-                self._draw_noise()  # diffusers samples the masked photo too, though a 4-channel UNet never sees it.
-        if plan.strength is None or (plan.strength == 1 and self._mask is not None):
+        start = self._family.start(job, lambda: torch.randn(self._shape, generator=self._generator).numpy())
+        self._noise, self._channels = torch.from_numpy(start.noise), start.channels
+        self._kept = tuple(map(torch.from_numpy, start.kept or ()))
+        if start.origin is None:
             self._latents = self._noise * self._scheduler.init_noise_sigma
         else:
-            self._latents = self._noisy_photo()
+            self._latents = self._noisy(torch.from_numpy(start.origin))
         self._vae_scaling_factor = architecture.vae_scaling_factor
 
     @property
@@ -74,22 +63,25 @@ class Sampler:
     @property
     def batch_key(self) -> Hashable:
         """Samplers with equal keys can share their next call."""
-        return self.next_call.graph, self._shape, self._text.shape[1]
+        return self.next_call.graph, self._shape, self._steady_inputs["text"].shape[1]
 
     @property
     def wants_features(self) -> bool:
-        return self.next_call.graph == "unet" and self._plan.cache_interval > 1 and self.steps_left > 1
+        return self.next_call.graph in CACHED_UNETS and self._plan.cache_interval > 1 and self.steps_left > 1
 
     def unet_inputs(self) -> Tensors:
         (graph, rows), timestep = self.next_call, self._timesteps[self._steps_done]
-        sample = self._scheduler.scale_model_input(self._latents, timestep)
+        sample = self._scheduler.scale_model_input(self._latents, timestep).numpy().repeat(rows, axis=0)
         # The prompt's row is the last, and the one that is left when guidance ends.
+        if self._channels is not None:
+            channels = np.broadcast_to(self._channels[-rows:], (rows, *self._channels.shape[1:]))
+            sample = np.concatenate([sample, channels], axis=1)
         inputs = {
-            "sample": sample.numpy().repeat(rows, axis=0),
+            "sample": sample,
             "timestep": np.full((rows, 1), float(timestep), dtype=np.float32),
-            "text": self._text[-rows:],
+            **{name: tensor[-rows:] for name, tensor in self._steady_inputs.items()},
         }
-        if graph == "unet_cached" and self._features is not None:
+        if graph not in CACHED_UNETS and self._features is not None:
             inputs["features"] = self._features[-rows:]
         return inputs
 
@@ -97,18 +89,14 @@ class Sampler:
     def advance(self, outputs: Tensors) -> None:
         if self.wants_features:
             self._features = outputs["features"]
-        unet_output = outputs["output"]
-        if len(unet_output) == 2:
-            # In numpy, whose operations cost a third of torch's at this size.
-            negative, positive = unet_output[:1], unet_output[1:]
-            unet_output = negative + np.float32(self._plan.guidance_scale) * (positive - negative)
-        prediction = torch.from_numpy(unet_output)
+        rows = outputs["output"]
+        prediction = torch.from_numpy(self._family.guide(rows, self._plan) if len(rows) > 1 else rows)
         timestep = self._timesteps[self._steps_done]
         latents = self._scheduler.step(prediction, timestep, self._latents, **self._step_options, return_dict=False)[0]
         self._steps_done += 1
-        if self._mask is not None:
-            kept = self._noisy_photo() if self.steps_left else self._photo
-            latents = (1 - self._mask) * kept + self._mask * latents
+        if self._kept:
+            photo, mask = self._kept
+            latents = (1 - mask) * (self._noisy(photo) if self.steps_left else photo) + mask * latents
         self._latents = latents
 
     def vae_input(self) -> np.ndarray:
@@ -117,7 +105,7 @@ class Sampler:
     def _choose_timesteps(self) -> tuple[torch.Tensor, ...]:
         plan, scheduler = self._plan, self._scheduler
         try:
-            scheduler.set_timesteps(plan.steps)
+            scheduler.set_timesteps(plan.steps, **({"strength": plan.strength} if plan.runs_all_steps else {}))
         except ValueError as error:
             raise InvalidRequestError(
                 f"steps of {plan.steps} don't suit the scheduler {plan.scheduler}; change one of them"
@@ -127,11 +115,8 @@ class Sampler:
             scheduler.set_begin_index(first)
         return scheduler.timesteps[first:].unbind()
 
-    def _noisy_photo(self) -> torch.Tensor:
-        return self._scheduler.add_noise(self._photo, self._noise, self._timesteps[self._steps_done][None])
-
-    def _draw_noise(self) -> torch.Tensor:
-        return torch.randn(self._shape, generator=self._generator)
+    def _noisy(self, photo: torch.Tensor) -> torch.Tensor:
+        return self._scheduler.add_noise(photo, self._noise, self._timesteps[self._steps_done][None])
 
 
 @cache

@@ -21,8 +21,6 @@ NAMED_SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "unipc": ("UniPCMultistepScheduler", _NO_KARRAS),
     "lcm": ("LCMScheduler", {}),
 }
-# What diffusers' pipelines force on the scheduler that they are loaded with.
-PIPELINE_CORRECTIONS = {"steps_offset": 1, "clip_sample": False}
 
 
 def make_scheduler(name: str, manifest: Manifest) -> Any:
@@ -53,7 +51,7 @@ def count_unet_calls(plan: Plan, manifest: Manifest, steps: int | None = None) -
 
 
 def _meaning(name: str, manifest: Manifest) -> tuple[str, dict[str, Any]]:
-    return (manifest.scheduler_class, PIPELINE_CORRECTIONS) if name == "default" else NAMED_SCHEDULERS[name]
+    return (manifest.scheduler_class, manifest.scheduler_corrections) if name == "default" else NAMED_SCHEDULERS[name]
 
 
 @cache

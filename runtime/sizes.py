@@ -13,20 +13,20 @@ _MAX_UNASKED_AREA = 2.25
 
 
 def choose_size(
-    width: int | None, height: int | None, photo: Size | None, native: Size, limits: Limits
+    width: int | None, height: int | None, photo: Size | None, native: Size, limits: Limits, name: str = "init_image"
 ) -> tuple[Size, list[str]]:
-    """The picture's size, and any warning about it."""
+    """The picture's size, and any warning about it. `name` is the photo's input."""
     if width is None and height is None:
         wanted = photo or native
         area = min(limits.max_area, int(_MAX_UNASKED_AREA * native[0] * native[1]))
         size = _shrink(wanted, area, limits.max_side)
         if photo and size != photo:
-            return size, [f"init_image was scaled down from {photo[0]}x{photo[1]} to {size[0]}x{size[1]}"]
+            return size, [f"{name} was scaled down from {photo[0]}x{photo[1]} to {size[0]}x{size[1]}"]
         return size, []
 
-    for name, side in (("width", width), ("height", height)):
+    for axis, side in (("width", width), ("height", height)):
         if side is not None and not 1 <= side <= limits.max_side:
-            raise InvalidRequestError(f"{name} must be from 1 to {limits.max_side}, not {side}")
+            raise InvalidRequestError(f"{axis} must be from 1 to {limits.max_side}, not {side}")
     if width is None:
         assert height is not None
         width = max(1, round(height * photo[0] / photo[1])) if photo else native[0]

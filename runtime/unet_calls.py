@@ -2,15 +2,16 @@
 
 from typing import NamedTuple
 
+from .architecture import CACHED_UNETS
 from .job import Plan
 from .manifest import Manifest
 from .schedulers import count_unet_calls
 
 
 class UnetCall(NamedTuple):
-    # `unet`, or `unet_cached`, which reuses the deep features of the last whole call.
+    # A whole UNet, or a cached one, which reuses the deep features of the last whole call.
     graph: str
-    # Two with guidance: the negative prompt's, then the prompt's.
+    # One without guidance.
     rows: int
 
 
@@ -18,7 +19,8 @@ def plan_unet_calls(plan: Plan, manifest: Manifest, count: int | None = None) ->
     """`count` is the scheduler's own number of calls, where one has been made."""
     count = count_unet_calls(plan, manifest) if count is None else count
     guided = count if plan.steps_guided == plan.steps_run else count_unet_calls(plan, manifest, plan.steps_guided)
+    whole = "unet_control" if plan.control_scale else "unet"
     return [
-        UnetCall("unet_cached" if call % plan.cache_interval else "unet", 2 if call < guided else 1)
+        UnetCall(CACHED_UNETS[whole] if call % plan.cache_interval else whole, plan.guided_rows if call < guided else 1)
         for call in range(count)
     ]

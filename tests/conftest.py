@@ -14,8 +14,8 @@ from support.load import MAX_WAIT, load_of, paced_copy, wait_until
 from support.oracle import Oracle
 from support.tiny import build_tiny_model
 
-# `make test-gpu` runs the first, without this file, and `make soak` the second.
-collect_ignore = ["gpu", "soak"]
+# `make test-gpu` runs the first, without this file; `make soak` and `make test-models` run the others.
+collect_ignore = ["gpu", "soak", "models"]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 # The workers share the cores, and thread pools would spin against each other.

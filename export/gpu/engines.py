@@ -10,10 +10,11 @@ from typing import Any
 from ...runtime.engines import CPU, CUDA, TENSORRT, open_engine
 from ...runtime.engines.tensorrt_library import tensorrt_version
 from ...runtime.graph_inputs import input_shapes
-from ...runtime.manifest import FLOAT_GRAPH_FILE, GRAPH_FILE, GRAPHS, PLAN_FILE, Manifest, PlanRecord, model_name
+from ...runtime.architecture import GRAPHS
+from ...runtime.manifest import FLOAT_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Manifest, PlanRecord, model_name
 from ..progress import about_graph
 from ..reuse import plan_fingerprint
-from ..source import sha256_of
+from ..sources.source import sha256_of
 from ..target import Report
 from ..timing import describe_int8_speed, time_graph
 from .builder import InputRanges, build_plan
@@ -25,8 +26,8 @@ def build_plans(trt: Any, gpu: str, manifest: Manifest, staging: Path, repositor
     # Outside the staging folder, so that what a failed build measured is not lost.
     timing_cache = repository / f".timing-cache-{hashlib.sha256(f'{version} {gpu}'.encode()).hexdigest()[:12]}"
     plans = dict(manifest.plans)
-    for graph in GRAPHS:
-        say = about_graph(graph, report)
+    for graph in manifest.graphs:
+        say = about_graph(graph, manifest, report)
         if graph in plans and (plans[graph].tensorrt, plans[graph].gpu) == (version, gpu):
             say("engine up to date")
             continue
@@ -64,10 +65,10 @@ def build_plans(trt: Any, gpu: str, manifest: Manifest, staging: Path, repositor
 
 def check_cuda_provider(manifest: Manifest, staging: Path, report: Report) -> None:
     """ONNX Runtime compiles nothing, but its graphs get the same check."""
-    for graph in GRAPHS:
+    for graph in manifest.graphs:
         folder = staging / model_name(manifest.name, graph)
         error = check_engine(graph, open_engine(CUDA, graph, folder), open_engine(CPU, graph, folder), manifest)
-        about_graph(graph, report)(f"checked on the GPU, error {error:.0e}")
+        about_graph(graph, manifest, report)(f"checked on the GPU, error {error:.0e}")
 
 
 def input_ranges(graph: str, manifest: Manifest) -> list[InputRanges]:

@@ -8,18 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...runtime import gpus
 from ...runtime.engines import CPU, CUDA, TENSORRT, tensorrt_library
-from ...runtime.manifest import (
-    CPU_CONFIG,
-    EMBEDDED_CONFIG,
-    FUSED_GRAPH_FILE,
-    GRAPH_FILE,
-    GRAPHS,
-    PLAN_FILE,
-    Architecture,
-    Limits,
-    Manifest,
-    model_name,
-)
+from ...runtime.architecture import GRAPHS, Architecture
+from ...runtime.manifest import CPU_CONFIG, EMBEDDED_CONFIG, FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Limits, Manifest, model_name
 from ...runtime.profiles import Profile
 from ..target import ONNXRUNTIME, STOCK_CONFIG, Detection, HardwareError, Placement, Report, Target, in_python
 
@@ -121,7 +111,7 @@ class Cuda(Target):
             return Placement(EMBEDDED_CONFIG, f"ONNX Runtime {where}")
 
         rebuild = f"run `ops build --repository {shlex.quote(str(repository))}`"
-        for graph in GRAPHS:
+        for graph in manifest.graphs:
             plan, path = manifest.plans.get(graph), repository / model_name(manifest.name, graph) / PLAN_FILE
             if not plan or not path.is_file() or path.stat().st_size != plan.size:
                 raise HardwareError(f"{path} is {'incomplete' if plan else 'not built yet'}; {rebuild}")

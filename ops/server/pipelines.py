@@ -11,7 +11,8 @@ import psutil
 from ...client.errors import SdtritonError
 from ...export.target import STOCK_CONFIG, Placement, Report
 from ...runtime.cgroups import usable_memory
-from ...runtime.manifest import FRONTS, GRAPHS, STAGES, Manifest, model_name
+from ...runtime.architecture import GRAPHS
+from ...runtime.manifest import FRONTS, STAGES, Manifest, model_name
 from ...runtime.scheduling.controls import count_requests, set_closed
 from .placement import link_ensemble, link_parts, runs_on_gpu
 from .triton_process import TritonProcess
@@ -40,7 +41,7 @@ class Pipelines:
 
     def start(self, pipelines: list[Served]) -> None:
         for pipeline in pipelines:
-            self._link(pipeline, (*GRAPHS, *STAGES, *FRONTS))
+            self._link(pipeline, (*pipeline.manifest.graphs, *STAGES, *FRONTS))
             self._link_ensemble(pipeline)
         self._process.start(has_gpu_backend=any(each.placement.config == STOCK_CONFIG for each in pipelines))
         # One at a time, or each would time the others.
@@ -54,7 +55,7 @@ class Pipelines:
         if old and runs_on_gpu(old.manifest, old.placement) != runs_on_gpu(pipeline.manifest, pipeline.placement):
             raise SdtritonError(f"{name} would move to another device; run `ops deploy unload --name {name}` first")
         new = replace(pipeline, generation=next(self._generations) if old else "")
-        parts = (*GRAPHS, *STAGES, *(() if old else FRONTS))
+        parts = (*new.manifest.graphs, *STAGES, *(() if old else FRONTS))
         say(f"Loading and warming {name}, run by {new.placement.description}")
         try:
             self._require_memory(new)
@@ -111,7 +112,7 @@ class Pipelines:
     def _unload_generation(self, pipeline: Served) -> None:
         # Triton knows that an ensemble needs its stages, but not that the stages need the graphs.
         self._process.unload(pipeline.models(STAGES))
-        self._process.unload(pipeline.models(GRAPHS))
+        self._process.unload(pipeline.models(pipeline.manifest.architecture.graphs))
 
     def _measure(self, pipeline: Served) -> None:
         try:

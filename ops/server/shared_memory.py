@@ -35,10 +35,13 @@ def _bytes_for_a_picture(manifest: Manifest) -> int:
     clip = manifest.architecture
     longest_prompts = 2 * MAX_CHUNKS * clip.text_length * clip.text_width * 4
     # They lie in the regions of the text encoder, `prepare`, `denoise` (twice) and the UNet.
-    return _BYTES_PER_PIXEL * manifest.limits.max_area + 5 * longest_prompts
+    # A control image lies in those of `prepare` and `denoise`, and its rows in those of `denoise` and the UNet.
+    control = 3 * (2 + 2 * clip.guided_rows) * clip.has_controlnet
+    return (_BYTES_PER_PIXEL + control) * manifest.limits.max_area + 5 * longest_prompts
 
 
 def _bytes_for_features(manifest: Manifest) -> int:
-    """With `cache_interval`, two rows of them lie in the regions of both UNets and of `denoise`."""
+    """With `cache_interval`, a picture's rows of them lie in the regions of each UNet and of `denoise`."""
     architecture = manifest.architecture
-    return 3 * 2 * 4 * architecture.feature_channels * manifest.limits.max_area // architecture.vae_scale**2
+    row = 4 * architecture.feature_channels * manifest.limits.max_area // architecture.vae_scale**2
+    return (len(architecture.unets) + 1) * architecture.guided_rows * row

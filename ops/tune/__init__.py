@@ -10,7 +10,6 @@ import click
 
 from ...client.errors import SdtritonError
 from ...client.fields import SCHEDULERS
-from ...runtime.manifest import Defaults
 from ..input_flags import given_inputs, input_flags
 from ..options import (
     find_pipelines,
@@ -122,7 +121,7 @@ def tune(
     if apply:
         check_writable(repository, is_folder=True)
         read_tuning(repository, name)
-    full = Choice(scheduler or Defaults.scheduler, steps or Defaults.steps)
+    full = Choice(scheduler or manifest.untuned_defaults.scheduler, steps or manifest.untuned_defaults.steps)
     untuned = replace(manifest, defaults=replace(manifest.defaults, **full._asdict()))
     inputs = gather_inputs(prompt, prompts, photos, given_inputs(flags))
     brief = Brief(choose_samples(inputs, untuned, samples), full, Goal(rate, p95), min_psnr, search_time)
@@ -135,7 +134,8 @@ def tune(
     path = (write_over if output else write_beside)(path, to_html(finding, lines, sheet, title).encode())
     report, is_applied = to_json(finding), apply and finding.verdict != "can't hold"
     if is_applied:
-        store_tuning(repository, name, Tuning(manifest.source, finding.chosen.choice._asdict(), report))
+        tuning = Tuning(manifest.source, finding.chosen.choice._asdict(), report, vars(manifest.untuned_defaults))
+        store_tuning(repository, name, tuning)
         lines.append(f"These are now the defaults of {name}; {reload}")
     click.echo(
         json.dumps({**report, "applied": is_applied, "report": str(path)}, indent=2) if as_json else "\n".join(lines)

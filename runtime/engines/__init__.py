@@ -7,7 +7,8 @@ from typing import Protocol
 
 from ..batches import OUTPUT, Tensors
 from ..cgroups import usable_cores
-from ..manifest import FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, UNETS
+from ..architecture import UNETS
+from ..manifest import FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE
 
 # Or ONNX Runtime sends reports of its use to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -4,7 +4,7 @@ import json
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..manifest import GRAPHS
+from ..architecture import COMMON_GRAPHS
 from ..scheduling.device_queue import DeviceQueue
 from .cpu import CpuSeconds
 from .tally import Counts
@@ -53,7 +53,7 @@ def report_load(queue: DeviceQueue, before: Reading, now: Reading) -> dict[str, 
         "pictures_a_minute": round(60 * sum(lately("pictures").values()) / seconds, 1),
         "refusals_a_minute": round(60 * lately("requests").get("refused", 0) / seconds, 1),
         "rows_a_call": round(rows / max(1, sum(calls.values())), 2),
-        "busy": {graph: round(min(1, busy.get(graph, 0) / seconds), 3) for graph in GRAPHS},
+        "busy": {graph: round(min(1, busy.get(graph, 0) / seconds), 3) for graph in (*COMMON_GRAPHS, *busy)},
         "cpu": {
             **{user: round(getattr(cpu, user) / all_cores, 3) for user in ("server", "others", "idle")},
             "throttled": round(min(1, cpu.throttled / seconds), 3),

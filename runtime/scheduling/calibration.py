@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
 from ..batches import OutOfMemoryError, Tensors
@@ -13,8 +14,11 @@ from ..manifest import Manifest
 from ..profiles import Shape
 from .costs import Cost, Sample
 
-# No call starts that is expected to pass these. They come to 32 s, which leaves room to be wrong within a minute.
-_BUDGET_SECONDS = {"text_encoder": 2, "vae_encoder": 4, "vae_decoder": 6, "unet": 18, "unet_cached": 2}
+# No call starts that is expected to pass these. The first five come to 32 s, which leaves room to be wrong.
+_BUDGET_SECONDS = {
+    **{"text_encoder": 2, "vae_encoder": 4, "vae_decoder": 6, "unet": 18, "unet_cached": 2},
+    **{"unet_control": 10, "unet_control_cached": 1, "safety_checker": 2},
+}
 _SMALLEST_SIDE = 32
 # A call this short is mostly the wait between operators and between processes, which a second call always fills.
 _BRIEF_SECONDS = 0.02
@@ -35,24 +39,25 @@ def calibrate(
     clock: Callable[[], float] = time.monotonic,
 ) -> Calibration:
     """`capacity` gives the pictures that fit in one UNet call at a square's side."""
-    timers = {graph: _Timer(graph, call, manifest, clock) for graph in _BUDGET_SECONDS}
-    sides = list(_sides(manifest))
+    timers = {graph: _Timer(graph, call, manifest, clock) for graph in manifest.architecture.graphs}
+    sides, guided = list(_sides(manifest)), manifest.architecture.guided_rows
     timers["text_encoder"].measure(2, 0)
     timers["text_encoder"].measure(8, 0)
     for graph in ("vae_encoder", "vae_decoder"):
         for side in sides:
             timers[graph].measure(1, min(side, manifest.limits.vae_tile or side))
-    for side in sides:
-        # One row, as after the guidance's cutoff.
-        for rows in (1, 2):
-            timers["unet_cached"].measure(rows, side)
+    if "safety_checker" in timers:
+        timers["safety_checker"].measure(1, 0)
+    # One row too, as after the guidance's cutoff.
+    for graph, side, rows in product(manifest.architecture.unets[1:], sides, sorted({1, guided})):
+        timers[graph].measure(rows, side)
     unet, overlap_area = timers["unet"], 0
     for side in sides:
-        alone = unet.measure(2, side)
+        alone = unet.measure(guided, side)
         # The last seconds are better spent on a larger size.
         if alone is None or alone > _BUDGET_SECONDS["unet"] / 25:
             continue
-        unet.measure(2 * min(4, capacity(side)), side)
+        unet.measure(guided * min(4, capacity(side)), side)
         may_overlap = may_overlap and (
             alone < _BRIEF_SECONDS or unet.gain_of_overlap(side, alone) >= _WORTHWHILE_OVERLAP
         )
@@ -85,7 +90,7 @@ class _Timer:
         return seconds
 
     def gain_of_overlap(self, side: int, alone: float) -> float:
-        inputs = [self._inputs(2, side)] * 2
+        inputs = [self._inputs(self._manifest.architecture.guided_rows, side)] * 2
         with suppress(OutOfMemoryError), ThreadPoolExecutor(2) as pool:
             return 2 * alone / self._best_of_a_few(lambda: list(pool.map(self._call, [self._graph] * 2, inputs)))
         return 0

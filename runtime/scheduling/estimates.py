@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..family import family_of
 from ..job import Plan
-from ..manifest import GRAPHS, MAX_CHUNKS, Manifest
+from ..architecture import GRAPHS
+from ..manifest import MAX_CHUNKS, Manifest
 from ..unet_calls import UnetCall, plan_unet_calls
 from .calibration import Calibration
 from .costs import Cost
@@ -31,7 +33,7 @@ class Costs:
 
     def __init__(self, ledger: Ledger, manifest: Manifest, device: str) -> None:
         self._ledger, self._manifest = ledger, manifest
-        fingerprints = "".join(manifest.graphs[graph].fingerprint[:12] for graph in GRAPHS)
+        fingerprints = "".join(record.fingerprint[:12] for record in manifest.graphs.values())
         self._prefix = f"costs/{device}/{manifest.name}/{fingerprints}/"
 
     @property
@@ -56,16 +58,17 @@ class Costs:
 
     def estimate(self, plan: Plan, photo_pixels: int) -> Work:
         reading = photo_pixels * _SECONDS_TO_READ_A_PIXEL
+        screening = self.of("safety_checker").seconds(1, 0) if self._manifest.architecture.screen else 0
         if plan.returns_photo:
-            return Work(reading, 0, plan.area * _SECONDS_TO_WRITE_A_PIXEL)
+            return Work(reading, 0, screening + plan.area * _SECONDS_TO_WRITE_A_PIXEL)
         prompts = 2 if plan.guided else 1
         characters = max(len(plan.prompt), len(plan.negative_prompt), 1)
         chunks = min(MAX_CHUNKS, math.ceil(characters / _CHARACTERS_A_CHUNK))
         prepare = reading + self.of("text_encoder").seconds(prompts * chunks, 0)
-        if plan.strength is not None:
-            prepare += self.of("vae_encoder").seconds(1, plan.area)
+        if photos := len(family_of(self._manifest).photos_encoded(plan)):
+            prepare += photos * self.of("vae_encoder").seconds(1, plan.area)
         denoise = seconds_of_calls(plan_unet_calls(plan, self._manifest), plan.area, self.of)
-        return Work(prepare, denoise, self.of("vae_decoder").seconds(1, plan.area))
+        return Work(prepare, denoise, screening + self.of("vae_decoder").seconds(1, plan.area))
 
 
 def seconds_of_calls(calls: list[UnetCall], area: int, cost_of: Callable[[str], Cost]) -> float:

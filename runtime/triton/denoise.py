@@ -14,7 +14,7 @@ from ..batches import Tensors, unet_capacity
 from ..cells import naming_row
 from ..engines import cpu_lanes
 from ..job import Job
-from ..manifest import UNETS
+from ..architecture import UNETS
 from ..sampler import Sampler
 from ..schedulers import make_scheduler
 from ..scheduling.costs import Cost
@@ -39,7 +39,7 @@ class Denoise(Stage):
             # One that doesn't suit this model's config fails its own requests, not the server's start.
             with suppress(ValueError, NotImplementedError):
                 make_scheduler(name, self.manifest).set_timesteps(4)
-        self._unets = {graph: self.graph(graph) for graph in UNETS}
+        self._unets = {graph: self.graph(graph) for graph in self.manifest.architecture.unets}
         self._requests: dict[int, _Request] = {}
         self._seen = threading.local()
 
@@ -80,8 +80,10 @@ class Denoise(Stage):
         lanes = Lanes(self.devices, self.devices)
         if not self.on_gpu:
             # One call more than the graph runs at once, so that the next is there when a core comes free.
-            lanes = Lanes(1, cpu_lanes() + 1, self.costs.overlap_area, room=2 * self.manifest.limits.max_call_area)
-        return StepLoop(self._call_unet, {graph: self.costs.of(graph) for graph in UNETS}, lanes, self._read_queue)
+            room = max(2, self.manifest.architecture.guided_rows) * self.manifest.limits.max_call_area
+            lanes = Lanes(1, cpu_lanes() + 1, self.costs.overlap_area, room)
+        costs = {graph: self.costs.of(graph) for graph in self._unets}
+        return StepLoop(self._call_unet, costs, lanes, self._read_queue)
 
     async def _denoise(self, ticket: int, request: "_Request") -> None:
         self._requests[ticket] = request
@@ -144,5 +146,4 @@ def _finish_denoising(job: Job, run: Run | None) -> None:
     job.notes["rows_a_call"] = round(run.rows_in_calls / run.steps, 2) if run else 0
     if run:
         job.arrays["latents"] = run.sampler.vae_input()
-    for spent in ("text", "moments"):
-        job.arrays.pop(spent, None)
+    job.arrays = {name: array for name, array in job.arrays.items() if name in ("photo", "mask", "latents")}

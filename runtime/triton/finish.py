@@ -1,4 +1,4 @@
-"""The last stage: decodes the latents, pastes the photo back around a mask, and encodes the file."""
+"""The last stage: decodes the latents, pastes the photo back around a mask, screens, and encodes the file."""
 
 import asyncio
 import base64
@@ -10,6 +10,7 @@ from ...client.fields import FIELDS
 from ..batches import Tensors
 from ..job import Job
 from ..pictures import encode_file, from_vae_output
+from ..screening import is_flagged, to_checker_input
 from .responses import column
 from .stage import Stage, unpack_jobs
 from .workers import Workers
@@ -19,6 +20,8 @@ class Finish(Stage):
     def load(self) -> None:
         super().load()
         self._vae_decoder = self.graph("vae_decoder")
+        self._screen = self.manifest.architecture.screen
+        self._safety_checker = self.graph("safety_checker") if self._screen else None
         self._encoders = Workers(2)
         for file_format in FIELDS["output_format"].choices:
             encode_file(np.zeros((8, 8, 3), np.uint8), file_format)
@@ -41,22 +44,35 @@ class Finish(Stage):
         with self.learning("vae_decoder", 1, job.plan.area, is_only_row and not job.plan.returns_photo):
             if not job.plan.returns_photo:
                 decoded = await self.call_vae(self._vae_decoder, "latents", job.arrays["latents"], job, place)
-            file = await self._encoders.run(_encode, job, decoded, place=place)
+            file, pixels = await self._encoders.run(_compose, job, decoded, place=place)
+        if self._screen and self._safety_checker:
+            with self.learning("safety_checker", 1, 0, is_only_row):
+                shown = await self._encoders.run(to_checker_input, pixels, self._screen, place=place)
+                (scores,) = await self._safety_checker.call_for_picture({"pixels": shown}, place)
+            if is_flagged(scores, self._screen):
+                job.is_flagged = True
+                job.warnings.append("the safety checker flagged the picture, so it is black; try another prompt or seed")
+                file = await self._encoders.run(_encode, job, np.zeros_like(pixels), place=place)
         job.end_stage("finish")
         return file
 
 
-def _encode(job: Job, decoded: np.ndarray | None) -> bytes:
+def _compose(job: Job, decoded: np.ndarray | None) -> tuple[bytes, np.ndarray]:
     if decoded is None:
         pixels = job.arrays["photo"]
     else:
         pixels = from_vae_output(decoded, job.plan.size)
         if "mask" in job.arrays:
             pixels = np.where(job.arrays["mask"][..., None], pixels, job.arrays["photo"])
+    return _encode(job, pixels), pixels
+
+
+def _encode(job: Job, pixels: np.ndarray) -> bytes:
     file = encode_file(pixels, job.plan.output_format)
     return base64.b64encode(file) if job.plan.output_encoding == "base64" else file
 
 
 def _info(job: Job) -> bytes:
-    info = {**vars(job.plan), "flagged": False, "warnings": job.warnings, "timings": job.timings, **job.notes}
+    settings = {name: value for name, value in vars(job.plan).items() if name in FIELDS}
+    info = {**settings, "flagged": job.is_flagged, "warnings": job.warnings, "timings": job.timings, **job.notes}
     return json.dumps(info).encode()

@@ -8,7 +8,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from ..manifest import GRAPHS
+from ..architecture import COMMON_GRAPHS
 from ..monitoring.load import OUTCOMES, read_backlog
 from ..monitoring.tally import read_counts
 from ..scheduling.device_queue import DeviceQueue
@@ -51,7 +51,7 @@ class Metrics:
         for fact, device in self._ledger.facts("device/").items():
             queue = DeviceQueue(self._ledger, device, fact.removeprefix("device/"))
             counts |= {(queue.pipeline, "requests", outcome): 0 for outcome in OUTCOMES}
-            counts |= {(queue.pipeline, "device_busy_seconds", graph): 0 for graph in GRAPHS}
+            counts |= {(queue.pipeline, "device_busy_seconds", graph): 0 for graph in COMMON_GRAPHS}
             counts[queue.pipeline, "pictures", ""] = 0
             queued, backlog_seconds = read_backlog(queue)
             self._metric("backlog_seconds", pipeline=queue.pipeline).set(backlog_seconds)

@@ -10,12 +10,14 @@ from ...client.fields import DEFAULT_PRIORITY, Values
 from ..batches import Tensors, unet_capacity
 from ..cells import naming_row
 from ..engines import cpu_lanes
+from ..family import family_of
 from ..job import Job
-from ..manifest import GRAPHS, TOKENIZER_FILE
+from ..architecture import GRAPHS
+from ..manifest import TOKENIZER_FILE
 from ..photos import Photo
 from ..pictures import encode_file, to_vae_input
 from ..prompt_cache import PromptCache
-from ..prompts import PromptTokenizer
+from ..prompts import PromptTokenizer, take_text
 from ..rows import check_row, foresee_plan, make_job
 from ..schedulers import count_unet_calls
 from ..scheduling.admission import Applicant
@@ -33,9 +35,10 @@ _SMALL_REQUEST_BYTES = 100_000
 class Prepare(Stage):
     def load(self) -> None:
         super().load()
-        self._tokenizer = PromptTokenizer(self.folder / TOKENIZER_FILE, self.manifest.architecture)
+        self._tokenizer = PromptTokenizer(self.folder, self.manifest.architecture)
         self._prompts = PromptCache()
-        self._graphs = {graph: self.graph(graph) for graph in GRAPHS}
+        self._graphs = {graph: self.graph(graph) for graph in self.manifest.graphs}
+        self._family = family_of(self.manifest)
         # Their own threads, so that a refusal doesn't wait for photos to be decoded.
         self._checkers = Workers(2)
         self._readers = Workers(4)
@@ -115,7 +118,6 @@ class Prepare(Stage):
         return jobs
 
     async def _encode(self, job: Job, place: int, is_only_row: bool) -> None:
-        token_ids = job.arrays.pop("token_ids")
         if job.plan.returns_photo:
             return
 
@@ -123,12 +125,13 @@ class Prepare(Stage):
             with self.learning("text_encoder", len(new_chunks), 0, is_only_row):
                 return await self._graphs["text_encoder"].call_for_picture({"token_ids": new_chunks}, place)
 
-        prompts, chunks, length = token_ids.shape
-        text = await self._prompts.encode(token_ids.reshape(-1, length), encode)
-        job.arrays["text"] = text.reshape(prompts, chunks * length, -1)
-        if "photo" in job.arrays:
-            # Only pasting back needs the pixels again.
-            photo = job.arrays["photo"] if "mask" in job.arrays else job.arrays.pop("photo")
+        token_ids = job.arrays["token_ids"]
+        encoded = await self._prompts.encode(token_ids.reshape(-1, token_ids.shape[2]), encode)
+        take_text(job, encoded, self.manifest.architecture)
+        for name in self._family.photos_encoded(job.plan):
             with self.learning("vae_encoder", 1, job.plan.area, is_only_row):
-                encoder = self._graphs["vae_encoder"]
-                job.arrays["moments"] = await self.call_vae(encoder, "pixels", to_vae_input(photo), job, place)
+                pixels = self._family.vae_input(name, job)
+                job.arrays[name] = await self.call_vae(self._graphs["vae_encoder"], "pixels", pixels, job, place)
+        if "mask" not in job.arrays:
+            # Only pasting back needs the pixels again.
+            job.arrays.pop("photo", None)

@@ -17,7 +17,7 @@ from sdtriton.export.demo.reading import see
 from sdtriton.export.demo.scenes import Scene
 from sdtriton.export.differences import relative_error
 from sdtriton.export.errors import ExportError
-from sdtriton.export.source import open_source
+from sdtriton.export.sources import Extras, open_source
 from sdtriton.export.target import HardwareError
 from sdtriton.export.targets import cpu
 from sdtriton.export.timing import describe_int8_speed
@@ -143,11 +143,11 @@ def test_a_vae_that_does_not_suit_is_named(tmp_path):
     (tmp_path / "bare/config.json").write_text(json.dumps({"_class_name": "AutoencoderTiny"}))
     for vae, words in (
         (tmp_path / "shallow", "needs latents of 4 channels at 1/8 size, and shallow has 4 channels at 1/4"),
-        (tmp_path / "empty", "has no config.json"),
-        (tmp_path / "bare", "no plain .safetensors"),
+        (tmp_path / "empty", "its config.json is missing"),
+        (tmp_path / "bare", "no .safetensors weights"),
         (tmp_path / "absent", "There is no folder"),
         (MODEL_FOLDER / "unet", "is a UNet2DConditionModel"),
     ):
         with pytest.raises(ExportError, match=words):
-            open_source("demo", str(vae))
-    assert open_source("demo", str(MODEL_FOLDER)).digest("vae") == open_source("demo").digest("vae")
+            open_source("demo", Extras(vae=str(vae)))
+    assert open_source("demo", Extras(vae=str(MODEL_FOLDER))).digest("vae") == open_source("demo").digest("vae")

@@ -22,7 +22,8 @@ from sdtriton.export.target import STOCK_CONFIG, HardwareError
 from sdtriton.export.targets import cuda
 from sdtriton.ops.cli import ops
 from sdtriton.runtime.engines import CPU, open_engine
-from sdtriton.runtime.manifest import EMBEDDED_CONFIG, GRAPH_FILE, GRAPHS, PLAN_FILE, Manifest
+from sdtriton.runtime.architecture import COMMON_GRAPHS
+from sdtriton.runtime.manifest import EMBEDDED_CONFIG, GRAPH_FILE, PLAN_FILE, Manifest
 from support.gpus import L4, T4, pretend_gpus
 
 pytestmark = [pytest.mark.xdist_group("build"), pytest.mark.filterwarnings("ignore:.*no-ops in TensorRT-RTX")]
@@ -78,7 +79,7 @@ def place(repository, **backends):
 
 def test_every_graph_builds(built):
     manifest = Manifest.read(built, "sd")
-    for graph in GRAPHS:
+    for graph in COMMON_GRAPHS:
         plan = manifest.plans[graph]
         assert (plan.gpu, plan.tensorrt) == ("NVIDIA L4 (compute capability 8.9)", trt.__version__)
         assert (built / f"sd_{graph}" / PLAN_FILE).stat().st_size == plan.size > 50_000
@@ -122,7 +123,7 @@ def test_only_a_damaged_plan_is_built_again_even_with_a_damaged_timing_cache(rep
     next(repository.glob(".timing-cache-*")).write_bytes(b"not a cache")
     progress = []
     build_pipeline(repository, "sd", progress.append)
-    assert sum("engine up to date" in line for line in progress) == len(GRAPHS) - 1
+    assert sum("engine up to date" in line for line in progress) == len(COMMON_GRAPHS) - 1
     assert any(plan.read_bytes())
 
 
@@ -146,7 +147,7 @@ def test_a_plan_from_elsewhere_is_named_and_the_named_command_cures_it(repositor
     with pytest.raises(HardwareError, match=f"{words[change]}.*; run `ops build --repository {repository}`"):
         place(repository)
     build_pipeline(repository, "sd", print)
-    assert rebuilt == list(GRAPHS)
+    assert rebuilt == list(COMMON_GRAPHS)
     assert place(repository).config == EMBEDDED_CONFIG
 
 

@@ -9,7 +9,8 @@ from tritonclient.grpc.model_config_pb2 import TYPE_FP32, TYPE_INT64, ModelConfi
 from sdtriton.export.configs import write_models
 from sdtriton.export.gpu.engines import input_ranges
 from sdtriton.export.targets import cuda
-from sdtriton.runtime.manifest import GRAPHS, Manifest
+from sdtriton.runtime.architecture import COMMON_GRAPHS
+from sdtriton.runtime.manifest import Manifest
 
 TYPES = {onnx.TensorProto.FLOAT: TYPE_FP32, onnx.TensorProto.INT64: TYPE_INT64}
 
@@ -26,7 +27,7 @@ def read_graph(path):
 def onnxruntime_repository(cuda_repository, tmp_path):
     manifest = replace(Manifest.read(cuda_repository, "sd"), engine="onnxruntime")
     write_models(tmp_path, manifest, cuda.TARGET)
-    for graph in GRAPHS:
+    for graph in COMMON_GRAPHS:
         shutil.copytree(cuda_repository / f"sd_{graph}/1/model.onnx", tmp_path / f"sd_{graph}/1/model.onnx")
     return tmp_path
 
@@ -42,7 +43,7 @@ def test_each_config_parses_and_matches_its_graph(request, fixture, count):
         config, model = read_config(path), path.relative_to(repository).parts[0]
         assert config.name == model and config.max_batch_size >= 1
         files = [file for file in (repository / model).glob("1/model.onnx/*") if file.suffix != ".data"]
-        assert bool(files) == (model.removeprefix("sd_") in GRAPHS)
+        assert bool(files) == (model.removeprefix("sd_") in COMMON_GRAPHS)
         for graph in (read_graph(file).graph for file in files):
             for declared, real in zip((*config.input, *config.output), (*graph.input, *graph.output), strict=True):
                 tensor = real.type.tensor_type
@@ -54,7 +55,7 @@ def test_each_config_parses_and_matches_its_graph(request, fixture, count):
                 ), path
 
 
-@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize("graph", COMMON_GRAPHS)
 def test_tensorrt_loads_and_warms_every_profile_on_every_gpu(cuda_repository, graph):
     ranges = input_ranges(graph, Manifest.read(cuda_repository, "sd"))
     stock, embedded = (read_config(cuda_repository / f"sd_{graph}/{f}.pbtxt") for f in ("config", "configs/embedded"))
@@ -78,7 +79,7 @@ def test_onnxruntime_runs_on_the_gpu_without_a_search_at_each_size(onnxruntime_r
     assert embedded.parameters["engine"].string_value == "CUDAExecutionProvider"
 
 
-@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize("graph", COMMON_GRAPHS)
 def test_the_graphs_are_fp16_in_standard_operators(cuda_repository, graph):
     path = cuda_repository / f"sd_{graph}/1/model.onnx/model.onnx"
     onnx.checker.check_model(path, full_check=True)

@@ -5,20 +5,19 @@ import safetensors.torch
 import torch
 
 from sdtriton.export.demo import MODEL_FOLDER
-from sdtriton.export.describe import describe_architecture, load_tokenizer
 from sdtriton.export.graphs import Unet, VaeDecoder
 from sdtriton.export.overflow import FP16_SAFE_PEAK, peak_value
-from sdtriton.export.source import open_source
+from sdtriton.export.sources import open_source
 from sdtriton.runtime.manifest import Manifest
 from support.commands import ops
 
 
-def load(graph_class):
-    source = open_source("demo")
-    return graph_class(source, describe_architecture(source, load_tokenizer(source)))
+@pytest.fixture
+def load(demo_repository):
+    return lambda graph_class: graph_class(open_source("demo"), Manifest.read(demo_repository, "sd").architecture)
 
 
-def test_what_truly_overflows_in_fp16_is_found():
+def test_what_truly_overflows_in_fp16_is_found(load):
     decoder = load(VaeDecoder)
     assert peak_value(decoder) < FP16_SAFE_PEAK
     # A group norm follows, so in fp32 the picture stays finite, as with SDXL's VAE.
@@ -30,12 +29,15 @@ def test_what_truly_overflows_in_fp16_is_found():
 
 
 @pytest.mark.parametrize(("factor", "overflows"), [(1, False), (300, True)])
-def test_attention_scores_count(factor, overflows):
+def test_attention_scores_count(load, factor, overflows):
     unet = load(Unet)
     attention = unet.model.mid_block.attentions[0].transformer_blocks[0].attn1
     attention.to_q.weight *= factor
     attention.to_k.weight *= factor
     assert (peak_value(unet) > FP16_SAFE_PEAK) == overflows
+    for layer in unet.modules():
+        layer.upcast_attention = True
+    assert peak_value(unet) < FP16_SAFE_PEAK
 
 
 def test_a_graph_that_overflows_is_exported_in_fp32(cuda_repository, tmp_path):

@@ -35,7 +35,7 @@ def demo(cuda_repository):
 
 @pytest.fixture(scope="module")
 def tokenizer(cuda_repository, demo):
-    return PromptTokenizer(cuda_repository / "sd_prepare" / TOKENIZER_FILE, demo.architecture)
+    return PromptTokenizer(cuda_repository / "sd_prepare", demo.architecture)
 
 
 def variant(manifest, native, limits):

@@ -1,17 +1,17 @@
 import numpy as np
 import pytest
 
-from sdtriton.export.describe import describe_architecture, load_tokenizer
 from sdtriton.export.errors import ExportError
 from sdtriton.export.graphs import Unet
 from sdtriton.export.onnx_files import check_graph, compute_references
-from sdtriton.export.source import open_source
+from sdtriton.export.sources import open_source
 from sdtriton.runtime.engines import CPU, open_engine
+from sdtriton.runtime.manifest import Manifest
 
 
 def test_a_graph_that_differs_from_pytorch_fails_the_export(demo_repository):
     source = open_source("demo")
-    unet = Unet(source, describe_architecture(source, load_tokenizer(source)))
+    unet = Unet(source, Manifest.read(demo_repository, "sd").architecture)
     engine = open_engine(CPU, "unet", demo_repository / "sd_unet")
     references = compute_references(unet)
     shapes = np.array([reference.outputs["output"].shape for reference in references])

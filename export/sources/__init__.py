@@ -1,0 +1,83 @@
+"""Finds the model to export, and all that the user adds to it. What is wrong is named before torch is imported."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..demo import MODEL_FOLDER
+from ..errors import ExportError
+from .checkpoints import open_checkpoint, open_controlnet_file, open_vae_file
+from .folders import Folder, find_folder, read_pipeline, with_weights
+from .source import Part, Source, read_config
+from .supported import check_controlnet, check_parts, check_vae
+from .weight_files import read_shapes
+
+
+@dataclass(frozen=True)
+class Extras:
+    """Export's flags about the source, beside `--model`."""
+
+    vae: str | None = None
+    controlnet: str | None = None
+    config: str | None = None
+    revision: str | None = None
+    variant: str | None = None
+    allow_pickle: bool = False
+    safety_checker: bool = True
+    loras: tuple[tuple[Path, float], ...] = ()
+    embeddings: tuple[tuple[Path, str | None], ...] = ()
+    clip_skip: int = 1
+
+
+def open_source(model: str, extras: Extras | None = None) -> Source:
+    """`model` is a checkpoint file, a diffusers folder, a Hugging Face id or `demo`."""
+    extras = extras or Extras()
+    for path, _ in (*extras.loras, *extras.embeddings):
+        read_shapes(path, extras.allow_pickle)
+    source, folder = _open_model(model, extras)
+    # By part: the folder, and the subfolder in it, of those whose weights are yet to be found.
+    places = {name: (folder, name) for name in source.parts} if folder else {}
+    for name, named, open_file, check in (
+        ("vae", extras.vae, open_vae_file, check_vae),
+        ("controlnet", extras.controlnet, open_controlnet_file, check_controlnet),
+    ):
+        if not named:
+            continue
+        if (path := Path(named).expanduser()).is_file():
+            part = open_file(path, source.parts[name if name == "vae" else "unet"], extras.allow_pickle)
+            places.pop(name, None)
+        else:
+            part, places[name] = _open_lone_part(name, named)
+        check(source, part)
+        source = replace(source, parts={**source.parts, name: part})
+    check_parts(source)
+    found = {
+        name: with_weights(source.parts[name], *place, extras.variant, extras.allow_pickle)
+        for name, place in places.items()
+    }
+    if extras.variant and all(part.variant != extras.variant for part in found.values()):
+        raise ExportError(f"{source.label} has no {extras.variant} variant; leave out --variant")
+    adapters = {"loras": extras.loras, "embeddings": extras.embeddings, "clip_skip": extras.clip_skip}
+    return replace(source, parts=source.parts | found, **adapters)  # type: ignore[arg-type]
+
+
+def _open_model(model: str, extras: Extras) -> tuple[Source, Folder | None]:
+    path, folder = Path(model).expanduser(), None
+    if model == "demo":
+        folder = Folder(model, MODEL_FOLDER)
+    elif not path.is_file():
+        folder = find_folder(model, "--model", revision=extras.revision)
+    if extras.revision and not (folder and folder.hub_id):
+        raise ExportError(f"--revision is for a Hugging Face id, and {model} is on this disk; leave it out")
+    if not folder:
+        return open_checkpoint(path, extras.config, extras.allow_pickle, bool(extras.vae)), None
+    if extras.config:
+        raise ExportError(f"--config is for a single file, and {model} has its own configs; leave it out")
+    return read_pipeline(folder, extras.safety_checker), folder
+
+
+def _open_lone_part(name: str, named: str) -> tuple[Part, tuple[Folder, str]]:
+    """A model by itself, or another pipeline's."""
+    folder = find_folder(named, f"--{name}", ["config.json", f"{name}/config.json"])
+    subfolder = name if (folder.path / name / "config.json").is_file() else ""
+    config = read_config(folder.label, folder.path / subfolder, "config.json")
+    return Part(folder.label, config), (folder, subfolder)

@@ -1,0 +1,101 @@
+"""Loads a source's parts as PyTorch models, in fp32."""
+
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, UNet2DConditionModel
+from diffusers.loaders import single_file_utils as original_names
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
+
+from ..errors import ExportError
+from .checkpoints import PREFIXES
+from .source import TEXT_ENCODERS, Part, is_tiny
+from .weight_files import read_tensors
+
+_CLASSES = {
+    "text_encoder": CLIPTextModel,
+    "text_encoder_2": CLIPTextModelWithProjection,
+    "unet": UNet2DConditionModel,
+    "vae": AutoencoderKL,
+    "controlnet": ControlNetModel,
+}
+# Always named, since a config may name an attention kernel on the hub, which is code.
+_ATTENTION = {**dict.fromkeys(TEXT_ENCODERS, "sdpa"), "safety_checker": "eager"}
+
+
+def load_part(name: str, part: Part) -> Any:
+    if part.is_checkpoint:
+        model, missing = _from_checkpoint(name, part)
+    else:
+        model, report = _class_of(name, part).from_pretrained(
+            part.files[0].parent,
+            use_safetensors=part.files[0].suffix == ".safetensors",
+            variant=part.variant,
+            output_loading_info=True,
+            **({"attn_implementation": _ATTENTION[name]} if name in _ATTENTION else {}),
+        )
+        missing = sorted(report["missing_keys"])
+    if missing:
+        cure = "download it again, or pass another --config" if part.is_checkpoint else "download it again"
+        raise ExportError(f"The {name} of {part.label} lacks weights of the right shape, such as {missing[0]}; {cure}")
+    return model.float().eval().requires_grad_(False)
+
+
+def outline(name: str, part: Part) -> Any:
+    """The model's layers, with weights that take no memory."""
+    with init_empty_weights():
+        if name in TEXT_ENCODERS:
+            return _CLASSES[name](CLIPTextConfig.from_dict(part.config, attn_implementation=_ATTENTION[name]))
+        return _class_of(name, part).from_config(part.config)
+
+
+def _class_of(name: str, part: Part) -> Any:
+    if name == "safety_checker":
+        from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
+
+        return StableDiffusionSafetyChecker
+    return AutoencoderTiny if is_tiny(part.config) else _CLASSES[name]
+
+
+def _from_checkpoint(name: str, part: Part) -> tuple[Any, list[str]]:
+    model, (path,) = outline(name, part), part.files
+    # A VAE or a ControlNet may have a file to itself.
+    tensors = read_tensors(path, PREFIXES.get(name, ("",))) or read_tensors(path)
+    shapes = {key: weight.shape for key, weight in model.named_parameters()}
+    try:
+        renamed = tensors if shapes.keys() <= tensors.keys() else _rename(name, model, tensors)
+    except KeyError as error:
+        return model, [str(error)]
+    # One trainer's linear layer is another's 1x1 convolution.
+    fitting = {
+        key: renamed[key].reshape(shape)
+        for key, shape in shapes.items()
+        if isinstance(renamed.get(key), torch.Tensor) and renamed[key].squeeze().shape == _squeezed(shape)
+    }
+    model.load_state_dict({key: tensor.float() for key, tensor in fitting.items()}, strict=False, assign=True)
+    return model, sorted(shapes.keys() - fitting.keys())
+
+
+def _rename(name: str, model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    if name not in TEXT_ENCODERS:
+        convert = {
+            "unet": original_names.convert_ldm_unet_checkpoint,
+            "vae": original_names.convert_ldm_vae_checkpoint,
+            "controlnet": original_names.convert_controlnet_checkpoint,
+        }
+        return convert[name](tensors, model.config)
+    open_clip = "conditioner.embedders.1.model." if name == "text_encoder_2" else "cond_stage_model.model."
+    if any(key.startswith(open_clip) for key in tensors):
+        if (projection := tensors.get(f"{open_clip}text_projection.weight")) is not None:
+            tensors[f"{open_clip}text_projection"] = projection.T
+        renamed = original_names.convert_open_clip_checkpoint(model, tensors, open_clip)
+    else:
+        renamed = original_names.convert_ldm_clip_checkpoint(tensors)
+    # Some files and some classes have this level, and others don't.
+    bare = {key.removeprefix("text_model."): tensor for key, tensor in renamed.items()}
+    return {key: bare.get(key.removeprefix("text_model.")) for key, _ in model.named_parameters()}
+
+
+def _squeezed(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(side for side in shape if side != 1)

@@ -1,0 +1,90 @@
+"""Which models can be served, from their configs. Only our own choice of classes is ever loaded."""
+
+from ..errors import ExportError
+from .source import Config, Part, Source, class_in, decoder_widths, is_tiny
+
+_PIPELINES = {
+    *(
+        f"StableDiffusion{size}{control}{task}Pipeline"
+        for size in ("", "XL")
+        for control in ("", "ControlNet")
+        for task in ("", "Img2Img", "Inpaint")
+    ),
+    "StableDiffusionInstructPix2PixPipeline",
+    "LatentConsistencyModelPipeline",
+    "LatentConsistencyModelImg2ImgPipeline",
+}
+_OTHER_FAMILIES = {"StableDiffusion3": "Stable Diffusion 3", "Flux": "Flux", "StableCascade": "Stable Cascade"}
+_VAES = ("AutoencoderKL", "AutoencoderTiny")
+_CLASSES = {
+    "text_encoder": ("CLIPTextModel",),
+    "text_encoder_2": (None, "CLIPTextModelWithProjection"),
+    "unet": ("UNet2DConditionModel",),
+    "vae": _VAES,
+    "safety_checker": (None, "StableDiffusionSafetyChecker"),
+}
+_UNSERVED_KEYS = {
+    "text_encoder": ("use_attention_mask",),
+    "unet": ("class_embed_type", "num_class_embeds", "encoder_hid_dim"),
+    "vae": ("latents_mean", "shift_factor"),
+    "controlnet": ("class_embed_type", "num_class_embeds", "global_pool_conditions"),
+}
+_SHARED_WITH_UNET = ("cross_attention_dim", "block_out_channels", "layers_per_block", "addition_embed_type")
+
+
+def not_served(label: str, reason: str) -> ExportError:
+    return ExportError(f"{label} can't be served: {reason}. Use a model of Stable Diffusion 1.x, 2.x or SDXL")
+
+
+def check_pipeline(label: str, index: Config) -> None:
+    pipeline = index.get("_class_name")
+    if isinstance(pipeline, list):
+        raise not_served(label, "it needs code of its own, which is never run")
+    if not isinstance(pipeline, str) or pipeline not in _PIPELINES:
+        known = [f" ({name})" for start, name in _OTHER_FAMILIES.items() if str(pipeline).startswith(start)]
+        raise not_served(label, f"it is a {pipeline}{''.join(known)}")
+    if class_in(index, "text_encoder_2") and not class_in(index, "text_encoder"):
+        raise not_served(label, "it is SDXL's refiner")
+    for component, expected in _CLASSES.items():
+        if (found := class_in(index, component)) not in expected:
+            raise not_served(label, f"its {component} is a {found}")
+        if found and index[component][0] not in ("diffusers", "transformers", "stable_diffusion"):
+            raise not_served(label, f"its {component} needs code of its own, which is never run")
+
+
+def check_parts(source: Source) -> None:
+    for name, part in source.parts.items():
+        for key in (*_UNSERVED_KEYS.get(name, ()), "quantization_config"):
+            if part.config.get(key):
+                raise not_served(part.label, f"its {name} sets {key}")
+    unet, vae, is_xl = source.parts["unet"].config, source.parts["vae"].config, "text_encoder_2" in source.parts
+    channels, latents = unet.get("in_channels", 4), vae.get("latent_channels", 4)
+    if channels not in (latents, 2 * latents + 1, *([] if is_xl else [2 * latents])):
+        raise not_served(source.label, f"its UNet takes {channels} channels")
+    if unet.get("addition_embed_type") != ("text_time" if is_xl else None):
+        raise not_served(source.label, f"its UNet's addition_embed_type is {unet.get('addition_embed_type')}")
+    if channels == 2 * latents and (is_tiny(vae) or "controlnet" in source.parts):
+        raise ExportError("InstructPix2Pix takes neither a tiny autoencoder nor a ControlNet; export it without")
+
+
+def check_vae(source: Source, vae: Part) -> None:
+    def latents(config: Config) -> str:
+        return f"{config.get('latent_channels', 4)} channels at 1/{2 ** (len(decoder_widths(config)) - 1)} size"
+
+    if (kind := vae.config.get("_class_name")) not in _VAES:
+        raise ExportError(f"{vae.label} is a {kind}; --vae takes an AutoencoderKL or an AutoencoderTiny")
+    needed, given = latents(source.parts["vae"].config), latents(vae.config)
+    if needed != given:
+        raise ExportError(f"{source.label} needs latents of {needed}, and {vae.label} has {given}; pass another --vae")
+
+
+def check_controlnet(source: Source, controlnet: Part) -> None:
+    if (kind := controlnet.config.get("_class_name")) != "ControlNetModel":
+        raise ExportError(f"{controlnet.label} is a {kind}; --controlnet takes a ControlNetModel")
+    for key in _SHARED_WITH_UNET:
+        needed, given = source.parts["unet"].config.get(key), controlnet.config.get(key)
+        if needed != given:
+            raise ExportError(
+                f"{controlnet.label} is for another family of models: its {key} is {given}, and {source.label} has "
+                f"{needed}; pass another --controlnet"
+            )

@@ -1,0 +1,84 @@
+"""Reads files of tensors. A pickle can run code as it is read, so one is opened only if the user allows it."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from ..errors import ExportError
+
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
+# PyTorch writes a zip, and once wrote a bare pickle.
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04")
+_OTHER_FILES = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the weights; run `git lfs pull`",
+    b"<": "is a web page, not the weights; download it again, signed in if the site asks for that",
+    b"GGUF": "is in GGUF, which can't be served; download the .safetensors file",
+}
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def read_shapes(path: Path, allow_pickle: bool) -> Shapes:
+    """Of every tensor. Quick, and without torch, unless it is a pickle."""
+    if _is_pickle(path):
+        if not allow_pickle:
+            raise ExportError(
+                f"{path.name} is a pickle, which can hold code; use a .safetensors file, "
+                "or pass --allow-pickle if you trust it"
+            )
+        return {name: tuple(tensor.shape) for name, tensor in read_tensors(path).items()}
+    try:
+        with safe_open(path, "numpy") as file:
+            return {name: tuple(file.get_slice(name).get_shape()) for name in list(file.keys())}
+    except (SafetensorError, OSError) as error:
+        start = _start_of(path).lstrip()
+        known = [problem for mark, problem in _OTHER_FILES.items() if start.startswith(mark)]
+        unknown = f"is not a whole .safetensors file ({str(error)[:120]}); download it again"
+        raise ExportError(f"{path.name} {known[0] if known else unknown}") from error
+
+
+def read_tensors(path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any]:
+    """Only for a file that `read_shapes` has let through."""
+    if _is_pickle(path):
+        return {name: tensor for name, tensor in _unpickle(path).items() if name.startswith(prefixes)}
+    with safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name) for name in list(file.keys()) if name.startswith(prefixes)}
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    if _is_pickle(path):
+        return {}
+    with safe_open(path, "numpy") as file:
+        return file.metadata() or {}
+
+
+def _unpickle(path: Path) -> dict[str, Any]:
+    import torch
+
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=_start_of(path).startswith(b"PK"))
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise ExportError(
+            f"{path.name} is damaged, or holds code beside its tensors, which is never run; use a .safetensors file"
+        ) from error
+    # A trainer's checkpoint and A1111's embedding each keep their tensors a level down.
+    for holder in ("state_dict", "string_to_param"):
+        if isinstance(content, dict) and isinstance(content.get(holder), dict):
+            content = content[holder]
+    items = content.items() if isinstance(content, dict) else ()
+    return {str(name): value.detach() for name, value in items if isinstance(value, torch.Tensor)}
+
+
+def _is_pickle(path: Path) -> bool:
+    start = _start_of(path)
+    # A safetensors file starts with its header's length, which may look like anything, and then a brace.
+    return start.startswith(_PICKLE_STARTS) and start[4:9] != b"\0\0\0\0{"
+
+
+def _start_of(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(64)
+    except OSError as error:
+        raise ExportError(f"{path} can't be read ({error.strerror}); check the path") from error

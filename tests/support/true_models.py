@@ -1,0 +1,43 @@
+"""The real models' configs and tensor names, from the test data, with no weights or random ones."""
+
+import json
+import math
+import shutil
+
+import yaml
+
+
+def copy_configs(test_data, name, folder):
+    shutil.copytree(test_data / "architectures" / name, folder, copy_function=shutil.copyfile)
+    for path in (folder, *folder.iterdir()):
+        path.chmod(0o755)
+    for tokenizer in folder.glob("tokenizer*"):
+        for file in ("vocab.json", "merges.txt"):
+            shutil.copyfile(test_data / "architectures/clip-tokenizer" / file, tokenizer / file)
+    return folder
+
+
+def true_shapes(test_data, name):
+    text = (test_data / "checkpoint-keys" / f"{name}.yaml").read_text()
+    components = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))["components"]
+    return {
+        key: facts["shape"]
+        for component, tensors in components.items()
+        for key, facts in tensors.items()
+        if component != "ema" and key not in ("v_pred", "ztsnr")
+    }
+
+
+def write_checkpoint(path, shapes, values=None):
+    """In fp16, a tensor at a time. Without `values` it is a sparse file of zeros, which takes no disk."""
+    header, end = {}, 0
+    for key, shape in shapes.items():
+        header[key] = {"dtype": "F16", "shape": list(shape), "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for key, shape in shapes.items() if values else ():
+            file.write(values(key, shape).astype("<f2").tobytes())
+        file.truncate(8 + len(text) + end)
+    return path
