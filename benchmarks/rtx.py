@@ -10,7 +10,6 @@ import click
 from sdtriton.export.gpu.builder import build_plan
 from sdtriton.export.gpu.engines import input_ranges
 from sdtriton.ops.options import tell
-from sdtriton.runtime.architecture import GRAPHS
 from sdtriton.runtime.manifest import GRAPH_FILE, Manifest
 
 from . import sd15

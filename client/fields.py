@@ -72,7 +72,9 @@ class Settings(TypedDict, total=False):
     height: Annotated[int | None, Field("integer", "The picture's height in pixels.")]
     steps: Annotated[int | None, Field("integer", "Denoising steps; a photo runs steps x strength.", (1, 500))]
     guidance_scale: Annotated[float | None, Field("number", "How hard to follow the prompt; up to 1 is off.", (0, 100))]
-    image_guidance_scale: Annotated[float | None, Field("number", "InstructPix2Pix: how hard to keep the photo.", (0, 100))]
+    image_guidance_scale: Annotated[
+        float | None, Field("number", "InstructPix2Pix: how hard to keep the photo.", (0, 100))
+    ]
     strength: Annotated[float | None, Field("number", "How far to depart from the photo; 0 returns it.", (0, 1))]
     seed: Annotated[int | None, Field("integer", "The same seed makes the same picture.", (0, 2**63 - 1))]
     scheduler: Annotated[str | None, Field("text", "The sampling method.", choices=SCHEDULERS)]

@@ -10,9 +10,9 @@ from tritonclient.grpc import model_config_pb2 as triton
 
 from ..client.fields import DESCRIPTION_PARAMETER, FIELDS
 from ..model_repository import TEMPLATES
+from ..runtime.architecture import GRAPHS, Architecture
 from ..runtime.batches import graph_rows
 from ..runtime.graph_inputs import input_shapes, output_shapes
-from ..runtime.architecture import GRAPHS, UNETS, Architecture
 from ..runtime.manifest import CPU_CONFIG, FRONTS, STAGES, Manifest, model_name
 from ..runtime.profiles import Shape
 from .target import STOCK_CONFIG, Target, config_path

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from ..runtime.architecture import Architecture
 from ..runtime.cgroups import free_memory
 from ..runtime.engines import CPU, OPENVINO, open_engine
-from ..runtime.architecture import Architecture
 from ..runtime.manifest import GRAPH_FILE
 from .passes.editing import read_graph, write_graph
 from .passes.shared_rows import share_rows

@@ -16,7 +16,6 @@ from .settings import Settings
 from .sources.source import Source, decoder_widths, is_tiny, read_config
 from .sources.vocabulary import Vocabulary, load_vocabulary
 
-
 _LIBRARIES = ("sdtriton", "torch", "diffusers", "transformers", "onnxscript")
 
 
@@ -47,7 +46,9 @@ def describe_pipeline(source: Source, name: str, settings: Settings, staging: Pa
         versions={**{library: version(library) for library in _LIBRARIES}, "onnxruntime": onnxruntime.__version__},
     )
     if (most := max_steps(family.defaults.scheduler, manifest)) and family.defaults.steps > most:
-        raise ExportError(f"The scheduler takes at most {most} steps, not {family.defaults.steps}; pass a lower --steps")
+        raise ExportError(
+            f"The scheduler takes at most {most} steps, not {family.defaults.steps}; pass a lower --steps"
+        )
     prepare = staging / model_name(name, "prepare")
     (prepare / "1").mkdir(parents=True)
     for file, vocabulary in zip(TOKENIZER_FILES, vocabularies, strict=False):
@@ -105,5 +106,7 @@ def _choose_limits(architecture: Architecture, settings: Settings) -> Limits:
 def _describe_screen(source: Source) -> Screen:
     config = read_config(source.label, source.folder, "feature_extractor/preprocessor_config.json")
     # Older configs give a bare number.
-    short, crop = (max(size.values()) if isinstance(size := config[key], dict) else size for key in ("size", "crop_size"))
+    short, crop = (
+        max(size.values()) if isinstance(size := config[key], dict) else size for key in ("size", "crop_size")
+    )
     return Screen(short, crop, config["image_mean"], config["image_std"])

@@ -62,7 +62,7 @@ def detect_family(source: Source, overrides: Overrides | None = None) -> Family:
 
     corrections = {} if is_xl or task == INSTRUCT or unet.get("time_cond_proj_dim") else _CORRECTIONS
     scheduler_class = source.class_of("scheduler") or ""
-    config = {key: corrections.get(key, value) for key, value in source.scheduler_config.items()}
+    config: Config = {key: corrections.get(key, value) for key, value in source.scheduler_config.items()}
     if distilled and not is_own:
         scheduler_class = _SCHEDULERS[distilled]
         config |= {"clip_sample": False} if distilled == "lcm" else {"timestep_spacing": "trailing"}

@@ -32,7 +32,7 @@ class Graph(nn.Module):
         super().__init__()
         self.architecture = architecture
         loaded = [self._load(name, source) for name in self.components if name in source.parts]
-        self.model, self.second = (*loaded, None)[:2]
+        self.model, self.second = loaded[0], loaded[1] if len(loaded) > 1 else None
         self.eval()
 
     @property
@@ -165,6 +165,4 @@ class SafetyChecker(Graph):
         return functional.normalize(picture) @ functional.normalize(concepts).T - thresholds
 
 
-GRAPH_CLASSES = {
-    each.name: each for each in (TextEncoder, Unet, ControlledUnet, VaeEncoder, VaeDecoder, SafetyChecker)
-}
+GRAPH_CLASSES = {each.name: each for each in (TextEncoder, Unet, ControlledUnet, VaeEncoder, VaeDecoder, SafetyChecker)}

@@ -11,7 +11,7 @@ from ..runtime.engines import CPU, open_engine
 from ..runtime.engines.onnx_runtime import OnnxEngine
 from ..runtime.family import family_of
 from ..runtime.graph_inputs import output_shapes
-from ..runtime.manifest import GRAPH_FILE, TOKENIZER_FILE, Manifest, model_name
+from ..runtime.manifest import GRAPH_FILE, Manifest, model_name
 from ..runtime.pictures import encode_file
 from ..runtime.profiles import Shape
 from ..runtime.prompts import PromptTokenizer, take_text

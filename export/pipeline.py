@@ -4,18 +4,12 @@ import hashlib
 import shutil
 from collections import defaultdict
 from dataclasses import replace
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
-import onnxruntime
-
-from ..runtime.manifest import TOKENIZER_FILES, Defaults, GraphRecord, Manifest, model_name
-from ..runtime.schedulers import max_steps
+from ..runtime.manifest import GraphRecord, Manifest, model_name
 from .configs import write_models
 from .describe import describe_pipeline
-from .errors import ExportError, explaining, explaining_build
-from .family import detect_family
+from .errors import explaining, explaining_build
 from .graphs import GRAPH_CLASSES
 from .onnx_files import RECIPE_VERSION
 from .progress import about_graph
@@ -24,7 +18,6 @@ from .reuse import exported_pipelines, reuse_graph, reuse_plans
 from .settings import Settings
 from .sources.lora import read_lora
 from .sources.source import TEXT_ENCODERS, Source, sha256_once
-from .sources.vocabulary import load_vocabulary
 from .target import Report
 from .tuning import read_tuning
 from .writing import GraphWriter, graphs_from, precision_of

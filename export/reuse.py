@@ -6,8 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime.engines import TENSORRT
-from ..runtime.architecture import GRAPHS
-from ..runtime.manifest import GRAPH_FOLDER, PLAN_FILE, GraphRecord, Manifest, NewerFormatError, PlanRecord, RepositoryError, model_name
+from ..runtime.manifest import (
+    GRAPH_FOLDER,
+    PLAN_FILE,
+    GraphRecord,
+    Manifest,
+    NewerFormatError,
+    PlanRecord,
+    RepositoryError,
+    model_name,
+)
 from .repository import link_or_copy, pipeline_names
 from .sources.source import sha256_of
 

@@ -2,9 +2,9 @@
 
 import time
 
+from ..runtime.architecture import UNETS, Architecture
 from ..runtime.engines import Engine
 from ..runtime.graph_inputs import sample_inputs
-from ..runtime.architecture import UNETS, Architecture
 from ..runtime.profiles import Shape
 
 _LEAST_CALLS = 3
@@ -17,7 +17,9 @@ def time_graph(engine: Engine, graph: str, architecture: Architecture, shape: Sh
     """The best of a few calls for one picture. By default it is at half the native size, past 256 px."""
     side = architecture.native_width if architecture.native_width <= 256 else architecture.native_width // 2
     latent = side // architecture.vae_scale
-    inputs = sample_inputs(graph, shape or Shape(architecture.guided_rows if graph in UNETS else 1, latent, latent, 1), architecture)
+    inputs = sample_inputs(
+        graph, shape or Shape(architecture.guided_rows if graph in UNETS else 1, latent, latent, 1), architecture
+    )
     times: list[float] = []
     while len(times) < _LEAST_CALLS or sum(times) < _ENOUGH_SECONDS:
         start = time.perf_counter()

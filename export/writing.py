@@ -6,10 +6,18 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..runtime.architecture import CACHED_UNETS
 from ..runtime.engines import CPU, OPENVINO, Engine, open_engine
 from ..runtime.engines.onnx_runtime import OnnxEngine
-from ..runtime.architecture import CACHED_UNETS
-from ..runtime.manifest import FLOAT_GRAPH_FILE, FUSED_GRAPH_FILE, GRAPH_FILE, GRAPH_FOLDER, GraphRecord, Manifest, model_name
+from ..runtime.manifest import (
+    FLOAT_GRAPH_FILE,
+    FUSED_GRAPH_FILE,
+    GRAPH_FILE,
+    GRAPH_FOLDER,
+    GraphRecord,
+    Manifest,
+    model_name,
+)
 from .graphs import GRAPH_CLASSES
 from .int8 import quantize_unet
 from .onnx_files import Reference, check_graph, compute_references, write_onnx

@@ -80,7 +80,9 @@ def export(
     engines = hardware.engines_for(precision)
     if engine and engine not in engines:
         raise click.BadParameter(f"on {hardware.name}, {precision} needs {engines[-1]}", param_hint="--engine")
-    settings = Settings(hardware, engine or engines[0], precision, max_size, max_batch, defer_build, vae_tile, overrides)
+    settings = Settings(
+        hardware, engine or engines[0], precision, max_size, max_batch, defer_build, vae_tile, overrides
+    )
     export_model(model, repository, name, settings, extras)
     next_step = "On the GPU's machine, finish it with: ops build" if defer_build else "Serve it with: ops serve"
     click.echo(f"Exported {name} to {repository}. {next_step} --repository {shlex.quote(str(repository))}")

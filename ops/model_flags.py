@@ -84,7 +84,9 @@ _FLAGS = [
     ),
     _flag("--safety-checker/--no-safety-checker", default=True, text="Screen pictures, if the model ships a checker."),
     _flag("--distilled", type=click.Choice([*DISTILLATIONS, "no"]), text="Whether it is a model for few steps."),
-    _flag("--prediction-type", type=click.Choice(["epsilon", "v_prediction", "sample"]), text="What the UNet predicts."),
+    _flag(
+        "--prediction-type", type=click.Choice(["epsilon", "v_prediction", "sample"]), text="What the UNet predicts."
+    ),
     _flag("--native-size", type=parse_native_size, metavar="WxH", text="The size that it was trained at: the default."),
     _flag("--steps", type=click.IntRange(1, 500), metavar="N", text="The default steps."),
     _flag("--guidance-scale", type=parse_guidance, metavar="G", text="The default guidance."),

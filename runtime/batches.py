@@ -50,7 +50,9 @@ def graph_rows(graph: str, manifest: Manifest) -> int:
     # The dynamic batcher doesn't know sizes, so the VAE's batch must fit in memory at the largest.
     vae_rows = min(MAX_ROWS, limits.max_call_area // limits.max_area)
     unet_rows = manifest.architecture.guided_rows * limits.max_batch
-    return {"text_encoder": TEXT_ROWS, "safety_checker": MAX_ROWS, **dict.fromkeys(UNETS, unet_rows)}.get(graph, vae_rows)
+    return {"text_encoder": TEXT_ROWS, "safety_checker": MAX_ROWS, **dict.fromkeys(UNETS, unet_rows)}.get(
+        graph, vae_rows
+    )
 
 
 def unet_capacity(manifest: Manifest, size: Size, on_gpu: bool) -> int:

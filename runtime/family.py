@@ -4,7 +4,7 @@ It follows diffusers' pipelines, down to the order in which they draw random num
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -90,7 +90,8 @@ class Family:
         """The UNet's inputs that are the same at each step. The prompt's row is the last, and the others negative."""
         plan, architecture = job.plan, self._architecture
         prompts = [0] * (plan.guided_rows - 1) + [-1]
-        inputs, conditions = {"text": job.arrays["text"][prompts]}, []
+        inputs = {"text": job.arrays["text"][prompts]}
+        conditions: list[Any] = []
         if architecture.pooled_width:
             width, height = padded(plan.size)
             conditions += [job.arrays["pooled"][prompts], [[height, width, 0, 0, height, width]] * len(prompts)]

@@ -66,10 +66,12 @@ class PromptTokenizer:
         for (name, text), chunks in zip(prompts.items(), chunked, strict=True):
             if len(chunks) > MAX_CHUNKS:
                 counts = list(accumulate(max(map(len, chunk)) for chunk in chunks))
-                warnings.append(f"{name} has {counts[-1]} tokens, and only the first {counts[MAX_CHUNKS - 1]} were used")
+                warnings.append(
+                    f"{name} has {counts[-1]} tokens, and only the first {counts[MAX_CHUNKS - 1]} were used"
+                )
             if _NETWORK_TAG.search(text):
                 warnings.append(f"{name} has a tag such as <lora:...>, which was read as words; use export's --lora")
-        arrays = {"token_ids": ids, **({"token_weights": weights} if (weights != 1).any() else {})}
+        arrays: Tensors = {"token_ids": ids, **({"token_weights": weights} if (weights != 1).any() else {})}
         return {name: array.reshape(*shape[:2], -1) for name, array in arrays.items()}, warnings
 
     def _chunks(self, name: str, text: str, syntax: str) -> Iterator[list[Tokens]]:

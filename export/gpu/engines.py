@@ -10,7 +10,6 @@ from typing import Any
 from ...runtime.engines import CPU, CUDA, TENSORRT, open_engine
 from ...runtime.engines.tensorrt_library import tensorrt_version
 from ...runtime.graph_inputs import input_shapes
-from ...runtime.architecture import GRAPHS
 from ...runtime.manifest import FLOAT_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Manifest, PlanRecord, model_name
 from ..progress import about_graph
 from ..reuse import plan_fingerprint

@@ -86,7 +86,9 @@ def open_vae_file(path: Path, own: Part, allow_pickle: bool) -> Part:
     shapes = read_shapes(path, allow_pickle)
     first = next((shape for key, shape in shapes.items() if key.endswith("decoder.conv_in.weight")), None)
     if not first or first[1] != own.config.get("latent_channels", 4):
-        raise ExportError(f"{path.name} holds no VAE that suits {own.label}; for a tiny one, give --vae its folder or id")
+        raise ExportError(
+            f"{path.name} holds no VAE that suits {own.label}; for a tiny one, give --vae its folder or id"
+        )
     return Part(path.name, own.config, (path,), is_checkpoint=True)
 
 

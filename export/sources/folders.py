@@ -55,7 +55,9 @@ def read_pipeline(folder: Folder, wants_safety_checker: bool = True) -> Source:
         )
     index = read_config(label, path, "model_index.json")
     check_pipeline(label, index)
-    names = [name for name in _COMPONENTS if class_in(index, name) and (wants_safety_checker or name != _COMPONENTS[-1])]
+    names = [
+        name for name in _COMPONENTS if class_in(index, name) and (wants_safety_checker or name != _COMPONENTS[-1])
+    ]
     parts = {name: Part(label, read_config(label, path, f"{name}/config.json")) for name in names}
     source = Source(label, path, parts, read_config(label, path, "scheduler/scheduler_config.json"), index=index)
     check_parts(source)
@@ -65,7 +67,7 @@ def read_pipeline(folder: Folder, wants_safety_checker: bool = True) -> Source:
 def with_weights(part: Part, folder: Folder, subfolder: str, variant: str | None, allow_pickle: bool) -> Part:
     """Only one set is fetched, though a repository often holds fp16, non-EMA and pickled twins."""
     for suffix in ("safetensors", "bin"):
-        for each in (variant, None) if variant else (None, "fp16"):
+        for each in dict.fromkeys((variant, None, "fp16")):
             stem = f"*model.{each}" if each else "*model"
             patterns = [f"{stem}.{suffix}", f"{stem}{_SHARD}.{suffix}"]
             if suffix == "safetensors" or allow_pickle:

@@ -26,7 +26,13 @@ _COMPONENTS = {
     "text_encoder": ("lora_te_", "lora_te1_", "text_encoder."),
     "unet": ("lora_unet_", "unet.", "base_model.model.", ""),
 }
-_OTHER_KINDS = {"dora_scale": "DoRA", "lora_magnitude": "DoRA", "hada_w": "LoHa", "lokr_w": "LoKr", "lora_mid": "Tucker"}
+_OTHER_KINDS = {
+    "dora_scale": "DoRA",
+    "lora_magnitude": "DoRA",
+    "hada_w": "LoHa",
+    "lokr_w": "LoKr",
+    "lora_mid": "Tucker",
+}
 # The first trainers' names, which kohya's LoRAs for SDXL use.
 _ORIGINAL_NAMES = {
     "conv_in": "input_blocks.0.0",
@@ -88,7 +94,9 @@ def _read_halves(path: Path) -> dict[tuple[str, str], dict[str, Tensor]]:
     tensors = read_tensors(path)
     for mark, kind in _OTHER_KINDS.items():
         if any(mark in key for key in tensors):
-            raise ExportError(f"{path.name} is a {kind}, and --lora takes plain LoRAs and LoCons; merge it in elsewhere")
+            raise ExportError(
+                f"{path.name} is a {kind}, and --lora takes plain LoRAs and LoCons; merge it in elsewhere"
+            )
     halves: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         if not (match := _KEY.fullmatch(key)):

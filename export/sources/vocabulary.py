@@ -29,14 +29,17 @@ def load_vocabulary(source: Source, encoder: str) -> Vocabulary:
     # Without these, transformers makes a tokenizer that knows no words.
     if not ((folder / "tokenizer.json").is_file() or (folder / "vocab.json").is_file()):
         raise ExportError(f"{source.label} is not a whole diffusers pipeline: {folder.name}/ has no vocabulary")
-    tokenizer, words, new_vectors = CLIPTokenizer.from_pretrained(folder), [], {}
+    tokenizer, words = CLIPTokenizer.from_pretrained(folder), []
+    new_vectors: dict[int, torch.Tensor] = {}
     for path, chosen in source.embeddings:
         trained, vectors = _read_embedding(path, source, encoder)
         words.append(word := chosen or trained)
         # The tokenizer lowers a prompt's case.
         names = [word.lower(), *(f"{word.lower()}_{number}" for number in range(1, len(vectors)))]
         if not tokenizer.get_vocab().keys().isdisjoint({*names, f"{names[0]}</w>"}):
-            raise ExportError(f"The model already knows the word {word!r}; choose one with --embedding {path.name}:WORD")
+            raise ExportError(
+                f"The model already knows the word {word!r}; choose one with --embedding {path.name}:WORD"
+            )
         tokenizer.add_tokens([AddedToken(name, single_word=True, normalized=True) for name in names])
         new_vectors.update(zip(tokenizer.convert_tokens_to_ids(names), vectors, strict=True))
     return Vocabulary(tokenizer, words, new_vectors)

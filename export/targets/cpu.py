@@ -1,8 +1,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...runtime.engines import CPU, OPENVINO
 from ...runtime.architecture import GRAPHS, Architecture
+from ...runtime.engines import CPU, OPENVINO
 from ...runtime.manifest import EMBEDDED_CONFIG, Manifest
 from ..target import AUTO, ONNXRUNTIME, Detection, HardwareError, Placement, Report, Target
 

@@ -7,9 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...runtime import gpus
-from ...runtime.engines import CPU, CUDA, TENSORRT, tensorrt_library
 from ...runtime.architecture import GRAPHS, Architecture
-from ...runtime.manifest import CPU_CONFIG, EMBEDDED_CONFIG, FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Limits, Manifest, model_name
+from ...runtime.engines import CPU, CUDA, TENSORRT, tensorrt_library
+from ...runtime.manifest import (
+    CPU_CONFIG,
+    EMBEDDED_CONFIG,
+    FUSED_GRAPH_FILE,
+    GRAPH_FILE,
+    PLAN_FILE,
+    Limits,
+    Manifest,
+    model_name,
+)
 from ...runtime.profiles import Profile
 from ..target import ONNXRUNTIME, STOCK_CONFIG, Detection, HardwareError, Placement, Report, Target, in_python
 

@@ -11,7 +11,6 @@ import psutil
 from ...client.errors import SdtritonError
 from ...export.target import STOCK_CONFIG, Placement, Report
 from ...runtime.cgroups import usable_memory
-from ...runtime.architecture import GRAPHS
 from ...runtime.manifest import FRONTS, STAGES, Manifest, model_name
 from ...runtime.scheduling.controls import count_requests, set_closed
 from .placement import link_ensemble, link_parts, runs_on_gpu

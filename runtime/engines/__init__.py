@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from ..architecture import UNETS
 from ..batches import OUTPUT, Tensors
 from ..cgroups import usable_cores
-from ..architecture import UNETS
 from ..manifest import FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE
 
 # Or ONNX Runtime sends reports of its use to Microsoft.

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from ..family import family_of
 from ..job import Plan
-from ..architecture import GRAPHS
 from ..manifest import MAX_CHUNKS, Manifest
 from ..unet_calls import UnetCall, plan_unet_calls
 from .calibration import Calibration

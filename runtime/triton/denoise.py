@@ -14,7 +14,6 @@ from ..batches import Tensors, unet_capacity
 from ..cells import naming_row
 from ..engines import cpu_lanes
 from ..job import Job
-from ..architecture import UNETS
 from ..sampler import Sampler
 from ..schedulers import make_scheduler
 from ..scheduling.costs import Cost

@@ -51,7 +51,9 @@ class Finish(Stage):
                 (scores,) = await self._safety_checker.call_for_picture({"pixels": shown}, place)
             if is_flagged(scores, self._screen):
                 job.is_flagged = True
-                job.warnings.append("the safety checker flagged the picture, so it is black; try another prompt or seed")
+                job.warnings.append(
+                    "the safety checker flagged the picture, so it is black; try another prompt or seed"
+                )
                 file = await self._encoders.run(_encode, job, np.zeros_like(pixels), place=place)
         job.end_stage("finish")
         return file

@@ -7,9 +7,9 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from ..architecture import UNETS
 from ..batches import OutOfMemoryError, Tensors, is_out_of_memory, run_together
 from ..engines import CPU, cpu_lanes, open_engine
-from ..architecture import UNETS
 from ..manifest import split_model_name
 from ..numpy_check import require_numpy_1
 from .responses import error_response, read_inputs, send_last, to_tensors

@@ -12,10 +12,8 @@ from ..cells import naming_row
 from ..engines import cpu_lanes
 from ..family import family_of
 from ..job import Job
-from ..architecture import GRAPHS
-from ..manifest import TOKENIZER_FILE
 from ..photos import Photo
-from ..pictures import encode_file, to_vae_input
+from ..pictures import encode_file
 from ..prompt_cache import PromptCache
 from ..prompts import PromptTokenizer, take_text
 from ..rows import check_row, foresee_plan, make_job

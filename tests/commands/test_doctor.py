@@ -48,7 +48,9 @@ def test_a_sound_machine_with_no_gpu(demo_repository):
 
 def test_a_repository_that_cannot_run_here(cuda_repository, tmp_path):
     report = ops("doctor", "--repository", cuda_repository, status=1).stdout
-    assert "problem  Pipeline sd" in report and "Cure: to run sd slowly on the CPU give `ops serve` --allow-cpu" in report
+    assert (
+        "problem  Pipeline sd" in report and "Cure: to run sd slowly on the CPU give `ops serve` --allow-cpu" in report
+    )
     assert "ops export" in doctor("--repository", tmp_path / "absent", status=1)["Repository"]["cure"]
 
 

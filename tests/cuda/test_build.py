@@ -21,8 +21,8 @@ from sdtriton.export.gpu.check import check_engine
 from sdtriton.export.target import STOCK_CONFIG, HardwareError
 from sdtriton.export.targets import cuda
 from sdtriton.ops.cli import ops
-from sdtriton.runtime.engines import CPU, open_engine
 from sdtriton.runtime.architecture import COMMON_GRAPHS
+from sdtriton.runtime.engines import CPU, open_engine
 from sdtriton.runtime.manifest import EMBEDDED_CONFIG, GRAPH_FILE, PLAN_FILE, Manifest
 from support.gpus import L4, T4, pretend_gpus
 

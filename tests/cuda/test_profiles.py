@@ -13,7 +13,7 @@ from sdtriton.export.configs import graph_config
 from sdtriton.export.gpu.engines import input_ranges
 from sdtriton.export.shapes import plan_profiles
 from sdtriton.runtime.batches import run_together, unet_capacity
-from sdtriton.runtime.manifest import TOKENIZER_FILE, Limits, Manifest
+from sdtriton.runtime.manifest import Limits, Manifest
 from sdtriton.runtime.pictures import to_vae_input
 from sdtriton.runtime.profiles import Shape
 from sdtriton.runtime.prompts import PromptTokenizer

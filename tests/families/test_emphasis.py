@@ -28,7 +28,8 @@ def test_weights_and_breaks(prompt, sections):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "words"), [("(" * 10_000, "at most 100 deep"), ("(a:101)", "weights from"), (f"(a:{'9' * 999})", "weights")]
+    ("prompt", "words"),
+    [("(" * 10_000, "at most 100 deep"), ("(a:101)", "weights from"), (f"(a:{'9' * 999})", "weights")],
 )
 def test_the_limits(prompt, words):
     with pytest.raises(InvalidRequestError, match=words):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from sdtriton.client.encoding import encode_inputs
-from sdtriton.export.graphs import GRAPH_CLASSES
 from sdtriton.export.describe import describe_pipeline
+from sdtriton.export.graphs import GRAPH_CLASSES
 from sdtriton.export.settings import Settings
 from sdtriton.export.sources import open_source
 from sdtriton.export.targets import cpu

@@ -14,7 +14,7 @@ from support.cases import CONTROL, PHOTO, Prepared
 from support.commands import ops, serving
 from support.families import add_safety_checker
 from support.load import load_of, start_job
-from support.pictures import TOLERANCE, difference, mean_difference
+from support.pictures import TOLERANCE, difference
 from support.stock import calls_by_rows
 
 pytestmark = pytest.mark.xdist_group("families")

@@ -35,7 +35,8 @@ def model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("keys", "configs", "old_names"), [("sd1-ldm", "sd15", False), ("sd1-ldm", "sd15", True), ("sdxl-sgm", "sdxl-base", 0)]
+    ("keys", "configs", "old_names"),
+    [("sd1-ldm", "sd15", False), ("sd1-ldm", "sd15", True), ("sdxl-sgm", "sdxl-base", 0)],
 )
 def test_every_weight_is_found_under_the_true_names(test_data, tmp_path, monkeypatch, keys, configs, old_names):
     """`make test-models` exports such files in full."""
@@ -149,17 +150,17 @@ def test_fp16_variants_and_a_vae_file(model, tmp_path):
     doubled = {name: (2 * weight(name)).half().float() for name in ("text_encoder", "vae")}
     assert weight("text_encoder", variant="fp16").equal(doubled["text_encoder"])
     assert weight("vae", vae=str(next(model.glob("vae/*.fp16.safetensors")))).equal(doubled["vae"])
-    (model / "vae/diffusion_pytorch_model.safetensors").unlink()
-    assert weight("vae").equal(doubled["vae"])
     with pytest.raises(ExportError, match="no bf16 variant"):
         weight("vae", variant="bf16")
+    (model / "vae/diffusion_pytorch_model.safetensors").unlink()
+    assert weight("vae").equal(doubled["vae"])
 
 
 @pytest.mark.parametrize(("keys", "configs"), [("sd1-kohya", "sd15"), ("sdxl-kohya", "sdxl-base")])
 def test_a_lora_on_every_layer_that_kohya_names_finds_its_place(test_data, tmp_path, keys, configs):
     source, shapes = read_pipeline(Folder("model", test_data / "architectures" / configs)), {}
     for key, shape in true_shapes(test_data, keys).items():
-        if key.startswith(("unet.", "te")) and len(shape) > 1 and "_embedding.weight" not in key:
+        if key.startswith(("unet.", "te")) and len(shape) > 1 and ".embeddings." not in key:
             name = "lora_" + key.removesuffix(".weight").replace(".", "_")
             shapes |= {f"{name}.lora_down.weight": [1, math.prod(shape[1:])], f"{name}.lora_up.weight": [shape[0], 1]}
     path = write_checkpoint(tmp_path / "all.safetensors", shapes)
@@ -201,7 +202,9 @@ def test_an_embeddings_word(tmp_path):
         words("xl", {"clip_l": [2, 32], "clip_g": [2, 32]})
 
 
-@pytest.mark.parametrize("flag", ["--lora=absent.safetensors", "--lora={}:much", "--native-size=9x8", "--guidance-scale=nan"])
+@pytest.mark.parametrize(
+    "flag", ["--lora=absent.safetensors", "--lora={}:much", "--native-size=9x8", "--guidance-scale=nan"]
+)
 def test_a_wrong_flag_is_named(flag, tmp_path):
     flag = flag.format(MODEL_FOLDER / "model_index.json")
     assert flag.partition("=")[0] in error_of("export", "--model", "demo", flag, status=2, cwd=tmp_path)

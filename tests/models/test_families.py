@@ -34,7 +34,11 @@ def export(tmp_path_factory):
 
 
 def draw_all(repository, name, prepared, *flags):
-    with serving(repository, *flags) as server, Client(server.url("grpc"), name) as client, ThreadPoolExecutor(9) as pool:
+    with (
+        serving(repository, *flags) as server,
+        Client(server.url("grpc"), name) as client,
+        ThreadPoolExecutor(9) as pool,
+    ):
         return list(pool.map(lambda request: client.generate(prepared.prompt, **request).image, prepared.requests()))
 
 

@@ -43,8 +43,21 @@ def test_it_exports_and_draws_what_diffusers_draws(keys, name, test_data, folder
         pytest.skip("it takes 24 GB of memory; add FLAGS=--sdxl")
     configs = copy_configs(test_data, name, folder / "configs")
     path = write_checkpoint(folder / "mine.safetensors", true_shapes(test_data, keys), random_weights())
-    command = [OPS, "export", "--model", path, "--config", configs, "--target", "cpu", "--repository", folder / "models"]
-    environment = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"} | {"HF_HUB_OFFLINE": "1"}
+    command = [
+        OPS,
+        "export",
+        "--model",
+        path,
+        "--config",
+        configs,
+        "--target",
+        "cpu",
+        "--repository",
+        folder / "models",
+    ]
+    environment = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"} | {
+        "HF_HUB_OFFLINE": "1"
+    }
     start = time.monotonic()
     _, status, usage = os.wait4(subprocess.Popen(command, env=environment).pid, 0)
     assert status == 0

@@ -122,7 +122,9 @@ def test_soak(demo_repository, oracle):
         ThreadPoolExecutor(CALLERS) as callers,
     ):
         clients = [http, grpc]
-        victims = [lambda model=model: server.stub_of(model) for model in [*model_names("sd", COMMON_GRAPHS)[:-1], "_server"]]
+        victims = [
+            lambda model=model: server.stub_of(model) for model in [*model_names("sd", COMMON_GRAPHS)[:-1], "_server"]
+        ]
         victims += [server.triton, lambda: server.descendants()[0]]
         sent = [callers.submit(send, number) for number in range(REQUESTS)]
         for kills, victim in enumerate(victims, 1):

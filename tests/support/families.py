@@ -46,7 +46,11 @@ _FAMILIES = {
         ("DDIMScheduler", {"prediction_type": "v_prediction", "clip_sample": False, "steps_offset": 1}),
     ),
     "sdxl": ("StableDiffusionXL", _XL_UNET, _EULER),
-    "sdxl-turbo": ("StableDiffusionXL", _XL_UNET, ("EulerAncestralDiscreteScheduler", {"timestep_spacing": "trailing"})),
+    "sdxl-turbo": (
+        "StableDiffusionXL",
+        _XL_UNET,
+        ("EulerAncestralDiscreteScheduler", {"timestep_spacing": "trailing"}),
+    ),
     "lcm": ("LatentConsistencyModel", {"time_cond_proj_dim": 16}, ("LCMScheduler", {})),
     "sd1-inpainting": ("StableDiffusionInpaint", {"in_channels": 9}, _PNDM),
     "sdxl-inpainting": ("StableDiffusionXLInpaint", {**_XL_UNET, "in_channels": 9}, _EULER),
@@ -104,7 +108,9 @@ def build_kohya_lora(model, path):
     }
     encoders = {"te1": pipeline.text_encoder, "te2": pipeline.text_encoder_2.text_model} if is_xl else {}
     for name, encoder in (encoders or {"te": pipeline.text_encoder}).items():
-        layers[f"{name}_{text_layer}_self_attn_v_proj"] = encoder.encoder.layers[0].self_attn.v_proj
+        # All four, as trainers do: diffusers tells the format by `out_proj`, and without it drops the others.
+        for each in ("q_proj", "k_proj", "v_proj", "out_proj"):
+            layers[f"{name}_{text_layer}_self_attn_{each}"] = getattr(encoder.encoder.layers[0].self_attn, each)
         layers[f"{name}_{text_layer}_mlp_fc1"] = encoder.encoder.layers[0].mlp.fc1
     torch.manual_seed(2)
     tensors = {}
