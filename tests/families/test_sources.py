@@ -1,11 +1,14 @@
 import json
 import math
 import os
+import re
 import shutil
 
 import pytest
 import safetensors.torch
 import torch
+from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
+from transformers import CLIPConfig
 
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.errors import ExportError
@@ -14,6 +17,7 @@ from sdtriton.export.sources import Extras, loading, open_source
 from sdtriton.export.sources.checkpoints import config_id
 from sdtriton.export.sources.folders import Folder, read_pipeline
 from sdtriton.export.sources.lora import read_lora
+from sdtriton.export.sources.source import Part
 from sdtriton.export.sources.vocabulary import load_vocabulary
 from support.commands import error_of
 from support.true_models import copy_configs, true_shapes, write_checkpoint
@@ -208,3 +212,16 @@ def test_an_embeddings_word(tmp_path):
 def test_a_wrong_flag_is_named(flag, tmp_path):
     flag = flag.format(MODEL_FOLDER / "model_index.json")
     assert flag.partition("=")[0] in error_of("export", "--model", "demo", flag, status=2, cwd=tmp_path)
+
+
+def test_sd15s_safety_checker_loads_under_the_names_that_it_was_saved_with(test_data, tmp_path):
+    config = json.loads((test_data / "architectures/sd15/safety_checker/config.json").read_text())
+    for vision in filter(None, (config["vision_config"], config.get("vision_config_dict"))):
+        vision |= {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    saved = StableDiffusionSafetyChecker(CLIPConfig.from_pretrained(tmp_path)).state_dict()
+    old = {re.sub(r"^(vision_model\.)+", "vision_model.vision_model.", key): value for key, value in saved.items()}
+    old["vision_model.vision_model.embeddings.position_ids"] = torch.arange(257)[None]
+    safetensors.torch.save_file(old, tmp_path / "model.safetensors", {"format": "pt"})
+    loaded = loading.load_part("safety_checker", Part("sd15", config, (tmp_path / "model.safetensors",)))
+    assert all(value.equal(saved[key]) for key, value in loaded.state_dict().items())
