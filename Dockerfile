@@ -27,5 +27,6 @@ WORKDIR /srv/sdtriton
 # The image's own `triton-server`.
 USER 1000:1000
 
-EXPOSE 8000 8001 8002
-CMD ["ops", "serve", "--triton-host", "0.0.0.0"]
+EXPOSE 8080
+# It needs SDTRITON_API_KEY. Triton's own ports stay inside, unless --triton-host opens them.
+CMD ["ops", "serve", "--host", "0.0.0.0"]

@@ -36,7 +36,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	@mkdir -p $(MYPY_ROOT) && ln -sfn ../.. $(MYPY_ROOT)/sdtriton
 	cd $(MYPY_ROOT) && ../bin/mypy --config-file sdtriton/pyproject.toml \
-		$(foreach package,client runtime export ops benchmarks scripts,-p sdtriton.$(package))
+		$(foreach package,client runtime export gateway ops benchmarks scripts,-p sdtriton.$(package))
 
 bench-rtx: install
 	$(BIN)/python -m benchmarks.rtx

@@ -22,8 +22,12 @@ x-export: &export
 x-serve: &serve
   <<: *container
   # Every address inside the container; `ports` says who can reach it.
-  command: [ops, serve, --triton-host, 0.0.0.0]
+  command: [ops, serve, --host, 0.0.0.0, --no-auth, --triton-host, 0.0.0.0]
+  environment:
+    # Required of callers, if it is set.
+    SDTRITON_API_KEY:
   ports:
+    - 127.0.0.1:${SDTRITON_API_PORT:-8080}:8080
     - 127.0.0.1:${SDTRITON_HTTP_PORT:-8000}:8000
     - 127.0.0.1:${SDTRITON_GRPC_PORT:-8001}:8001
     - 127.0.0.1:${SDTRITON_METRICS_PORT:-8002}:8002

@@ -15,7 +15,7 @@ import numpy as np
 
 from .encoding import encode_inputs, encode_text
 from .errors import InvalidRequestError, PipelineNotFoundError, SdtritonError, ServerConnectionError, UnavailableError
-from .fields import DESCRIPTION_PARAMETER, NAME_PATTERN, Settings, Values
+from .fields import DEFAULT_NAME, DESCRIPTION_PARAMETER, NAME_PATTERN, Settings, Values
 from .result import Result
 from .transport import DEFAULT_URL, Address, NoAnswerInTimeError, Transport
 
@@ -38,7 +38,12 @@ class AsyncClient:
     """
 
     def __init__(
-        self, url: str = DEFAULT_URL, name: str = "sd", *, timeout: float | None = None, retries: int = DEFAULT_RETRIES
+        self,
+        url: str = DEFAULT_URL,
+        name: str = DEFAULT_NAME,
+        *,
+        timeout: float | None = None,
+        retries: int = DEFAULT_RETRIES,
     ) -> None:
         if not NAME_PATTERN.fullmatch(name):
             raise InvalidRequestError(f"{name!r} is not a pipeline's name; names match {NAME_PATTERN.pattern}")
@@ -84,6 +89,10 @@ class AsyncClient:
     async def cancel(self, job_id: str) -> bool:
         """False if the job had ended otherwise, or the server doesn't know it."""
         return (await self._ask_jobs(self._name, "cancel", job_id))["state"] == "cancelled"
+
+    async def load(self) -> dict[str, Any]:
+        """This pipeline's `load`, as in `status`."""
+        return await self._ask_jobs(self._name, "load")
 
     async def status(self) -> dict[str, Any]:
         """Whether the server is ready, and each pipeline's source, defaults, limits and load."""

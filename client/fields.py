@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 from PIL import Image
 
 NAME_PATTERN = re.compile(r"[a-z0-9-]{1,64}")
+DEFAULT_NAME = "sd"
 MAX_ROWS = 8
 DEFAULT_PRIORITY = 5
 DEFAULT_MAX_WAIT = 60
@@ -66,6 +67,9 @@ class Settings(TypedDict, total=False):
     prompt_syntax: Annotated[str | None, Field("text", "`a1111` reads weights and BREAK.", choices=("plain", "a1111"))]
     init_image: Annotated[Photo | None, Field("photo", "A photo to start from (image-to-image).")]
     mask_image: Annotated[Photo | None, Field("photo", "Where to repaint the photo: white is repainted.")]
+    mask_format: Annotated[
+        str | None, Field("text", "With `alpha`, what is transparent is repainted.", choices=("white", "alpha"))
+    ]
     control_image: Annotated[Photo | None, Field("photo", "What the ControlNet follows, such as edges or a pose.")]
     control_scale: Annotated[float | None, Field("number", "How hard to follow the control image; 0 is off.", (0, 10))]
     width: Annotated[int | None, Field("integer", "The picture's width in pixels.")]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from .async_client import DEFAULT_RETRIES, AsyncClient, OnProgress
 from .errors import ServerConnectionError
-from .fields import Settings
+from .fields import DEFAULT_NAME, Settings
 from .result import Result
 from .transport import DEFAULT_URL
 
@@ -25,7 +25,12 @@ class Client:
     """`AsyncClient` for blocking code. Threads may share one, and it works inside a notebook's event loop."""
 
     def __init__(
-        self, url: str = DEFAULT_URL, name: str = "sd", *, timeout: float | None = None, retries: int = DEFAULT_RETRIES
+        self,
+        url: str = DEFAULT_URL,
+        name: str = DEFAULT_NAME,
+        *,
+        timeout: float | None = None,
+        retries: int = DEFAULT_RETRIES,
     ) -> None:
         # tritonclient's own blocking HTTP client is bound to the thread that made it.
         self._client = AsyncClient(url, name, timeout=timeout, retries=retries)
@@ -55,6 +60,10 @@ class Client:
     def cancel(self, job_id: str) -> bool:
         """False if the job had ended otherwise, or the server doesn't know it."""
         return self._wait_for(self._client.cancel(job_id))
+
+    def load(self) -> dict[str, Any]:
+        """This pipeline's `load`, as in `status`."""
+        return self._wait_for(self._client.load())
 
     def status(self) -> dict[str, Any]:
         """Whether the server is ready, and each pipeline's source, defaults, limits and load."""

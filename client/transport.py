@@ -1,6 +1,7 @@
 """tritonclient's two protocols behind one interface, and its failures as typed errors."""
 
 import asyncio
+import ipaddress
 import re
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -58,6 +59,13 @@ class Address:
         return cls(url, f"{host}:{port}{path}", grpc, tls=parts.scheme.endswith("s"))
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def local_url(scheme: str, bound_host: str, port: int) -> str:
     """Where a server that is bound to this host is reached from its own machine."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound_host, bound_host)
@@ -77,7 +85,9 @@ class Transport:
 
             self._protocol, self._as_json = grpc, {"as_json": True}
             self._network_errors: tuple[type[Exception], ...] = (OSError,)
-            self._triton = grpc.InferenceServerClient(address.target, ssl=address.tls, channel_args=_GRPC_OPTIONS)
+            # It would send even a call to this machine through the environment's proxy.
+            options = [*_GRPC_OPTIONS, ("grpc.enable_http_proxy", not is_loopback(address.target.rpartition(":")[0]))]
+            self._triton = grpc.InferenceServerClient(address.target, ssl=address.tls, channel_args=options)
         else:
             import aiohttp
             import tritonclient.http.aio as http

@@ -9,13 +9,24 @@ from pathlib import Path
 import click
 
 from ..client.errors import SdtritonError
-from ..client.fields import NAME_PATTERN
+from ..client.fields import DEFAULT_NAME, NAME_PATTERN
 from ..client.transport import DEFAULT_URL
 from ..export.target import find_targets
 from ..runtime.manifest import Manifest
 
+PORT = click.IntRange(0, 65535)
 _MOST_PER_MINUTE = 600_000
-_SERVER_MODULES = ("torch", "diffusers", "transformers", "onnxscript", "onnxruntime", "psutil", "pytriton", "openvino")
+_SERVER_MODULES = (
+    "torch",
+    "diffusers",
+    "transformers",
+    "onnxscript",
+    "onnxruntime",
+    "psutil",
+    "pytriton",
+    "openvino",
+    "fastapi",
+)
 
 
 def parse_size(text: str) -> tuple[int, int]:
@@ -51,7 +62,7 @@ def parse_name(text: str) -> str:
 
 
 name_option = click.option(
-    "--name", type=parse_name, metavar="NAME", default="sd", show_default=True, help="The pipeline's name."
+    "--name", type=parse_name, metavar="NAME", default=DEFAULT_NAME, show_default=True, help="The pipeline's name."
 )
 repository_option = click.option(
     "--repository",

@@ -3,20 +3,27 @@ from pathlib import Path
 
 import click
 
-from ..client.fields import DEFAULT_MAX_WAIT
+from ..client.fields import DEFAULT_MAX_WAIT, DEFAULT_NAME
+from ..client.transport import is_loopback
 from ..export.target import Report
-from .options import parse_seconds, repository_option, require_server_extra, tell
+from .gateway import gateway_options, open_door
+from .options import PORT, parse_seconds, repository_option, require_server_extra, tell
 from .server import control
-
-_PORT = click.IntRange(0, 65535)
 
 
 @click.command()
 @repository_option
-@click.option("--triton-host", metavar="HOST", default="127.0.0.1", show_default=True, help="Where Triton listens.")
-@click.option("--http-port", type=_PORT, metavar="PORT", default=8000, show_default=True, help="0 picks a free one.")
-@click.option("--grpc-port", type=_PORT, metavar="PORT", default=8001, show_default=True, help="0 picks a free one.")
-@click.option("--metrics-port", type=_PORT, metavar="PORT", default=8002, show_default=True, help="0 picks a free one.")
+@gateway_options
+@click.option(
+    "--triton-host",
+    metavar="HOST",
+    default="127.0.0.1",
+    show_default=True,
+    help="Where Triton itself listens, with no key and no limits.",
+)
+@click.option("--http-port", type=PORT, metavar="PORT", default=8000, show_default=True, help="0 picks a free one.")
+@click.option("--grpc-port", type=PORT, metavar="PORT", default=8001, show_default=True, help="0 picks a free one.")
+@click.option("--metrics-port", type=PORT, metavar="PORT", default=8002, show_default=True, help="0 picks a free one.")
 @click.option(
     "--max-wait",
     type=parse_seconds,
@@ -29,6 +36,10 @@ _PORT = click.IntRange(0, 65535)
 @click.option("--verbose", is_flag=True, help="Show all of Triton's log, not just its warnings and errors.")
 def serve(
     repository: Path,
+    host: str,
+    api_port: int,
+    no_auth: bool,
+    allow_host: tuple[str, ...],
     triton_host: str,
     http_port: int,
     grpc_port: int,
@@ -37,13 +48,14 @@ def serve(
     allow_cpu: bool,
     verbose: bool,
 ) -> None:
-    """Serve a repository with Triton, until Ctrl-C."""
+    """Serve a repository with Triton, the OpenAI API and a web page, until Ctrl-C."""
     require_server_extra()
     from .server.triton_server import TritonServer
 
+    door = open_door(host, api_port, no_auth, allow_host)
     ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
     server = TritonServer(repository, triton_host, ports, tell, verbose, allow_cpu, max_wait)
-    if not triton_host.startswith("127.") and triton_host not in ("localhost", "::1"):
+    if not is_loopback(triton_host):
         tell(f"Warning: Triton has no access control or body limit, and anyone who reaches {triton_host} can stop it.")
     tell(f"Starting {server.triton.description}")
     for pipeline in server.first_pipelines:
@@ -56,12 +68,18 @@ def serve(
 
         server.unload(str(name), say_and_log) if action == "unload" else server.reload(name, say_and_log)
 
-    with suppress(KeyboardInterrupt), server, control.listening(repository, carry_out):
+    with (
+        suppress(KeyboardInterrupt),
+        door.gateway([server.url("grpc")]),
+        server,
+        control.listening(repository, carry_out),
+    ):
         first = server.first_pipelines[0].manifest
         prompt = "a red circle on a blue background" if first.source == "demo" else "a lighthouse at dawn"
-        name = "" if first.name == "sd" else f" --name {first.name}"
+        name = "" if first.name == DEFAULT_NAME else f" --name {first.name}"
         click.echo(
             f"Ready.\n"
+            f"{door.addresses}\n"
             f"  HTTP     {server.url('http')}\n"
             f"  gRPC     {server.url('grpc')}\n"
             f"  Metrics  {server.url('metrics')}/metrics\n"

@@ -54,6 +54,9 @@ class Photo:
 
     def decode(self, background: str) -> Image.Image:
         """The photo in RGB, with any transparency laid on `background`."""
+        return self.decode_with_alpha(background)[0]
+
+    def decode_with_alpha(self, background: str) -> tuple[Image.Image, Image.Image | None]:
         with self._open() as image:
             _match_transparent_colour_to_pixels(image)
             image.load()
@@ -62,7 +65,7 @@ class Photo:
             flat = self._to_srgb(colour, image.info.get("icc_profile"))
             if alpha is not None:
                 flat = Image.composite(flat, Image.new("RGB", flat.size, background), alpha)
-            return flat if turn is None else flat.transpose(turn)
+            return (flat, alpha) if turn is None else (flat.transpose(turn), alpha and alpha.transpose(turn))
 
     def _unwrap(self, payload: bytes) -> bytes:
         if len(payload) > 2 * MAX_PHOTO_BYTES:

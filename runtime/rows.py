@@ -4,6 +4,8 @@ import secrets
 from contextlib import suppress
 from typing import Any
 
+from PIL import Image, ImageOps
+
 from ..client.errors import InvalidRequestError
 from ..client.fields import FIELDS, Field, Values
 from .cells import read_cell
@@ -55,22 +57,42 @@ def foresee_plan(values: Values, manifest: Manifest) -> Plan:
 def make_job(values: Values, manifest: Manifest, tokenizer: PromptTokenizer) -> Job:
     """Decodes the photos, settles what the row left unsaid, and tokenises."""
     arrays, sizing = {}, _sizing_photo(values)
-    photo = values[sizing].decode(_PHOTOS[sizing][1]) if sizing in values else None
-    plan, warnings = _make_plan(values, photo.size if photo else None, manifest)
+    photo, alpha = values[sizing].decode_with_alpha(_PHOTOS[sizing][1]) if sizing in values else (None, None)
+    mask, repainted = _decode_mask(values, alpha if sizing == "init_image" else None)
+    plan, warnings = _make_plan(
+        {**values, "mask_image": mask} if mask else values, photo.size if photo else None, manifest
+    )
     for name, (array, background) in _PHOTOS.items():
         if name in values:
             arrays[array] = fit_photo(photo or values[name].decode(background), plan.size)
             warnings += values[name].warnings
             photo = None
-    if "mask_image" in values:
-        arrays["mask"] = fit_mask(values["mask_image"].decode("black"), plan.size)
-        if not arrays["mask"].any():
-            warnings.append("mask_image has no white, so nothing was repainted")
+    if mask:
+        arrays["mask"] = fit_mask(mask, plan.size)
+        if "mask_image" not in values:
+            warnings.append("init_image is partly transparent and has no mask, so only that part was repainted")
+        elif not arrays["mask"].any():
+            warnings.append(f"mask_image has no {repainted}, so nothing was repainted")
     unused = family_of(manifest).unused_inputs(plan)
     warnings += [f"{name} has no effect {reason}" for name, reason in unused.items() if name in values]
     prompts = {**({"negative_prompt": plan.negative_prompt} if plan.guided else {}), "prompt": plan.prompt}
     tokens, notes = tokenizer.tokenize(prompts, plan.prompt_syntax)
     return Job(plan, warnings + notes, arrays=arrays | tokens)
+
+
+def _decode_mask(values: Values, photo_alpha: Image.Image | None) -> tuple[Image.Image | None, str]:
+    """White where it is repainted; and what stood for that in the file."""
+    by_alpha = values.get("mask_format") == "alpha"
+    if "mask_image" in values:
+        mask, alpha = values["mask_image"].decode_with_alpha("black")
+        return (
+            (ImageOps.invert(alpha.convert("L")), "transparency")
+            if by_alpha and alpha
+            else (mask.convert("L"), "white")
+        )
+    # As in OpenAI's API, a photo with holes is its own mask.
+    holes = ImageOps.invert(photo_alpha.convert("L")) if by_alpha and photo_alpha else None
+    return holes if holes and any(holes.histogram()[128:]) else None, "transparency"
 
 
 def _make_plan(values: Values, photo_size: Size | None, manifest: Manifest) -> tuple[Plan, list[str]]:

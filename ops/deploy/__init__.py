@@ -40,12 +40,20 @@ def deploy() -> None:
 @repository_option
 @click.option("--model", metavar="M", help="First export this model into the repository, as `sd`, inside the image.")
 @target_option
+@_port_option("api", 8080)
 @_port_option("http", 8000)
 @_port_option("grpc", 8001)
 @_port_option("metrics", 8002)
 @click.option("--dry-run", is_flag=True, help="Print the compose file and the commands, and change nothing.")
 def compose(
-    repository: Path, model: str | None, target: str, http_port: int, grpc_port: int, metrics_port: int, dry_run: bool
+    repository: Path,
+    model: str | None,
+    target: str,
+    api_port: int,
+    http_port: int,
+    grpc_port: int,
+    metrics_port: int,
+    dry_run: bool,
 ) -> None:
     """Serve a repository from NVIDIA's Triton image, with Docker Compose."""
     require_linux()
@@ -53,7 +61,8 @@ def compose(
 
     target = _target_of_deployment(repository, model, target)
     context = context_folder()
-    text = render(repository, target, model, {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}, context)
+    ports = {"api": api_port, "http": http_port, "grpc": grpc_port, "metrics": metrics_port}
+    text = render(repository, target, model, ports, context)
     # Beside the context and not in it, so that a change of ports rebuilds nothing.
     compose_file = context.with_name("docker-compose.yml")
     if dry_run:
@@ -75,7 +84,8 @@ def compose(
         if subprocess.run([*command, "--file", compose_file, *step], stdin=subprocess.DEVNULL).returncode:
             raise SdtritonError(f"`{shown}` failed, as it says above; `ops doctor` may know why")
     click.echo(
-        f"Ready at http://127.0.0.1:{http_port} and grpc://127.0.0.1:{grpc_port}.\n"
+        f"Ready at http://127.0.0.1:{api_port}, with Triton at http://127.0.0.1:{http_port} "
+        f"and grpc://127.0.0.1:{grpc_port}.\n"
         f"Stop it with: {shlex.join(command)} --project-name sdtriton down"
     )
 

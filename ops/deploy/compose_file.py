@@ -10,7 +10,7 @@ import yaml
 from .image import FILES
 
 _MODELS = "/srv/sdtriton/models"
-_CONTAINER_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+_CONTAINER_PORTS = {"api": 8080, "http": 8000, "grpc": 8001, "metrics": 8002}
 
 
 def render(repository: Path, target: str, model: str | None, ports: dict[str, int], context: Path) -> str:
@@ -31,10 +31,11 @@ def render(repository: Path, target: str, model: str | None, ports: dict[str, in
     export["build"] = _literal(context)
     export["command"] = ["ops", "build"]
     if model:
-        folder = Path(model).expanduser().resolve()
-        if model != "demo" and folder.is_dir():
-            model = f"/source/{folder.name}"
-            export["volumes"].append(_bind(folder, model, read_only=True))
+        source = Path(model).expanduser()
+        if model != "demo" and source.exists():
+            # A file keeps the name that it was given, since a link in a cache points to one with no extension.
+            model = f"/source/{source.name if source.is_file() else source.resolve().name}"
+            export["volumes"].append(_bind(source, model, read_only=True))
         export["command"] = ["ops", "export", f"--target={target}", f"--model={_literal(model)}"]
     triton["depends_on"] = {"export": triton["depends_on"]["export" + suffix]}
     triton["ports"] = [f"127.0.0.1:{port}:{_CONTAINER_PORTS[protocol]}" for protocol, port in ports.items()]
@@ -42,8 +43,8 @@ def render(repository: Path, target: str, model: str | None, ports: dict[str, in
     return yaml.safe_dump(fitted, sort_keys=False)
 
 
-def _bind(folder: Path, target: str, read_only: bool) -> dict[str, Any]:
-    return {"type": "bind", "source": _literal(folder.resolve()), "target": _literal(target), "read_only": read_only}
+def _bind(path: Path, target: str, read_only: bool) -> dict[str, Any]:
+    return {"type": "bind", "source": _literal(path.resolve()), "target": _literal(target), "read_only": read_only}
 
 
 def _literal(text: object) -> str:

@@ -28,14 +28,17 @@ def claim_ports(host: str, wanted: dict[str, int]) -> dict[str, int]:
     ports = {}
     with ExitStack() as listeners:
         for protocol, port in wanted.items():
-            try:
-                family = socket.AF_INET6 if ":" in host else socket.AF_INET
-                listener = listeners.enter_context(socket.create_server((host, port), family=family))
-            except OSError as error:
-                if error.errno == errno.EADDRINUSE:
-                    message = f"Port {port} on {host} is in use; stop what holds it, or pass another --{protocol}-port"
-                else:
-                    message = f"Can't listen on {host}:{port} ({error}); check --triton-host and --{protocol}-port"
-                raise SdtritonError(message) from error
+            listener = listeners.enter_context(listen(host, port, "--triton-host", f"--{protocol}-port"))
             ports[protocol] = listener.getsockname()[1]
     return ports
+
+
+def listen(host: str, port: int, host_flag: str, port_flag: str) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SdtritonError(
+                f"Port {port} on {host} is in use; stop what holds it, or pass another {port_flag}"
+            ) from error
+        raise SdtritonError(f"Can't listen on {host}:{port} ({error}); check {host_flag} and {port_flag}") from error

@@ -28,7 +28,7 @@ from .ports import Listener
 
 _SERVER_MODEL = "_server"
 # No request can carry this header, since neither protocol allows a line break in one.
-_CLOSED_API = "model-repository:closed by ops serve=no\nkey"
+_CLOSED_API = "model-repository,shared-memory,logging,trace:closed by ops serve=no\nkey"
 # What Triton says on any machine without a GPU.
 _NO_GPU_NOTICE = re.compile(
     r"CUDA driver|pinned (system )?memory|CUDA memory pool|number of CUDA devices|CudaDriverHelper"

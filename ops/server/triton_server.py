@@ -14,7 +14,7 @@ from ...export.target import Report
 from ...runtime.manifest import Manifest
 from ...runtime.monitoring.tally import Tally
 from ...runtime.numpy_check import require_numpy_1
-from ...runtime.scheduling.controls import set_closed, stop_all
+from ...runtime.scheduling.controls import set_closed, set_starting, stop_all
 from ...runtime.scheduling.estimates import Costs
 from . import installation
 from .pipelines import Pipelines, Served
@@ -139,7 +139,9 @@ class TritonServer:
             tally.add("restarts", amount=self._restarts)
             tally.flush()
             self._pipelines = Pipelines(process, self._repository.resolve())
+            set_starting(process.ledger, True)
             self._pipelines.start(pipelines)
+            set_starting(process.ledger, False)
         except BaseException:
             process.stop()
             raise

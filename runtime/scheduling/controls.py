@@ -11,6 +11,11 @@ def set_closed(ledger: Ledger, reason: str | None, pipeline: str = "") -> None:
     ledger.set_fact(f"closed/{pipeline}", reason)
 
 
+def set_starting(ledger: Ledger, is_starting: bool) -> None:
+    """Reported as closed, so that probes and gateways keep away. A request that comes regardless waits."""
+    ledger.set_fact("starting", "the server is starting; retry after 5 s" if is_starting else None)
+
+
 def stop_all(ledger: Ledger, reason: str) -> None:
     ledger.write("UPDATE tickets SET stopped = ? WHERE stopped IS NULL", reason)
 

@@ -11,7 +11,7 @@ from ..batches import Tensors, unet_capacity
 from ..cells import naming_row
 from ..engines import cpu_lanes
 from ..family import family_of
-from ..job import Job
+from ..job import Job, Plan
 from ..photos import Photo
 from ..pictures import encode_file
 from ..prompt_cache import PromptCache
@@ -21,6 +21,7 @@ from ..schedulers import count_unet_calls
 from ..scheduling.admission import Applicant
 from ..scheduling.calibration import calibrate
 from ..scheduling.device_queue import Progress
+from ..scheduling.estimates import Work
 from .responses import column
 from .stage import Stage, pack_jobs
 from .workers import Workers
@@ -60,8 +61,7 @@ class Prepare(Stage):
             with naming_row(row):
                 plans.append(foresee_plan(values, self.manifest))
         pixels = [sum(value.pixels for value in row.values() if isinstance(value, Photo)) for row in rows]
-        works = list(map(self.costs.estimate, plans, pixels))
-        steps = sum(count_unet_calls(plan, self.manifest) for plan in plans)
+        works, steps = self._foresee_work(plans, pixels)
         applicant = Applicant(
             work=sum(map(sum, works)),
             priority=min(row.get("priority", DEFAULT_PRIORITY) for row in rows),
@@ -72,6 +72,9 @@ class Prepare(Stage):
         with self.holding(booking.ticket):
             readers = self._huge_photo_readers if sum(pixels) > _HUGE_PHOTO_PIXELS else self._readers
             jobs = await readers.run(self._make_jobs, rows, place=booking.place)
+            if any(job.plan.steps_run != plan.steps_run for job, plan in zip(jobs, plans, strict=True)):
+                # A photo has turned out to be its own mask.
+                works, steps = self._foresee_work([job.plan for job in jobs], pixels)
             await asyncio.gather(*(self._encode(job, booking.place, len(jobs) == 1) for job in jobs))
             for job, work in zip(jobs, works, strict=True):
                 job.ticket, job.work = booking.ticket, work._asdict()
@@ -107,6 +110,10 @@ class Prepare(Stage):
             with naming_row(row):
                 rows.append(check_row({name: tensor[row, 0] for name, tensor in inputs.items()}, self.manifest))
         return rows
+
+    def _foresee_work(self, plans: list[Plan], pixels: list[int]) -> tuple[list[Work], int]:
+        steps = sum(count_unet_calls(plan, self.manifest) for plan in plans)
+        return list(map(self.costs.estimate, plans, pixels)), steps
 
     def _make_jobs(self, rows: list[Values]) -> list[Job]:
         jobs = []

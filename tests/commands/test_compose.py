@@ -17,7 +17,7 @@ from support.commands import FREE_PORTS, error_of, ops, running
 
 ROOT = Path(__file__).parents[2]
 # The last of a flag holds, and outside a container the server must keep to loopback.
-ON_LOOPBACK = ("--triton-host", "127.0.0.1", *FREE_PORTS)
+ON_LOOPBACK = ("--host", "127.0.0.1", "--triton-host", "127.0.0.1", *FREE_PORTS)
 
 
 @pytest.fixture(scope="module")
@@ -101,8 +101,9 @@ def test_a_dry_run_for_a_repository(read, request, fixture, tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
-def test_a_dry_run_for_a_model_folder(read, tmp_path):
-    (tmp_path / "my model").mkdir()
+@pytest.mark.parametrize("make", [Path.mkdir, Path.touch])
+def test_a_dry_run_for_a_model_folder_or_file(read, tmp_path, make):
+    make(tmp_path / "my model")
     text = ops("deploy", "compose", "--model", "my model", "--target", "cuda", "--dry-run", cwd=tmp_path).stdout
     export = read(text=text)["export"]
     assert export["command"] == ["ops", "export", "--target=cuda", "--model=/source/my model"]

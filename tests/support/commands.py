@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 OPS = str(Path(sys.executable).with_name("ops"))
-FREE_PORTS = ("--http-port", "0", "--grpc-port", "0", "--metrics-port", "0")
+FREE_PORTS = ("--api-port", "0", "--http-port", "0", "--grpc-port", "0", "--metrics-port", "0")
 
 
 def ops(*arguments, status=0, **options):
@@ -39,6 +39,10 @@ class Server:
 
     def url(self, protocol):
         return f"{protocol}://{self.address({'http': 'HTTP', 'grpc': 'gRPC'}[protocol])}"
+
+    @property
+    def gateway(self):
+        return f"http://{self.address('Page')}"
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

@@ -8,7 +8,15 @@ from pathlib import Path
 import tomllib
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ["client", "model_repository", "runtime", "export", "ops"]
+# What each folder may import.
+IMPORTS = {
+    "client": set(),
+    "model_repository": set(),
+    "runtime": {"client"},
+    "export": {"client", "model_repository", "runtime"},
+    "gateway": {"client"},
+    "ops": {"client", "model_repository", "runtime", "export", "gateway"},
+}
 
 
 def test_the_reference_is_up_to_date():
@@ -19,11 +27,11 @@ def test_the_reference_is_up_to_date():
 
 
 def test_imports_point_one_way():
-    for rank, layer in enumerate(LAYERS):
+    for layer, allowed in IMPORTS.items():
         for path in (ROOT / layer).rglob("*.py"):
             for node in ast.walk(ast.parse(path.read_text("utf-8"))):
                 if isinstance(node, ast.ImportFrom) and node.level == len(path.relative_to(ROOT).parts):
-                    assert node.module.partition(".")[0] in LAYERS[:rank], path
+                    assert node.module.partition(".")[0] in allowed, path
 
 
 def test_the_cuda_extra_is_the_server_extra_for_a_gpu():

@@ -1,0 +1,126 @@
+"""Answers an order, whole or as server-sent events, for as long as its caller is there."""
+
+import asyncio
+import base64
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from ..client import InvalidRequestError, Result
+from .bodies import Bodies
+from .drawing import News, draw
+from .errors import as_api_error, json_response
+from .links import Links
+from .orders import Order, choose_pipeline, read_order
+from .replicas import Replicas
+
+# Progress is sent when it changes, and something this often besides, so that no proxy gives up.
+_HEARTBEAT_SECONDS = 1
+# OpenAI's event must have this, and nothing is billed here.
+_NO_USAGE = {
+    **dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 0),
+    "input_tokens_details": {"image_tokens": 0, "text_tokens": 0},
+}
+
+
+class Answers:
+    def __init__(self, replicas: Replicas, links: Links) -> None:
+        self._replicas, self._links, self._bodies = replicas, links, Bodies()
+
+    def to(self, request: Request, shape: type[BaseModel]) -> Response:
+        async def answer(send: Send) -> None:
+            with suppress(ClientDisconnect):
+                async with self._bodies.holding(request) as fields:
+                    await _until_hung_up(self._carry_out(read_order(fields, shape), request, send), request.receive)
+
+        return _Deferred(answer)
+
+    async def _carry_out(self, order: Order, request: Request, send: Send) -> None:
+        pipelines = await self._replicas.pipelines(wanted=lambda served: choose_pipeline(order.model, served))
+        name = choose_pipeline(order.model, pipelines)
+        try:
+            async with aclosing(draw(self._replicas, name, order.inputs, follow=order.is_streamed)) as news:
+                if order.is_streamed:
+                    # A refusal needs its status, so nothing is sent until there is news.
+                    events = _as_events(order, name, await anext(news), news)
+                    headers = {"X-Accel-Buffering": "no"}
+                    await StreamingResponse(events, 200, headers, "text/event-stream").stream_response(send)
+                    return
+                results = {number: result async for number, result in news if isinstance(result, Result)}
+        except InvalidRequestError as error:
+            raise order.in_its_words(as_api_error(error), pipelines[name]) from error
+        data = [self._as_picture(results[number], order, request) for number in sorted(results)]
+        body = {"created": int(time.time()), **_describe(results[0], name), "data": data}
+        await json_response(body)(request.scope, request.receive, send)
+
+    def _as_picture(self, result: Result, order: Order, request: Request) -> dict[str, Any]:
+        if not order.as_urls:
+            return _inline(result)
+        name = self._links.keep(result.data, result.info["output_format"])
+        return {"url": str(request.url_for("picture", name=name)), "info": result.info}
+
+
+class _Deferred(Response):
+    """Does a route's work while it is being sent, so that one block spans the body, the jobs and the last event."""
+
+    def __init__(self, answer: Callable[[Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._answer(send)
+
+
+async def _until_hung_up(work: Awaitable[None], receive: Receive) -> None:
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.ensure_future(each) for each in (work, hang_up())]
+    try:
+        for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _as_events(order: Order, pipeline: str, first: News, rest: AsyncIterator[News]) -> AsyncIterator[str]:
+    kind = "image_edit" if order.is_edit else "image_generation"
+    said: dict[int, object] = {}
+    sent_at = 0.0
+    item: News | None = first
+    try:
+        while item:
+            number, news = item
+            if isinstance(news, Result):
+                picture = {**_describe(news, pipeline), **_inline(news), "quality": "auto", "usage": _NO_USAGE}
+                yield _event(f"{kind}.completed", {"index": number, "created_at": int(time.time()), **picture})
+            else:
+                state = {**news, "seconds_left": None} if order.wants_progress else None
+                if state != said.get(number) or time.monotonic() > sent_at + _HEARTBEAT_SECONDS:
+                    said[number], sent_at = state, time.monotonic()
+                    yield _event(f"{kind}.progress", {"index": number, **news}) if state else ": working\n\n"
+            item = await anext(rest, None)
+    except Exception as error:
+        yield _event("error", as_api_error(error).body)
+
+
+def _event(kind: str, body: dict[str, Any]) -> str:
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **body})}\n\n"
+
+
+def _inline(result: Result) -> dict[str, Any]:
+    return {"b64_json": base64.b64encode(result.data).decode(), "info": result.info}
+
+
+def _describe(result: Result, pipeline: str) -> dict[str, str]:
+    size = "{width}x{height}".format(**result.info)
+    return {"model": pipeline, "size": size, "output_format": result.info["output_format"], "background": "opaque"}

@@ -1,0 +1,103 @@
+"""`ops gateway`, and the gateway's flags, which `ops serve` has too."""
+
+import os
+import re
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import click
+
+from ..client.transport import is_loopback, local_url
+from .options import PORT, require_server_extra, tell
+from .server.ports import listen
+
+if TYPE_CHECKING:
+    from ..gateway.server import Gateway
+
+KEY_VARIABLE = "SDTRITON_API_KEY"
+_OPTIONS = (
+    click.option(
+        "--host",
+        metavar="HOST",
+        default="127.0.0.1",
+        show_default=True,
+        help=f"Where the gateway listens. Beyond loopback it needs {KEY_VARIABLE}, or --no-auth.",
+    ),
+    click.option("--api-port", type=PORT, metavar="PORT", default=8080, show_default=True, help="0 picks a free one."),
+    click.option("--no-auth", is_flag=True, help="Listen beyond loopback even with no key. A key that is set holds."),
+    click.option(
+        "--allow-host", metavar="NAME", multiple=True, help="With no key: a public name to answer to. Repeatable."
+    ),
+)
+
+
+def gateway_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@dataclass(frozen=True)
+class Door:
+    """The gateway's port, which is claimed before anything slow starts."""
+
+    listener: socket.socket
+    host_names: tuple[str, ...]
+
+    @property
+    def url(self) -> str:
+        return local_url("http", *self.listener.getsockname()[:2])
+
+    @property
+    def addresses(self) -> str:
+        return f"  Page     {self.url}\n  OpenAI   {self.url}/v1{', with your key' if read_key() else ''}"
+
+    def gateway(self, urls: Sequence[str], service: str | None = None) -> "Gateway":
+        from ..gateway.guard import Access
+        from ..gateway.replicas import Replicas
+        from ..gateway.server import Gateway
+
+        return Gateway(self.listener, Replicas(urls, service), Access(read_key(), self.host_names))
+
+
+def read_key() -> str | None:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not re.fullmatch("[!-~]*", key):
+        raise click.UsageError(f"{KEY_VARIABLE} must be ASCII with no spaces, since it travels in a header.")
+    return key or None
+
+
+def open_door(host: str, port: int, no_auth: bool, allowed: Sequence[str]) -> Door:
+    if not (read_key() or no_auth or is_loopback(host)):
+        raise click.UsageError(f"Others can reach --host {host}, so set {KEY_VARIABLE} to a key, or pass --no-auth.")
+    # Users paste a whole address.
+    names = (re.sub(r"^\w+://|(:\d+)?/?$", "", name).lower() for name in (host, *allowed))
+    return Door(listen(host, port, "--host", "--api-port"), tuple(names))
+
+
+@click.command()
+@click.option("--url", "urls", metavar="URL", multiple=True, help="A replica, as grpc://HOST:PORT. Repeatable.")
+@click.option("--service", metavar="URL", help="As grpc://NAME:PORT: each address of that name is a replica.")
+@gateway_options
+def gateway(
+    urls: tuple[str, ...], service: str | None, host: str, api_port: int, no_auth: bool, allow_host: tuple[str, ...]
+) -> None:
+    """Serve the OpenAI API and the web page in front of several servers, until Ctrl-C."""
+    if not urls and not service:
+        raise click.UsageError("Name the servers with --url or --service.")
+    if service and not service.startswith(("grpc://", "http://")):
+        raise click.BadParameter("write grpc://NAME:PORT or http://NAME:PORT", param_hint="--service")
+    require_server_extra()
+    door = open_door(host, api_port, no_auth, allow_host)
+    with suppress(KeyboardInterrupt), door.gateway(urls, service) as running:
+        click.echo(f"Ready.\n{door.addresses}\nTry: curl {door.url}/health/ready")
+        with suppress(KeyboardInterrupt):
+            while True:
+                time.sleep(1)
+                running.require_alive()
+        tell("Answering the open requests; interrupt again to stop at once")
+        running.drain()
