@@ -1,0 +1,54 @@
+// The form: its choices and limits come from the API's own description, and its defaults from the model.
+
+export class Settings {
+  #models = new Map();
+
+  constructor(form) {
+    this.form = form;
+  }
+
+  get hasModels() {
+    return this.#models.size > 0;
+  }
+
+  describe(openapi) {
+    const { schema } = openapi.paths["/v1/images/edits"].post.requestBody.content["multipart/form-data"];
+    for (const [name, field] of Object.entries(schema.properties)) {
+      const control = this.form.elements[name];
+      if (!control) continue;
+      control.title = field.description.replaceAll("`", "");
+      if (field.enum) control.replaceChildren(new Option("as usual", ""), ...field.enum.map((word) => new Option(word)));
+      if (control.type === "number" && "minimum" in field) Object.assign(control, { min: field.minimum, max: field.maximum });
+    }
+  }
+
+  setModels(models) {
+    const select = this.form.elements.model;
+    const [chosen, before] = [select.value || "sd", [...this.#models.keys()].join()];
+    this.#models = new Map(models.map((model) => [model.id, model.details]));
+    if ([...this.#models.keys()].join() === before) return;
+    select.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
+  }
+
+  fit({ hasPhoto, hasMask }) {
+    const model = this.#models.get(this.form.elements.model.value);
+    if (!model) return;
+    const [width, height] = hasPhoto ? ["photo's", "photo's"] : model.native_size;
+    const strength = hasMask ? model.defaults.strength_with_mask : model.defaults.strength;
+    const prompt = model.source === "demo" ? "a red circle on a blue background" : "a lighthouse at dawn";
+    for (const [name, value] of Object.entries({ ...model.defaults, width, height, strength, prompt })) {
+      this.form.elements[name]?.setAttribute("placeholder", value);
+    }
+    const isInstruct = model.family.includes("Pix2Pix");
+    const has = { photo: hasPhoto && !isInstruct, control: model.takes_control_image, instruct: isInstruct };
+    for (const label of this.form.querySelectorAll("[data-needs]")) {
+      label.hidden = label.control.disabled = !has[label.dataset.needs];
+    }
+  }
+
+  // Only what the user has set, so that the model's defaults hold.
+  get fields() {
+    const isSet = ([name, value]) => name === "prompt" || (value instanceof File ? value.name : value);
+    return Object.fromEntries([...new FormData(this.form)].filter(isSet));
+  }
+}
