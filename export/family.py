@@ -1,31 +1,20 @@
 """Tells a model's family, and from that its defaults and its scheduler. What it can't tell, export's flags say."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..runtime.architecture import INPAINTING, INSTRUCT, PLAIN
 from ..runtime.manifest import Defaults
+from .settings import DISTILLATIONS, Overrides
 from .sources.source import Config, Source, decoder_widths
 
-DISTILLATIONS = {"turbo": "Turbo", "lightning": "Lightning", "lcm": "LCM"}
 _SCHEDULERS = {"turbo": "EulerAncestralDiscreteScheduler", "lightning": "EulerDiscreteScheduler", "lcm": "LCMScheduler"}
 _TASKS = {PLAIN: "", INPAINTING: "inpainting", INSTRUCT: "InstructPix2Pix"}
 # What diffusers' pipelines for SD 1.x and 2.x force on the scheduler that they are loaded with.
 _CORRECTIONS = {"steps_offset": 1, "clip_sample": False}
 # Only the makers' own names count for a LoRA, since one called `lightning` may well draw lightning.
 _LORA_NAMES = {"lcm": r"lcm[-_]lora", "lightning": r"lightning_\d+step"}
-
-
-@dataclass(frozen=True)
-class Overrides:
-    # One of DISTILLATIONS, or `no`.
-    distilled: str | None = None
-    steps: int | None = None
-    guidance_scale: float | None = None
-    scheduler: str | None = None
-    native_size: tuple[int, int] | None = None
-    prediction_type: str | None = None
 
 
 class Family(NamedTuple):

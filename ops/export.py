@@ -1,11 +1,10 @@
+import gc
 import shlex
 from pathlib import Path
 
 import click
 
-from ..export.family import Overrides
-from ..export.settings import DEFAULT_MAX_BATCH, Settings
-from ..export.sources import Extras, open_source
+from ..export.settings import DEFAULT_MAX_BATCH, Extras, Overrides, Settings
 from ..export.target import Target, detect_target, find_targets
 from ..runtime.manifest import TILE_STEP
 from .model_flags import LARGEST_SIDE, source_options
@@ -108,10 +107,15 @@ def export_model(model: str, repository: Path, name: str, settings: Settings, ex
     if not settings.defer_build:
         settings.target.require_builder(settings.engine, settings.precision)
 
+    from ..export.sources import open_source
+
     source = open_source(model, extras)
     tell(f"Exporting {source.label} as {name}")
     if source.class_of("safety_checker") and "safety_checker" not in source.parts:
         tell("It has no safety checker, so pictures are not screened.")
+
+    # Tracing makes millions of objects, and with the usual threshold a fifth of the time goes to collecting.
+    gc.set_threshold(100_000)
 
     from ..export.quiet import quieten_libraries
 

@@ -9,8 +9,7 @@ from typing import Any
 import click
 
 from ..client.fields import FIELDS, SCHEDULERS
-from ..export.family import DISTILLATIONS, Overrides
-from ..export.sources import Extras
+from ..export.settings import DISTILLATIONS, Extras, Overrides
 from .input_flags import Command
 from .options import parse_size
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -21,6 +22,8 @@ settings.load_profile("seeded")
 # The workers share the cores, and thread pools would spin against each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# As export does, since many tests trace a graph.
+gc.set_threshold(100_000)
 # These tests are of a machine with no GPU, even on one that has some.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -5,27 +5,12 @@ from pathlib import Path
 
 from ..demo import MODEL_FOLDER
 from ..errors import ExportError
+from ..settings import Extras
 from .checkpoints import open_checkpoint, open_controlnet_file, open_vae_file
 from .folders import Folder, find_folder, read_pipeline, with_weights
 from .source import Part, Source, read_config
 from .supported import check_controlnet, check_parts, check_vae
 from .weight_files import read_shapes
-
-
-@dataclass(frozen=True)
-class Extras:
-    """Export's flags about the source, beside `--model`."""
-
-    vae: str | None = None
-    controlnet: str | None = None
-    config: str | None = None
-    revision: str | None = None
-    variant: str | None = None
-    allow_pickle: bool = False
-    safety_checker: bool = True
-    loras: tuple[tuple[Path, float], ...] = ()
-    embeddings: tuple[tuple[Path, str | None], ...] = ()
-    clip_skip: int = 1
 
 
 def open_source(model: str, extras: Extras | None = None) -> Source:

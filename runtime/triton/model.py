@@ -1,6 +1,7 @@
 """What the stages and the front models share: answering without blocking, and their view of the queue."""
 
 import asyncio
+import gc
 import json
 import threading
 from collections.abc import Coroutine
@@ -45,7 +46,11 @@ class AsyncModel:
         self._loop = asyncio.new_event_loop()
         # The event loop holds its tasks only weakly.
         self._tasks: set[asyncio.Task[None]] = set()
+        gc.disable()
         self.load()
+        # Otherwise each full collection would go through all of torch's objects, in the middle of some request.
+        gc.freeze()
+        gc.enable()
         self._thread = threading.Thread(target=self._loop.run_forever, name="model", daemon=True)
         self._thread.start()
 

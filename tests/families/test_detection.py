@@ -7,8 +7,8 @@ from transformers import CLIPTokenizer
 
 from sdtriton.export.describe import describe_pipeline
 from sdtriton.export.errors import ExportError
-from sdtriton.export.family import Overrides, detect_family
-from sdtriton.export.settings import Settings
+from sdtriton.export.family import detect_family
+from sdtriton.export.settings import Overrides, Settings
 from sdtriton.export.sources.folders import Folder, read_pipeline
 from sdtriton.export.sources.source import Part, read_config
 from sdtriton.export.sources.supported import check_controlnet
