@@ -1,6 +1,7 @@
 # With a GPU:    docker compose up
 # Without:       docker compose --profile cpu up
 # Another model: SDTRITON_EXPORT_FLAGS="--model demo" docker compose up
+# A dashboard:   docker compose --profile gpu --profile monitoring up
 name: sdtriton
 
 x-container: &container
@@ -31,6 +32,10 @@ x-serve: &serve
     - 127.0.0.1:${SDTRITON_HTTP_PORT:-8000}:8000
     - 127.0.0.1:${SDTRITON_GRPC_PORT:-8001}:8001
     - 127.0.0.1:${SDTRITON_METRICS_PORT:-8002}:8002
+  # What Prometheus calls it, in either profile.
+  networks:
+    default:
+      aliases: [sdtriton]
   shm_size: 2gb
   restart: unless-stopped
   # The server answers what it has accepted first, which takes up to --max-wait.
@@ -74,6 +79,33 @@ services:
       export-cpu:
         condition: service_completed_successfully
 
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    restart: unless-stopped
+    ports:
+      - 127.0.0.1:${SDTRITON_PROMETHEUS_PORT:-9090}:9090
+    volumes:
+      - ./ops/deploy/monitoring:/etc/prometheus:ro
+      - metrics:/prometheus
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    restart: unless-stopped
+    ports:
+      - 127.0.0.1:${SDTRITON_GRAFANA_PORT:-3000}:3000
+    # Anyone on this machine may look, and there is no account to change anything with.
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/sdtriton/dashboard.json
+    volumes:
+      - ./ops/deploy/monitoring/dashboard.json:/etc/sdtriton/dashboard.json:ro
+      - ./ops/deploy/monitoring/grafana-datasource.yml:/etc/grafana/provisioning/datasources/sdtriton.yml:ro
+
 volumes:
   models:
   cache:
+  metrics:

@@ -13,8 +13,10 @@ _MODELS = "/srv/sdtriton/models"
 _CONTAINER_PORTS = {"api": 8080, "http": 8000, "grpc": 8001, "metrics": 8002}
 
 
-def render(repository: Path, target: str, model: str | None, ports: dict[str, int], context: Path) -> str:
-    """Two services: `export`, which exports `model` or else builds the repository's engines, and `triton`."""
+def render(
+    repository: Path, target: str, model: str | None, ports: dict[str, int], context: Path, monitoring: bool
+) -> str:
+    """The service `export` exports `model`, or else builds the repository's engines. Then `triton` serves it."""
     # Through JSON, so that the services no longer share what YAML's anchors gave them.
     template = json.loads(json.dumps(yaml.safe_load((FILES / "docker-compose.yml").read_text(encoding="utf-8"))))
     suffix = "-cpu" if target == "cpu" else ""
@@ -40,6 +42,14 @@ def render(repository: Path, target: str, model: str | None, ports: dict[str, in
     triton["depends_on"] = {"export": triton["depends_on"]["export" + suffix]}
     triton["ports"] = [f"127.0.0.1:{port}:{_CONTAINER_PORTS[protocol]}" for protocol, port in ports.items()]
     fitted = {"name": template["name"], "services": {"export": export, "triton": triton}, "volumes": {"cache": None}}
+    for name in ("prometheus", "grafana") if monitoring else ():
+        service = fitted["services"][name] = template["services"][name]
+        del service["profiles"]
+        for number, (source, place, *_) in enumerate(volume.split(":") for volume in service["volumes"]):
+            if source.startswith("./"):
+                service["volumes"][number] = _bind(context / source, place, read_only=True)
+            else:
+                fitted["volumes"][source] = None
     return yaml.safe_dump(fitted, sort_keys=False)
 
 

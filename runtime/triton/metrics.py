@@ -51,7 +51,8 @@ class Metrics:
         for fact, device in self._ledger.facts("device/").items():
             queue = DeviceQueue(self._ledger, device, fact.removeprefix("device/"))
             counts |= {(queue.pipeline, "requests", outcome): 0 for outcome in OUTCOMES}
-            counts |= {(queue.pipeline, "device_busy_seconds", graph): 0 for graph in COMMON_GRAPHS}
+            for name in ("device_busy_seconds", "out_of_memory"):
+                counts |= {(queue.pipeline, name, graph): 0 for graph in COMMON_GRAPHS}
             counts[queue.pipeline, "pictures", ""] = 0
             queued, backlog_seconds = read_backlog(queue)
             self._metric("backlog_seconds", pipeline=queue.pipeline).set(backlog_seconds)

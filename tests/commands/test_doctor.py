@@ -56,6 +56,7 @@ def test_a_repository_that_cannot_run_here(cuda_repository, tmp_path):
 
 def test_the_plain_client_is_told_what_it_lacks(cuda_repository):
     extras = "torch diffusers transformers tokenizers safetensors huggingface_hub onnx onnxruntime psutil pytriton cuda"
+    extras += " fastapi starlette uvicorn pydantic"
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({extras.split()})); from sdtriton.ops.cli import main; main()"
     )

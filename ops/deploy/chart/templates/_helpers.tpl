@@ -1,0 +1,68 @@
+{{- define "sdtriton.selector" -}}
+app.kubernetes.io/name: sdtriton
+app.kubernetes.io/instance: {{ (index . 0).Release.Name | quote }}
+app.kubernetes.io/component: {{ index . 1 }}
+{{- end }}
+
+{{- define "sdtriton.metadata" -}}
+{{- $root := index . 0 -}}
+name: {{ $root.Release.Name }}-{{ index . 1 }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels:
+  {{- include "sdtriton.selector" . | nindent 2 }}
+{{- end }}
+
+{{/* Each export has a folder of its own, so the old pods keep theirs during a rollout. */}}
+{{- define "sdtriton.folder" -}}
+{{- $export := .Values.export -}}
+/srv/volume/{{ list .Values.image .Values.target $export.model $export.flags $export.upload | toJson | sha256sum | trunc 12 }}
+{{- end }}
+
+{{/* Kubernetes reads $(NAME) in a command as a variable. */}}
+{{- define "sdtriton.command" -}}
+{{- . | toStrings | toJson | replace "$" "$$" }}
+{{- end }}
+
+{{- define "sdtriton.keySecret" -}}
+{{- .Values.apiKey.existingSecret | default (print .Release.Name "-key") }}
+{{- end }}
+
+{{- define "sdtriton.key" -}}
+- name: SDTRITON_API_KEY
+  valueFrom:
+    secretKeyRef: {name: {{ include "sdtriton.keySecret" . | quote }}, key: api-key}
+{{- end }}
+
+{{- define "sdtriton.pod" -}}
+automountServiceAccountToken: false
+# They would set variables such as SDTRITON_GATEWAY_PORT.
+enableServiceLinks: false
+# So that the pod's first process reaps what a restart of Triton leaves.
+shareProcessNamespace: true
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 1000
+  runAsGroup: 1000
+  fsGroup: 1000
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "sdtriton.container" -}}
+image: {{ .Values.image | quote }}
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- define "sdtriton.volume" -}}
+- name: models
+  persistentVolumeClaim:
+    claimName: {{ .Values.models.existingClaim | default (print .Release.Name "-models") | quote }}
+{{- end }}
+
+{{/* An accepted request ends within maxWait, unless it found the server idle or is one of several pictures. */}}
+{{- define "sdtriton.grace" -}}
+terminationGracePeriodSeconds: {{ add (int .Values.triton.maxWait) 600 }}
+{{- end }}

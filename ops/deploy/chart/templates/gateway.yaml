@@ -1,0 +1,59 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "sdtriton.metadata" (list . "gateway") | nindent 2 }}
+spec:
+  replicas: {{ .Values.gateway.replicas }}
+  progressDeadlineSeconds: 7200
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "sdtriton.selector" (list . "gateway") | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "sdtriton.selector" (list . "gateway") | nindent 8 }}
+      annotations:
+        # A pod reads the key when it starts.
+        checksum/key: {{ sha256sum .Values.apiKey.value | trunc 8 | quote }}
+    spec:
+      {{- include "sdtriton.pod" . | nindent 6 }}
+      {{- include "sdtriton.grace" . | nindent 6 }}
+      containers:
+        - name: gateway
+          {{- include "sdtriton.container" . | nindent 10 }}
+          command: [ops, gateway, --host=0.0.0.0, "--service=grpc://{{ .Release.Name }}-triton:8001"]
+          env:
+            {{- include "sdtriton.key" . | nindent 12 }}
+            # It believes an ingress that says a caller used HTTPS, which only changes the links that it gives back.
+            - {name: FORWARDED_ALLOW_IPS, value: "*"}
+          ports:
+            - {name: api, containerPort: 8080}
+          # Even with no Triton ready, since a 503 with Retry-After serves a caller better than a closed port.
+          readinessProbe:
+            httpGet: {path: /health/live, port: api}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /health/live, port: api}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          lifecycle:
+            # New connections still arrive for a moment after a pod is told to stop.
+            preStop:
+              exec: {command: [sleep, "5"]}
+          resources: {{ toJson .Values.gateway.resources }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "sdtriton.metadata" (list . "gateway") | nindent 2 }}
+spec:
+  type: {{ .Values.gateway.serviceType }}
+  # A link to a picture works only on the pod that made it.
+  sessionAffinity: ClientIP
+  selector:
+    {{- include "sdtriton.selector" (list . "gateway") | nindent 4 }}
+  ports:
+    - {name: api, port: 8080}
