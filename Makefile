@@ -2,7 +2,7 @@ BIN := .venv/bin
 # mypy finds the package `sdtriton` through a link to this folder.
 MYPY_ROOT := .venv/mypy
 
-.PHONY: install demo test test-models test-gpu lint bench bench-peers bench-rtx soak docs
+.PHONY: install demo test test-models test-gpu lint bench bench-gateway bench-peers bench-rtx soak docs
 
 install: .venv/installed
 
@@ -44,6 +44,9 @@ bench-rtx: install
 # A GPU's environment, if `make test-gpu` has made one.
 bench-peers: install
 	$(if $(wildcard .venv-gpu),.venv-gpu/bin,$(BIN))/python -m benchmarks.peers $(FLAGS)
+
+bench-gateway: install
+	$(BIN)/python -m benchmarks.gateway $(FLAGS)
 
 soak: install
 	$(BIN)/pytest tests/soak/test_soak.py --timeout 3600 -s

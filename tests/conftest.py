@@ -26,6 +26,7 @@ torch.set_num_threads(1)
 gc.set_threshold(100_000)
 # These tests are of a machine with no GPU, even on one that has some.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.pop("SDTRITON_API_KEY", None)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,6 +1,6 @@
 """Finds the model to export, and all that the user adds to it. What is wrong is named before torch is imported."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from ..demo import MODEL_FOLDER

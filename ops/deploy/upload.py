@@ -36,12 +36,15 @@ def upload(repository: Path, release: Release, job: str) -> None:
     folder = found["spec"]["template"]["spec"]["containers"][0]["command"][_FOLDER_ARGUMENT]
     tell(f"Sending {repository}")
     command = release.kubectl("exec", "--stdin", f"job/{job}", "--", "sh", "-c", _UNPACK, "unpack", folder)
-    with suppress(BrokenPipeError), subprocess.Popen(command, stdin=subprocess.PIPE) as process:
-        with tarfile.open(fileobj=process.stdin, mode="w|", dereference=True) as archive:
-            for manifest in open_repository(repository):
-                for model in model_names(manifest.name, manifest.architecture.graphs):
-                    archive.add(repository / model, model)
-            archive.addfile(tarfile.TarInfo(_END))
+    with (
+        suppress(BrokenPipeError),
+        subprocess.Popen(command, stdin=subprocess.PIPE) as process,
+        tarfile.open(fileobj=process.stdin, mode="w|", dereference=True) as archive,
+    ):
+        for manifest in open_repository(repository):
+            for model in model_names(manifest.name, manifest.architecture.graphs):
+                archive.add(repository / model, model)
+        archive.addfile(tarfile.TarInfo(_END))
     # A job that finds its export already there ends under the upload.
     if process.wait() and not release.has_succeeded(job):
         raise SdtritonError("The upload failed, as it says above; run this again")

@@ -40,6 +40,8 @@ def to_sentences(finding: Finding, current: Choice) -> list[str]:
         ]
         if chosen is not finding.full:
             lines.append(f"With {chosen.choice.flags} ({chosen.quality}) {_what_would_hold(finding, chosen)}.")
+        if (devices := finding.devices_for(chosen)) and devices > 1:
+            lines.append(f"For that many on a cluster: ops deploy kubernetes --replicas {devices}")
     p95 = f"p95 was {figure(run.p95)} s" if run.p95 is not None else "the queue outgrew the device"
     lines += [
         f"In a real run of {run.requests} requests at that rate, {run.in_time:.0%} ended in time, and {p95}.",

@@ -13,7 +13,9 @@ import pytest
 from sdtriton.client import Client, SdtritonError
 from sdtriton.export.demo.reading import see
 from sdtriton.ops.deploy.docker import find_compose
+from sdtriton.ops.deploy.image import write_context
 from support.commands import FREE_PORTS, error_of, ops, running
+from support.load import open_url
 
 ROOT = Path(__file__).parents[2]
 # The last of a flag holds, and outside a container the server must keep to loopback.
@@ -57,6 +59,19 @@ def test_each_profile(read, flags, suffix):
         assert ("nvidia" in json.dumps(service.get("deploy"))) == (not suffix)
 
 
+def test_the_monitoring_profile(read, demo_repository, tmp_path):
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    flags = ("--repository", demo_repository, "--monitoring", "--dry-run")
+    fitted = read(text=ops("deploy", "compose", *flags, env=environment).stdout)
+    write_context(tmp_path / "sdtriton/image")
+    for services in (read("--profile", "gpu", "--profile", "monitoring"), fitted):
+        assert services["triton"]["networks"]["default"]["aliases"] == ["sdtriton"]
+        for service in (services["prometheus"], services["grafana"]):
+            assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+            binds = [Path(volume["source"]) for volume in service["volumes"] if volume["type"] == "bind"]
+            assert binds and all(path.exists() for path in binds)
+
+
 def test_the_volumes_lie_where_the_image_writes(read):
     dockerfile = (ROOT / "Dockerfile").read_text()
     assert re.search(r"^FROM \S+/tritonserver:\d\d\.\d\d-py3$", dockerfile, re.MULTILINE)
@@ -73,6 +88,7 @@ def test_the_cpu_profiles_commands_serve_a_picture(read, demo_repository, tmp_pa
     with running(*arguments(triton["command"]), *ON_LOOPBACK, cwd=tmp_path) as server:
         health_check = (*arguments(triton["healthcheck"]["test"][1:]), "--url", server.url("http"))
         assert "96x96" in ops(*health_check).stdout
+        assert b"<title>sdtriton" in open_url(server.gateway).read()
         with Client(server.url("grpc")) as client:
             assert see(client.generate("a red square on a blue background", seed=1).image) == ("red", "square", "blue")
     ops(*health_check, status=1)

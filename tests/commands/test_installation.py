@@ -34,6 +34,10 @@ def test_ops_demo_works_from_a_built_wheel(tmp_path):
 
     assert "ops\n    - export" in run("venv/bin/ops", "deploy", "compose", "--model", "demo", "--dry-run")
 
+    installed = next(tmp_path.glob("venv/lib/*/site-packages/sdtriton"))
+    for folder in ("gateway/page", "ops/deploy/chart", "ops/deploy/monitoring"):
+        assert all((installed / path.relative_to(ROOT)).exists() for path in (ROOT / folder).rglob("*"))
+
     (tmp_path / "demo.png").write_text("mine")
     assert run("venv/bin/ops", "demo") == "Saved demo-2.png\n"
     assert (tmp_path / "demo.png").read_text() == "mine"

@@ -7,6 +7,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
@@ -17,8 +18,9 @@ from support.stock import post, statistics
 
 
 def test_it_listens_on_loopback_only(server):
-    listeners = [c.laddr for p in server.descendants() for c in p.net_connections() if c.status == "LISTEN"]
-    assert len(listeners) == 3
+    processes = [psutil.Process(server.process.pid), *server.descendants()]
+    listeners = [c.laddr for p in processes for c in p.net_connections() if c.status == "LISTEN"]
+    assert len(listeners) == 4
     assert {address.ip.removeprefix("::ffff:") for address in listeners} == {"127.0.0.1"}
 
 
@@ -70,6 +72,8 @@ def test_no_caller_can_have_triton_load_code(server):
             for change in (triton.load_model, triton.unload_model):
                 with pytest.raises(InferenceServerException, match="restricted"):
                     change("sd")
+            with pytest.raises(InferenceServerException, match="restricted"):
+                triton.register_system_shared_memory("mine", "/sdtriton-test-region", 8)
     words = {"key": "guess", "action": "unload", "model": "sd"}
     inputs = [{"name": name, "shape": [1], "datatype": "BYTES", "data": [word]} for name, word in words.items()]
     status, body = post(server, "_server", {"inputs": inputs})
@@ -81,11 +85,12 @@ def test_a_wrong_max_wait(seconds):
     assert "write seconds above 0" in error_of("serve", "--max-wait", seconds, status=2)
 
 
-def test_a_busy_port(demo_repository):
+@pytest.mark.parametrize("flag", ["--grpc-port", "--api-port"])
+def test_a_busy_port(demo_repository, flag):
     with socket.create_server(("127.0.0.1", 0)) as holder:
         port = holder.getsockname()[1]
-        message = error_of("serve", "--repository", demo_repository, *FREE_PORTS, "--grpc-port", port)
-    assert f"Port {port}" in message and "--grpc-port" in message
+        message = error_of("serve", "--repository", demo_repository, *FREE_PORTS, flag, port)
+    assert f"Port {port}" in message and flag in message
 
 
 def test_a_missing_or_empty_repository(tmp_path):

@@ -1,0 +1,29 @@
+"""What the gateway adds to a request, and what a second replica adds to the output. Each figure is beside its goal."""
+
+import signal
+from pathlib import Path
+
+import click
+
+from ..speed.serving import export
+from .overhead import measure_overhead
+from .replicas import measure_replicas
+
+_PARTS = {"overhead": measure_overhead, "replicas": measure_replicas}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(_PARTS)))
+@click.option("--folder", type=click.Path(path_type=Path), default="build/bench-gateway", show_default=True)
+def main(parts: tuple[str, ...], folder: Path) -> None:
+    sizes = {"overhead": "848x848", "replicas": "144x144"}
+    lines = []
+    for part in parts or _PARTS:
+        lines += _PARTS[part](export(Path("demo"), folder, "sd", "--max-size", sizes[part]))
+    click.echo("\n".join(lines))
+
+
+if __name__ == "__main__":
+    # So that the servers are stopped too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    main()

@@ -1,0 +1,79 @@
+"""Progress, cancelling and hanging up, on a device that can be held still."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sdtriton.client import Client
+from support.gateway import GENERATIONS, PROMPT, events_of, half_sent, http, problem_of
+from support.load import SMALL, load_of, stalled, start_job, wait_until
+from support.stock import statistics
+
+ORDER = {"prompt": PROMPT, **SMALL, "steps": 20}
+
+
+@pytest.fixture
+def api(paced):
+    with http(paced) as connected:
+        yield connected
+
+
+@pytest.fixture
+def direct(paced):
+    with Client(paced.url("grpc")) as connected:
+        yield connected
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_caller_who_hangs_up_cancels_within_a_step(paced, direct, stream):
+    body = json.dumps({**ORDER, "n": 2, "job_id": f"gone-{stream}", "stream": stream}).encode()
+    calls = statistics(paced, "sd_unet").inference_count
+
+    def states():
+        return sorted(direct.progress(f"gone-{stream}-{number}")["state"] for number in (1, 2))
+
+    with stalled(paced):
+        with half_sent(paced, {"Content-Length": len(body)}, body):
+            wait_until(lambda: "unknown" not in states())
+        wait_until(lambda: states() == ["cancelled"] * 2)
+    direct.generate("", steps=1, **SMALL)
+    # Two rows of that last picture, and at most a step of each of the others.
+    assert statistics(paced, "sd_unet").inference_count - calls <= 2 + 4
+
+
+def test_progress_events_tell_the_position_and_the_step(paced, api, direct):
+    with ThreadPoolExecutor() as pool:
+        start_job(pool, direct, "ahead", 30)
+        with api.stream("POST", GENERATIONS, json={**ORDER, "stream": True, "progress": True}) as response:
+            *progress, last = events_of(response)
+    assert last["type"] == "image_generation.completed"
+    assert {event["type"] for event in progress} == {"image_generation.progress"}
+    assert (progress[0]["state"], progress[0]["position"]) == ("queued", 1)
+    steps = [event["step"] for event in progress]
+    assert steps == sorted(steps) and steps[-1] > 0
+
+
+def test_a_job_is_followed_and_cancelled_by_its_id(paced, api):
+    with stalled(paced), ThreadPoolExecutor() as pool:
+        plain = pool.submit(api.post, GENERATIONS, json={**ORDER, "job_id": "a/b é"})
+        assert wait_until(lambda: api.get("/v1/jobs/a%2Fb é").json().get("steps")) == 20
+        wait_until(lambda: api.get("/v1/status").json()["queued"] == 1)
+        with api.stream("POST", GENERATIONS, json={**ORDER, "job_id": "streamed", "stream": True}) as response:
+            assert api.post("/v1/jobs/streamed/cancel").json()["state"] == "cancelled"
+            assert [event["error"]["code"] for event in events_of(response)] == ["cancelled"]
+        api.post("/v1/jobs/a%2Fb é/cancel")
+    assert problem_of(plain.result(), 409) and plain.result().headers["x-should-retry"] == "false"
+    assert api.get("/v1/jobs/nobody").json()["state"] == "unknown"
+
+
+def test_a_missed_deadline_is_not_to_be_retried(api):
+    response = api.post(GENERATIONS, json={**ORDER, "deadline": 0.01})
+    assert problem_of(response, 408)["code"] == "deadline_passed" and response.headers["x-should-retry"] == "false"
+
+
+def test_more_pictures_than_the_queue_holds_wait_their_turn(api, direct):
+    refusals = load_of(direct)["requests"]["refused"]
+    response = api.post(GENERATIONS, json={**ORDER, "steps": 50, "n": 2, "seed": 7, "priority": 9})
+    assert [picture["info"]["seed"] for picture in response.json()["data"]] == [7, 8]
+    assert load_of(direct)["requests"]["refused"] > refusals

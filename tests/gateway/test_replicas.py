@@ -1,0 +1,119 @@
+"""Two real Tritons behind one gateway."""
+
+import asyncio
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sdtriton.client import Client, ServerConnectionError
+from sdtriton.gateway.replicas import Job, Replicas, directory, replica
+from support.commands import serving
+from support.gateway import GENERATIONS, PROMPT, gateway_over, http
+from support.load import MAX_WAIT, SMALL, load_of, paced_copy, stalled, start_job, wait_until
+from support.pictures import TOLERANCE, difference
+from support.stock import open_base64
+
+ORDER = {"prompt": PROMPT, **SMALL}
+
+
+def test_jobs_go_where_the_wait_is_least_and_outlive_their_replica(paced, demo_repository, tmp_path, oracle):
+    with (
+        serving(paced_copy(demo_repository, tmp_path), "--max-wait", MAX_WAIT) as other,
+        gateway_over("--url", paced.url("grpc"), "--url", other.url("grpc")) as gateway,
+        http(gateway) as api,
+        Client(paced.url("grpc")) as first,
+        Client(other.url("grpc")) as second,
+        ThreadPoolExecutor(16) as pool,
+    ):
+
+        def send(job_id, steps, to):
+            # The gateway's readings are up to a tenth of a second old.
+            wait_until(
+                lambda: api.get("/v1/status").json()["queued"] == first.load()["queued"] + second.load()["queued"]
+            )
+            answer = pool.submit(api.post, GENERATIONS, json={**ORDER, "job_id": job_id, "steps": steps, "seed": 5})
+            wait_until(lambda: any("step" in each.progress(job_id) for each in (first, second)))
+            assert "step" in to.progress(job_id) and api.get(f"/v1/jobs/{job_id}").json()["steps"] == steps
+            return answer
+
+        with stalled(paced):
+            with stalled(other):
+                start_job(pool, first, "long", 50, "queued denoising")
+                # Round robin, or counting requests, would send one of these behind the long job.
+                answers = [send(f"short-{number}", 4, to=second) for number in range(4)]
+                assert api.post("/v1/jobs/short-3/cancel").json()["state"] == "cancelled"
+            assert [answer.result().status_code for answer in answers] == [200, 200, 200, 409]
+
+            stall = stalled(other)
+            stall.__enter__()
+            answers = [send(f"orphan-{number}", 4, to=second) for number in range(2)]
+            other.triton().kill()
+            wait_until(lambda: all("step" in first.progress(f"orphan-{number}") for number in range(2)))
+            first.cancel("long")
+        expected = oracle.draw(PROMPT, seed=5, steps=4, **SMALL)
+        for answer in answers:
+            assert difference(open_base64(answer.result().json()["data"][0]["b64_json"]), expected) <= TOLERANCE
+
+        # It comes back, takes its share of a burst, and is then stopped under load.
+        wait_until(lambda: all(each["ready"] for each in api.get("/v1/status").json()["replicas"]))
+        with stalled(paced), stalled(other):
+            answers = [pool.submit(api.post, GENERATIONS, json={**ORDER, "steps": 8}) for _ in range(8)]
+            wait_until(lambda: load_of(first)["queued"] + load_of(second)["queued"] == 8)
+            assert 2 <= load_of(second)["queued"] <= 6
+            other.process.terminate()
+        while other.process.poll() is None:
+            assert api.post(GENERATIONS, json={**ORDER, "steps": 4}).status_code == 200
+        assert {answer.result().status_code for answer in answers} == {200}
+
+        # A gateway that is told to stop answers what it has, too.
+        with stalled(paced):
+            last = pool.submit(api.post, GENERATIONS, json={**ORDER, "steps": 20})
+            wait_until(lambda: load_of(first)["queued"])
+            gateway.process.terminate()
+        assert last.result().status_code == 200 and gateway.process.wait(60) == 0
+
+
+def test_a_services_name_is_looked_up_again(server, monkeypatch):
+    port, addresses, resolve = int(server.address("gRPC").rpartition(":")[2]), [], socket.getaddrinfo
+
+    def look_up(name, *arguments, **options):
+        if not addresses:
+            raise socket.gaierror
+        return [each for address in addresses for each in resolve(address, *arguments, **options)]
+
+    async def follow():
+        replicas = Replicas([], f"grpc://triton.test:{port}")
+        with pytest.raises(ServerConnectionError):
+            await replicas.pipelines()
+        addresses.append("127.0.0.1")
+        result = await replicas.generate(Job("sd", {**ORDER, "steps": 2}))
+        addresses.clear()
+        await asyncio.sleep(0.6)
+        status = await replicas.status()
+        await replicas.close()
+        return result, status
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    monkeypatch.setattr(directory, "_LOOKUP_SECONDS", 0.1)
+    result, status = asyncio.run(follow())
+    # A failed lookup keeps the replicas that were last seen.
+    assert result.image.size == (32, 32) and [each["url"] for each in status["replicas"]] == [server.url("grpc")]
+
+
+def test_a_replica_that_falls_silent_fails_its_jobs_and_is_passed_over(server, monkeypatch):
+    async def draw(*urls):
+        replicas = Replicas(urls)
+        try:
+            return await replicas.generate(Job("sd", {**ORDER, "steps": 2}))
+        finally:
+            await replicas.close()
+
+    # It accepts connections, and says nothing.
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"grpc://127.0.0.1:{silent.getsockname()[1]}"
+        assert asyncio.run(draw(url, server.url("grpc"))).image.size == (32, 32)
+        monkeypatch.setattr(replica, "_PING_SECONDS", 0.1)
+        monkeypatch.setattr(replica, "_SILENT_SECONDS", 0.2)
+        with pytest.raises(ServerConnectionError, match="did not answer"):
+            asyncio.run(draw(url))
