@@ -31,8 +31,8 @@ def cluster(tmp_path_factory):
     etcd_flags = [f"--{flag}-urls={etcd}" for flag in ("listen-client", "advertise-client")]
     etcd_flags += [f"--{flag}-urls={peers}" for flag in ("listen-peer", "initial-advertise-peer")]
     api_flags = (
-        f"--etcd-servers={etcd} --secure-port={port} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --cert-dir=. "
-        "--endpoint-reconciler-type=none --token-auth-file=tokens.csv --authorization-mode=RBAC "
+        f"--etcd-servers={etcd} --secure-port={port} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 "
+        "--cert-dir=. --endpoint-reconciler-type=none --token-auth-file=tokens.csv --authorization-mode=RBAC "
         "--service-account-issuer=test --service-account-key-file=accounts.key "
         "--service-account-signing-key-file=accounts.key --service-cluster-ip-range=10.0.0.0/24"
     )

@@ -89,7 +89,8 @@ def test_limits_apply_before_the_body_has_arrived(server, headers, start, answer
     with half_sent(server, headers, start) as connection:
         received = b""
         while answer not in received:
-            assert (more := connection.recv(4096)), received
+            more = connection.recv(4096)
+            assert more, received
             received += more
 
 
