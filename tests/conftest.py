@@ -11,7 +11,7 @@ from hypothesis import settings
 from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
 from support.commands import ops, serving
-from support.load import MAX_WAIT, load_of, paced_copy, wait_until
+from support.load import MAX_WAIT, paced_copy, wait_until
 from support.oracle import Oracle
 from support.tiny import build_tiny_model
 
@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "server" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("server"))
-        elif "paced" in item.fixturenames:
+        elif {"paced", "roomy"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("paced"))
 
 
@@ -99,8 +99,25 @@ def paced_server(demo_repository, tmp_path_factory):
 def paced(paced_server):
     """An idle server whose device is slow, steady and serial."""
     yield paced_server
-    with Client(paced_server.url("grpc")) as client:
-        wait_until(lambda: not load_of(client)["queued"])
+    wait_until_idle(paced_server)
+
+
+@pytest.fixture(scope="session")
+def roomy_server(demo_repository, tmp_path_factory):
+    with serving(paced_copy(demo_repository, tmp_path_factory.mktemp("roomy")), "--max-wait", 10**6) as running:
+        yield running
+
+
+@pytest.fixture
+def roomy(roomy_server):
+    """As `paced`, but it refuses nothing, however slow a long stall has taught it that it is."""
+    yield roomy_server
+    wait_until_idle(roomy_server)
+
+
+def wait_until_idle(server):
+    with Client(server.url("grpc")) as client:
+        wait_until(lambda: not client.load()["queued"])
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ export function addPicture({ b64_json, info, output_format, size }, request, { o
 
   Object.assign(part("img"), { src: url, alt: prompt || "A picture with no prompt" });
   part(".prompt").textContent = prompt;
-  part(".facts").textContent = `seed ${seed} · ${size} · ${info.steps} steps · ${seconds.toFixed(1)} s`;
+  part(".facts").textContent = `seed ${seed} · ${size} · ${info.steps}\u00a0steps · ${seconds.toFixed(1)}\u00a0s`;
   part(".warnings").textContent = warnings.join("\n");
   Object.assign(part(".save"), { href: url, download: file.name });
   part(".edit").addEventListener("click", () => onEdit(file));

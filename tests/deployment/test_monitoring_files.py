@@ -75,7 +75,8 @@ def test_every_query_of_the_dashboard_has_data_under_load(server, client, tmp_pa
         client.generate("a circle", steps=20)
         return values_of("up") and all(map(values_of, queries))
 
-    with daemon(tmp_path, "prometheus", f"--web.listen-address=127.0.0.1:{port}"):
+    flags = ("--config.file=prometheus.yml", "--storage.tsdb.path=data")
+    with daemon(tmp_path, "prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}"):
         wait_until(is_every_one_answered, 60)
         assert len(queries) > 10 and max(map(float, values_of(queries[0]))) > 0
         assert not any(values_of(rule["expr"]) for rule in RULES if rule["alert"] in ("SdtritonDown", "SdtritonStuck"))

@@ -7,42 +7,42 @@ import pytest
 
 from sdtriton.client import Client
 from support.gateway import GENERATIONS, PROMPT, events_of, half_sent, http, problem_of
-from support.load import SMALL, load_of, stalled, start_job, wait_until
+from support.load import SMALL, stalled, start_job, wait_until
 from support.stock import statistics
 
 ORDER = {"prompt": PROMPT, **SMALL, "steps": 20}
 
 
 @pytest.fixture
-def api(paced):
-    with http(paced) as connected:
+def api(roomy):
+    with http(roomy) as connected:
         yield connected
 
 
 @pytest.fixture
-def direct(paced):
-    with Client(paced.url("grpc")) as connected:
+def direct(roomy):
+    with Client(roomy.url("grpc")) as connected:
         yield connected
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_caller_who_hangs_up_cancels_within_a_step(paced, direct, stream):
+def test_a_caller_who_hangs_up_cancels_within_a_step(roomy, direct, stream):
     body = json.dumps({**ORDER, "n": 2, "job_id": f"gone-{stream}", "stream": stream}).encode()
-    calls = statistics(paced, "sd_unet").inference_count
+    calls = statistics(roomy, "sd_unet").inference_count
 
     def states():
         return sorted(direct.progress(f"gone-{stream}-{number}")["state"] for number in (1, 2))
 
-    with stalled(paced):
-        with half_sent(paced, {"Content-Length": len(body)}, body):
+    with stalled(roomy):
+        with half_sent(roomy, {"Content-Length": len(body)}, body):
             wait_until(lambda: "unknown" not in states())
         wait_until(lambda: states() == ["cancelled"] * 2)
     direct.generate("", steps=1, **SMALL)
     # Two rows of that last picture, and at most a step of each of the others.
-    assert statistics(paced, "sd_unet").inference_count - calls <= 2 + 4
+    assert statistics(roomy, "sd_unet").inference_count - calls <= 2 + 4
 
 
-def test_progress_events_tell_the_position_and_the_step(paced, api, direct):
+def test_progress_events_tell_the_position_and_the_step(roomy, api, direct):
     with ThreadPoolExecutor() as pool:
         start_job(pool, direct, "ahead", 30)
         with api.stream("POST", GENERATIONS, json={**ORDER, "stream": True, "progress": True}) as response:
@@ -54,8 +54,8 @@ def test_progress_events_tell_the_position_and_the_step(paced, api, direct):
     assert steps == sorted(steps) and steps[-1] > 0
 
 
-def test_a_job_is_followed_and_cancelled_by_its_id(paced, api):
-    with stalled(paced), ThreadPoolExecutor() as pool:
+def test_a_job_is_followed_and_cancelled_by_its_id(roomy, api):
+    with stalled(roomy), ThreadPoolExecutor() as pool:
         plain = pool.submit(api.post, GENERATIONS, json={**ORDER, "job_id": "a/b é"})
         assert wait_until(lambda: api.get("/v1/jobs/a%2Fb é").json().get("steps")) == 20
         wait_until(lambda: api.get("/v1/status").json()["queued"] == 1)
@@ -72,8 +72,9 @@ def test_a_missed_deadline_is_not_to_be_retried(api):
     assert problem_of(response, 408)["code"] == "deadline_passed" and response.headers["x-should-retry"] == "false"
 
 
-def test_more_pictures_than_the_queue_holds_wait_their_turn(api, direct):
-    refusals = load_of(direct)["requests"]["refused"]
-    response = api.post(GENERATIONS, json={**ORDER, "steps": 50, "n": 2, "seed": 7, "priority": 9})
-    assert [picture["info"]["seed"] for picture in response.json()["data"]] == [7, 8]
-    assert load_of(direct)["requests"]["refused"] > refusals
+def test_more_pictures_than_the_queue_holds_wait_their_turn(paced):
+    with http(paced) as api, Client(paced.url("grpc")) as direct:
+        refusals = direct.load()["requests"]["refused"]
+        response = api.post(GENERATIONS, json={**ORDER, "steps": 50, "n": 2, "seed": 7, "priority": 9})
+        assert [picture["info"]["seed"] for picture in response.json()["data"]] == [7, 8]
+        assert direct.load()["requests"]["refused"] > refusals

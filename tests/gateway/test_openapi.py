@@ -10,7 +10,7 @@ def test_schemathesis_finds_no_server_error(server, api, tmp_path):
     (tmp_path / "hooks.py").write_text(
         "import schemathesis\n"
         "@schemathesis.hook\n"
-        "def before_call(context, case, *arguments, **options):\n"
+        "def before_call(context, case, options):\n"
         "    if isinstance(case.body, dict) and (steps := case.body.get('steps')) in (None, '', *range(3, 501)):\n"
         "        case.body['steps'] = 2\n"
     )

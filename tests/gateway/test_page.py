@@ -159,10 +159,10 @@ def test_the_openapi_page_needs_no_other_site(server, visit):
         keep_screenshot(page, "openapi")
 
 
-def test_queue_position_progress_and_cancel(paced, visit):
-    with visit(paced) as page, Client(paced.url("grpc")) as client, ThreadPoolExecutor() as pool:
+def test_queue_position_progress_and_cancel(roomy, visit):
+    with visit(roomy) as page, Client(roomy.url("grpc")) as client, ThreadPoolExecutor() as pool:
         cancels, status = load_of(client)["requests"]["cancelled"], page.get_by_role("status")
-        with stalled(paced):
+        with stalled(roomy):
             start_job(pool, client, "before-the-page", 4, "queued denoising")
             for name, value in {"steps": "60", "width": "32", "height": "32"}.items():
                 page.fill(f"[name={name}]", value)
@@ -171,7 +171,7 @@ def test_queue_position_progress_and_cancel(paced, visit):
             expect(page.locator("#load")).to_contain_text("2 requests in the queue")
             keep_screenshot(page, "queued")
         expect(status).to_contain_text("Step")
-        with stalled(paced):
+        with stalled(roomy):
             page.get_by_role("button", name="Cancel").click()
             expect(status).to_have_text("Cancelled.")
             wait_until(lambda: not load_of(client)["queued"])

@@ -10,19 +10,19 @@ from sdtriton.client import Client, ServerConnectionError
 from sdtriton.gateway.replicas import Job, Replicas, directory, replica
 from support.commands import serving
 from support.gateway import GENERATIONS, PROMPT, gateway_over, http
-from support.load import MAX_WAIT, SMALL, load_of, paced_copy, stalled, start_job, wait_until
+from support.load import SMALL, load_of, paced_copy, stalled, start_job, wait_until
 from support.pictures import TOLERANCE, difference
 from support.stock import open_base64
 
 ORDER = {"prompt": PROMPT, **SMALL}
 
 
-def test_jobs_go_where_the_wait_is_least_and_outlive_their_replica(paced, demo_repository, tmp_path, oracle):
+def test_jobs_go_where_the_wait_is_least_and_outlive_their_replica(roomy, demo_repository, tmp_path, oracle):
     with (
-        serving(paced_copy(demo_repository, tmp_path), "--max-wait", MAX_WAIT) as other,
-        gateway_over("--url", paced.url("grpc"), "--url", other.url("grpc")) as gateway,
+        serving(paced_copy(demo_repository, tmp_path), "--max-wait", 10**6) as other,
+        gateway_over("--url", roomy.url("grpc"), "--url", other.url("grpc")) as gateway,
         http(gateway) as api,
-        Client(paced.url("grpc")) as first,
+        Client(roomy.url("grpc")) as first,
         Client(other.url("grpc")) as second,
         ThreadPoolExecutor(16) as pool,
     ):
@@ -37,9 +37,9 @@ def test_jobs_go_where_the_wait_is_least_and_outlive_their_replica(paced, demo_r
             assert "step" in to.progress(job_id) and api.get(f"/v1/jobs/{job_id}").json()["steps"] == steps
             return answer
 
-        with stalled(paced):
+        with stalled(roomy):
             with stalled(other):
-                start_job(pool, first, "long", 50, "queued denoising")
+                start_job(pool, first, "long", 500, "queued denoising")
                 # Round robin, or counting requests, would send one of these behind the long job.
                 answers = [send(f"short-{number}", 4, to=second) for number in range(4)]
                 assert api.post("/v1/jobs/short-3/cancel").json()["state"] == "cancelled"
@@ -57,7 +57,7 @@ def test_jobs_go_where_the_wait_is_least_and_outlive_their_replica(paced, demo_r
 
         # It comes back, takes its share of a burst, and is then stopped under load.
         wait_until(lambda: all(each["ready"] for each in api.get("/v1/status").json()["replicas"]))
-        with stalled(paced), stalled(other):
+        with stalled(roomy), stalled(other):
             answers = [pool.submit(api.post, GENERATIONS, json={**ORDER, "steps": 8}) for _ in range(8)]
             wait_until(lambda: load_of(first)["queued"] + load_of(second)["queued"] == 8)
             assert 2 <= load_of(second)["queued"] <= 6
@@ -67,11 +67,30 @@ def test_jobs_go_where_the_wait_is_least_and_outlive_their_replica(paced, demo_r
         assert {answer.result().status_code for answer in answers} == {200}
 
         # A gateway that is told to stop answers what it has, too.
-        with stalled(paced):
+        with stalled(roomy):
             last = pool.submit(api.post, GENERATIONS, json={**ORDER, "steps": 20})
             wait_until(lambda: load_of(first)["queued"])
             gateway.process.terminate()
         assert last.result().status_code == 200 and gateway.process.wait(60) == 0
+
+
+def test_a_job_that_one_replica_refuses_goes_to_the_other(paced, roomy):
+    with (
+        gateway_over("--url", paced.url("grpc"), "--url", roomy.url("grpc")) as gateway,
+        http(gateway) as api,
+        Client(paced.url("grpc")) as full,
+        Client(roomy.url("grpc")) as slower,
+        ThreadPoolExecutor() as pool,
+    ):
+        refusals = full.load()["requests"]["refused"]
+        start_job(pool, slower, "longer", 500)
+        start_job(pool, full, "filling", 200)
+        answer = pool.submit(api.post, GENERATIONS, json={**ORDER, "steps": 20, "priority": 9, "job_id": "sent-on"})
+        wait_until(lambda: answer.done() or "step" in slower.progress("sent-on"))
+        full.cancel("filling")
+        slower.cancel("longer")
+        assert answer.result().status_code == 200
+        wait_until(lambda: full.load()["requests"]["refused"] == refusals + 1)
 
 
 def test_a_services_name_is_looked_up_again(server, monkeypatch):
