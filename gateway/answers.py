@@ -1,13 +1,13 @@
 """Answers an order, whole or as server-sent events, for as long as its caller is there."""
 
 import asyncio
-import base64
 import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
+import pybase64
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from ..client import InvalidRequestError, Result
 from .bodies import Bodies
 from .drawing import News, draw
-from .errors import as_api_error, json_response
+from .errors import as_api_error
 from .links import Links
 from .orders import Order, choose_pipeline, read_order
 from .replicas import Replicas
@@ -57,14 +57,15 @@ class Answers:
         except InvalidRequestError as error:
             raise order.in_its_words(as_api_error(error), pipelines[name]) from error
         data = [self._as_picture(results[number], order, request) for number in sorted(results)]
-        body = {"created": int(time.time()), **_describe(results[0], name), "data": data}
-        await json_response(body)(request.scope, request.receive, send)
+        head = json.dumps({"created": int(time.time()), **_describe(results[0], name)}).encode()
+        body = b'%s, "data": [%s]}' % (head[:-1], b", ".join(data))
+        await Response(body, media_type="application/json")(request.scope, request.receive, send)
 
-    def _as_picture(self, result: Result, order: Order, request: Request) -> dict[str, Any]:
+    def _as_picture(self, result: Result, order: Order, request: Request) -> bytes:
         if not order.as_urls:
-            return _inline(result)
+            return _with_file({}, result)
         name = self._links.keep(result.data, result.info["output_format"])
-        return {"url": str(request.url_for("picture", name=name)), "info": result.info}
+        return json.dumps({"url": str(request.url_for("picture", name=name)), "info": result.info}).encode()
 
 
 class _Deferred(Response):
@@ -92,7 +93,7 @@ async def _until_hung_up(work: Awaitable[None], receive: Receive) -> None:
             task.cancel()
 
 
-async def _as_events(order: Order, pipeline: str, first: News, rest: AsyncIterator[News]) -> AsyncIterator[str]:
+async def _as_events(order: Order, pipeline: str, first: News, rest: AsyncIterator[News]) -> AsyncIterator[bytes]:
     kind = "image_edit" if order.is_edit else "image_generation"
     said: dict[int, object] = {}
     sent_at = 0.0
@@ -101,24 +102,30 @@ async def _as_events(order: Order, pipeline: str, first: News, rest: AsyncIterat
         while item:
             number, news = item
             if isinstance(news, Result):
-                picture = {**_describe(news, pipeline), **_inline(news), "quality": "auto", "usage": _NO_USAGE}
-                yield _event(f"{kind}.completed", {"index": number, "created_at": int(time.time()), **picture})
+                picture = {**_describe(news, pipeline), "quality": "auto", "usage": _NO_USAGE}
+                yield _event(f"{kind}.completed", {"index": number, "created_at": int(time.time()), **picture}, news)
             else:
                 state = {**news, "seconds_left": None} if order.wants_progress else None
                 if state != said.get(number) or time.monotonic() > sent_at + _HEARTBEAT_SECONDS:
                     said[number], sent_at = state, time.monotonic()
-                    yield _event(f"{kind}.progress", {"index": number, **news}) if state else ": working\n\n"
+                    yield _event(f"{kind}.progress", {"index": number, **news}) if state else b": working\n\n"
             item = await anext(rest, None)
     except Exception as error:
         yield _event("error", as_api_error(error).body)
 
 
-def _event(kind: str, body: dict[str, Any]) -> str:
-    return f"event: {kind}\ndata: {json.dumps({'type': kind, **body})}\n\n"
+def _event(kind: str, body: dict[str, Any], result: Result | None = None) -> bytes:
+    body = {"type": kind, **body}
+    return b"event: %s\ndata: %s\n\n" % (
+        kind.encode(),
+        _with_file(body, result) if result else json.dumps(body).encode(),
+    )
 
 
-def _inline(result: Result) -> dict[str, Any]:
-    return {"b64_json": base64.b64encode(result.data).decode(), "info": result.info}
+def _with_file(body: dict[str, Any], result: Result) -> bytes:
+    """Base64 needs no escaping, and `json` would take milliseconds to find that out."""
+    head = json.dumps({**body, "info": result.info}).encode()
+    return b'%s, "b64_json": "%s"}' % (head[:-1], pybase64.b64encode(result.data))
 
 
 def _describe(result: Result, pipeline: str) -> dict[str, str]:

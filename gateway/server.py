@@ -21,6 +21,8 @@ class Gateway:
     """Serves on `listener`, from when the `with` block is entered until it is left."""
 
     def __init__(self, listener: socket.socket, replicas: Replicas, access: Access) -> None:
+        # asyncio leaves it off for this socket, and a small answer would then wait 40 ms for an acknowledgement.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         config = uvicorn.Config(
             make_app(replicas, access),
             # Unlike httptools, it limits the size of the headers.

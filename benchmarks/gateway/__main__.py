@@ -16,7 +16,7 @@ _PARTS = {"overhead": measure_overhead, "replicas": measure_replicas}
 @click.argument("parts", nargs=-1, type=click.Choice(list(_PARTS)))
 @click.option("--folder", type=click.Path(path_type=Path), default="build/bench-gateway", show_default=True)
 def main(parts: tuple[str, ...], folder: Path) -> None:
-    sizes = {"overhead": "848x848", "replicas": "144x144"}
+    sizes = {"overhead": "848x848", "replicas": "216x216"}
     lines = []
     for part in parts or _PARTS:
         lines += _PARTS[part](export(Path("demo"), folder, "sd", "--max-size", sizes[part]))

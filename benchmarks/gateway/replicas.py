@@ -16,29 +16,37 @@ from statistics import median
 import psutil
 from PIL import Image
 
+from sdtriton.ops.options import tell
 from sdtriton.ops.server.ports import claim_ports
 
-from ..peers.traffic import Endpoint, make_photos, orders, run_callers
+from ..peers.traffic import Endpoint, Order, make_photos, orders, run_callers
 from ..results import line
 from .servers import Running, running, serve_command
 
-_CALLERS, _TURNS, _TURN_SECONDS = 8, 3, 15
+_CALLERS, _TURNS, _TURN_SECONDS = 4, 3, 12
 
 
 def measure_replicas(repository: Path) -> Iterator[str]:
     cores, ports = sorted(os.sched_getaffinity(0))[:2], list(claim_ports("127.0.0.1", {"a": 0, "b": 0}).values())
-    flags, queue = [f"--url=grpc://127.0.0.1:{port}" for port in ports], orders(make_photos(None, 6), steps=30)
+    flags, queue = [f"--url=grpc://127.0.0.1:{port}" for port in ports], orders(make_photos(None, 4), steps=30)
+
+    def encode(order: Order) -> bytes:
+        """With its size, or the demo would scale the photo down to its own."""
+        size = Image.open(io.BytesIO(base64.b64decode(order["init_image"]))).size
+        return json.dumps({**order, "size": "{}x{}".format(*size)}).encode()
 
     def endpoint(gateway: Running) -> Endpoint:
         return Endpoint(
             f"{gateway.page}/v1/images/edits",
-            lambda order: json.dumps(order).encode(),
+            encode,
             lambda reply: (json.loads(reply)["data"][0]["b64_json"], {}),
         )
 
-    def output(gateway: Running) -> float:
-        answers = run_callers(endpoint(gateway), queue, _CALLERS, _TURN_SECONDS)
-        return 60 * sum(each.status == 200 for each in answers) / max(each.sent + each.latency for each in answers)
+    def output(gateway: Running, callers: int) -> float:
+        answers = run_callers(endpoint(gateway), queue, callers, _TURN_SECONDS)
+        rate = 60 * sum(each.status == 200 for each in answers) / max(each.sent + each.latency for each in answers)
+        tell(f"{callers} callers: {rate:.0f} pictures a minute")
+        return rate
 
     with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
 
@@ -47,11 +55,14 @@ def measure_replicas(repository: Path) -> Iterator[str]:
 
         replicas = [start(0), start(1)]
         # Alone, a replica has its core to itself, since the gateway and the senders use the other.
-        one, two = (stack.enter_context(running("gateway", *each)) for each in (flags[:1], flags))
-        alone, both = (median(each) for each in zip(*((output(one), output(two)) for _ in range(_TURNS)), strict=True))
-        yield line("pictures a minute from one replica", alone)
+        *ones, two = (stack.enter_context(running("gateway", *each)) for each in (flags[:1], flags[1:], flags))
+        turns = [[*(output(one, _CALLERS) for one in ones), output(two, 2 * _CALLERS)] for _ in range(_TURNS)]
+        *singles, both = map(median, zip(*turns, strict=True))
+        alone = max(singles)
+        yield line("pictures a minute from the slower replica", min(singles))
+        yield line("from the faster", alone)
         yield line("from two", both)
-        yield line("two against one", both / alone, least=1.7)
+        yield line("two against the faster", both / alone, least=1.7)
 
         is_over = False
         traffic = pool.submit(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import time
 from collections import deque
@@ -21,12 +22,14 @@ from .model import AsyncModel
 from .responses import column
 
 _WINDOW_SECONDS = 5
+_CPU_SECONDS = 0.5
 
 
 class Jobs(AsyncModel):
     def load(self) -> None:
         self.ledger.set_fact(f"device/{self.manifest.name}", self.queue.device)
         self._triton = psutil.Process(os.getppid())
+        self._cpu_read_at = -math.inf
         self._readings = deque([self._read()], _WINDOW_SECONDS)
         self.start(self._keep_reading())
 
@@ -51,8 +54,11 @@ class Jobs(AsyncModel):
         return Progresses(self.queue).of(job_id)
 
     def _read(self) -> Reading:
-        server = [self._triton, *self._triton.children()]
-        return Reading(time.monotonic(), read_counts(self.ledger), read_cpu_seconds(server))
+        now = time.monotonic()
+        # This is most of a reading's cost, and a gateway asks ten times a second.
+        if now > self._cpu_read_at + _CPU_SECONDS:
+            self._cpu, self._cpu_read_at = read_cpu_seconds([self._triton, *self._triton.children()]), now
+        return Reading(now, read_counts(self.ledger), self._cpu)
 
     async def _keep_reading(self) -> None:
         while True:
