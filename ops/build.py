@@ -4,7 +4,8 @@ from pathlib import Path
 import click
 
 from ..export.target import target_of
-from .options import find_pipelines, parse_name, repository_option, require_server_extra, tell
+from .options import find_pipelines, parse_name, repository_option, tell
+from .requirements import require_server_extra
 
 
 @click.command()

@@ -13,8 +13,9 @@ from ..export.demo.scenes import Scene
 from ..export.settings import Settings
 from ..export.targets import cpu
 from .export import export_model
-from .options import require_server_extra, tell
+from .options import tell
 from .picture_files import check_writable, format_of, write_beside, write_over
+from .requirements import require_server_extra
 
 _SIDE = 128
 _MARGIN = 12

@@ -8,7 +8,8 @@ from ..export.settings import DEFAULT_MAX_BATCH, Extras, Overrides, Settings
 from ..export.target import Target, detect_target, find_targets
 from ..runtime.manifest import TILE_STEP
 from .model_flags import LARGEST_SIDE, source_options
-from .options import name_option, parse_size, repository_option, require_server_extra, target_option, tell
+from .options import name_option, parse_size, repository_option, target_option, tell
+from .requirements import require_server_extra
 
 _TARGETS = find_targets()
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 import click
 
 from ..client.transport import is_loopback, local_url
-from .options import PORT, require_server_extra, tell
+from .options import PORT, tell
+from .requirements import require_server_extra
 from .server.ports import listen
 
 if TYPE_CHECKING:

@@ -2,13 +2,10 @@
 
 import os
 import re
-import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
-from ..client.errors import SdtritonError
 from ..client.fields import DEFAULT_NAME, NAME_PATTERN
 from ..client.transport import DEFAULT_URL
 from ..export.target import find_targets
@@ -16,17 +13,6 @@ from ..runtime.manifest import Manifest
 
 PORT = click.IntRange(0, 65535)
 _MOST_PER_MINUTE = 600_000
-_SERVER_MODULES = (
-    "torch",
-    "diffusers",
-    "transformers",
-    "onnxscript",
-    "onnxruntime",
-    "psutil",
-    "pytriton",
-    "openvino",
-    "fastapi",
-)
 
 
 def parse_size(text: str) -> tuple[int, int]:
@@ -91,20 +77,6 @@ def cache_folder() -> Path:
 def tell(news: str) -> None:
     """Progress goes to standard error, which keeps standard output for results."""
     click.echo(news, err=True)
-
-
-def require_linux() -> None:
-    if sys.platform != "linux":
-        raise SdtritonError("Export and serving need Linux (on Windows, WSL 2); only the client runs here")
-
-
-def require_server_extra() -> None:
-    require_linux()
-    if missing := [module for module in _SERVER_MODULES if not find_spec(module)]:
-        raise SdtritonError(
-            f"Exporting and serving need {missing[0]}, which the plain client leaves out; "
-            "in a clone, run `pip install '.[server]'`, or '.[cuda]' for a GPU, under Python 3.11 or 3.12"
-        )
 
 
 def find_pipelines(repository: Path, name: str | None) -> list[Manifest]:

@@ -7,7 +7,8 @@ from ..client.fields import DEFAULT_MAX_WAIT, DEFAULT_NAME
 from ..client.transport import is_loopback
 from ..export.target import Report
 from .gateway import gateway_options, open_door
-from .options import PORT, parse_seconds, repository_option, require_server_extra, tell
+from .options import PORT, parse_seconds, repository_option, tell
+from .requirements import require_server_extra
 from .server import control
 
 

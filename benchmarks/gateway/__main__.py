@@ -17,7 +17,7 @@ _PARTS = {"overhead": measure_overhead, "replicas": measure_replicas}
 @click.option("--folder", type=click.Path(path_type=Path), default="build/bench-gateway", show_default=True)
 def main(parts: tuple[str, ...], folder: Path) -> None:
     sizes = {"overhead": "848x848", "replicas": "216x216"}
-    lines = []
+    lines: list[str] = []
     for part in parts or _PARTS:
         lines += _PARTS[part](export(Path("demo"), folder, "sd", "--max-size", sizes[part]))
     click.echo("\n".join(lines))

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from ..options import name_option, parse_name, repository_option, require_linux, tell
+from ..options import name_option, parse_name, repository_option, tell
+from ..requirements import require_linux
 from ..server import control
 
 

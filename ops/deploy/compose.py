@@ -10,7 +10,8 @@ import click
 
 from ...client.errors import SdtritonError
 from ..export import choose_target
-from ..options import repository_option, require_linux, target_option, tell
+from ..options import repository_option, target_option, tell
+from ..requirements import require_linux
 from .docker import find_compose
 from .image import context_folder, write_context
 from .targets import target_of_repository

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import click
 
-from ..options import json_option, require_linux
+from ..options import json_option
+from ..requirements import require_linux
 
 
 @click.command()

@@ -8,7 +8,7 @@ from ...client.errors import SdtritonError
 from ...export.targets.cuda import INSTALL_CUDA_EXTRA, require_tensorrt
 from ...runtime.engines.tensorrt_library import tensorrt_version
 from ..deploy.docker import find_compose
-from ..options import require_server_extra
+from ..requirements import require_server_extra
 from .finding import Finding
 
 _ONNX_RUNTIMES = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino")

@@ -18,10 +18,10 @@ from ..options import (
     parse_rates,
     parse_seconds,
     repository_option,
-    require_server_extra,
     tell,
 )
 from ..picture_files import check_writable, write_beside, write_over
+from ..requirements import require_server_extra
 from ..workload import gather_inputs, workload_options
 from .choices import Choice
 from .queueing import Goal

@@ -26,6 +26,18 @@ def test_the_reference_is_up_to_date():
     assert script["refresh"](text) == text, "run `make docs`"
 
 
+def test_every_link_in_the_docs_leads_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [(page, *found) for page in pages for found in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())]
+    assert len(links) > len(pages)
+    for page, path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists(), (page.name, path)
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (page.name, anchor)
+
+
 def test_imports_point_one_way():
     for layer, allowed in IMPORTS.items():
         for path in (ROOT / layer).rglob("*.py"):
