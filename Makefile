@@ -2,7 +2,7 @@ BIN := .venv/bin
 # mypy finds the package `sdtriton` through a link to this folder.
 MYPY_ROOT := .venv/mypy
 
-.PHONY: install demo test test-models test-gpu lint bench bench-gateway bench-peers bench-rtx soak docs
+.PHONY: install demo test test-slow test-models test-gpu lint bench bench-gateway bench-peers bench-rtx soak docs
 
 install: .venv/installed
 
@@ -15,7 +15,10 @@ demo: install
 	$(BIN)/ops demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m slow
 
 # Every family and adapter on real Triton. With SDTRITON_TEST_DATA, a full-size checkpoint too; FLAGS=--sdxl adds SDXL's.
 test-models: install

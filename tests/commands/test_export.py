@@ -70,6 +70,7 @@ def test_what_is_written(demo_repository):
         assert not any(str(folder).encode() in content for folder in (demo_repository, MODEL_FOLDER.parents[1])), path
 
 
+@pytest.mark.slow
 def test_only_what_changed_or_is_damaged_is_built_again(repository, model, oracle):
     scale_text_encoder(model, 0.5)
     (model / "scheduler/scheduler_config.json").write_text(json.dumps(SCHEDULER_CONFIG))
@@ -104,6 +105,7 @@ def test_an_interrupted_export_leaves_the_repository_as_it_was(repository, tiny_
     assert not (repository / ".staging").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_export_leaves_the_repository_working(repository, tiny_model):
     before = contents(repository)
     with export_under_way(tiny_model, repository) as process:
@@ -114,6 +116,7 @@ def test_a_killed_export_leaves_the_repository_working(repository, tiny_model):
         assert client.generate("", steps=1).image.size == (64, 64)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_repository_as_it_was(repository, model):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))

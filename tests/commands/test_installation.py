@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
 from PIL import Image
 
 from sdtriton.export.demo.reading import see
@@ -14,7 +15,10 @@ from sdtriton.export.demo.reading import see
 ROOT = Path(__file__).parents[2]
 
 
-def test_ops_demo_works_from_a_built_wheel(tmp_path):
+@pytest.fixture
+def run(tmp_path):
+    """Runs a command beside `venv`, where a wheel is installed."""
+
     def run(*command):
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
@@ -31,13 +35,20 @@ def test_ops_demo_works_from_a_built_wheel(tmp_path):
     # Borrows the dependencies. A folder added this way does not bring its editable installs.
     next(tmp_path.glob("venv/lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(tmp_path) in run("venv/bin/python", "-c", "import sdtriton.runtime as r; print(r.__file__)")
+    return run
 
+
+def test_a_wheel_holds_every_file(run, tmp_path):
     assert "ops\n    - export" in run("venv/bin/ops", "deploy", "compose", "--model", "demo", "--dry-run")
 
     installed = next(tmp_path.glob("venv/lib/*/site-packages/sdtriton"))
-    for folder in ("gateway/page", "ops/deploy/chart", "ops/deploy/monitoring"):
-        assert all((installed / path.relative_to(ROOT)).exists() for path in (ROOT / folder).rglob("*"))
+    for folder in ("client", "export", "gateway", "model_repository", "ops", "runtime"):
+        files = [path.relative_to(ROOT) for path in (ROOT / folder).rglob("*") if "__pycache__" not in path.parts]
+        assert files and not [file for file in files if not (installed / file).exists()]
 
+
+@pytest.mark.slow
+def test_ops_demo_works_from_a_built_wheel(run, tmp_path):
     (tmp_path / "demo.png").write_text("mine")
     assert run("venv/bin/ops", "demo") == "Saved demo-2.png\n"
     assert (tmp_path / "demo.png").read_text() == "mine"

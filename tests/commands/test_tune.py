@@ -15,6 +15,7 @@ from support.pictures import make_photo
 TUNED = {"scheduler": "unipc", "steps": 9, "guidance_cutoff": 0.5, "cache_interval": 2}
 
 
+@pytest.mark.slow
 def test_it_finds_settings_that_hold_and_the_server_then_uses_them(demo_repository, tmp_path):
     """The paced UNet takes 0.6 s for 12 guided steps, so the device can't make more than 100 a minute as it is."""
     repository, photos = paced_copy(demo_repository, tmp_path), tmp_path / "photos"

@@ -224,6 +224,7 @@ def test_the_check_after_a_build(cuda_repository, fault, words):
         check_engine("vae_decoder", Enlarger(fault), sound, manifest)
 
 
+@pytest.mark.slow
 def test_int8_builds_and_is_timed_against_fp16(repository, monkeypatch, capsys):
     open_on_the_cpu = engines.open_engine
 

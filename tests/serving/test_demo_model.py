@@ -21,8 +21,12 @@ def test_the_pixel_check_reads_true_pictures_and_no_others():
 
 @pytest.mark.parametrize(
     ("sides", "shortcuts"),
-    [((64, 64), {}), ((48, 128), {}), ((128, 128), {}), ((64, 64), {"guidance_cutoff": 0.5, "cache_interval": 3})],
-    ids=["64", "48 to 128", "128", "64 with shortcuts"],
+    [
+        pytest.param((64, 64), {}, id="64"),
+        pytest.param((64, 64), {"guidance_cutoff": 0.5, "cache_interval": 3}, id="64 with shortcuts"),
+        pytest.param((48, 128), {}, id="48 to 128", marks=pytest.mark.slow),
+        pytest.param((128, 128), {}, id="128", marks=pytest.mark.slow),
+    ],
 )
 def test_colours_and_shapes(client, sides, shortcuts):
     def draw(seed):

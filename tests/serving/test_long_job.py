@@ -1,6 +1,8 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from sdtriton.client import Client
 from support.commands import serving
 from support.load import altered_copy
@@ -25,6 +27,7 @@ SLOW_UNET = """
 """
 
 
+@pytest.mark.slow
 def test_a_job_past_60_seconds(demo_repository, tmp_path):
     def finish_time(url):
         with Client(url) as client:
