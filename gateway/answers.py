@@ -56,16 +56,18 @@ class Answers:
                 results = {number: result async for number, result in news if isinstance(result, Result)}
         except InvalidRequestError as error:
             raise order.in_its_words(as_api_error(error), pipelines[name]) from error
-        data = [self._as_picture(results[number], order, request) for number in sorted(results)]
         head = json.dumps({"created": int(time.time()), **_describe(results[0], name)}).encode()
-        body = b'%s, "data": [%s]}' % (head[:-1], b", ".join(data))
+        parts = [head[:-1], b', "data": [']
+        for number in sorted(results):
+            parts += [b", " * bool(number), *self._as_picture(results[number], order, request)]
+        body = b"".join([*parts, b"]}"])
         await Response(body, media_type="application/json")(request.scope, request.receive, send)
 
-    def _as_picture(self, result: Result, order: Order, request: Request) -> bytes:
+    def _as_picture(self, result: Result, order: Order, request: Request) -> list[bytes]:
         if not order.as_urls:
             return _with_file({}, result)
         name = self._links.keep(result.data, result.info["output_format"])
-        return json.dumps({"url": str(request.url_for("picture", name=name)), "info": result.info}).encode()
+        return [json.dumps({"url": str(request.url_for("picture", name=name)), "info": result.info}).encode()]
 
 
 class _Deferred(Response):
@@ -116,16 +118,14 @@ async def _as_events(order: Order, pipeline: str, first: News, rest: AsyncIterat
 
 def _event(kind: str, body: dict[str, Any], result: Result | None = None) -> bytes:
     body = {"type": kind, **body}
-    return b"event: %s\ndata: %s\n\n" % (
-        kind.encode(),
-        _with_file(body, result) if result else json.dumps(body).encode(),
-    )
+    data = _with_file(body, result) if result else [json.dumps(body).encode()]
+    return b"".join([f"event: {kind}\ndata: ".encode(), *data, b"\n\n"])
 
 
-def _with_file(body: dict[str, Any], result: Result) -> bytes:
-    """Base64 needs no escaping, and `json` would take milliseconds to find that out."""
+def _with_file(body: dict[str, Any], result: Result) -> list[bytes]:
+    """In parts, to be copied once. Base64 needs no escaping, and `json` would take milliseconds to find that out."""
     head = json.dumps({**body, "info": result.info}).encode()
-    return b'%s, "b64_json": "%s"}' % (head[:-1], pybase64.b64encode(result.data))
+    return [head[:-1], b', "b64_json": "', pybase64.b64encode(result.data), b'"}']
 
 
 def _describe(result: Result, pipeline: str) -> dict[str, str]:
