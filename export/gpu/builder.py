@@ -1,5 +1,6 @@
 """Compiles one ONNX file into a TensorRT plan. TensorRT's calls fail by returning None or False."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -85,12 +86,20 @@ def _build_interruptibly(trt: Any, builder: Any, network: Any, config: Any, say:
             pass
 
     config.progress_monitor = monitor = Monitor()
-    start = time.monotonic()
+    start, may_start = time.monotonic(), threading.Event()
+
+    def build() -> Any:
+        # Interrupted while it starts this thread, the pool would not wait for it, and its objects would be freed.
+        may_start.wait()
+        return builder.build_serialized_network(network, config) if monitor.wanted else None
+
     with ThreadPoolExecutor(1, "tensorrt") as pool:
         try:
-            building = pool.submit(builder.build_serialized_network, network, config)
+            building = pool.submit(build)
+            may_start.set()
             while not wait([building], 60).done:
                 say(f"still building after {(time.monotonic() - start) / 60:.0f} min")
         finally:
             monitor.wanted = False
+            may_start.set()
     return building.result()

@@ -3,9 +3,7 @@
 import json
 import os
 import shutil
-import signal
 import sys
-import threading
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +23,7 @@ from sdtriton.runtime.architecture import COMMON_GRAPHS
 from sdtriton.runtime.engines import CPU, open_engine
 from sdtriton.runtime.manifest import EMBEDDED_CONFIG, GRAPH_FILE, PLAN_FILE, Manifest
 from support.gpus import L4, T4, pretend_gpus
+from support.programs import run
 
 pytestmark = [pytest.mark.xdist_group("build"), pytest.mark.filterwarnings("ignore:.*no-ops in TensorRT-RTX")]
 
@@ -184,23 +183,30 @@ def test_an_engine_that_fails_its_check_leaves_the_old_plans(repository, monkeyp
     assert json.loads(before[repository / "sd/manifest.json"])["plans"]
 
 
-def test_ctrl_c_ends_a_build(cuda_repository, tmp_path):
-    def interrupt_once_building():
-        while not any(thread.name.startswith("tensorrt") for thread in threading.enumerate()):
-            if ended.wait(0.05):
-                return
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+INTERRUPTED_BUILD = """
+import pathlib, signal, sys, threading, time
+import tensorrt_rtx_bindings as trt
+from sdtriton.export.gpu import builder, engines
+from sdtriton.runtime.manifest import GRAPH_FILE, Manifest
 
-    ended = threading.Event()
-    profiles = engines.input_ranges("unet", Manifest.read(cuda_repository, "sd"))
-    threading.Thread(target=interrupt_once_building).start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            build_plan(
-                trt, cuda_repository / "sd_unet" / GRAPH_FILE, profiles, tmp_path / "plan", tmp_path / "c", print
-            )
-    finally:
-        ended.set()
+def interrupt_once_building():
+    while not any(thread.name.startswith("tensorrt") for thread in threading.enumerate()):
+        time.sleep(0.05)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+repository, folder = pathlib.Path(sys.argv[1]), pathlib.Path()
+profiles = engines.input_ranges("unet", Manifest.read(repository, "sd"))
+threading.Thread(target=interrupt_once_building, daemon=True).start()
+try:
+    builder.build_plan(trt, repository / "sd_unet" / GRAPH_FILE, profiles, folder / "plan", folder / "cache", print)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_ctrl_c_ends_a_build(cuda_repository, tmp_path):
+    assert run(sys.executable, "-c", INTERRUPTED_BUILD, cuda_repository, cwd=tmp_path) == "interrupted\n"
     assert not list(tmp_path.iterdir())
 
 

@@ -45,10 +45,9 @@ def test_jobs_go_where_the_wait_is_least_and_outlive_their_replica(roomy, demo_r
                 assert api.post("/v1/jobs/short-3/cancel").json()["state"] == "cancelled"
             assert [answer.result().status_code for answer in answers] == [200, 200, 200, 409]
 
-            stall = stalled(other)
-            stall.__enter__()
-            answers = [send(f"orphan-{number}", 4, to=second) for number in range(2)]
-            other.triton().kill()
+            with stalled(other):
+                answers = [send(f"orphan-{number}", 4, to=second) for number in range(2)]
+                other.triton().kill()
             wait_until(lambda: all("step" in first.progress(f"orphan-{number}") for number in range(2)))
             first.cancel("long")
         expected = oracle.draw(PROMPT, seed=5, steps=4, **SMALL)

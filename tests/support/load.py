@@ -55,7 +55,7 @@ def stalled(server):
     try:
         yield
     finally:
-        flag.unlink()
+        flag.unlink(missing_ok=True)
 
 
 def wait_until(condition, seconds=120):
