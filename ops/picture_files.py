@@ -84,7 +84,8 @@ def _name_after_prompt(result: Result) -> str:
 
 def write_beside(path: Path, content: bytes) -> Path:
     """Writes `path`, or if that exists, the first free name like it."""
-    names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    stem = path.stem
+    names = (path.with_stem(f"{stem}-{number}") for number in itertools.count(2))
     while True:
         try:
             with path.open("xb") as file:
