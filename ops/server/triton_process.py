@@ -22,6 +22,7 @@ from ...client.errors import SdtritonError
 from ...export.target import Report
 from ...model_repository import TEMPLATES
 from ...runtime.run_folder import CONTROL_KEY_VARIABLE, RUN_FOLDER_VARIABLE
+from ...runtime.scheduling.controls import hearing_of_load_failure
 from ...runtime.scheduling.ledger import Ledger
 from . import installation, keeper
 from .ports import Listener
@@ -93,8 +94,9 @@ class TritonProcess:
         return next((name for process, name in self._watched.items() if not _is_alive(process)), None)
 
     def load(self, model: str) -> None:
-        self.call(_SERVER_MODEL, key=self._key, action="load", model=model)
-        self._watch([model])
+        with hearing_of_load_failure(self.ledger, model):
+            self.call(_SERVER_MODEL, key=self._key, action="load", model=model)
+            self._watch([model])
 
     def unload(self, models: Collection[str]) -> None:
         """Returns once their processes have ended, which Triton puts off while any request may still need them."""

@@ -1,7 +1,10 @@
 """What `ops serve` does to the queues from outside Triton."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from ...client.errors import ServerError
 from .device_queue import IS_LIVE
 from .ledger import Ledger
 
@@ -14,6 +17,25 @@ def set_closed(ledger: Ledger, reason: str | None, pipeline: str = "") -> None:
 def set_starting(ledger: Ledger, is_starting: bool) -> None:
     """Reported as closed, so that probes and gateways keep away. A request that comes regardless waits."""
     ledger.set_fact("starting", "the server is starting; retry after 5 s" if is_starting else None)
+
+
+@contextmanager
+def hearing_of_load_failure(ledger: Ledger, model: str) -> Iterator[None]:
+    """Around a load. Raises ServerError if the model claimed a failure meanwhile."""
+    ledger.set_fact(f"loading/{model}", "")
+    try:
+        yield
+        if cause := ledger.fact(f"loading/{model}"):
+            raise ServerError(cause.partition("\n")[0][:300])
+    finally:
+        ledger.set_fact(f"loading/{model}", None)
+
+
+def claim_load_failure(ledger: Ledger, model: str, cause: str) -> bool:
+    """From inside the model. False if nobody is listening, as at Triton's start."""
+    if (known := ledger.fact(f"loading/{model}")) == "":
+        ledger.set_fact(f"loading/{model}", cause)
+    return known is not None
 
 
 def stop_all(ledger: Ledger, reason: str) -> None:

@@ -12,11 +12,18 @@ from ..batches import OutOfMemoryError, Tensors, is_out_of_memory, run_together
 from ..engines import CPU, cpu_lanes, open_engine
 from ..manifest import split_model_name
 from ..numpy_check import require_numpy_1
+from .loading import report_failure, reporting_failure
 from .responses import error_response, read_inputs, send_last, to_tensors
 
 
 class Graph:
+    _lanes: ThreadPoolExecutor | None = None
+
     def initialize(self, args: dict[str, str]) -> None:
+        with reporting_failure(args["model_name"]):
+            self._set_up(args)
+
+    def _set_up(self, args: dict[str, str]) -> None:
         require_numpy_1()
         self._name = args["model_name"]
         self._graph = split_model_name(self._name)[1]
@@ -46,5 +53,8 @@ class Graph:
             outputs = run_together(lambda inputs: self._engine.run(inputs, wanted), calls)
             return [pb_utils.InferenceResponse(output_tensors=to_tensors(output)) for output in outputs]
         except Exception as error:
+            if report_failure(self._name, error):
+                # These are Triton's warm-up calls, which must seem to succeed too.
+                return [pb_utils.InferenceResponse(output_tensors=[]) for _ in calls]
             lacks_memory = isinstance(error, MemoryError) or is_out_of_memory(str(error))
             return [error_response(self._name, OutOfMemoryError(self._graph) if lacks_memory else error) for _ in calls]

@@ -16,6 +16,7 @@ from ..manifest import Manifest, split_model_name
 from ..run_folder import find_run_folder
 from ..scheduling.device_queue import DeviceQueue
 from ..scheduling.ledger import Ledger
+from .loading import reporting_failure
 from .responses import error_response, log_error, read_inputs, send_last, to_tensors
 
 
@@ -36,6 +37,10 @@ class AsyncModel:
         return await self.handle(inputs)
 
     def initialize(self, args: dict[str, str]) -> None:
+        with reporting_failure(args["model_name"]):
+            self._set_up(args)
+
+    def _set_up(self, args: dict[str, str]) -> None:
         self.name = args["model_name"]
         pipeline, _, self.generation = split_model_name(self.name)
         self.folder = Path(args["model_repository"])
@@ -60,6 +65,8 @@ class AsyncModel:
 
     def finalize(self) -> None:
         """A thread that calls into Triton while Python shuts down would crash the process."""
+        if not hasattr(self, "_thread"):  # It failed to load.
+            return
         with suppress(TimeoutError):
             asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop).result(5)
         self._loop.call_soon_threadsafe(self._loop.stop)

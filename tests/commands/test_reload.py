@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -35,8 +36,13 @@ def test_reload_and_unload_lose_no_request(demo_repository, oracle, tmp_path):
         ops("export", "--model", "demo", "--target", "cpu", "--max-size", "256x256", "--repository", repository)
         callers = [pool.submit(keep_drawing, protocol) for protocol in ("http", "grpc")]
         try:
-            (repository / "sd_unet/1/model.py").write_text("raise RuntimeError('damaged')")
-            assert "The old one still serves" in deploy("reload", run=error_of)
+            for model, file in (("unet", "model.onnx/model.onnx"), ("prepare", "tokenizer.json")):
+                path = repository / f"sd_{model}/1/{file}"
+                sound = path.rename(tmp_path / "sound")
+                path.write_bytes(bytes(sound.stat().st_size))
+                message = deploy("reload", run=error_of)
+                assert re.search(rf"sd_{model}_\d failed with .*\nThe old one still serves", message)
+                sound.replace(path)
             with pytest.raises(InvalidRequestError, match="128x128"):
                 client.generate("", width=200, height=200)
             (repository / "sd_unet/1/model.py").write_text(paced_unet)
