@@ -129,6 +129,7 @@ def test_a_full_disk_leaves_the_repository_as_it_was(repository, model):
     assert not (repository / ".staging").exists()
 
 
+@pytest.mark.slow
 def test_damaged_weights_leave_the_repository_as_it_was(repository, model):
     scale_text_encoder(model, float("nan"))
     before = contents(repository)

@@ -39,6 +39,7 @@ stage.find_gpus = lambda: gpus.Gpus((None, None))
 """
 
 
+@pytest.mark.slow
 def test_it_warns_and_draws_the_demos_prompts(cuda_repository, oracle):
     with (
         serving(cuda_repository, "--allow-cpu", stderr=subprocess.PIPE) as server,

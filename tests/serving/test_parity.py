@@ -27,9 +27,8 @@ def request_for(task, size, **settings):
 
 
 @pytest.fixture(params=["demo", "tiny"])
-def pair(request):
-    prefix = "tiny_" if request.param == "tiny" else ""
-    return request.getfixturevalue(f"{prefix}client"), request.getfixturevalue(f"{prefix}oracle")
+def pair(request, client, oracle, tiny_client, tiny_oracle):
+    return (tiny_client, tiny_oracle) if request.param == "tiny" else (client, oracle)
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
