@@ -77,6 +77,7 @@ def draw(server, name, **settings):
 
 
 @pytest.mark.parametrize("task", TASKS, ids=["text", "photo", "mask"])
+@pytest.mark.slow
 def test_a_tiny_autoencoder_draws_as_in_diffusers(served, task):
     picture = draw(served, "fast", steps=6, **task).image
     assert np.asarray(picture)[-20:].std() > 10
@@ -85,6 +86,7 @@ def test_a_tiny_autoencoder_draws_as_in_diffusers(served, task):
 
 
 @pytest.mark.parametrize("task", TASKS, ids=["text", "photo", "mask"])
+@pytest.mark.slow
 def test_tiles_are_those_of_diffusers(served, task):
     oracle, result = Oracle(MODEL_FOLDER), draw(served, "sd", steps=6, **task)
     oracle.pipeline.vae.enable_tiling()
@@ -92,16 +94,19 @@ def test_tiles_are_those_of_diffusers(served, task):
     assert ["tiles of 64 px" in warning for warning in result.info["warnings"]] == [True]
 
 
+@pytest.mark.slow
 def test_a_picture_that_fits_in_a_tile_is_whole(served):
     assert draw(served, "sd", steps=2).info["warnings"] == []
 
 
 @pytest.mark.parametrize("shortcuts", [{}, {"guidance_cutoff": 0.5, "cache_interval": 3}])
+@pytest.mark.slow
 def test_int8_draws_nearly_the_same_picture(served, shortcuts):
     picture, exact = (draw(served, name, **shortcuts).image for name in ("int8", "sd"))
     assert see(picture) == SCENE and 25 < compare(picture, exact).psnr < 60
 
 
+@pytest.mark.slow
 def test_int8_records_its_error_and_takes_a_third_of_the_space(served):
     int8, exact = (Manifest.read(served.repository, name).graphs for name in ("int8", "sd"))
     assert [record.precision for record in int8.values()] == ["fp32", "int8", "int8", "fp32", "fp32"]
