@@ -15,7 +15,7 @@ COPY . /tmp/sdtriton
 RUN --mount=type=cache,target=/root/.cache/pip \
     pip install --constraint /tmp/sdtriton/constraints.txt '/tmp/sdtriton[server]' \
     && pip uninstall --yes onnxruntime \
-    && tensorrt=$(python -I /tmp/sdtriton/runtime/engines/tensorrt_library.py) \
+    && tensorrt=$(python -I /tmp/sdtriton/pipeline/engines/tensorrt_library.py) \
     && pip install --constraint /tmp/sdtriton/constraints.txt onnxruntime-gpu "tensorrt-cu13-bindings==${tensorrt%.*}.*" \
     && python -c "import tensorrt_bindings"
 

@@ -39,7 +39,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	@mkdir -p $(MYPY_ROOT) && ln -sfn ../.. $(MYPY_ROOT)/sdtriton
 	cd $(MYPY_ROOT) && ../bin/mypy --config-file sdtriton/pyproject.toml \
-		$(foreach package,client runtime export gateway ops benchmarks scripts,-p sdtriton.$(package))
+		$(foreach package,client hardware pipeline runtime export gateway ops benchmarks scripts,-p sdtriton.$(package))
 
 bench-rtx: install
 	$(BIN)/python -m benchmarks.rtx

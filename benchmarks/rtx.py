@@ -10,7 +10,7 @@ import click
 from sdtriton.export.gpu.builder import build_plan
 from sdtriton.export.gpu.engines import input_ranges
 from sdtriton.ops.options import tell
-from sdtriton.runtime.manifest import GRAPH_FILE, Manifest
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest
 
 from . import sd15
 from .contenders import new_process

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ..runtime.manifest import PLAN_FILE, Manifest
+from ..pipeline.spec.manifest import PLAN_FILE, Manifest
 from .errors import explaining_build
 from .repository import changing_pipeline
 from .reuse import exported_pipelines, reuse_plans

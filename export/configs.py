@@ -10,11 +10,11 @@ from tritonclient.grpc import model_config_pb2 as triton
 
 from ..client.fields import DESCRIPTION_PARAMETER, FIELDS
 from ..model_repository import TEMPLATES
-from ..runtime.architecture import GRAPHS, Architecture
-from ..runtime.batches import graph_rows
-from ..runtime.graph_inputs import input_shapes, output_shapes
-from ..runtime.manifest import CPU_CONFIG, FRONTS, STAGES, Manifest, model_name
-from ..runtime.profiles import Shape
+from ..pipeline.batches import graph_rows
+from ..pipeline.models.architecture import GRAPHS, Architecture
+from ..pipeline.spec.graph_inputs import input_shapes, output_shapes
+from ..pipeline.spec.manifest import CPU_CONFIG, FRONTS, STAGES, Manifest, model_name
+from ..pipeline.spec.profiles import Shape
 from .target import STOCK_CONFIG, Target, config_path
 
 _TYPES = {"BYTES": triton.TYPE_STRING, "INT64": triton.TYPE_INT64, "FP32": triton.TYPE_FP32}

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from ..runtime.architecture import Architecture
-from ..runtime.cgroups import free_memory
-from ..runtime.engines import CPU, OPENVINO, open_engine
-from ..runtime.manifest import GRAPH_FILE
+from ..hardware.cgroups import free_memory
+from ..pipeline.engines import CPU, OPENVINO, open_engine
+from ..pipeline.models.architecture import Architecture
+from ..pipeline.spec.manifest import GRAPH_FILE
 from .passes.editing import read_graph, write_graph
 from .passes.shared_rows import share_rows
 from .passes.winograd import has_wide_convolutions, use_winograd

@@ -7,9 +7,9 @@ import diffusers
 import onnxruntime
 from transformers import CLIPTextConfig
 
-from ..runtime.architecture import Architecture, Screen
-from ..runtime.manifest import TOKENIZER_FILES, Limits, Manifest, model_name
-from ..runtime.schedulers import max_steps
+from ..pipeline.models.architecture import Architecture, Screen
+from ..pipeline.sampling.schedulers import max_steps
+from ..pipeline.spec.manifest import TOKENIZER_FILES, Limits, Manifest, model_name
 from .errors import ExportError
 from .family import Family, detect_family
 from .settings import Settings

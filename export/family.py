@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..runtime.architecture import INPAINTING, INSTRUCT, PLAIN
-from ..runtime.manifest import Defaults
+from ..pipeline.models.architecture import INPAINTING, INSTRUCT, PLAIN
+from ..pipeline.spec.manifest import Defaults
 from .settings import DISTILLATIONS, Overrides
 from .sources.source import Config, Source, decoder_widths
 

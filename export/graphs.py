@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..runtime.architecture import Architecture
-from ..runtime.batches import Tensors
-from ..runtime.graph_inputs import input_shapes, sample_inputs
-from ..runtime.profiles import Shape
+from ..pipeline.batches import Tensors
+from ..pipeline.models.architecture import Architecture
+from ..pipeline.spec.graph_inputs import input_shapes, sample_inputs
+from ..pipeline.spec.profiles import Shape
 from .sources.loading import load_part
 from .sources.lora import fuse_loras
 from .sources.source import TEXT_ENCODERS, Source

@@ -5,19 +5,19 @@ from pathlib import Path
 
 import numpy as np
 
-from ..runtime.architecture import INSTRUCT
-from ..runtime.batches import Tensors
-from ..runtime.engines import CPU, open_engine
-from ..runtime.engines.onnx_runtime import OnnxEngine
-from ..runtime.family import family_of
-from ..runtime.graph_inputs import output_shapes
-from ..runtime.manifest import GRAPH_FILE, Manifest, model_name
-from ..runtime.pictures import encode_file
-from ..runtime.profiles import Shape
-from ..runtime.prompts import PromptTokenizer, take_text
-from ..runtime.rows import check_row, make_job
-from ..runtime.sampler import Sampler
-from ..runtime.sizes import padded
+from ..pipeline.batches import Tensors
+from ..pipeline.engines import CPU, open_engine
+from ..pipeline.engines.onnx_runtime import OnnxEngine
+from ..pipeline.images.pictures import encode_file
+from ..pipeline.models.architecture import INSTRUCT
+from ..pipeline.request.rows import check_row, make_job
+from ..pipeline.request.sizes import padded
+from ..pipeline.sampling.sampler import Sampler
+from ..pipeline.sampling.tasks import family_of
+from ..pipeline.spec.graph_inputs import output_shapes
+from ..pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
+from ..pipeline.spec.profiles import Shape
+from ..pipeline.text.prompts import PromptTokenizer, take_text
 from .onnx_files import Reference
 from .passes.editing import read_graph, write_graph
 from .passes.quantize import with_peaks, write_quantized

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..runtime.architecture import CACHED_UNETS
-from ..runtime.batches import OUTPUT, Tensors
-from ..runtime.engines import Engine
-from ..runtime.profiles import Shape
+from ..pipeline.batches import OUTPUT, Tensors
+from ..pipeline.engines import Engine
+from ..pipeline.models.architecture import CACHED_UNETS
+from ..pipeline.spec.profiles import Shape
 from .differences import largest_error, relative_error
 from .errors import ExportError
 from .graphs import Graph

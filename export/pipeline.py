@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from ..runtime.manifest import GraphRecord, Manifest, model_name
+from ..pipeline.spec.manifest import GraphRecord, Manifest, model_name
 from .configs import write_models
 from .describe import describe_pipeline
 from .errors import explaining, explaining_build

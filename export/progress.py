@@ -1,4 +1,4 @@
-from ..runtime.manifest import Manifest
+from ..pipeline.spec.manifest import Manifest
 from .target import Report
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..runtime.manifest import (
+from ..pipeline.spec.manifest import (
     GRAPH_FOLDER,
     MANIFEST_FILE,
     TOKENIZER_FILES,

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..runtime.engines import TENSORRT
-from ..runtime.manifest import (
+from ..pipeline.engines import TENSORRT
+from ..pipeline.spec.manifest import (
     GRAPH_FOLDER,
     PLAN_FILE,
     GraphRecord,

@@ -3,10 +3,10 @@
 import math
 
 from ..client.fields import MAX_ROWS
-from ..runtime.architecture import UNETS, Architecture
-from ..runtime.manifest import MAX_CHUNKS, TEXT_ROWS, Limits
-from ..runtime.profiles import Profile, Shape
-from ..runtime.sizes import padded
+from ..pipeline.models.architecture import UNETS, Architecture
+from ..pipeline.request.sizes import padded
+from ..pipeline.spec.manifest import MAX_CHUNKS, TEXT_ROWS, Limits
+from ..pipeline.spec.profiles import Profile, Shape
 
 # Past this a picture keeps a GPU busy by itself, and the VAE gains nothing from a batch.
 _VAE_BATCH_AREA = 512 * 512

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..client.errors import SdtritonError
-from ..runtime.architecture import GRAPHS, Architecture
-from ..runtime.manifest import EMBEDDED_CONFIG, Limits, Manifest
-from ..runtime.profiles import Profile
+from ..pipeline.models.architecture import GRAPHS, Architecture
+from ..pipeline.spec.manifest import EMBEDDED_CONFIG, Limits, Manifest
+from ..pipeline.spec.profiles import Profile
 from . import targets
 
 if TYPE_CHECKING:

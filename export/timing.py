@@ -2,10 +2,10 @@
 
 import time
 
-from ..runtime.architecture import UNETS, Architecture
-from ..runtime.engines import Engine
-from ..runtime.graph_inputs import sample_inputs
-from ..runtime.profiles import Shape
+from ..pipeline.engines import Engine
+from ..pipeline.models.architecture import UNETS, Architecture
+from ..pipeline.spec.graph_inputs import sample_inputs
+from ..pipeline.spec.profiles import Shape
 
 _LEAST_CALLS = 3
 _ENOUGH_SECONDS = 0.3

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..client.errors import InvalidRequestError
 from ..client.fields import FIELDS
-from ..runtime.cells import read_cell
-from ..runtime.manifest import PROFILE_FILE, Defaults, Manifest, NewerFormatError, RepositoryError
+from ..pipeline.request.cells import read_cell
+from ..pipeline.spec.manifest import PROFILE_FILE, Defaults, Manifest, NewerFormatError, RepositoryError
 from .configs import write_ensemble
 from .repository import changing_pipeline
 

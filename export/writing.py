@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..runtime.architecture import CACHED_UNETS
-from ..runtime.engines import CPU, OPENVINO, Engine, open_engine
-from ..runtime.engines.onnx_runtime import OnnxEngine
-from ..runtime.manifest import (
+from ..pipeline.engines import CPU, OPENVINO, Engine, open_engine
+from ..pipeline.engines.onnx_runtime import OnnxEngine
+from ..pipeline.models.architecture import CACHED_UNETS
+from ..pipeline.spec.manifest import (
     FLOAT_GRAPH_FILE,
     FUSED_GRAPH_FILE,
     GRAPH_FILE,

@@ -6,7 +6,7 @@ import click
 
 from ..export.settings import DEFAULT_MAX_BATCH, Extras, Overrides, Settings
 from ..export.target import Target, detect_target, find_targets
-from ..runtime.manifest import TILE_STEP
+from ..pipeline.spec.manifest import TILE_STEP
 from .model_flags import LARGEST_SIDE, source_options
 from .options import name_option, parse_size, repository_option, target_option, tell
 from .requirements import require_server_extra

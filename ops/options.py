@@ -9,7 +9,7 @@ import click
 from ..client.fields import DEFAULT_NAME, NAME_PATTERN
 from ..client.transport import DEFAULT_URL
 from ..export.target import find_targets
-from ..runtime.manifest import Manifest
+from ..pipeline.spec.manifest import Manifest
 
 PORT = click.IntRange(0, 65535)
 _MOST_PER_MINUTE = 600_000

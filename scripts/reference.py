@@ -8,7 +8,7 @@ import click
 
 from sdtriton.client.fields import FIELDS
 from sdtriton.ops.cli import ops
-from sdtriton.runtime.schedulers import NAMED_SCHEDULERS
+from sdtriton.pipeline.sampling.schedulers import NAMED_SCHEDULERS
 
 REFERENCE = Path(__file__).parents[1] / "docs/reference.md"
 _TABLE = re.compile(r"(<!-- make docs: ([\w ]+) -->\n\n)(?:\|.*\n)*")

@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 
 from sdtriton.export.demo import MODEL_FOLDER
-from sdtriton.runtime.cgroups import usable_cores
-from sdtriton.runtime.gpus import find_gpus
+from sdtriton.hardware.cgroups import usable_cores
+from sdtriton.hardware.gpus import find_gpus
 
 from .. import sd15
 from ..exporting import export_command

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from sdtriton.runtime.cgroups import usable_cores
+from sdtriton.hardware.cgroups import usable_cores
 
 from ..results import Results, line
 from .figures import difference, summarise

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from sdtriton.runtime.cgroups import usable_cores
+from sdtriton.hardware.cgroups import usable_cores
 
 from ..results import Results, line
 from .precisions import measure_precisions

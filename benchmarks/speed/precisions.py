@@ -3,8 +3,8 @@
 from functools import partial
 from pathlib import Path
 
-from sdtriton.runtime.engines.openvino_engine import cpu_has_bf16
-from sdtriton.runtime.manifest import Manifest
+from sdtriton.pipeline.engines.openvino_engine import cpu_has_bf16
+from sdtriton.pipeline.spec.manifest import Manifest
 
 from .. import sd15
 from .serving import Figures, export, serving

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import trange
 
-from ...runtime.sizes import Size
+from ...pipeline.request.sizes import Size
 from .architecture import build_pipeline
 from .scenes import COLOURS, LOOSE, SCENES, SHAPES, TIDY, Layout, Scene, draw_clutter, draw_scene
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ...runtime.engines import Engine
-from ...runtime.graph_inputs import sample_inputs
-from ...runtime.manifest import Manifest
-from ...runtime.profiles import Shape
+from ...pipeline.engines import Engine
+from ...pipeline.spec.graph_inputs import sample_inputs
+from ...pipeline.spec.manifest import Manifest
+from ...pipeline.spec.profiles import Shape
 from ..differences import relative_error
 from ..errors import ExportError
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ...runtime.engines import CPU, CUDA, TENSORRT, open_engine
-from ...runtime.engines.tensorrt_library import tensorrt_version
-from ...runtime.graph_inputs import input_shapes
-from ...runtime.manifest import FLOAT_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Manifest, PlanRecord, model_name
+from ...pipeline.engines import CPU, CUDA, TENSORRT, open_engine
+from ...pipeline.engines.tensorrt_library import tensorrt_version
+from ...pipeline.spec.graph_inputs import input_shapes
+from ...pipeline.spec.manifest import FLOAT_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Manifest, PlanRecord, model_name
 from ..progress import about_graph
 from ..reuse import plan_fingerprint
 from ..sources.source import sha256_of

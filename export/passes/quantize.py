@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ...runtime.batches import Tensors
+from ...pipeline.batches import Tensors
 from .editing import Nodes, dims_of, read_weight, replace_nodes, value_types, write_graph_and_weights
 
 # How much of the channels' unevenness moves to the weights.

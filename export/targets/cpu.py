@@ -1,9 +1,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...runtime.architecture import GRAPHS, Architecture
-from ...runtime.engines import CPU, OPENVINO
-from ...runtime.manifest import EMBEDDED_CONFIG, Manifest
+from ...pipeline.engines import CPU, OPENVINO
+from ...pipeline.models.architecture import GRAPHS, Architecture
+from ...pipeline.spec.manifest import EMBEDDED_CONFIG, Manifest
 from ..target import AUTO, ONNXRUNTIME, Detection, HardwareError, Placement, Report, Target
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Cpu(Target):
 
     def require_builder(self, engine: str, precision: str) -> None:
         if precision == "bf16":
-            from ...runtime.engines.openvino_engine import cpu_has_bf16
+            from ...pipeline.engines.openvino_engine import cpu_has_bf16
 
             if not cpu_has_bf16():
                 raise HardwareError("This CPU has no bf16 instructions; export with --precision fp32")

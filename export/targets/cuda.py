@@ -6,10 +6,10 @@ from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...runtime import gpus
-from ...runtime.architecture import GRAPHS, Architecture
-from ...runtime.engines import CPU, CUDA, TENSORRT, tensorrt_library
-from ...runtime.manifest import (
+from ...hardware import gpus
+from ...pipeline.engines import CPU, CUDA, TENSORRT, tensorrt_library
+from ...pipeline.models.architecture import GRAPHS, Architecture
+from ...pipeline.spec.manifest import (
     CPU_CONFIG,
     EMBEDDED_CONFIG,
     FUSED_GRAPH_FILE,
@@ -19,7 +19,7 @@ from ...runtime.manifest import (
     Manifest,
     model_name,
 )
-from ...runtime.profiles import Profile
+from ...pipeline.spec.profiles import Profile
 from ..target import ONNXRUNTIME, STOCK_CONFIG, Detection, HardwareError, Placement, Report, Target, in_python
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from ..options import cache_folder
 # Links, in a checkout, to the files of the same names at its root. A wheel holds copies.
 FILES = Path(__file__).parent / "files"
 _PACKAGE = Path(__file__).parents[2]
-_FOLDERS = ("client", "export", "gateway", "model_repository", "ops", "runtime")
+_FOLDERS = ("client", "export", "gateway", "hardware", "model_repository", "ops", "pipeline", "runtime")
 
 
 def context_folder() -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...client.errors import SdtritonError
 from ...export.repository import open_repository
-from ...runtime.manifest import MANIFEST_FILE, model_names
+from ...pipeline.spec.manifest import MANIFEST_FILE, model_names
 from ..options import tell
 from .release import Release
 

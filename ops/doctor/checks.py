@@ -7,8 +7,8 @@ from pathlib import Path
 from ...client.errors import SdtritonError
 from ...export.repository import open_repository
 from ...export.target import target_of
-from ...runtime import gpus
-from ...runtime.manifest import Manifest
+from ...hardware import gpus
+from ...pipeline.spec.manifest import Manifest
 from ..server.installation import Triton, find_triton
 from ..server.shared_memory import check_shared_memory
 from . import hardware, software

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...export.targets.cuda import OLDEST_GPU
-from ...runtime import cgroups
-from ...runtime.gpus import Gpus
+from ...hardware import cgroups
+from ...hardware.gpus import Gpus
 from .finding import Finding
 
 _FEATURES = ("avx2", "fma", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "asimd", "asimdhp", "sve", "bf16")

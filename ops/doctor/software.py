@@ -6,7 +6,7 @@ from importlib.metadata import distributions
 
 from ...client.errors import SdtritonError
 from ...export.targets.cuda import INSTALL_CUDA_EXTRA, require_tensorrt
-from ...runtime.engines.tensorrt_library import tensorrt_version
+from ...pipeline.engines.tensorrt_library import tensorrt_version
 from ..deploy.docker import find_compose
 from ..requirements import require_server_extra
 from .finding import Finding

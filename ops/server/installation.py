@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ...client.errors import SdtritonError
-from ...runtime.engines import tensorrt_library
+from ...pipeline.engines import tensorrt_library
 
 _PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STUB = "triton_python_backend_stub"

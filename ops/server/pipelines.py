@@ -10,8 +10,8 @@ import psutil
 
 from ...client.errors import SdtritonError
 from ...export.target import STOCK_CONFIG, Placement, Report
-from ...runtime.cgroups import usable_memory
-from ...runtime.manifest import FRONTS, STAGES, Manifest, model_name
+from ...hardware.cgroups import usable_memory
+from ...pipeline.spec.manifest import FRONTS, STAGES, Manifest, model_name
 from ...runtime.scheduling.controls import count_requests, set_closed
 from .placement import link_ensemble, link_parts, runs_on_gpu
 from .triton_process import TritonProcess

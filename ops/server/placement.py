@@ -7,7 +7,7 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from ...export.target import STOCK_CONFIG, HardwareError, Placement, Report, config_path, target_of
-from ...runtime.manifest import CPU_CONFIG, PROFILE_FILE, Manifest, RepositoryError, model_name, split_model_name
+from ...pipeline.spec.manifest import CPU_CONFIG, PROFILE_FILE, Manifest, RepositoryError, model_name, split_model_name
 from .installation import Triton
 
 

@@ -5,7 +5,7 @@ import shutil
 
 from ...client.errors import SdtritonError
 from ...client.fields import MAX_PHOTO_BYTES, MAX_ROWS
-from ...runtime.manifest import MAX_CHUNKS, Manifest
+from ...pipeline.spec.manifest import MAX_CHUNKS, Manifest
 
 _MB = 2**20
 # Each model's region starts at 1 MB, grows as it must, and never shrinks.

@@ -11,7 +11,7 @@ from ...client.errors import SdtritonError
 from ...client.fields import DEFAULT_MAX_WAIT
 from ...export.repository import open_repository
 from ...export.target import Report
-from ...runtime.manifest import Manifest
+from ...pipeline.spec.manifest import Manifest
 from ...runtime.monitoring.tally import Tally
 from ...runtime.numpy_check import require_numpy_1
 from ...runtime.scheduling.controls import set_closed, set_starting, stop_all

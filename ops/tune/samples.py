@@ -6,9 +6,9 @@ from typing import NamedTuple
 from ...client.encoding import encode_inputs
 from ...client.errors import InvalidRequestError
 from ...client.fields import Values
-from ...runtime.job import Plan
-from ...runtime.manifest import Manifest
-from ...runtime.rows import check_row, foresee_plan
+from ...pipeline.request.job import Plan
+from ...pipeline.request.rows import check_row, foresee_plan
+from ...pipeline.spec.manifest import Manifest
 from ..options import tell
 from ..workload import spread
 from .choices import Choice

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from ...client import AsyncClient
-from ...runtime.manifest import Manifest
+from ...pipeline.spec.manifest import Manifest
 from ..options import tell
 from ..server.triton_server import TritonServer
 from .choices import Choice

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ..cgroups import throttled_seconds
+from ...hardware.cgroups import throttled_seconds
 
 
 class CpuSeconds(NamedTuple):

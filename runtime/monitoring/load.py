@@ -4,7 +4,7 @@ import json
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..architecture import COMMON_GRAPHS
+from ...pipeline.models.architecture import COMMON_GRAPHS
 from ..scheduling.device_queue import DeviceQueue
 from .cpu import CpuSeconds
 from .tally import Counts

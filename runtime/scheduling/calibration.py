@@ -8,10 +8,10 @@ from contextlib import suppress
 from itertools import product
 from typing import NamedTuple
 
-from ..batches import OutOfMemoryError, Tensors
-from ..graph_inputs import sample_inputs
-from ..manifest import Manifest
-from ..profiles import Shape
+from ...pipeline.batches import OutOfMemoryError, Tensors
+from ...pipeline.spec.graph_inputs import sample_inputs
+from ...pipeline.spec.manifest import Manifest
+from ...pipeline.spec.profiles import Shape
 from .costs import Cost, Sample
 
 # No call starts that is expected to pass these. The first five come to 32 s, which leaves room to be wrong.

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..family import family_of
-from ..job import Plan
-from ..manifest import MAX_CHUNKS, Manifest
-from ..unet_calls import UnetCall, plan_unet_calls
+from ...pipeline.request.job import Plan
+from ...pipeline.sampling.denoiser_calls import UnetCall, plan_unet_calls
+from ...pipeline.sampling.tasks import family_of
+from ...pipeline.spec.manifest import MAX_CHUNKS, Manifest
 from .calibration import Calibration
 from .costs import Cost
 from .ledger import Ledger

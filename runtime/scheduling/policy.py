@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from ..batches import SECONDS_OF_CAUTION
+from ...pipeline.batches import SECONDS_OF_CAUTION
 from .costs import Cost
 from .tickets import Ticket, end_times, goes_before
 

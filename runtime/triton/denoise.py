@@ -10,18 +10,18 @@ import diffusers
 import torch
 
 from ...client.fields import SCHEDULERS
-from ..batches import Tensors, unet_capacity
-from ..cells import naming_row
-from ..engines import cpu_lanes
-from ..job import Job
-from ..sampler import Sampler
-from ..schedulers import make_scheduler
+from ...pipeline.batches import Tensors, unet_capacity
+from ...pipeline.engines import cpu_lanes
+from ...pipeline.request.cells import naming_row
+from ...pipeline.request.job import Job
+from ...pipeline.sampling.sampler import Sampler
+from ...pipeline.sampling.schedulers import make_scheduler
 from ..scheduling.costs import Cost
 from ..scheduling.device_queue import Progress
 from ..scheduling.estimates import seconds_of_calls
 from ..scheduling.policy import Lanes
 from ..scheduling.tickets import Ticket
-from ..step_loop import Run, StepLoop
+from ..worker.step_loop import Run, StepLoop
 from .stage import Stage, pack_jobs, unpack_jobs
 
 # A batch is drawn from this many requests at the head of the queue, for each picture that it can hold.

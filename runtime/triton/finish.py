@@ -7,10 +7,10 @@ import json
 import numpy as np
 
 from ...client.fields import FIELDS
-from ..batches import Tensors
-from ..job import Job
-from ..pictures import encode_file, from_vae_output
-from ..screening import is_flagged, to_checker_input
+from ...pipeline.batches import Tensors
+from ...pipeline.images.pictures import encode_file, from_vae_output
+from ...pipeline.images.screening import is_flagged, to_checker_input
+from ...pipeline.request.job import Job
 from .responses import column
 from .stage import Stage, unpack_jobs
 from .workers import Workers

@@ -7,10 +7,10 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from ..architecture import UNETS
-from ..batches import OutOfMemoryError, Tensors, is_out_of_memory, run_together
-from ..engines import CPU, cpu_lanes, open_engine
-from ..manifest import split_model_name
+from ...pipeline.batches import OutOfMemoryError, Tensors, is_out_of_memory, run_together
+from ...pipeline.engines import CPU, cpu_lanes, open_engine
+from ...pipeline.models.architecture import UNETS
+from ...pipeline.spec.manifest import split_model_name
 from ..numpy_check import require_numpy_1
 from .loading import report_failure, reporting_failure
 from .responses import error_response, read_inputs, send_last, to_tensors

@@ -8,7 +8,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from ...client.errors import ServerError
-from ..batches import OUTPUT, SECONDS_OF_CAUTION, OutOfMemoryError, Tensors, is_out_of_memory, require_finite
+from ...pipeline.batches import OUTPUT, SECONDS_OF_CAUTION, OutOfMemoryError, Tensors, is_out_of_memory, require_finite
 from ..monitoring.tally import Tally
 from .host_memory import to_host
 from .responses import to_tensors

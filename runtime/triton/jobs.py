@@ -12,8 +12,8 @@ import psutil
 
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, JOB_ACTIONS
-from ..batches import Tensors
-from ..cells import naming_row, read_cell
+from ...pipeline.batches import Tensors
+from ...pipeline.request.cells import naming_row, read_cell
 from ..monitoring.cpu import read_cpu_seconds
 from ..monitoring.load import Reading, report_load
 from ..monitoring.tally import read_counts

@@ -8,7 +8,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from ..architecture import COMMON_GRAPHS
+from ...pipeline.models.architecture import COMMON_GRAPHS
 from ..monitoring.load import OUTCOMES, read_backlog
 from ..monitoring.tally import read_counts
 from ..scheduling.device_queue import DeviceQueue

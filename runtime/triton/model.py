@@ -11,8 +11,8 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from ..batches import Tensors
-from ..manifest import Manifest, split_model_name
+from ...pipeline.batches import Tensors
+from ...pipeline.spec.manifest import Manifest, split_model_name
 from ..run_folder import find_run_folder
 from ..scheduling.device_queue import DeviceQueue
 from ..scheduling.ledger import Ledger

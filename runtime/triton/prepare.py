@@ -7,17 +7,17 @@ import time
 import numpy as np
 
 from ...client.fields import DEFAULT_PRIORITY, Values
-from ..batches import Tensors, unet_capacity
-from ..cells import naming_row
-from ..engines import cpu_lanes
-from ..family import family_of
-from ..job import Job, Plan
-from ..photos import Photo
-from ..pictures import encode_file
-from ..prompt_cache import PromptCache
-from ..prompts import PromptTokenizer, take_text
-from ..rows import check_row, foresee_plan, make_job
-from ..schedulers import count_unet_calls
+from ...pipeline.batches import Tensors, unet_capacity
+from ...pipeline.engines import cpu_lanes
+from ...pipeline.images.photos import Photo
+from ...pipeline.images.pictures import encode_file
+from ...pipeline.request.cells import naming_row
+from ...pipeline.request.job import Job, Plan
+from ...pipeline.request.rows import check_row, foresee_plan, make_job
+from ...pipeline.sampling.schedulers import count_unet_calls
+from ...pipeline.sampling.tasks import family_of
+from ...pipeline.text.prompt_cache import PromptCache
+from ...pipeline.text.prompts import PromptTokenizer, take_text
 from ..scheduling.admission import Applicant
 from ..scheduling.calibration import calibrate
 from ..scheduling.device_queue import Progress

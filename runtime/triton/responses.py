@@ -5,7 +5,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from ...client.errors import InvalidRequestError, SdtritonError, UnavailableError
-from ..batches import Tensors
+from ...pipeline.batches import Tensors
 from .host_memory import to_host
 
 # By name, since Triton fills its module only after a model's imports.

@@ -11,7 +11,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from ...client.errors import InvalidRequestError, ServerError
-from ..batches import Tensors
+from ...pipeline.batches import Tensors
 from ..run_folder import CONTROL_KEY_VARIABLE, find_run_folder
 from ..scheduling.ledger import Ledger
 from .metrics import Metrics

@@ -10,15 +10,15 @@ import numpy as np
 
 from ...client.errors import InvalidRequestError, UnavailableError
 from ...client.fields import MAX_ROWS
-from ..batches import Tensors, graph_rows
-from ..gpus import find_gpus
-from ..job import Job
-from ..manifest import model_name
+from ...hardware.gpus import find_gpus
+from ...pipeline.batches import Tensors, graph_rows
+from ...pipeline.images.tiling import run_vae
+from ...pipeline.request.job import Job
+from ...pipeline.spec.manifest import model_name
 from ..monitoring.tally import Tally
 from ..scheduling.costs import Sample
 from ..scheduling.device_queue import CANCELLED, DEADLINE_PASSED, StoppedError
 from ..scheduling.estimates import Costs
-from ..tiling import run_vae
 from .graph_client import GraphClient
 from .model import AsyncModel
 from .responses import column, log_error

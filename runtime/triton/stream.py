@@ -14,7 +14,7 @@ import triton_python_backend_utils as pb_utils
 
 from ...client.errors import PipelineNotFoundError, ServerConnectionError, UnavailableError
 from ...client.transport import Address, Transport, local_url
-from ..batches import Tensors
+from ...pipeline.batches import Tensors
 from ..scheduling.handles import Progresses, cancel
 from .model import AsyncModel
 from .responses import column, to_tensors

@@ -11,7 +11,7 @@ from sdtriton.client import SdtritonError
 from sdtriton.ops.doctor.checks import examine
 from sdtriton.ops.server.shared_memory import check_shared_memory
 from sdtriton.ops.server.triton_server import TritonServer
-from sdtriton.runtime.manifest import Limits, Manifest
+from sdtriton.pipeline.spec.manifest import Limits, Manifest
 from support.commands import ops
 from support.gpus import L4, P4, pretend_gpus
 

@@ -23,10 +23,10 @@ from sdtriton.export.targets import cpu
 from sdtriton.export.timing import describe_int8_speed
 from sdtriton.ops.cli import ops
 from sdtriton.ops.tune.quality import compare
-from sdtriton.runtime.engines import CPU, OPENVINO, open_engine, openvino_engine
-from sdtriton.runtime.graph_inputs import sample_inputs
-from sdtriton.runtime.manifest import Manifest
-from sdtriton.runtime.profiles import Shape
+from sdtriton.pipeline.engines import CPU, OPENVINO, open_engine, openvino_engine
+from sdtriton.pipeline.spec.graph_inputs import sample_inputs
+from sdtriton.pipeline.spec.manifest import Manifest
+from sdtriton.pipeline.spec.profiles import Shape
 from support.commands import serving
 from support.oracle import Oracle
 from support.pictures import TOLERANCE, difference, make_photo
@@ -136,7 +136,7 @@ def test_bf16_is_refused_on_a_cpu_without_it(monkeypatch):
 
 
 def test_openvinos_telemetry_is_never_loaded():
-    code = "import sys, sdtriton.runtime.engines.openvino_engine as it; it.cpu_has_bf16(); print(*sys.modules)"
+    code = "import sys, sdtriton.pipeline.engines.openvino_engine as it; it.cpu_has_bf16(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "openvino" in loaded and not [module for module in loaded if "telemetry" in module]
 

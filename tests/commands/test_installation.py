@@ -42,7 +42,7 @@ def test_a_wheel_holds_every_file(run, tmp_path):
     assert "ops\n    - export" in run("venv/bin/ops", "deploy", "compose", "--model", "demo", "--dry-run")
 
     installed = next(tmp_path.glob("venv/lib/*/site-packages/sdtriton"))
-    for folder in ("client", "export", "gateway", "model_repository", "ops", "runtime"):
+    for folder in ("client", "export", "gateway", "hardware", "model_repository", "ops", "pipeline", "runtime"):
         files = [path.relative_to(ROOT) for path in (ROOT / folder).rglob("*") if "__pycache__" not in path.parts]
         assert files and not [file for file in files if not (installed / file).exists()]
 

@@ -7,7 +7,7 @@ from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.tuning import Tuning, store_tuning
 from sdtriton.ops.cli import ops as group
-from sdtriton.runtime.manifest import Defaults, Manifest
+from sdtriton.pipeline.spec.manifest import Defaults, Manifest
 from support.commands import error_of, ops, serving
 from support.load import paced_copy
 from support.pictures import make_photo

@@ -19,9 +19,9 @@ from sdtriton.export.gpu.check import check_engine
 from sdtriton.export.target import STOCK_CONFIG, HardwareError
 from sdtriton.export.targets import cuda
 from sdtriton.ops.cli import ops
-from sdtriton.runtime.architecture import COMMON_GRAPHS
-from sdtriton.runtime.engines import CPU, open_engine
-from sdtriton.runtime.manifest import EMBEDDED_CONFIG, GRAPH_FILE, PLAN_FILE, Manifest
+from sdtriton.pipeline.engines import CPU, open_engine
+from sdtriton.pipeline.models.architecture import COMMON_GRAPHS
+from sdtriton.pipeline.spec.manifest import EMBEDDED_CONFIG, GRAPH_FILE, PLAN_FILE, Manifest
 from support.gpus import L4, T4, pretend_gpus
 from support.programs import run
 
@@ -187,7 +187,7 @@ INTERRUPTED_BUILD = """
 import pathlib, signal, sys, threading, time
 import tensorrt_rtx_bindings as trt
 from sdtriton.export.gpu import builder, engines
-from sdtriton.runtime.manifest import GRAPH_FILE, Manifest
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest
 
 def interrupt_once_building():
     while not any(thread.name.startswith("tensorrt") for thread in threading.enumerate()):

@@ -9,8 +9,8 @@ from tritonclient.grpc.model_config_pb2 import TYPE_FP32, TYPE_INT64, ModelConfi
 from sdtriton.export.configs import write_models
 from sdtriton.export.gpu.engines import input_ranges
 from sdtriton.export.targets import cuda
-from sdtriton.runtime.architecture import COMMON_GRAPHS
-from sdtriton.runtime.manifest import Manifest
+from sdtriton.pipeline.models.architecture import COMMON_GRAPHS
+from sdtriton.pipeline.spec.manifest import Manifest
 
 TYPES = {onnx.TensorProto.FLOAT: TYPE_FP32, onnx.TensorProto.INT64: TYPE_INT64}
 

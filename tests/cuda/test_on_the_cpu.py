@@ -32,7 +32,7 @@ OVERFLOWING = """
         self._engine.run = overflowing
 """
 TWO_GPUS = """
-from sdtriton.runtime import gpus
+from sdtriton.hardware import gpus
 from sdtriton.runtime.triton import stage
 
 stage.find_gpus = lambda: gpus.Gpus((None, None))

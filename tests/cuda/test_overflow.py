@@ -8,7 +8,7 @@ from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.graphs import Unet, VaeDecoder
 from sdtriton.export.overflow import FP16_SAFE_PEAK, peak_value
 from sdtriton.export.sources import open_source
-from sdtriton.runtime.manifest import Manifest
+from sdtriton.pipeline.spec.manifest import Manifest
 from support.commands import ops
 
 

@@ -12,18 +12,18 @@ from sdtriton.client import InvalidRequestError
 from sdtriton.export.configs import graph_config
 from sdtriton.export.gpu.engines import input_ranges
 from sdtriton.export.shapes import plan_profiles
-from sdtriton.runtime.batches import run_together, unet_capacity
-from sdtriton.runtime.manifest import Limits, Manifest
-from sdtriton.runtime.pictures import to_vae_input
-from sdtriton.runtime.profiles import Shape
-from sdtriton.runtime.prompts import PromptTokenizer
-from sdtriton.runtime.rows import check_row, make_job
-from sdtriton.runtime.sampler import Sampler
+from sdtriton.pipeline.batches import run_together, unet_capacity
+from sdtriton.pipeline.images.pictures import to_vae_input
+from sdtriton.pipeline.request.rows import check_row, make_job
+from sdtriton.pipeline.request.sizes import choose_size, padded
+from sdtriton.pipeline.sampling.sampler import Sampler
+from sdtriton.pipeline.spec.manifest import Limits, Manifest
+from sdtriton.pipeline.spec.profiles import Shape
+from sdtriton.pipeline.text.prompts import PromptTokenizer
 from sdtriton.runtime.scheduling.costs import Cost
 from sdtriton.runtime.scheduling.policy import Lanes, Policy
 from sdtriton.runtime.scheduling.tickets import Ticket
-from sdtriton.runtime.sizes import choose_size, padded
-from sdtriton.runtime.step_loop import Run
+from sdtriton.runtime.worker.step_loop import Run
 
 NATIVE_SIZES = st.sampled_from([(64, 64), (512, 512), (768, 768), (1024, 1024), (512, 768)])
 

@@ -10,8 +10,8 @@ from sdtriton.client import ServerError
 from sdtriton.export import targets
 from sdtriton.export.target import HardwareError, detect_target, find_targets
 from sdtriton.export.targets import cuda
-from sdtriton.runtime import gpus
-from sdtriton.runtime.engines import CUDA, open_engine
+from sdtriton.hardware import gpus
+from sdtriton.pipeline.engines import CUDA, open_engine
 from support.commands import FREE_PORTS, error_of, ops
 from support.gpus import L4, P4, T4, pretend_gpus
 

@@ -9,8 +9,8 @@ import tensorrt_rtx_bindings as real
 import torch
 
 from sdtriton.client import ServerError
-from sdtriton.runtime.engines.cuda_device import CudaDevice
-from sdtriton.runtime.engines.tensorrt_engine import TensorRtEngine
+from sdtriton.pipeline.engines.cuda_device import CudaDevice
+from sdtriton.pipeline.engines.tensorrt_engine import TensorRtEngine
 from sdtriton.runtime.triton.host_memory import to_host
 
 PROFILES = [[(1, 1), (2, 4), (4, 4)], [(1, 5), (1, 8), (1, 32)]]

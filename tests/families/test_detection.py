@@ -13,7 +13,7 @@ from sdtriton.export.sources.folders import Folder, read_pipeline
 from sdtriton.export.sources.source import Part, read_config
 from sdtriton.export.sources.supported import check_controlnet
 from sdtriton.export.targets import cpu
-from sdtriton.runtime.prompts import PromptTokenizer
+from sdtriton.pipeline.text.prompts import PromptTokenizer
 from support.true_models import copy_configs
 
 # The title, native side, steps, guidance, the UNet's channels, the text's width, its conditions, and a safety checker.

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdtriton.client import InvalidRequestError
-from sdtriton.runtime.emphasis import read_emphasis
-from sdtriton.runtime.manifest import Manifest
-from sdtriton.runtime.prompts import PromptTokenizer
+from sdtriton.pipeline.spec.manifest import Manifest
+from sdtriton.pipeline.text.emphasis import read_emphasis
+from sdtriton.pipeline.text.prompts import PromptTokenizer
 
 
 @pytest.mark.parametrize(

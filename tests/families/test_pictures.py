@@ -12,11 +12,11 @@ from sdtriton.export.sources import open_source
 from sdtriton.export.targets import cpu
 from sdtriton.ops.export import export
 from sdtriton.ops.model_flags import gather_flags
-from sdtriton.runtime.family import family_of
-from sdtriton.runtime.pictures import from_vae_output
-from sdtriton.runtime.prompts import PromptTokenizer, take_text
-from sdtriton.runtime.rows import check_row, make_job
-from sdtriton.runtime.sampler import Sampler
+from sdtriton.pipeline.images.pictures import from_vae_output
+from sdtriton.pipeline.request.rows import check_row, make_job
+from sdtriton.pipeline.sampling.sampler import Sampler
+from sdtriton.pipeline.sampling.tasks import family_of
+from sdtriton.pipeline.text.prompts import PromptTokenizer, take_text
 from support.cases import CASES, Prepared
 from support.pictures import TOLERANCE, difference
 

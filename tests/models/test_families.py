@@ -11,7 +11,7 @@ from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.gpu.builder import build_plan
 from sdtriton.export.gpu.engines import input_ranges
-from sdtriton.runtime.manifest import GRAPH_FILE, Manifest
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest
 from support.cases import CASES, CONTROL, PHOTO, Prepared
 from support.commands import ops, serving
 from support.families import add_safety_checker

@@ -15,8 +15,8 @@ import psutil
 
 from sdtriton.client import Client, InvalidRequestError, SdtritonError, ServerConnectionError, UnavailableError
 from sdtriton.export.demo.scenes import SCENES
-from sdtriton.runtime.architecture import COMMON_GRAPHS
-from sdtriton.runtime.manifest import model_names
+from sdtriton.pipeline.models.architecture import COMMON_GRAPHS
+from sdtriton.pipeline.spec.manifest import model_names
 from support.commands import serving
 from support.load import is_ready, load_of, wait_until
 from support.oracle import SCHEDULERS

@@ -1,7 +1,7 @@
 """Stands in for the driver's list of GPUs, for tests of what is decided from that list."""
 
-from sdtriton.runtime import gpus
-from sdtriton.runtime.gpus import Gpu, Gpus
+from sdtriton.hardware import gpus
+from sdtriton.hardware.gpus import Gpu, Gpus
 
 L4 = Gpu("NVIDIA L4", (8, 9), 24 * 10**9)
 T4 = Gpu("Tesla T4", (7, 5), 16 * 10**9)

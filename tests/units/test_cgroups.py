@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from sdtriton.runtime import cgroups
-from sdtriton.runtime.cgroups import throttled_seconds, usable_cores, usable_memory
+from sdtriton.hardware import cgroups
+from sdtriton.hardware.cgroups import throttled_seconds, usable_cores, usable_memory
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdtriton.client import InvalidRequestError
-from sdtriton.runtime.manifest import Limits
-from sdtriton.runtime.sizes import choose_size
+from sdtriton.pipeline.request.sizes import choose_size
+from sdtriton.pipeline.spec.manifest import Limits
 
 NATIVE = (512, 512)
 photos = st.tuples(st.integers(1, 30_000), st.integers(1, 30_000))

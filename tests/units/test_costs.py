@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from sdtriton.runtime.batches import OutOfMemoryError
-from sdtriton.runtime.engines.thread_choice import ThreadChoice
-from sdtriton.runtime.manifest import Limits, Manifest
+from sdtriton.pipeline.batches import OutOfMemoryError
+from sdtriton.pipeline.engines.thread_choice import ThreadChoice
+from sdtriton.pipeline.spec.manifest import Limits, Manifest
 from sdtriton.runtime.scheduling.calibration import calibrate
 from sdtriton.runtime.scheduling.costs import Cost, Sample
 

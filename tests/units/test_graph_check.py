@@ -5,8 +5,8 @@ from sdtriton.export.errors import ExportError
 from sdtriton.export.graphs import Unet
 from sdtriton.export.onnx_files import check_graph, compute_references
 from sdtriton.export.sources import open_source
-from sdtriton.runtime.engines import CPU, open_engine
-from sdtriton.runtime.manifest import Manifest
+from sdtriton.pipeline.engines import CPU, open_engine
+from sdtriton.pipeline.spec.manifest import Manifest
 
 
 def test_a_graph_that_differs_from_pytorch_fails_the_export(demo_repository):

@@ -16,10 +16,10 @@ from sdtriton.export.differences import largest_error
 from sdtriton.export.passes.editing import read_graph, write_graph
 from sdtriton.export.passes.shared_rows import share_rows
 from sdtriton.export.passes.winograd import has_wide_convolutions, use_winograd
-from sdtriton.runtime.engines import CPU, OPENVINO, open_engine
-from sdtriton.runtime.graph_inputs import sample_inputs
-from sdtriton.runtime.manifest import GRAPH_FILE, Manifest
-from sdtriton.runtime.profiles import Shape
+from sdtriton.pipeline.engines import CPU, OPENVINO, open_engine
+from sdtriton.pipeline.spec.graph_inputs import sample_inputs
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest
+from sdtriton.pipeline.spec.profiles import Shape
 
 
 def convolutions(*channels, **attributes):

@@ -12,10 +12,12 @@ ROOT = Path(__file__).parents[2]
 IMPORTS = {
     "client": set(),
     "model_repository": set(),
-    "runtime": {"client"},
-    "export": {"client", "model_repository", "runtime"},
+    "hardware": {"client"},
+    "pipeline": {"client", "hardware"},
+    "runtime": {"client", "hardware", "pipeline"},
+    "export": {"client", "hardware", "model_repository", "pipeline"},
     "gateway": {"client"},
-    "ops": {"client", "model_repository", "runtime", "export", "gateway"},
+    "ops": {"client", "hardware", "pipeline", "model_repository", "runtime", "export", "gateway"},
 }
 
 

@@ -2,7 +2,7 @@ import asyncio
 
 import numpy as np
 
-from sdtriton.runtime.prompt_cache import PromptCache
+from sdtriton.pipeline.text.prompt_cache import PromptCache
 
 
 def test_it_encodes_only_what_is_new_and_forgets_the_oldest():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from sdtriton.export.repository import open_repository, replacing_pipeline
-from sdtriton.runtime.manifest import RepositoryError
+from sdtriton.pipeline.spec.manifest import RepositoryError
 
 
 class PowerCut(BaseException):

@@ -3,11 +3,11 @@ import threading
 import numpy as np
 import pytest
 
-from sdtriton.runtime.batches import OutOfMemoryError
+from sdtriton.pipeline.batches import OutOfMemoryError
 from sdtriton.runtime.scheduling.costs import Cost
 from sdtriton.runtime.scheduling.policy import Lanes
 from sdtriton.runtime.scheduling.tickets import Ticket
-from sdtriton.runtime.step_loop import Run, StepLoop
+from sdtriton.runtime.worker.step_loop import Run, StepLoop
 
 
 class Counter:

@@ -4,10 +4,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from sdtriton.runtime import tiling
-from sdtriton.runtime.batches import OutOfMemoryError
-from sdtriton.runtime.cgroups import free_memory
-from sdtriton.runtime.manifest import Manifest
+from sdtriton.hardware.cgroups import free_memory
+from sdtriton.pipeline.batches import OutOfMemoryError
+from sdtriton.pipeline.images import tiling
+from sdtriton.pipeline.spec.manifest import Manifest
 
 LATENTS = np.random.default_rng(0).standard_normal((1, 4, 130, 97), np.float32)
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from ..gpus import CudaError, cuda
+from ...hardware.gpus import CudaError, cuda
 
 
 class CudaDevice:

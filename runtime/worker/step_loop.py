@@ -7,13 +7,13 @@ from concurrent.futures import Future
 from copy import deepcopy
 from typing import TYPE_CHECKING
 
-from .batches import OUTPUT, OUTPUT_AND_FEATURES, OutOfMemoryError, Tensors, require_finite, run_together
-from .scheduling.costs import Cost, Sample
-from .scheduling.policy import Lanes, Policy
-from .scheduling.tickets import Ticket
+from ...pipeline.batches import OUTPUT, OUTPUT_AND_FEATURES, OutOfMemoryError, Tensors, require_finite, run_together
+from ..scheduling.costs import Cost, Sample
+from ..scheduling.policy import Lanes, Policy
+from ..scheduling.tickets import Ticket
 
 if TYPE_CHECKING:
-    from .sampler import Sampler
+    from ...pipeline.sampling.sampler import Sampler
 
 # Takes the graph's name, its inputs, and the outputs that are wanted.
 Unet = Callable[[str, Tensors, Sequence[str]], Tensors]

@@ -4,7 +4,7 @@ import re
 from itertools import groupby
 from typing import NamedTuple
 
-from ..client.errors import InvalidRequestError
+from ...client.errors import InvalidRequestError
 
 MAX_NESTING = 100
 MAX_WEIGHT = 100

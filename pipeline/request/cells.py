@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..client.errors import InvalidRequestError
-from ..client.fields import Field
+from ...client.errors import InvalidRequestError
+from ...client.fields import Field
 
 
 def read_cell(field: Field, cell: Any) -> Any:

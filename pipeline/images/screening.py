@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from .architecture import Screen
+from ..models.architecture import Screen
 
 # Added to every score when the picture is near a concept that calls for special care.
 _SPECIAL_CARE = 0.01

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..client.errors import ServerError
 from ..client.fields import MAX_ROWS
-from .architecture import UNETS
-from .manifest import TEXT_ROWS, Manifest
-from .profiles import Shape
-from .sizes import Size
+from .models.architecture import UNETS
+from .request.sizes import Size
+from .spec.manifest import TEXT_ROWS, Manifest
+from .spec.profiles import Shape
 
 Tensors = dict[str, np.ndarray]
 # Every graph has this one. The UNet has its deep features too, which travel only when they are asked for.

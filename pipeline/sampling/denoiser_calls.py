@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from .architecture import CACHED_UNETS
-from .job import Plan
-from .manifest import Manifest
+from ..models.architecture import CACHED_UNETS
+from ..request.job import Plan
+from ..spec.manifest import Manifest
 from .schedulers import count_unet_calls
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from .architecture import Architecture
-from .batches import Tensors
+from ..batches import Tensors
+from ..models.architecture import Architecture
+from ..request.job import Job
+from ..spec.manifest import MAX_CHUNKS, TOKENIZER_FILES
 from .emphasis import Phrase, read_emphasis
-from .job import Job
-from .manifest import MAX_CHUNKS, TOKENIZER_FILES
 
 # A token's id and weight.
 Tokens = list[tuple[int, float]]

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..client.errors import InvalidRequestError
-from .architecture import CACHED_UNETS
-from .batches import Tensors
-from .family import family_of
-from .job import Job
-from .manifest import Manifest
+from ...client.errors import InvalidRequestError
+from ..batches import Tensors
+from ..models.architecture import CACHED_UNETS
+from ..request.job import Job
+from ..request.sizes import padded
+from ..spec.manifest import Manifest
+from .denoiser_calls import UnetCall, plan_unet_calls
 from .schedulers import make_scheduler
-from .sizes import padded
-from .unet_calls import UnetCall, plan_unet_calls
+from .tasks import family_of
 
 
 class Sampler:

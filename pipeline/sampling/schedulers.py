@@ -5,8 +5,8 @@ from copy import deepcopy
 from functools import cache
 from typing import Any
 
-from .job import Plan
-from .manifest import Manifest
+from ..request.job import Plan
+from ..spec.manifest import Manifest
 
 _NO_KARRAS = {"use_karras_sigmas": False}
 NAMED_SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {

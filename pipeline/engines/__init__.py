@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from ..architecture import UNETS
+from ...hardware.cgroups import usable_cores
 from ..batches import OUTPUT, Tensors
-from ..cgroups import usable_cores
-from ..manifest import FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE
+from ..models.architecture import UNETS
+from ..spec.manifest import FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE
 
 # Or ONNX Runtime sends reports of its use to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

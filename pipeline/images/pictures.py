@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .sizes import Size, padded
+from ..request.sizes import Size, padded
 
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "png": {"compress_level": 3},

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 
 import numpy as np
 
-from .batches import OutOfMemoryError
-from .cgroups import free_memory
-from .manifest import TILE_STEP, Manifest
+from ...hardware.cgroups import free_memory
+from ..batches import OutOfMemoryError
+from ..spec.manifest import TILE_STEP, Manifest
 
 Vae = Callable[[np.ndarray], Awaitable[np.ndarray]]
 

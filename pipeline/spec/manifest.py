@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..client.errors import SdtritonError
-from .architecture import GRAPHS, Architecture, Screen
+from ...client.errors import SdtritonError
+from ..models.architecture import GRAPHS, Architecture, Screen
 from .profiles import Profile, Shape
 
 FORMAT_VERSION = 1

@@ -2,8 +2,8 @@
 
 import math
 
-from ..client.errors import InvalidRequestError
-from .manifest import Limits
+from ...client.errors import InvalidRequestError
+from ..spec.manifest import Limits
 
 Size = tuple[int, int]
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..client.errors import InvalidRequestError
-from ..client.fields import Values
-from .architecture import INPAINTING, INSTRUCT, PLAIN
-from .batches import Tensors
-from .job import Job, Plan
-from .manifest import Manifest
-from .pictures import repeat_edges, to_vae_input
+from ...client.errors import InvalidRequestError
+from ...client.fields import Values
+from ..batches import Tensors
+from ..images.pictures import repeat_edges, to_vae_input
+from ..models.architecture import INPAINTING, INSTRUCT, PLAIN
+from ..request.job import Job, Plan
+from ..request.sizes import padded
+from ..spec.manifest import Manifest
 from .schedulers import max_steps
-from .sizes import padded
 
 Noise = Callable[[], np.ndarray]
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .architecture import CACHED_UNETS, UNETS, Architecture
-from .batches import Tensors
+from ..batches import Tensors
+from ..models.architecture import CACHED_UNETS, UNETS, Architecture
 from .profiles import Shape
 
 Shapes = dict[str, tuple[int, ...]]

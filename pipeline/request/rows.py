@@ -6,17 +6,17 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from ..client.errors import InvalidRequestError
-from ..client.fields import FIELDS, Field, Values
+from ...client.errors import InvalidRequestError
+from ...client.fields import FIELDS, Field, Values
+from ..images.photos import Photo
+from ..images.pictures import fit_mask, fit_photo
+from ..sampling.schedulers import max_steps
+from ..sampling.tasks import family_of
+from ..spec.manifest import Manifest
+from ..text.emphasis import read_emphasis
+from ..text.prompts import PromptTokenizer
 from .cells import read_cell
-from .emphasis import read_emphasis
-from .family import family_of
 from .job import Job, Plan
-from .manifest import Manifest
-from .photos import Photo
-from .pictures import fit_mask, fit_photo
-from .prompts import PromptTokenizer
-from .schedulers import max_steps
 from .sizes import Size, choose_size
 
 # By input: the job's array, and what shows through transparency. Black is no signal to a ControlNet.

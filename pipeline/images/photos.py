@@ -12,8 +12,8 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from ..client.errors import InvalidRequestError
-from ..client.fields import FIELDS, MAX_PHOTO_BYTES, MAX_PHOTO_PIXELS
+from ...client.errors import InvalidRequestError
+from ...client.fields import FIELDS, MAX_PHOTO_BYTES, MAX_PHOTO_PIXELS
 
 pillow_heif.register_heif_opener()
 Image.init()

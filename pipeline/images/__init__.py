@@ -1,0 +1,1 @@
+"""From photos to tensors, and from tensors to files."""

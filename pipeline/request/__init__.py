@@ -1,0 +1,1 @@
+"""From a request's inputs to a job: checks, defaults and sizes."""

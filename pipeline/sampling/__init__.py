@@ -1,0 +1,1 @@
+"""From noise to latents: tasks, schedulers and the sampler."""

@@ -1,0 +1,1 @@
+"""From prompts to what the denoiser is told."""
