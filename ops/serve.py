@@ -1,5 +1,6 @@
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -9,11 +10,18 @@ from ..export.target import Report
 from .gateway import gateway_options, open_door
 from .options import PORT, parse_seconds, repository_option, tell
 from .requirements import require_server_extra
+from .serve_model import EXPORT_OPTIONS, ensure_exported, typed_flags
 from .server import control
+from .server.ports import claim_ports
 
 
 @click.command()
 @repository_option
+@click.option(
+    "--model",
+    metavar="M",
+    help="Export this model first, unless the repository holds it: a Hugging Face id, a folder, a file or `demo`.",
+)
 @gateway_options
 @click.option(
     "--triton-host",
@@ -37,6 +45,7 @@ from .server import control
 @click.option("--verbose", is_flag=True, help="Show all of Triton's log, not just its warnings and errors.")
 def serve(
     repository: Path,
+    model: str | None,
     host: str,
     api_port: int,
     no_auth: bool,
@@ -48,13 +57,28 @@ def serve(
     max_wait: float,
     allow_cpu: bool,
     verbose: bool,
+    **export_values: Any,
 ) -> None:
     """Serve a repository with Triton, the OpenAI API and a web page, until Ctrl-C."""
+    export_flags = typed_flags(click.get_current_context(), export_values)
+    if model == "":
+        raise click.BadParameter("it is empty", param_hint="--model")
+    if export_flags and not model:
+        raise click.UsageError(f"{next(iter(export_flags))} is for exporting, so it needs --model.")
     require_server_extra()
+    from ..runtime.numpy_check import require_numpy_1
+    from .server.installation import find_triton
     from .server.triton_server import TritonServer
 
     door = open_door(host, api_port, no_auth, allow_host)
     ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
+    wanted = None
+    if model:
+        # What would stop the server is named before an export of many minutes.
+        claim_ports(triton_host, ports)
+        require_numpy_1()
+        find_triton()
+        wanted = ensure_exported(model, repository, export_flags)
     server = TritonServer(repository, triton_host, ports, tell, verbose, allow_cpu, max_wait)
     if not is_loopback(triton_host):
         tell(f"Warning: Triton has no access control or body limit, and anyone who reaches {triton_host} can stop it.")
@@ -75,7 +99,7 @@ def serve(
         server,
         control.listening(repository, carry_out),
     ):
-        first = server.first_pipelines[0].manifest
+        first = next(each.manifest for each in server.first_pipelines if wanted in (None, each.manifest.name))
         prompt = "a red circle on a blue background" if first.source == "demo" else "a lighthouse at dawn"
         name = "" if first.name == DEFAULT_NAME else f" --name {first.name}"
         click.echo(
@@ -89,3 +113,6 @@ def serve(
         with suppress(KeyboardInterrupt):
             server.watch()
         server.drain()
+
+
+serve.params.extend(EXPORT_OPTIONS)
