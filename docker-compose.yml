@@ -22,6 +22,8 @@ x-export: &export
 
 x-serve: &serve
   <<: *container
+  # The image's own, and then what restarts a server that has been ready, however often it dies.
+  entrypoint: [/opt/nvidia/nvidia_entrypoint.sh, python, -m, sdtriton.ops.deploy.container]
   # Every address inside the container; `ports` says who can reach it.
   command: [ops, serve, --host, 0.0.0.0, --no-auth, --triton-host, 0.0.0.0]
   environment:
@@ -37,7 +39,8 @@ x-serve: &serve
     default:
       aliases: [sdtriton]
   shm_size: 2gb
-  restart: unless-stopped
+  # So that one that can never start stops, with its reason at the end of its log.
+  restart: on-failure:3
   # The server answers what it has accepted first, which takes up to --max-wait.
   stop_grace_period: 90s
   healthcheck:

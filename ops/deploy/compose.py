@@ -23,6 +23,7 @@ _STEPS = (
     ["run", "--rm", "--no-TTY", "export"],
     ["up", "--detach", "--wait", "--no-deps", "--force-recreate", "triton"],
 )
+_LOG_STEP = ["logs", "--tail=20", "triton"]
 _MONITORING_STEP = ["up", "--detach", "--no-deps", "--force-recreate", "prometheus", "grafana"]
 
 
@@ -82,6 +83,9 @@ def compose(
         shown = shlex.join([*command, *step])
         tell(shown)
         if subprocess.run([*command, "--file", compose_file, *step], stdin=subprocess.DEVNULL).returncode:
+            if step[-1] == "triton":
+                # Compose says only that it is not healthy. The reason is in its log.
+                subprocess.run([*command, "--file", compose_file, *_LOG_STEP], stdin=subprocess.DEVNULL)
             raise SdtritonError(f"`{shown}` failed, as it says above; `ops doctor` may know why")
     click.echo(
         f"Ready at http://127.0.0.1:{api_port}, with Triton at http://127.0.0.1:{http_port} "

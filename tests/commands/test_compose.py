@@ -53,7 +53,7 @@ def test_each_profile(read, flags, suffix):
     assert export["image"] == triton["image"] and export["volumes"] == triton["volumes"]
     assert triton["depends_on"][f"export{suffix}"]["condition"] == "service_completed_successfully"
     assert {port["host_ip"] for port in triton["ports"]} == {"127.0.0.1"}
-    assert int(triton["shm_size"]) >= 2**30 and triton["restart"] == "unless-stopped"
+    assert int(triton["shm_size"]) >= 2**30 and triton["restart"] == "on-failure:3"
     for service in services.values():
         assert service["user"] == "1000:1000"
         assert ("nvidia" in json.dumps(service.get("deploy"))) == (not suffix)
@@ -102,6 +102,14 @@ def test_the_gpu_profiles_commands_get_as_far_as_the_gpu(read, cuda_repository, 
     assert "needs a GPU" in error_of(*arguments(services["triton"]["command"]), *ON_LOOPBACK, cwd=tmp_path)
 
 
+def test_a_container_that_cannot_start_fails_with_the_reason(read, tmp_path):
+    triton = read("--profile", "cpu")["triton-cpu"]
+    command = [*triton["entrypoint"][1:], *triton["command"], *ON_LOOPBACK]
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1 and "models does not exist" in result.stderr.splitlines()[-1]
+
+
 @pytest.mark.parametrize("fixture", ["demo_repository", "cuda_repository"])
 def test_a_dry_run_for_a_repository(read, request, fixture, tmp_path):
     repository = shutil.copytree(request.getfixturevalue(fixture), tmp_path / "my: ${HOME} #models")
@@ -142,6 +150,8 @@ def test_what_a_deployment_asks_of_docker(tmp_path):
     assert steps() == ["build", "run"]
     assert "Ready at" in ops(*command, cwd=tmp_path, env=environment).stdout
     assert steps()[2:] == ["build", "run", "up"]
+    assert "triton` failed" in error_of(*command, cwd=tmp_path, env=environment | {"FAIL": "up"})
+    assert steps()[5:] == ["build", "run", "up", "logs"]
     assert (tmp_path / "models").stat().st_uid != 0
     assert "no GPU was found" in error_of(*command, "--target", "cuda", cwd=tmp_path, env=environment)
     # The image installs the package from this.

@@ -51,6 +51,8 @@ securityContext:
 
 {{- define "sdtriton.container" -}}
 image: {{ .Values.image | quote }}
+# So that `kubectl describe pod` says why one could not start.
+terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
   allowPrivilegeEscalation: false
   capabilities: {drop: [ALL]}
