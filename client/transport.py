@@ -99,12 +99,18 @@ class Transport:
             self._triton = http.InferenceServerClient(address.target, conn_limit=0, conn_timeout=None, ssl=address.tls)
 
     async def infer(self, model: str, tensors: dict[str, np.ndarray], outputs: tuple[str, ...]) -> list[bytes]:
+        """The first row of each output."""
+        return [output[0, 0] for output in await self.infer_rows(model, tensors, outputs)]
+
+    async def infer_rows(
+        self, model: str, tensors: dict[str, np.ndarray], outputs: tuple[str, ...]
+    ) -> list[np.ndarray]:
         inputs = []
         for name, tensor in tensors.items():
             inputs.append(self._protocol.InferInput(name, list(tensor.shape), np_to_triton_dtype(tensor.dtype)))
             inputs[-1].set_data_from_numpy(tensor)
         answer = await self._call(self._triton.infer(model, inputs))
-        return [answer.as_numpy(name)[0, 0] for name in outputs]
+        return [answer.as_numpy(name) for name in outputs]
 
     async def is_ready(self) -> bool:
         return await self._call(self._triton.is_server_ready())

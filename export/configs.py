@@ -10,40 +10,59 @@ from tritonclient.grpc import model_config_pb2 as triton
 
 from ..client.fields import DESCRIPTION_PARAMETER, FIELDS
 from ..model_repository import TEMPLATES
-from ..pipeline.batches import graph_rows
-from ..pipeline.models.architecture import GRAPHS, Architecture
+from ..pipeline.engines import ONNXRUNTIME, TENSORRT
+from ..pipeline.models.architecture import Architecture
+from ..pipeline.spec.capacity import graph_rows
 from ..pipeline.spec.graph_inputs import input_shapes, output_shapes
-from ..pipeline.spec.manifest import CPU_CONFIG, FRONTS, STAGES, Manifest, model_name
+from ..pipeline.spec.manifest import FRONTS, STAGES, Manifest, model_name
 from ..pipeline.spec.profiles import Shape
-from .target import STOCK_CONFIG, Target, config_path
+from .target import Target
 
+# For `tritonserver --model-config-name=embedded`, on a Triton that has only the Python backend.
+_EMBEDDED_CONFIG = "configs/embedded.pbtxt"
 _TYPES = {"BYTES": triton.TYPE_STRING, "INT64": triton.TYPE_INT64, "FP32": triton.TYPE_FP32}
 # On a CPU, ONNX Runtime compiles nothing per size, so a small picture warms it as well as a large one.
 _WARM_UP_SHAPE = Shape(rows=1, latent_height=16, latent_width=16, text_chunks=1)
 
 
 def write_models(repository: Path, manifest: Manifest, target: Target) -> None:
-    """Every config and model.py of the pipeline."""
-    for part in (*STAGES, *FRONTS, *manifest.graphs):
-        config = graph_config(part, manifest) if part in GRAPHS else _template(part, model_name(manifest.name, part))
-        folder = repository / config.name
-        (folder / "1").mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(TEMPLATES / part / "1/model.py", folder / "1/model.py")
-        if part in ("prepare", "stream"):
-            _add_request_inputs(config)
-        for name, variant in target.configs(part, config, manifest).items():
-            _write(variant, folder, name)
-    write_ensemble(repository, manifest)
+    """Every config and model.py of the pipeline, as stock Triton serves it."""
+    for part in (*STAGES, *FRONTS):
+        config = stage_config(part, manifest)
+        target.configure_stage(config)
+        write_model(repository, part, config)
+    for graph in manifest.compiled_graphs:
+        config = graph_config(graph, manifest)
+        target.configure_graph(graph, config, manifest)
+        write_model(repository, graph, config)
+        config.backend = "python"
+        # Triton refuses these on any backend but TensorRT's.
+        del config.instance_group[0].profile[:]
+        _write(config, repository / config.name / _EMBEDDED_CONFIG)
+    write_ensemble(repository, ensemble_config(manifest, runs_on=manifest.target))
 
 
-def write_ensemble(repository: Path, manifest: Manifest) -> None:
-    """Once the stages are there."""
-    _write(_ensemble(manifest, runs_on=manifest.target), repository / manifest.name, STOCK_CONFIG)
-    if config_path(repository / model_name(manifest.name, "prepare"), CPU_CONFIG).exists():
-        _write(_ensemble(manifest, runs_on="cpu"), repository / manifest.name, CPU_CONFIG)
+def write_model(repository: Path, template: str, config: triton.ModelConfig) -> None:
+    folder = repository / config.name
+    (folder / "1").mkdir(parents=True, exist_ok=True)
+    # A new file, since the old may be a link to the one that is being served.
+    (folder / "1/model.py").unlink(missing_ok=True)
+    shutil.copyfile(TEMPLATES / template / "1/model.py", folder / "1/model.py")
+    _write(config, folder / "config.pbtxt")
+
+
+def write_ensemble(repository: Path, config: triton.ModelConfig) -> None:
+    _write(config, repository / config.name / "config.pbtxt")
     # Triton wants a version folder even here, and many ways of copying drop an empty one.
-    (repository / manifest.name / "1").mkdir(exist_ok=True)
-    (repository / manifest.name / "1/.keep").touch()
+    (repository / config.name / "1").mkdir(exist_ok=True)
+    (repository / config.name / "1/.keep").touch()
+
+
+def stage_config(part: str, manifest: Manifest) -> triton.ModelConfig:
+    config = _template(part, model_name(manifest.name, part))
+    if part in ("prepare", "stream"):
+        _add_request_inputs(config)
+    return config
 
 
 def warm_up_at(config: triton.ModelConfig, graph: str, shapes: list[Shape], architecture: Architecture) -> None:
@@ -63,9 +82,9 @@ def _template(part: str, name: str) -> triton.ModelConfig:
     return config
 
 
-def _write(config: triton.ModelConfig, model_folder: Path, name: str) -> None:
-    path = config_path(model_folder, name)
+def _write(config: triton.ModelConfig, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
     path.write_text(text_format.MessageToString(config, use_short_repeated_primitives=True, as_utf8=False))
 
 
@@ -74,13 +93,17 @@ def _add_request_inputs(config: triton.ModelConfig) -> None:
         config.input.add(name=field.name, data_type=_TYPES[field.datatype], dims=[1], optional=field.name != "prompt")
 
 
-def _ensemble(manifest: Manifest, runs_on: str) -> triton.ModelConfig:
+def ensemble_config(manifest: Manifest, runs_on: str, generation: str = "") -> triton.ModelConfig:
+    """`runs_on` is the target that it is served on. It carries the description that clients read."""
     config = _template("ensemble", manifest.name)
     _add_request_inputs(config)
     for step in config.ensemble_scheduling.step:
-        step.model_name = model_name(manifest.name, step.model_name)
+        step.model_name = model_name(manifest.name, step.model_name, generation)
     config.ensemble_scheduling.step[0].input_map.update({name: name for name in FIELDS})
     architecture, limits = manifest.architecture, manifest.limits
+    engines = {graph: record.engine for graph, record in manifest.graphs.items()}
+    if runs_on != manifest.target:
+        engines |= {graph: ONNXRUNTIME for graph, engine in engines.items() if engine == TENSORRT}
     description = {
         "source": manifest.source,
         "family": manifest.family,
@@ -90,7 +113,9 @@ def _ensemble(manifest: Manifest, runs_on: str) -> triton.ModelConfig:
         "safety_checker": bool(architecture.screen),
         "target": manifest.target,
         "runs_on": runs_on,
-        "engine": manifest.engine if runs_on == manifest.target else "onnxruntime",
+        "engine": engines[architecture.denoisers[0]],
+        "engines": engines,
+        "fallbacks": {graph: each.fallback_reason for graph, each in manifest.graphs.items() if each.fallback_reason},
         "precision": manifest.precision,
         "native_size": [architecture.native_width, architecture.native_height],
         "max_size": [limits.max_width, limits.max_height],

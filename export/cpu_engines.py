@@ -3,13 +3,16 @@
 from pathlib import Path
 
 from ..hardware.cgroups import free_memory
-from ..pipeline.engines import CPU, OPENVINO, open_engine
+from ..pipeline.engines import ONNXRUNTIME, OPENVINO
+from ..pipeline.engines.opening import open_on_cpu
 from ..pipeline.models.architecture import Architecture
+from ..pipeline.spec.graph_inputs import input_shapes
 from ..pipeline.spec.manifest import GRAPH_FILE
+from ..pipeline.spec.profiles import Shape
 from .passes.editing import read_graph, write_graph
 from .passes.shared_rows import share_rows
 from .passes.winograd import has_wide_convolutions, use_winograd
-from .target import AUTO, ONNXRUNTIME, Report
+from .target import AUTO, Report
 from .timing import CLEAR_GAIN, time_graph
 
 
@@ -20,7 +23,7 @@ def fit_to_cpu(graph: str, folder: Path, engine: str, precision: str, architectu
     # In a narrow graph it is the number of operators that costs, and these rewrites add some.
     is_wide = has_wide_convolutions(model)
     # SDXL's rows differ from the first layer on, and LCM has no second row.
-    if graph == "unet" and is_wide and not any(architecture.condition_widths):
+    if graph == "unet" and is_wide and "conditions" not in input_shapes(graph, Shape(1, 1, 1, 1), architecture):
         share_rows(model)
         write_graph(model, path)
     if engine == OPENVINO or precision == "bf16":
@@ -35,7 +38,7 @@ def fit_to_cpu(graph: str, folder: Path, engine: str, precision: str, architectu
         write_graph(model, path)
     if rival_seconds is None:
         return ONNXRUNTIME
-    seconds = time_graph(open_engine(CPU, graph, folder), graph, architecture)
+    seconds = time_graph(open_on_cpu(ONNXRUNTIME, graph, folder), graph, architecture)
     say(f"ONNX Runtime takes {seconds:.3g} s, and OpenVINO {rival_seconds:.3g} s")
     # OpenVINO holds the weights twice, so a draw goes against it.
     if seconds < CLEAR_GAIN * rival_seconds:
@@ -50,7 +53,7 @@ def _time_openvino(graph: str, folder: Path, precision: str, architecture: Archi
         say("OpenVINO is not tried, for lack of memory")
         return None
     try:
-        return time_graph(open_engine(OPENVINO, graph, folder, precision=precision), graph, architecture)
+        return time_graph(open_on_cpu(OPENVINO, graph, folder, precision=precision), graph, architecture)
     except RuntimeError as error:
         say(f"OpenVINO can't run it ({' '.join(str(error).split())[-200:]})")
         return None

@@ -2,12 +2,15 @@
 
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import diffusers
 import onnxruntime
 from transformers import CLIPTextConfig
 
 from ..pipeline.models.architecture import Architecture, Screen
+from ..pipeline.models.sd import StableDiffusion
+from ..pipeline.models.sdxl import StableDiffusionXl
 from ..pipeline.sampling.schedulers import max_steps
 from ..pipeline.spec.manifest import TOKENIZER_FILES, Limits, Manifest, model_name
 from .errors import ExportError
@@ -63,28 +66,31 @@ def _describe_architecture(source: Source, family: Family, vocabularies: list[Vo
     if source.clip_skip > (layers := min(text.num_hidden_layers for text in texts)):
         raise ExportError(f"The text encoder of {source.label} has {layers} layers; pass a lower --clip-skip")
     unet, vae, tokenizer = source.parts["unet"].config, source.parts["vae"].config, vocabularies[0].tokenizer
-    vae_widths, is_xl = decoder_widths(vae), len(texts) > 1
-    return Architecture(
-        native_width=family.native_size[0],
-        native_height=family.native_size[1],
-        latent_channels=vae.get("latent_channels", 4),
-        vae_scale=2 ** (len(vae_widths) - 1),
-        vae_scaling_factor=vae.get("scaling_factor", 1.0 if is_tiny(vae) else 0.18215),
-        vae_channels=max(vae_widths[:2]),
-        has_tiny_vae=is_tiny(vae),
-        feature_channels=unet.get("block_out_channels", [320])[0],
-        text_length=min(tokenizer.model_max_length, texts[0].max_position_embeddings),
-        text_widths=[text.hidden_size for text in texts],
-        pad_tokens=[vocabulary.tokenizer.pad_token_id for vocabulary in vocabularies],
-        start_token=tokenizer.bos_token_id,
-        end_token=tokenizer.eos_token_id,
-        task=family.task,
-        pooled_width=texts[1].projection_dim if is_xl else 0,
-        zeros_for_no_negative=is_xl and bool(source.index.get("force_zeros_for_empty_prompt", True)),
-        guidance_width=unet.get("time_cond_proj_dim") or 0,
-        has_controlnet="controlnet" in source.parts,
-        screen=_describe_screen(source) if "safety_checker" in source.parts else None,
-    )
+    vae_widths = decoder_widths(vae)
+    shared: dict[str, Any] = {
+        "native_width": family.native_size[0],
+        "native_height": family.native_size[1],
+        "latent_channels": vae.get("latent_channels", 4),
+        "vae_scale": 2 ** (len(vae_widths) - 1),
+        "vae_scaling_factor": vae.get("scaling_factor", 1.0 if is_tiny(vae) else 0.18215),
+        "vae_channels": max(vae_widths[:2]),
+        "has_tiny_vae": is_tiny(vae),
+        "feature_channels": unet.get("block_out_channels", [320])[0],
+        "text_length": min(tokenizer.model_max_length, texts[0].max_position_embeddings),
+        "text_widths": [text.hidden_size for text in texts],
+        "pad_tokens": [vocabulary.tokenizer.pad_token_id for vocabulary in vocabularies],
+        "start_token": tokenizer.bos_token_id,
+        "end_token": tokenizer.eos_token_id,
+        "task": family.task,
+        "clip_skip": source.clip_skip,
+        "guidance_width": unet.get("time_cond_proj_dim") or 0,
+        "has_controlnet": "controlnet" in source.parts,
+        "screen": _describe_screen(source) if "safety_checker" in source.parts else None,
+    }
+    if len(texts) == 1:
+        return StableDiffusion(**shared)
+    zeros = bool(source.index.get("force_zeros_for_empty_prompt", True))
+    return StableDiffusionXl(**shared, pooled_width=texts[1].projection_dim, zeros_for_no_negative=zeros)
 
 
 def _describe_adapters(source: Source, vocabulary: Vocabulary) -> list[str]:

@@ -4,20 +4,21 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from ..pipeline.batches import Tensors
-from ..pipeline.engines import CPU, open_engine
+from ..pipeline.drawing import drawing_calls
+from ..pipeline.engines import ONNXRUNTIME
+from ..pipeline.engines.device import Device
 from ..pipeline.engines.onnx_runtime import OnnxEngine
+from ..pipeline.engines.opening import open_on_cpu, run_arrays
 from ..pipeline.images.pictures import encode_file
-from ..pipeline.models.architecture import INSTRUCT
+from ..pipeline.models.architecture import INSTRUCT, Architecture
 from ..pipeline.request.rows import check_row, make_job
-from ..pipeline.request.sizes import padded
 from ..pipeline.sampling.sampler import Sampler
-from ..pipeline.sampling.tasks import family_of
-from ..pipeline.spec.graph_inputs import output_shapes
+from ..pipeline.spec.graph_inputs import Arrays, output_shapes, shape_of
 from ..pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
 from ..pipeline.spec.profiles import Shape
-from ..pipeline.text.prompts import PromptTokenizer, take_text
+from ..pipeline.text.prompts import PromptTokenizer
 from .onnx_files import Reference
 from .passes.editing import read_graph, write_graph
 from .passes.quantize import with_peaks, write_quantized
@@ -44,9 +45,9 @@ def quantize_unet(staging: Path, manifest: Manifest, float_folder: Path, say: Re
     watched.unlink()
 
     def denoise(prompt: str, seed: int, outputs: Sequence[str]) -> Iterator[Reference]:
-        return _denoise(lambda inputs: engine.run(inputs, outputs), staging, manifest, prompt, seed)
+        return _denoise(lambda inputs: run_arrays(engine, inputs, outputs), staging, manifest, prompt, seed)
 
-    peaks: Tensors = {}
+    peaks: Arrays = {}
     for seed, prompt in enumerate(_CALIBRATION_PROMPTS):
         say(f"calibrating int8 on picture {seed + 1} of {len(_CALIBRATION_PROMPTS)}")
         for _, outputs in denoise(prompt, seed, [name for name in names if name != "features"]):
@@ -58,29 +59,34 @@ def quantize_unet(staging: Path, manifest: Manifest, float_folder: Path, say: Re
 
 
 def _denoise(
-    unet: Callable[[Tensors], Tensors], staging: Path, manifest: Manifest, prompt: str, seed: int
+    unet: Callable[[Arrays], Arrays], staging: Path, manifest: Manifest, prompt: str, seed: int
 ) -> Iterator[Reference]:
     architecture = manifest.architecture
     tokenizer = PromptTokenizer(staging / model_name(manifest.name, "prepare"), architecture)
-    text_encoder = open_engine(CPU, "text_encoder", staging / model_name(manifest.name, "text_encoder"))
+    text_encoder = open_on_cpu(ONNXRUNTIME, "text_encoder", staging / model_name(manifest.name, "text_encoder"))
     side = min(architecture.native_width, _LARGEST_SIDE, int(manifest.limits.max_area**0.5))
     cells = {"prompt": prompt.encode(), "width": side, "height": side, "seed": seed, "scheduler": b"euler"}
     cells |= {"steps": min(_STEPS, manifest.untuned_defaults.steps), "guidance_cutoff": 1, "cache_interval": 1}
     if architecture.task == INSTRUCT:
         cells["init_image"] = encode_file(np.zeros((8, 8, 3), np.uint8), "png")
     job = make_job(check_row(cells, manifest), manifest, tokenizer)
-    ids = job.arrays["token_ids"]
-    take_text(job, text_encoder.run({"token_ids": ids.reshape(-1, ids.shape[2])})["output"], architecture)
-    # The VAE is not exported yet, so noise as large as a photo's latents stands for one.
-    latent = padded(job.plan.size)[0] // architecture.vae_scale
-    for name in family_of(manifest).photos_encoded(job.plan):
-        moments = np.full(output_shapes("vae_encoder", Shape(1, latent, latent, 1), architecture)["output"], -30.0)
-        mean = moments[:, : architecture.latent_channels]
-        mean[:] = np.random.default_rng(seed).standard_normal(mean.shape) / architecture.vae_scaling_factor
-        job.arrays[name] = moments.astype(np.float32)
-    sampler = Sampler(job, manifest)
-    while sampler.steps_left:
-        inputs = sampler.unet_inputs()
-        outputs = unet(inputs)
-        yield Reference(inputs, outputs)
-        sampler.advance(outputs)
+    calls = drawing_calls(job, Sampler(job.plan, manifest, Device()), manifest, Device())
+    call = next(calls)
+    while call.graph != "vae_decoder":
+        inputs = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in call.inputs.items()}
+        if call.graph == "text_encoder":
+            outputs = run_arrays(text_encoder, inputs)
+        elif call.graph == "vae_encoder":
+            outputs = {"output": _random_moments(shape_of(call.graph, call.inputs, architecture), architecture, seed)}
+        else:
+            outputs = unet(inputs)
+            yield Reference(inputs, outputs)
+        call = calls.send({"output": torch.from_numpy(outputs["output"])})
+
+
+def _random_moments(shape: Shape, architecture: Architecture, seed: int) -> np.ndarray:
+    """The VAE is not exported yet, so noise as large as a photo's latents stands for one."""
+    moments = np.full(output_shapes("vae_encoder", shape, architecture)["output"], -30, np.float32)
+    mean = moments[:, : architecture.latent_channels]
+    mean[:] = np.random.default_rng(seed).standard_normal(mean.shape) / architecture.vae_scaling_factor
+    return moments

@@ -7,16 +7,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..pipeline.batches import OUTPUT, Tensors
-from ..pipeline.engines import Engine
-from ..pipeline.models.architecture import CACHED_UNETS
+from ..pipeline.engines import OUTPUT, Engine
+from ..pipeline.engines.opening import run_arrays
+from ..pipeline.models.modules import GraphModule
+from ..pipeline.models.sd import CACHED_UNETS
+from ..pipeline.spec.graph_inputs import Arrays, output_shapes
 from ..pipeline.spec.profiles import Shape
 from .differences import largest_error, relative_error
 from .errors import ExportError
-from .graphs import Graph
+from .graphs import dynamic_axes, sample_inputs
 from .rewrites import rewrite_for_export
 
-# Raise it when a change here, in graphs.py, rewrites.py or passes/ should rebuild users' graphs.
+# Raise it when a change here, in pipeline/models/, rewrites.py or passes/ should rebuild users' graphs.
 RECIPE_VERSION = 2
 # The newest that TensorRT builds at every head size.
 _OPSET = 20
@@ -27,29 +29,31 @@ _TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 0.1, "int8": 0.5}
 
 
 class Reference(NamedTuple):
-    inputs: Tensors
-    outputs: Tensors
+    inputs: Arrays
+    outputs: Arrays
 
 
-def compute_references(graph: Graph) -> list[Reference]:
+def compute_references(graph: GraphModule) -> list[Reference]:
     references = []
     for shape in _CHECKED_SHAPES:
-        inputs = graph.sample_inputs(shape)
-        arrays = {name: tensor.numpy() for name, tensor in zip(graph.dynamic_axes, inputs, strict=True)}
-        references.append(Reference(arrays, graph.compute(*inputs)))
+        inputs = dict(zip(graph.input_names, sample_inputs(graph, shape), strict=True))
+        outputs = graph.compute(inputs, list(output_shapes(graph.name, shape, graph.architecture)))
+        references.append(
+            Reference(*({name: each.numpy() for name, each in part.items()} for part in (inputs, outputs)))
+        )
     return references
 
 
-def write_onnx(graph: Graph, path: Path) -> None:
+def write_onnx(graph: GraphModule, path: Path) -> None:
     """Leaves `graph` rewritten, and no longer runnable."""
     rewrite_for_export(graph)
-    inputs, shapes = graph.sample_inputs(_TRACED_SHAPE), torch.export.ShapesCollection()
-    for tensor, axes in zip(inputs, graph.dynamic_axes.values(), strict=True):
+    inputs, shapes = sample_inputs(graph, _TRACED_SHAPE), torch.export.ShapesCollection()
+    for tensor, axes in zip(inputs, dynamic_axes(graph).values(), strict=True):
         shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     program = torch.onnx.export(
         graph,
         inputs,
-        input_names=list(graph.dynamic_axes),
+        input_names=graph.input_names,
         output_names=["output"],
         dynamic_shapes=shapes.dynamic_shapes(graph, inputs),
         opset_version=_OPSET,
@@ -70,7 +74,7 @@ def check_graph(name: str, engine: Engine, references: list[Reference], precisio
             inputs, outputs = {**inputs, "features": outputs["features"]}, {key: outputs[key] for key in OUTPUT}
         if not np.isfinite(outputs["output"]).all():
             raise ExportError(f"The {name} gives NaN in PyTorch itself, so its weights are damaged; fetch them again")
-        for key, output in engine.run(inputs, list(outputs)).items():
+        for key, output in run_arrays(engine, inputs, list(outputs)).items():
             expected = outputs[key]
             error = relative_error(output, expected) if precision == "int8" else largest_error(output, expected)
             if not error <= tolerance:

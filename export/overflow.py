@@ -10,7 +10,8 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .graphs import Graph
+from ..pipeline.models.modules import GraphModule
+from .graphs import straining_inputs
 
 # Half of fp16's range, since real inputs go further than the samples.
 FP16_SAFE_PEAK = 65504 / 2
@@ -42,9 +43,9 @@ class _PeakWatcher(TorchFunctionMode):
             self.peak = max(self.peak, float(sizes.where(sizes < _MASK_VALUE, 0).max()))
 
 
-def peak_value(graph: Graph) -> float:
+def peak_value(graph: GraphModule) -> float:
     """The largest number that the fp32 graph makes on the way to its output."""
-    samples = graph.straining_inputs()
+    samples = straining_inputs(graph)
     attentions = [layer for name, layer in graph.named_modules() if name.endswith(("attn1", "attn2"))]
     with _PeakWatcher() as watcher:
         watcher.counts_scores = not (attentions and all(layer.upcast_attention for layer in attentions))

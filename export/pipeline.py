@@ -6,11 +6,12 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
+from ..pipeline.engines import TORCH
 from ..pipeline.spec.manifest import GraphRecord, Manifest, model_name
 from .configs import write_models
 from .describe import describe_pipeline
 from .errors import explaining, explaining_build
-from .graphs import GRAPH_CLASSES
+from .graphs import load_graph, traced_graphs
 from .onnx_files import RECIPE_VERSION
 from .progress import about_graph
 from .repository import replacing_pipeline
@@ -20,7 +21,8 @@ from .sources.lora import read_lora
 from .sources.source import TEXT_ENCODERS, Source, sha256_once
 from .target import Report
 from .tuning import read_tuning
-from .writing import GraphWriter, graphs_from, precision_of
+from .weights import reuse_weights, store_weights
+from .writing import GraphWriter, graphs_from, precision_of, safe_precision
 
 
 def export_pipeline(source: Source, repository: Path, name: str, settings: Settings, report: Report) -> Manifest:
@@ -41,12 +43,30 @@ def export_pipeline(source: Source, repository: Path, name: str, settings: Setti
             f"{architecture.native_height}, {defaults.steps} steps, guidance {defaults.guidance_scale:g}"
         )
         writer = GraphWriter(source, manifest, settings, staging, report)
-        for model in filter(GRAPH_CLASSES.__contains__, architecture.graphs):
-            fingerprint = _fingerprint(model, source, loras, settings)
+        for model in traced_graphs(architecture):
+            fingerprint = _fingerprint(model, architecture.components_of(model), source, loras, settings)
+            if settings.engine == TORCH:
+                say = about_graph(model, manifest, report)
+                precision = precision_of(model, settings)
+                if precision == "fp16":
+                    precision = safe_precision(load_graph(model, source, architecture), precision, say)
+                record = GraphRecord(fingerprint, 0, {}, precision, TORCH)
+                manifest.graphs.update(dict.fromkeys(graphs_from(model), record))
+                continue
             records = _reuse(model, fingerprint, repository, exported, staging, name)
             for graph in records:
                 about_graph(graph, manifest, report)("up to date")
             manifest.graphs.update(records or writer.write(model, fingerprint))
+        if settings.engine == TORCH:
+            for component in source.parts:
+                users = [
+                    each for graph, each in manifest.graphs.items() if component in architecture.components_of(graph)
+                ]
+                precision = "fp32" if any(each.precision == "fp32" for each in users) else "fp16"
+                folder = manifest.weights_folder(staging, component)
+                manifest.weights[component] = reuse_weights(
+                    component, users[0].fingerprint, repository, exported, folder
+                ) or store_weights(component, precision, users[0].fingerprint, source, manifest, staging)
         manifest = replace(manifest, engine=manifest.graphs["unet"].engine)
         write_models(staging, manifest, settings.target)
         if tuning:
@@ -68,11 +88,17 @@ def _loras_by_component(source: Source) -> dict[str, list[tuple[str, float]]]:
     return loras
 
 
-def _fingerprint(model: str, source: Source, loras: dict[str, list[tuple[str, float]]], settings: Settings) -> str:
+def _fingerprint(
+    model: str,
+    components: tuple[str, ...],
+    source: Source,
+    loras: dict[str, list[tuple[str, float]]],
+    settings: Settings,
+) -> str:
     precision = precision_of(model, settings)
     recipe: list[object] = [RECIPE_VERSION, settings.target.name, settings.engine, precision, model]
     # int8 is calibrated on the text encoder's outputs.
-    for component in (*GRAPH_CLASSES[model].components, *(TEXT_ENCODERS if precision == "int8" else ())):
+    for component in (*components, *(TEXT_ENCODERS if precision == "int8" else ())):
         if component in source.parts:
             recipe += [source.digest(component), loras.get(component)]
         if component == "text_encoder":

@@ -113,13 +113,16 @@ def _finish_replacing(repository: Path) -> None:
 
 
 def _check_whole(repository: Path, manifest: Manifest) -> None:
-    models = model_names(manifest.name, manifest.architecture.graphs)
+    models = model_names(manifest.name, manifest.compiled_graphs)
     sizes: dict[Path, int | None] = {repository / model / "config.pbtxt": None for model in models}
     for tokenizer in TOKENIZER_FILES[: len(manifest.architecture.text_widths)]:
         sizes[repository / model_name(manifest.name, "prepare") / tokenizer] = None
     for graph, record in manifest.graphs.items():
         folder = repository / model_name(manifest.name, graph) / GRAPH_FOLDER
         sizes.update({folder / file: facts["size"] for file, facts in record.files.items()})
+    for component, weights in manifest.weights.items():
+        folder = manifest.weights_folder(repository, component)
+        sizes.update({folder / file: facts["size"] for file, facts in weights.files.items()})
     for path, size in sizes.items():
         if not path.is_file() or size not in (None, path.stat().st_size):
             raise RepositoryError(

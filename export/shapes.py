@@ -3,13 +3,9 @@
 import math
 
 from ..client.fields import MAX_ROWS
-from ..pipeline.models.architecture import UNETS, Architecture
-from ..pipeline.request.sizes import padded
+from ..pipeline.models.architecture import Architecture
 from ..pipeline.spec.manifest import MAX_CHUNKS, TEXT_ROWS, Limits
 from ..pipeline.spec.profiles import Profile, Shape
-
-# Past this a picture keeps a GPU busy by itself, and the VAE gains nothing from a batch.
-_VAE_BATCH_AREA = 512 * 512
 
 
 def plan_profiles(architecture: Architecture, limits: Limits) -> dict[str, list[Profile]]:
@@ -20,7 +16,7 @@ def plan_profiles(architecture: Architecture, limits: Limits) -> dict[str, list[
     """
 
     def latent(pixels: float) -> int:
-        return padded((max(1, int(pixels)), 1))[0] // architecture.vae_scale
+        return architecture.padded((max(1, int(pixels)), 1))[0] // architecture.vae_scale
 
     native = (latent(architecture.native_height), latent(architecture.native_width))
     # No admitted picture has both sides above the first, or either above the second.
@@ -42,15 +38,13 @@ def plan_profiles(architecture: Architecture, limits: Limits) -> dict[str, list[
         )
         return [batches, wide, Profile(*map(_turned, wide.shapes))]
 
-    # Triton's batcher merges the VAE's calls without knowing sizes, so every profile takes as many rows.
-    vae_rows = max(1, min(MAX_ROWS, _VAE_BATCH_AREA // limits.max_area))
     rows = architecture.guided_rows
-    unet, vae = cover(rows, rows * limits.max_batch, rows, MAX_CHUNKS), cover(1, vae_rows, vae_rows, 1)
+    unet, vae = cover(rows, rows * limits.max_batch, rows, MAX_CHUNKS), cover(1, 1, 1, 1)
     if limits.vae_tile and (tile := latent(limits.vae_tile)) < long:
-        vae = [profile(Shape(1, 1, 1, 1), Shape(1, *native, 1), Shape(vae_rows, tile, tile, 1))]
+        vae = [profile(Shape(1, 1, 1, 1), Shape(1, *native, 1), Shape(1, tile, tile, 1))]
     profiles = {
         "text_encoder": [Profile(Shape(1, 1, 1, 1), Shape(2, 1, 1, 1), Shape(TEXT_ROWS, 1, 1, 1))],
-        **dict.fromkeys(UNETS, unet),
+        **dict.fromkeys(architecture.denoisers, unet),
         "vae_encoder": vae,
         "vae_decoder": vae,
         "safety_checker": [Profile(Shape(1, 1, 1, 1), Shape(1, 1, 1, 1), Shape(MAX_ROWS, 1, 1, 1))],

@@ -6,13 +6,13 @@
 import importlib
 import pkgutil
 from collections.abc import Callable
-from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..client.errors import SdtritonError
-from ..pipeline.models.architecture import GRAPHS, Architecture
-from ..pipeline.spec.manifest import EMBEDDED_CONFIG, Limits, Manifest
+from ..pipeline.engines import ENGINE_TITLES, ONNXRUNTIME
+from ..pipeline.models.architecture import Architecture
+from ..pipeline.spec.manifest import Limits, Manifest
 from ..pipeline.spec.profiles import Profile
 from . import targets
 
@@ -21,9 +21,6 @@ if TYPE_CHECKING:
 
 Report = Callable[[str], None]
 
-# Stands for the plain config.pbtxt among a model's named configs.
-STOCK_CONFIG = ""
-ONNXRUNTIME = "onnxruntime"
 # As an engine: whichever is faster here.
 AUTO = "auto"
 
@@ -40,8 +37,13 @@ class Detection(NamedTuple):
 class Placement(NamedTuple):
     """How a pipeline is run."""
 
-    config: str
+    # One for each worker, by PyTorch's names.
+    devices: tuple[str, ...]
     description: str
+
+    @property
+    def on_gpu(self) -> bool:
+        return not self.devices[0].startswith("cpu")
 
 
 class Target:
@@ -52,8 +54,6 @@ class Target:
     # The first of each is the default.
     engines: tuple[str, ...] = (ONNXRUNTIME,)
     precisions: tuple[str, ...] = ("fp32",)
-    # ONNX Runtime's execution provider.
-    provider: str
     # Whether `build` does anything.
     has_build = False
 
@@ -79,31 +79,23 @@ class Target:
     def plan_profiles(self, architecture: Architecture, limits: Limits) -> dict[str, list[Profile]]:
         return {}
 
-    def configs(self, part: str, config: "ModelConfig", manifest: Manifest) -> dict[str, "ModelConfig"]:
-        """A model's configs by name, given the one that would run it on stock Triton on a CPU."""
-        if part not in GRAPHS:
-            return {STOCK_CONFIG: config}
-        return {STOCK_CONFIG: config, EMBEDDED_CONFIG: in_python(config, self.provider)}
+    def configure_stage(self, config: "ModelConfig") -> None:
+        """Changes the config that a stage would have on stock Triton on a CPU."""
+
+    def configure_graph(self, graph: str, config: "ModelConfig", manifest: Manifest) -> None:
+        """The same for a compiled graph."""
 
     def build(self, manifest: Manifest, staging: Path, repository: Path, report: Report) -> Manifest:
         """Does in `staging` what only the serving machine can do, once the ONNX files are there."""
         return manifest
 
-    def place(self, manifest: Manifest, repository: Path, backends: dict[str, str]) -> Placement:
-        """Raises HardwareError if it can't run here. `backends` has Triton's, each with its library's version."""
-        return Placement(EMBEDDED_CONFIG, f"ONNX Runtime on the {self.name.upper()}")
+    def place(self, manifest: Manifest, repository: Path) -> Placement:
+        """Raises HardwareError if it can't run here."""
+        raise NotImplementedError
 
 
-def config_path(model_folder: Path, name: str) -> Path:
-    return model_folder / ("config.pbtxt" if name == STOCK_CONFIG else f"configs/{name}.pbtxt")
-
-
-def in_python(config: "ModelConfig", engine: str) -> "ModelConfig":
-    """A copy of a graph's config that runs it through the Python backend."""
-    wrapped = deepcopy(config)
-    wrapped.backend = "python"
-    wrapped.parameters["engine"].string_value = engine
-    return wrapped
+def describe_engines(manifest: Manifest) -> str:
+    return " and ".join(dict.fromkeys(ENGINE_TITLES[record.engine] for record in manifest.graphs.values()))
 
 
 def find_targets() -> dict[str, Target]:

@@ -3,7 +3,8 @@
 import time
 
 from ..pipeline.engines import Engine
-from ..pipeline.models.architecture import UNETS, Architecture
+from ..pipeline.engines.device import Device
+from ..pipeline.models.architecture import Architecture
 from ..pipeline.spec.graph_inputs import sample_inputs
 from ..pipeline.spec.profiles import Shape
 
@@ -13,17 +14,24 @@ _ENOUGH_SECONDS = 0.3
 CLEAR_GAIN = 1.15
 
 
-def time_graph(engine: Engine, graph: str, architecture: Architecture, shape: Shape | None = None) -> float:
+def time_graph(
+    engine: Engine, graph: str, architecture: Architecture, shape: Shape | None = None, device: Device | None = None
+) -> float:
     """The best of a few calls for one picture. By default it is at half the native size, past 256 px."""
     side = architecture.native_width if architecture.native_width <= 256 else architecture.native_width // 2
     latent = side // architecture.vae_scale
     inputs = sample_inputs(
-        graph, shape or Shape(architecture.guided_rows if graph in UNETS else 1, latent, latent, 1), architecture
+        graph,
+        shape or Shape(architecture.guided_rows if graph in architecture.denoisers else 1, latent, latent, 1),
+        architecture,
     )
+    device = device or Device()
+    tensors = {name: device.upload(array) for name, array in inputs.items()}
     times: list[float] = []
     while len(times) < _LEAST_CALLS or sum(times) < _ENOUGH_SECONDS:
         start = time.perf_counter()
-        engine.run(inputs)
+        engine.run(tensors)
+        device.synchronize()
         times.append(time.perf_counter() - start)
     return min(times)
 

@@ -9,7 +9,7 @@ from ..client.errors import InvalidRequestError
 from ..client.fields import FIELDS
 from ..pipeline.request.cells import read_cell
 from ..pipeline.spec.manifest import PROFILE_FILE, Defaults, Manifest, NewerFormatError, RepositoryError
-from .configs import write_ensemble
+from .configs import ensemble_config, write_ensemble
 from .repository import changing_pipeline
 
 FORMAT_VERSION = 1
@@ -56,7 +56,7 @@ def store_tuning(repository: Path, name: str, tuning: Tuning | None) -> None:
     with changing_pipeline(repository, name, without=(PROFILE_FILE,)) as staging:
         manifest = Manifest.read(repository, name)
         manifest = replace(manifest, defaults=replace(manifest.untuned_defaults, **tuning.defaults if tuning else {}))
-        write_ensemble(staging, manifest)
+        write_ensemble(staging, ensemble_config(manifest, runs_on=manifest.target))
         manifest.write(staging)
         if tuning:
             tuning.write(staging / name)

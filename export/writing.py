@@ -6,9 +6,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..pipeline.engines import CPU, OPENVINO, Engine, open_engine
+from ..pipeline.engines import Engine
 from ..pipeline.engines.onnx_runtime import OnnxEngine
-from ..pipeline.models.architecture import CACHED_UNETS
+from ..pipeline.engines.opening import open_on_cpu
+from ..pipeline.models.modules import GraphModule
+from ..pipeline.models.sd import CACHED_UNETS
 from ..pipeline.spec.manifest import (
     FLOAT_GRAPH_FILE,
     FUSED_GRAPH_FILE,
@@ -18,7 +20,7 @@ from ..pipeline.spec.manifest import (
     Manifest,
     model_name,
 )
-from .graphs import GRAPH_CLASSES
+from .graphs import load_graph, needs_fp32
 from .int8 import quantize_unet
 from .onnx_files import Reference, check_graph, compute_references, write_onnx
 from .overflow import FP16_SAFE_PEAK, peak_value
@@ -41,6 +43,16 @@ def precision_of(model: str, settings: Settings) -> str:
     wanted, usual = settings.precision, settings.target.precisions[0]
     if model != "unet" and (wanted == "int8" or (wanted == "bf16" and model in ("text_encoder", "safety_checker"))):
         return usual
+    return wanted
+
+
+def safe_precision(graph: GraphModule, wanted: str, say: Report) -> str:
+    if wanted == "fp16" and needs_fp32(graph):
+        say("kept in fp32, since SDXL's VAE overflows in fp16; --vae takes one that was mended for it")
+        return "fp32"
+    if wanted == "fp16" and (peak := peak_value(graph)) > FP16_SAFE_PEAK:
+        say(f"kept in fp32, since its values reach {peak:,.0f} and fp16 ends at 65,504")
+        return "fp32"
     return wanted
 
 
@@ -82,14 +94,9 @@ class GraphWriter:
     def _trace(self, model: str, precision: str, folder: Path, say: Report) -> tuple[list[Reference], str]:
         """Returns what PyTorch gives, and the precision that the model can take."""
         say("loading")
-        graph = GRAPH_CLASSES[model](self._source, self._manifest.architecture)
+        graph = load_graph(model, self._source, self._manifest.architecture)
         references = compute_references(graph)
-        if precision == "fp16" and graph.needs_fp32:
-            say("kept in fp32, since SDXL's VAE overflows in fp16; --vae takes one that was mended for it")
-            precision = "fp32"
-        elif precision == "fp16" and (peak := peak_value(graph)) > FP16_SAFE_PEAK:
-            say(f"kept in fp32, since its values reach {peak:,.0f} and fp16 ends at 65,504")
-            precision = "fp32"
+        precision = safe_precision(graph, precision, say)
         say("writing ONNX")
         # Converting the ONNX file afterwards instead gives three times the error.
         write_onnx(graph.half() if precision == "fp16" else graph, folder / GRAPH_FILE)
@@ -112,7 +119,7 @@ class GraphWriter:
         error = 0.0
         if (folder / FUSED_GRAPH_FILE).exists():
             error = check_graph(graph, OnnxEngine(graph, folder / GRAPH_FILE), references, precision)
-        running = open_engine(OPENVINO if engine == OPENVINO else CPU, graph, folder, precision=precision)
+        running = open_on_cpu(engine, graph, folder, precision)
         return engine, running, max(error, check_graph(graph, running, references, precision))
 
     def _retire_float_unet(

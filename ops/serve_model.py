@@ -164,7 +164,7 @@ def _build_if_needed(manifest: Manifest, repository: Path) -> None:
         # The server says what is missing, or honours --allow-cpu.
         return
     try:
-        target.place(manifest, repository, backends={})
+        target.place(manifest, repository)
     except HardwareError:
         _run_ops(["build", "--name", manifest.name, "--repository", str(repository)])
 

@@ -7,7 +7,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ...pipeline.engines import CPU, CUDA, TENSORRT, open_engine
+from ...pipeline.engines import ONNXRUNTIME, TENSORRT
+from ...pipeline.engines.device import open_device
+from ...pipeline.engines.opening import open_on_cpu, open_on_gpu
 from ...pipeline.engines.tensorrt_library import tensorrt_version
 from ...pipeline.spec.graph_inputs import input_shapes
 from ...pipeline.spec.manifest import FLOAT_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Manifest, PlanRecord, model_name
@@ -37,18 +39,19 @@ def build_plans(trt: Any, gpu: str, manifest: Manifest, staging: Path, repositor
         (folder / PLAN_FILE).unlink(missing_ok=True)
         build_plan(trt, folder / GRAPH_FILE, input_ranges(graph, manifest), folder / PLAN_FILE, timing_cache, say)
         say("checking the engine")
-        engine: Any = open_engine(TENSORRT, graph, folder)
+        device = open_device("cuda:0")
+        engine: Any = open_on_gpu(TENSORRT, graph, folder, manifest, device)
         plans[graph] = PlanRecord(
             fingerprint=plan_fingerprint(graph, manifest),
             tensorrt=version,
             gpu=gpu,
             size=(folder / PLAN_FILE).stat().st_size,
             sha256=sha256_of(folder / PLAN_FILE),
-            scratch_sizes=engine.scratch_sizes,
-            error=check_engine(graph, engine, open_engine(CPU, graph, folder), manifest),
+            scratch_sizes=engine.binder.scratch_sizes,
+            error=check_engine(graph, engine, open_on_cpu(ONNXRUNTIME, graph, folder), manifest, device),
         )
         usual, is_int8 = manifest.profiles[graph][0].usual, (folder / FLOAT_GRAPH_FILE).exists()
-        seconds = time_graph(engine, graph, manifest.architecture, usual) if is_int8 else 0
+        seconds = time_graph(engine, graph, manifest.architecture, usual, device) if is_int8 else 0
         del engine  # The next build needs the GPU's memory.
         if is_int8:
             say("building the float UNet too, to time int8 against it")
@@ -56,7 +59,13 @@ def build_plans(trt: Any, gpu: str, manifest: Manifest, staging: Path, repositor
                 plan = Path(twin, PLAN_FILE)
                 plan.parent.mkdir()
                 build_plan(trt, folder / FLOAT_GRAPH_FILE, input_ranges(graph, manifest)[:1], plan, timing_cache, say)
-                twin_seconds = time_graph(open_engine(TENSORRT, graph, Path(twin)), graph, manifest.architecture, usual)
+                twin_seconds = time_graph(
+                    open_on_gpu(TENSORRT, graph, Path(twin), manifest, device),
+                    graph,
+                    manifest.architecture,
+                    usual,
+                    device,
+                )
             say(describe_int8_speed(seconds, twin_seconds, "fp16"))
         say(f"engine done in {time.monotonic() - start:.0f} s, error {plans[graph].error:.0e}")
     return replace(manifest, plans=plans)
@@ -64,9 +73,16 @@ def build_plans(trt: Any, gpu: str, manifest: Manifest, staging: Path, repositor
 
 def check_cuda_provider(manifest: Manifest, staging: Path, report: Report) -> None:
     """ONNX Runtime compiles nothing, but its graphs get the same check."""
+    device = open_device("cuda:0")
     for graph in manifest.graphs:
         folder = staging / model_name(manifest.name, graph)
-        error = check_engine(graph, open_engine(CUDA, graph, folder), open_engine(CPU, graph, folder), manifest)
+        error = check_engine(
+            graph,
+            open_on_gpu(ONNXRUNTIME, graph, folder, manifest, device),
+            open_on_cpu(ONNXRUNTIME, graph, folder),
+            manifest,
+            device,
+        )
         about_graph(graph, manifest, report)(f"checked on the GPU, error {error:.0e}")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ...pipeline.batches import Tensors
+from ...pipeline.spec.graph_inputs import Arrays
 from .editing import Nodes, dims_of, read_weight, replace_nodes, value_types, write_graph_and_weights
 
 # How much of the channels' unevenness moves to the weights.
@@ -41,7 +41,7 @@ def with_peaks(model: onnx.ModelProto) -> onnx.ModelProto:
     return watched
 
 
-def write_quantized(model: onnx.ModelProto, folder: Path, peaks: Tensors, path: Path) -> None:
+def write_quantized(model: onnx.ModelProto, folder: Path, peaks: Arrays, path: Path) -> None:
     """`model` has its weights in `folder`, and `peaks` are the greatest that the outputs of `with_peaks` reached."""
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
 

@@ -4,22 +4,15 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, UNet2DConditionModel
 from diffusers.loaders import single_file_utils as original_names
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
+from transformers import CLIPTextConfig
 
+from ...pipeline.models.sd_modules import component_class
 from ..errors import ExportError
 from .checkpoints import PREFIXES
-from .source import TEXT_ENCODERS, Part, is_tiny
+from .source import TEXT_ENCODERS, Part
 from .weight_files import read_tensors
 
-_CLASSES = {
-    "text_encoder": CLIPTextModel,
-    "text_encoder_2": CLIPTextModelWithProjection,
-    "unet": UNet2DConditionModel,
-    "vae": AutoencoderKL,
-    "controlnet": ControlNetModel,
-}
 # Always named, since a config may name an attention kernel on the hub, which is code.
 _ATTENTION = {**dict.fromkeys(TEXT_ENCODERS, "sdpa"), "safety_checker": "eager"}
 
@@ -28,7 +21,7 @@ def load_part(name: str, part: Part) -> Any:
     if part.is_checkpoint:
         model, missing = _from_checkpoint(name, part)
     else:
-        model, report = _class_of(name, part).from_pretrained(
+        model, report = component_class(name, part.config).from_pretrained(
             part.files[0].parent,
             use_safetensors=part.files[0].suffix == ".safetensors",
             variant=part.variant,
@@ -46,16 +39,10 @@ def outline(name: str, part: Part) -> Any:
     """The model's layers, with weights that take no memory."""
     with init_empty_weights():
         if name in TEXT_ENCODERS:
-            return _CLASSES[name](CLIPTextConfig.from_dict(part.config, attn_implementation=_ATTENTION[name]))
-        return _class_of(name, part).from_config(part.config)
-
-
-def _class_of(name: str, part: Part) -> Any:
-    if name == "safety_checker":
-        from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
-
-        return StableDiffusionSafetyChecker
-    return AutoencoderTiny if is_tiny(part.config) else _CLASSES[name]
+            return component_class(name, part.config)(
+                CLIPTextConfig.from_dict(part.config, attn_implementation=_ATTENTION[name])
+            )
+        return component_class(name, part.config).from_config(part.config)
 
 
 def _from_checkpoint(name: str, part: Part) -> tuple[Any, list[str]]:

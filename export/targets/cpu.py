@@ -1,27 +1,20 @@
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ...pipeline.engines import CPU, OPENVINO
-from ...pipeline.models.architecture import GRAPHS, Architecture
-from ...pipeline.spec.manifest import EMBEDDED_CONFIG, Manifest
-from ..target import AUTO, ONNXRUNTIME, Detection, HardwareError, Placement, Report, Target
-
-if TYPE_CHECKING:
-    from tritonclient.grpc.model_config_pb2 import ModelConfig
-
-_TITLES = {ONNXRUNTIME: "ONNX Runtime", OPENVINO: "OpenVINO"}
+from ...pipeline.engines import ONNXRUNTIME, OPENVINO, TORCH
+from ...pipeline.models.architecture import Architecture
+from ...pipeline.spec.manifest import Manifest
+from ..target import AUTO, Detection, HardwareError, Placement, Report, Target, describe_engines
 
 
 class Cpu(Target):
-    engines = (AUTO, ONNXRUNTIME, OPENVINO)
+    engines = (AUTO, ONNXRUNTIME, OPENVINO, TORCH)
     precisions = ("fp32", "bf16", "int8")
-    provider = CPU
 
     def detect(self) -> Detection:
         return Detection(True, "nothing faster was found")
 
     def engines_for(self, precision: str) -> tuple[str, ...]:
-        return (AUTO, OPENVINO) if precision == "bf16" else self.engines
+        return {"bf16": (AUTO, OPENVINO), "int8": (AUTO, ONNXRUNTIME, OPENVINO)}.get(precision, self.engines)
 
     def require_builder(self, engine: str, precision: str) -> None:
         if precision == "bf16":
@@ -37,18 +30,9 @@ class Cpu(Target):
 
         return fit_to_cpu(graph, folder, engine, precision, architecture, say)
 
-    def configs(self, part: str, config: "ModelConfig", manifest: Manifest) -> dict[str, "ModelConfig"]:
-        configs = super().configs(part, config, manifest)
-        if part in GRAPHS and manifest.graphs[part].engine == OPENVINO:
-            parameters = configs[EMBEDDED_CONFIG].parameters
-            parameters["engine"].string_value = OPENVINO
-            parameters["precision"].string_value = manifest.graphs[part].precision
-        return configs
-
-    def place(self, manifest: Manifest, repository: Path, backends: dict[str, str]) -> Placement:
+    def place(self, manifest: Manifest, repository: Path) -> Placement:
         self.require_builder(manifest.engine, manifest.precision)
-        engines = sorted({_TITLES[record.engine] for record in manifest.graphs.values()})
-        return Placement(EMBEDDED_CONFIG, f"{' and '.join(engines)} on the CPU")
+        return Placement(("cpu",), f"{describe_engines(manifest)} on the CPU")
 
 
 TARGET = Cpu()

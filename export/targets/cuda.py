@@ -1,26 +1,24 @@
-"""NVIDIA's GPUs, through TensorRT or ONNX Runtime."""
+"""NVIDIA's GPUs, through TensorRT, ONNX Runtime or PyTorch."""
 
 import shlex
 from collections import Counter
-from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...hardware import gpus
-from ...pipeline.engines import CPU, CUDA, TENSORRT, tensorrt_library
-from ...pipeline.models.architecture import GRAPHS, Architecture
+from ...pipeline.engines import ONNXRUNTIME, TENSORRT, TORCH, tensorrt_library
+from ...pipeline.models.architecture import Architecture
 from ...pipeline.spec.manifest import (
-    CPU_CONFIG,
-    EMBEDDED_CONFIG,
     FUSED_GRAPH_FILE,
     GRAPH_FILE,
+    ON_GPU_PARAMETER,
     PLAN_FILE,
     Limits,
     Manifest,
     model_name,
 )
 from ...pipeline.spec.profiles import Profile
-from ..target import ONNXRUNTIME, STOCK_CONFIG, Detection, HardwareError, Placement, Report, Target, in_python
+from ..target import Detection, HardwareError, Placement, Report, Target, describe_engines
 
 if TYPE_CHECKING:
     from tritonclient.grpc.model_config_pb2 import ModelConfig
@@ -32,9 +30,8 @@ INSTALL_CUDA_EXTRA = "in a clone, run `pip uninstall -y onnxruntime onnxruntime-
 
 class Cuda(Target):
     rank = 1
-    engines = (TENSORRT, ONNXRUNTIME)
+    engines = (TENSORRT, ONNXRUNTIME, TORCH)
     precisions = ("fp16", "fp32", "int8")
-    provider = CUDA
     has_build = True
 
     def detect(self) -> Detection:
@@ -56,7 +53,7 @@ class Cuda(Target):
         )
         if engine == TENSORRT:
             require_tensorrt()
-        else:
+        elif engine == ONNXRUNTIME:
             require_cuda_provider()
 
     def fit(
@@ -73,82 +70,66 @@ class Cuda(Target):
 
         return plan_profiles(architecture, limits)
 
-    def configs(self, part: str, config: "ModelConfig", manifest: Manifest) -> dict[str, "ModelConfig"]:
-        if part not in GRAPHS:
-            on_cpu = deepcopy(config)
-            config.parameters["on_gpu"].string_value = "true"
-            return {STOCK_CONFIG: config, CPU_CONFIG: on_cpu}
+    def configure_stage(self, config: "ModelConfig") -> None:
+        config.parameters[ON_GPU_PARAMETER].string_value = "true"
 
+    def configure_graph(self, graph: str, config: "ModelConfig", manifest: Manifest) -> None:
         from ..configs import warm_up_at
 
-        on_cpu = in_python(config, CPU)
-        profiles = manifest.profiles[part]
+        profiles = manifest.profiles[graph]
         # With no list of GPUs, Triton puts one instance on each.
         config.instance_group[0].kind = "KIND_GPU"
-        warm_up_at(config, part, [profile.usual for profile in profiles], manifest.architecture)
-        embedded = in_python(config, TENSORRT if manifest.engine == TENSORRT else self.provider)
-        if manifest.engine == TENSORRT:
+        warm_up_at(config, graph, [profile.usual for profile in profiles], manifest.architecture)
+        if manifest.graphs[graph].engine == TENSORRT:
             config.backend = "tensorrt"
             # Unless they are listed, only the first is loaded.
             config.instance_group[0].profile.extend(map(str, range(len(profiles))))
             # Each profile has a context, and by default each context has the memory of the largest profile.
             config.parameters["execution_context_allocation_strategy"].string_value = "ON_PROFILE_CHANGE"
         else:
-            # HEURISTIC and kSameAsRequested, as in the embedded engine. These override the accelerator's own block.
+            # HEURISTIC and kSameAsRequested, as in our own engine. These override the accelerator's own block.
             config.parameters["cudnn_conv_algo_search"].string_value = "1"
             config.parameters["arena_extend_strategy"].string_value = "1"
-        return {STOCK_CONFIG: config, EMBEDDED_CONFIG: embedded, CPU_CONFIG: on_cpu}
 
     def build(self, manifest: Manifest, staging: Path, repository: Path, report: Report) -> Manifest:
         from ..gpu.engines import build_plans, check_cuda_provider
 
+        if manifest.engine == TORCH:
+            return manifest
         if manifest.engine != TENSORRT:
             check_cuda_provider(manifest, staging, report)
             return manifest
         return build_plans(require_tensorrt(), gpus.find_gpus().devices[0].kind, manifest, staging, repository, report)
 
-    def place(self, manifest: Manifest, repository: Path, backends: dict[str, str]) -> Placement:
+    def place(self, manifest: Manifest, repository: Path) -> Placement:
+        engines = {record.engine for record in manifest.graphs.values()}
         devices = _require_gpus(
-            manifest.engine,
+            TENSORRT if TENSORRT in engines else manifest.engine,
             f"to run {manifest.name} slowly on the CPU give `ops serve` --allow-cpu, or export it with --target cpu",
         )
-        where = f"on {len(devices)} x {devices[0].name}"
-        if manifest.engine != TENSORRT:
-            if "onnxruntime" in backends:
-                return Placement(STOCK_CONFIG, f"Triton's onnxruntime backend {where}")
+        if ONNXRUNTIME in engines:
             require_cuda_provider()
-            return Placement(EMBEDDED_CONFIG, f"ONNX Runtime {where}")
+        if TENSORRT in engines:
+            _require_plans(manifest, repository, devices[0])
+        names = tuple(f"cuda:{index}" for index in range(len(devices)))
+        return Placement(names, f"{describe_engines(manifest)} on {len(devices)} x {devices[0].name}")
 
-        rebuild = f"run `ops build --repository {shlex.quote(str(repository))}`"
-        for graph in manifest.graphs:
-            plan, path = manifest.plans.get(graph), repository / model_name(manifest.name, graph) / PLAN_FILE
-            if not plan or not path.is_file() or path.stat().st_size != plan.size:
-                raise HardwareError(f"{path} is {'incomplete' if plan else 'not built yet'}; {rebuild}")
-            if plan.gpu != devices[0].kind:
-                raise HardwareError(f"{path} was built for {plan.gpu}, and this is {devices[0].kind}; {rebuild}")
-        plans, memory = manifest.plans.values(), min(gpu.memory for gpu in devices)
-        built_by = {plan.tensorrt for plan in plans}
-        # Triton's backend gives each profile its own scratch memory, and our engine shares it.
-        stock_need = sum(plan.size + sum(plan.scratch_sizes) for plan in plans)
-        shared_need = sum(plan.size + max(plan.scratch_sizes) for plan in plans)
-        if built_by == {backends.get("tensorrt")} and stock_need < 0.9 * memory:
-            return Placement(STOCK_CONFIG, f"Triton's tensorrt backend {where}")
-        version = tensorrt_library.tensorrt_version(require_tensorrt())
-        if built_by != {version}:
-            raise HardwareError(
-                f"{manifest.name} was built by TensorRT {', '.join(sorted(built_by))}, and this is {version}; {rebuild}"
-            )
-        if shared_need > memory:
-            raise HardwareError(
-                f"{manifest.name} needs {shared_need / 1e9:.1f} GB on the GPU, which has {memory / 1e9:.1f} GB; "
-                "export it with --vae-tile 512, or a smaller --max-size"
-            )
-        aside = ""
-        if "tensorrt" in backends:
-            other = backends["tensorrt"] or "of an unknown version"
-            why = f"would need {stock_need / 1e9:.1f} GB" if other == version else f"has TensorRT {other}"
-            aside = f", through Python since Triton's own backend {why}"
-        return Placement(EMBEDDED_CONFIG, f"TensorRT {version} {where}{aside}")
+
+def _require_plans(manifest: Manifest, repository: Path, gpu: gpus.Gpu) -> None:
+    rebuild = f"run `ops build --repository {shlex.quote(str(repository))}`"
+    built_by = set()
+    for graph in (graph for graph, record in manifest.graphs.items() if record.engine == TENSORRT):
+        plan, path = manifest.plans.get(graph), repository / model_name(manifest.name, graph) / PLAN_FILE
+        if not plan or not path.is_file() or path.stat().st_size != plan.size:
+            raise HardwareError(f"{path} is {'incomplete' if plan else 'not built yet'}; {rebuild}")
+        if plan.gpu != gpu.kind:
+            raise HardwareError(f"{path} was built for {plan.gpu}, and this is {gpu.kind}; {rebuild}")
+        built_by.add(plan.tensorrt)
+    version = tensorrt_library.tensorrt_version(require_tensorrt())
+    if built_by != {version}:
+        raise HardwareError(
+            f"{manifest.name} was built by TensorRT {', '.join(sorted(built_by))}, and this is {version}; {rebuild}"
+        )
 
 
 def require_tensorrt() -> Any:
@@ -165,7 +146,7 @@ def require_tensorrt() -> Any:
 def require_cuda_provider() -> None:
     import onnxruntime
 
-    if CUDA not in onnxruntime.get_available_providers():
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         raise HardwareError(f"This ONNX Runtime is built for the CPU alone; {INSTALL_CUDA_EXTRA}")
 
 

@@ -24,10 +24,8 @@ def examine(repository: Path | None) -> Iterator[Finding]:
     yield software.check_python()
     yield software.check_onnx_runtime(has_gpu)
     yield software.check_tensorrt(has_gpu)
-    triton = None
     try:
-        triton = find_triton()
-        yield _describe_triton(triton)
+        yield _describe_triton(find_triton())
     except SdtritonError as error:
         yield Finding.from_message("Triton", "problem", error)
     yield software.check_docker(has_gpu)
@@ -38,7 +36,7 @@ def examine(repository: Path | None) -> Iterator[Finding]:
         except SdtritonError as error:
             yield Finding.from_message("Repository", "problem", error)
         for manifest in manifests:
-            yield _check_pipeline(manifest, repository, triton)
+            yield _check_pipeline(manifest, repository)
     yield _check_shared_memory(manifests)
 
 
@@ -50,10 +48,10 @@ def _describe_triton(triton: Triton) -> Finding:
     return Finding("Triton", "ok", found)
 
 
-def _check_pipeline(manifest: Manifest, repository: Path, triton: Triton | None) -> Finding:
+def _check_pipeline(manifest: Manifest, repository: Path) -> Finding:
     subject = f"Pipeline {manifest.name}"
     try:
-        placement = target_of(manifest).place(manifest, repository, triton.backends if triton else {})
+        placement = target_of(manifest).place(manifest, repository)
     except SdtritonError as error:
         return Finding.from_message(subject, "problem", error)
     return Finding(subject, "ok", f"{manifest.source} ({manifest.precision}), run by {placement.description}")

@@ -3,33 +3,21 @@
 import itertools
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from ...client.errors import SdtritonError
-from ...export.target import STOCK_CONFIG, Placement, Report
-from ...hardware.cgroups import usable_memory
-from ...pipeline.spec.manifest import FRONTS, STAGES, Manifest, model_name
+from ...export.target import Report
+from ...pipeline.spec.manifest import FRONTS, Manifest, model_name
 from ...runtime.scheduling.controls import count_requests, set_closed
-from .placement import link_ensemble, link_parts, runs_on_gpu
+from .memory import require_gpu_memory, require_host_memory
+from .served_models import Served
 from .triton_process import TritonProcess
 
 # For a request that is about to be admitted, and for an answer that is still on its way out.
 _SETTLING_SECONDS = 1
-# ONNX Runtime holds some weights twice while it loads them.
-_MEMORY_A_WEIGHT = 1.4
-
-
-@dataclass(frozen=True)
-class Served:
-    manifest: Manifest
-    placement: Placement
-    generation: str = ""
-
-    def models(self, parts: tuple[str, ...]) -> list[str]:
-        return [model_name(self.manifest.name, part, self.generation) for part in parts]
 
 
 class Pipelines:
@@ -40,9 +28,9 @@ class Pipelines:
 
     def start(self, pipelines: list[Served]) -> None:
         for pipeline in pipelines:
-            self._link(pipeline, (*pipeline.manifest.graphs, *STAGES, *FRONTS))
-            self._link_ensemble(pipeline)
-        self._process.start(has_gpu_backend=any(each.placement.config == STOCK_CONFIG for each in pipelines))
+            pipeline.write_parts(self._repository, self._process.models, with_fronts=True)
+            pipeline.write_ensemble(self._process.models)
+        self._process.start(self._repository, has_gpu=any(each.placement.on_gpu for each in pipelines))
         # One at a time, or each would time the others.
         for pipeline in pipelines:
             self._measure(pipeline)
@@ -51,27 +39,28 @@ class Pipelines:
     def bring_in(self, pipeline: Served, say: Report) -> None:
         """The new models load beside the old, and the ensemble then turns to them. A failure leaves the old serving."""
         name, old = pipeline.manifest.name, self.served.get(pipeline.manifest.name)
-        if old and runs_on_gpu(old.manifest, old.placement) != runs_on_gpu(pipeline.manifest, pipeline.placement):
+        if old and old.placement.devices != pipeline.placement.devices:
             raise SdtritonError(f"{name} would move to another device; run `ops deploy unload --name {name}` first")
         new = replace(pipeline, generation=next(self._generations) if old else "")
-        parts = (*new.manifest.graphs, *STAGES, *(() if old else FRONTS))
+        models: list[str] = []
         say(f"Loading and warming {name}, run by {new.placement.description}")
         try:
-            self._require_memory(new)
-            self._link(new, parts)
+            require_gpu_memory([*self.served.values(), new])
+            require_host_memory(new, self._process.processes)
+            models = new.write_parts(self._repository, self._process.models, with_fronts=not old)
             if not old:
-                self._link_ensemble(new)
-            for model in new.models(parts):
+                new.write_ensemble(self._process.models)
+            for model in models:
                 self._process.load(model)
             self._measure(new)
             if Manifest.read(self._repository, name) != new.manifest:
                 raise SdtritonError("it was exported again meanwhile")
             set_closed(self._process.ledger, None, name)
-            self._link_ensemble(new)
+            new.write_ensemble(self._process.models)
             self._process.load(name)
         except (SdtritonError, OSError, psutil.Error) as error:
             with suppress(SdtritonError):
-                self._process.unload([*new.models(parts), *([] if old else [name])])
+                self._process.unload([*models, *([] if old else [name])])
             state = (
                 f"The old one still serves; if both don't fit in memory, run `ops deploy unload --name {name}` first"
             )
@@ -79,13 +68,14 @@ class Pipelines:
         self.served[name] = new
         if old:
             self.wait_for_requests(say, name, old.generation)
-            self._unload_generation(old)
+            self._process.unload(old.models(old.stages))
 
     def take_out(self, name: str, say: Report) -> None:
         set_closed(self._process.ledger, f"the pipeline {name} is being unloaded", name)
         self.wait_for_requests(say, name)
         self._process.unload([*(model_name(name, front) for front in FRONTS), name])
-        self._unload_generation(self.served.pop(name))
+        pipeline = self.served.pop(name)
+        self._process.unload(pipeline.models(pipeline.stages))
 
     def wait_for_requests(self, say: Report, name: str | None = None, generation: str | None = None) -> None:
         if count := count_requests(self._process.ledger, name, generation):
@@ -98,31 +88,8 @@ class Pipelines:
             if count_requests(self._process.ledger, name, generation):
                 busy_at = time.monotonic()
 
-    def _require_memory(self, pipeline: Served) -> None:
-        """Otherwise the kernel would kill whichever process is largest, and with it the accepted requests."""
-        if runs_on_gpu(pipeline.manifest, pipeline.placement):
-            return
-        weights = sum(file["size"] for graph in pipeline.manifest.graphs.values() for file in graph.files.values())
-        used = sum(process.memory_info().rss for process in self._process.processes)
-        free = min(psutil.virtual_memory().available, usable_memory() - used)
-        if free < (needed := _MEMORY_A_WEIGHT * weights):
-            raise SdtritonError(f"it needs {needed / 1e9:.1f} GB of memory, and {max(0, free) / 1e9:.1f} GB are free")
-
-    def _unload_generation(self, pipeline: Served) -> None:
-        # Triton knows that an ensemble needs its stages, but not that the stages need the graphs.
-        self._process.unload(pipeline.models(STAGES))
-        self._process.unload(pipeline.models(pipeline.manifest.architecture.graphs))
-
     def _measure(self, pipeline: Served) -> None:
         try:
             self._process.call(*pipeline.models(("prepare",)), prompt="", measure_only=True)
         except SdtritonError as error:
             raise SdtritonError(f"{pipeline.manifest.name} could not be timed: {error}") from error
-
-    def _link(self, pipeline: Served, parts: tuple[str, ...]) -> None:
-        name = pipeline.manifest.name
-        link_parts(self._repository, name, parts, pipeline.placement, self._process.models, pipeline.generation)
-
-    def _link_ensemble(self, pipeline: Served) -> None:
-        name = pipeline.manifest.name
-        link_ensemble(self._repository, name, pipeline.placement, self._process.models, pipeline.generation)

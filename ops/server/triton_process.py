@@ -20,8 +20,9 @@ import psutil
 
 from ...client.errors import SdtritonError
 from ...export.target import Report
+from ...hardware import gpus
 from ...model_repository import TEMPLATES
-from ...runtime.run_folder import CONTROL_KEY_VARIABLE, RUN_FOLDER_VARIABLE
+from ...runtime.run_folder import CONTROL_KEY_VARIABLE, REPOSITORY_LINK, RUN_FOLDER_VARIABLE
 from ...runtime.scheduling.controls import hearing_of_load_failure
 from ...runtime.scheduling.ledger import Ledger
 from . import installation, keeper
@@ -62,11 +63,12 @@ class TritonProcess:
     def is_serving(self) -> bool:
         return self._ready and not self.find_dead()
 
-    def start(self, has_gpu_backend: bool) -> None:
+    def start(self, repository: Path, has_gpu: bool) -> None:
         """Returns once every model is loaded."""
+        (self._folder / REPOSITORY_LINK).symlink_to(repository)
         shutil.copytree(TEMPLATES / "server", self.models / _SERVER_MODEL)
         self._keeper = subprocess.Popen(
-            [sys.executable, "-I", keeper.__file__, self._folder, *self._command(has_gpu_backend)],
+            [sys.executable, "-I", keeper.__file__, self._folder, *self._command(has_gpu)],
             cwd=self._folder,
             env={**installation.environment(), RUN_FOLDER_VARIABLE: str(self._folder), CONTROL_KEY_VARIABLE: self._key},
             stdin=subprocess.PIPE,
@@ -129,7 +131,7 @@ class TritonProcess:
             self._keeper.wait()
         keeper.remove_leavings(self._folder)
 
-    def _command(self, has_gpu_backend: bool) -> list[str]:
+    def _command(self, has_gpu: bool) -> list[str]:
         listener = self._listener
         return [
             str(self._triton.binary),
@@ -147,7 +149,10 @@ class TritonProcess:
             f"--grpc-address={listener.bracketed_host}",
             f"--metrics-address={listener.host}",
             *(f"--{protocol}-port={port}" for protocol, port in listener.ports.items()),
-            *([] if has_gpu_backend else ["--allow-gpu-metrics=false", "--pinned-memory-pool-byte-size=0"]),
+            f"--allow-gpu-metrics={str(has_gpu and not self._triton.embedded).lower()}",
+            # No tensor of Triton's own is on a GPU. A pool there would cost it a CUDA context beside the worker's.
+            "--pinned-memory-pool-byte-size=0",
+            *(f"--cuda-memory-pool-byte-size={index}:0" for index in range(len(gpus.find_gpus().devices))),
             "--exit-timeout-secs=5",
             f"--log-info={str(self._verbose).lower()}",
         ]

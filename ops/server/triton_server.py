@@ -17,9 +17,11 @@ from ...runtime.numpy_check import require_numpy_1
 from ...runtime.scheduling.controls import set_closed, set_starting, stop_all
 from ...runtime.scheduling.estimates import Costs
 from . import installation
-from .pipelines import Pipelines, Served
-from .placement import place, runs_on_gpu
+from .memory import require_gpu_memory
+from .pipelines import Pipelines
+from .placement import place
 from .ports import Listener, claim_ports
+from .served_models import Served
 from .shared_memory import check_shared_memory
 from .triton_process import TritonProcess
 
@@ -50,6 +52,7 @@ class TritonServer:
         manifests = [manifest for manifest in open_repository(repository) if only in (None, manifest.name)]
         self.triton = installation.find_triton()
         self.first_pipelines = self._place(manifests, log)
+        require_gpu_memory(self.first_pipelines)
         for warning in filter(None, [self.triton.note, check_shared_memory(manifests)]):
             log(f"Warning: {warning}.")
         self._listener = Listener(host, claim_ports(host, ports))
@@ -72,8 +75,7 @@ class TritonServer:
 
     def costs_of(self, name: str) -> Costs:
         served = self._pipelines.served[name]
-        device = "gpu" if runs_on_gpu(served.manifest, served.placement) else "cpu"
-        return Costs(self._process.ledger, served.manifest, device)
+        return Costs(self._process.ledger, served.manifest, served.placement.devices[0])
 
     def require_alive(self) -> None:
         """For a caller that doesn't `watch`."""
@@ -128,7 +130,7 @@ class TritonServer:
             say(f"Unloaded {name}; `ops deploy reload --name {name}` brings it back")
 
     def _place(self, manifests: list[Manifest], warn: Report) -> list[Served]:
-        return [Served(each, place(each, self._repository, self.triton, self._allow_cpu, warn)) for each in manifests]
+        return [Served(each, place(each, self._repository, self._allow_cpu, warn)) for each in manifests]
 
     def _start(self, pipelines: list[Served], costs: dict[str, object]) -> None:
         self._process = process = TritonProcess(self.triton, self._listener, self._log, self._verbose)

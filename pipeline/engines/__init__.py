@@ -1,57 +1,57 @@
-"""The ways to run one graph in Python: for the embedded server, and for export's checks."""
+"""The ways to run a graph. The plain client imports these names, so nothing heavy is imported here."""
 
 import os
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Protocol
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol
 
-from ...hardware.cgroups import usable_cores
-from ..batches import OUTPUT, Tensors
-from ..models.architecture import UNETS
-from ..spec.manifest import FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE
+from ...client.errors import ServerError, UnavailableError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # Or ONNX Runtime sends reports of its use to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-# Any other engine is named by its execution provider in ONNX Runtime.
-TENSORRT = "tensorrt"
-OPENVINO = "openvino"
-CPU = "CPUExecutionProvider"
-CUDA = "CUDAExecutionProvider"
+TENSORRT, ONNXRUNTIME, OPENVINO, TORCH = "tensorrt", "onnxruntime", "openvino", "torch"
+ENGINE_TITLES = {TENSORRT: "TensorRT", ONNXRUNTIME: "ONNX Runtime", OPENVINO: "OpenVINO", TORCH: "PyTorch"}
+
+Tensors = dict[str, "Tensor"]
+# Every graph has this one. A denoiser has its deep features too, which are given only when they are asked for.
+OUTPUT = ("output",)
+OUTPUT_AND_FEATURES = ("output", "features")
+
+# As PyTorch, ONNX Runtime, CUDA and its libraries, TensorRT, and Triton's shared memory put it.
+_OUT_OF_MEMORY = re.compile(
+    r"out ?of ?memory|bad_alloc|(failed to|can't) allocate|_ALLOC_FAILED|increase the shared mem", re.IGNORECASE
+)
 
 
 class Engine(Protocol):
-    def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors: ...
+    """Runs one graph on one device. On a GPU it only queues the work."""
+
+    def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
+        """The inputs are on the engine's device, and so are the outputs, which are the caller's to keep."""
 
 
-def cpu_cores() -> int:
-    import psutil
+class Binder(Protocol):
+    """The part of a GPU's engine that differs by library. `StagedEngine` makes an engine of it."""
 
-    return min(usable_cores(), psutil.cpu_count(logical=False) or os.cpu_count() or 1)
-
-
-def cpu_lanes() -> int:
-    """How many calls to the UNet may overlap on a CPU. Past four, the stages' own Python can't feed them."""
-    return min(4, cpu_cores())
+    def bind(self, inputs: Tensors, outputs: Tensors) -> Callable[[], None]:
+        """Returns what queues the graph, to read and write these very tensors. `outputs` has all the graph's."""
 
 
-def open_engine(
-    engine: str, graph: str, model_folder: Path, device: int = 0, lanes: int = 1, precision: str = "fp32"
-) -> Engine:
-    """`lanes` is how many threads may call it at once. Only OpenVINO is told a precision that its file lacks."""
-    if engine == TENSORRT:
-        from .cuda_device import CudaDevice
-        from .tensorrt_engine import TensorRtEngine
-        from .tensorrt_library import import_tensorrt
+class OutOfMemoryError(ServerError):
+    def __init__(self, graph: str) -> None:
+        super().__init__(f"the {graph} ran out of memory; ask for a smaller picture, or free some memory")
 
-        # Only the UNet is called again and again at one shape, which is what a CUDA graph needs.
-        return TensorRtEngine(import_tensorrt(), CudaDevice(device), model_folder / PLAN_FILE, graph in UNETS)
-    if engine == OPENVINO:
-        from .openvino_engine import OpenVinoEngine
 
-        return OpenVinoEngine(model_folder / GRAPH_FILE, precision)
+class DeviceFaultError(UnavailableError):
+    """The device is past use until its process is started again."""
 
-    from .onnx_runtime import OnnxEngine
+    def __init__(self) -> None:
+        super().__init__("the GPU had a fault, and the server is restarting; send the request again")
 
-    fused = model_folder / FUSED_GRAPH_FILE
-    return OnnxEngine(graph, fused if fused.exists() else model_folder / GRAPH_FILE, engine, device, lanes)
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))

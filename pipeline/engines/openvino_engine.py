@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..batches import OUTPUT, Tensors
-from . import cpu_cores
+import numpy as np
+import torch
+
+from ...hardware.cpus import cpu_cores
+from . import OUTPUT, Tensors
 from .idle import IdleRelease
 
 
@@ -37,9 +40,10 @@ class OpenVinoEngine:
         self._idle = IdleRelease()
 
     def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
+        arrays = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in inputs.items()}
         with self._idle.after(self._release), self._busy:
-            results = self._request.infer(inputs, share_outputs=True)
-            return {name: results[name].copy() for name in outputs}
+            results = self._request.infer(arrays, share_outputs=True)
+            return {name: torch.from_numpy(results[name].copy()) for name in outputs}
 
     def _release(self) -> None:
         with self._busy:

@@ -1,119 +1,66 @@
-"""Runs one TensorRT plan."""
+"""Runs one TensorRT plan. TensorRT's calls fail by returning None or False."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import Any
 
 from ...client.errors import ServerError
-from ..batches import OUTPUT, Tensors
-
-if TYPE_CHECKING:
-    from .cuda_device import CudaDevice
-
-Shapes = dict[str, tuple[int, ...]]
+from . import Tensors
+from .device import Device
 
 
-@dataclass
-class _Context:
-    """One profile's execution context."""
+class TensorRtBinder:
+    """Its contexts work in the device's shared scratch memory.
 
-    execution: Any
-    smallest: Shapes
-    largest: Shapes
-    shapes: Shapes | None = None
-    # A CUDA graph. It holds only as long as the context keeps its shapes.
-    launch: Callable[[], None] | None = None
+    With `context_for_each_binding` they can be captured: a change of a context's shapes would spoil its CUDA graph.
+    """
 
-    def takes(self, shapes: Shapes) -> bool:
-        return all(
-            len(shape) == len(self.largest[name])
-            and all(a <= b <= c for a, b, c in zip(self.smallest[name], shape, self.largest[name], strict=True))
-            for name, shape in shapes.items()
-        )
-
-    def reshape(self, shapes: Shapes) -> None:
-        self.shapes = self.launch = None
-        accepted = [self.execution.set_input_shape(name, shape) for name, shape in shapes.items()]
-        if not all(accepted):
-            raise ServerError(f"TensorRT refused the shapes {shapes}")
-
-    def shape_of(self, name: str) -> tuple[int, ...]:
-        return tuple(self.execution.get_tensor_shape(name))
-
-
-class TensorRtEngine:
-    """All its memory is taken at the start, so it can't run out under load. One thread at a time may call it."""
-
-    def __init__(self, trt: Any, device: "CudaDevice", path: Path, use_cuda_graphs: bool) -> None:
-        self._device = device
-        self._use_cuda_graphs = use_cuda_graphs
+    def __init__(self, trt: Any, path: Path, device: Device, context_for_each_binding: bool) -> None:
+        self._trt, self._device, self._context_for_each_binding = trt, device, context_for_each_binding
         # TensorRT's objects don't keep their makers alive.
         self._logger = trt.Logger(trt.Logger.WARNING)
         self._runtime = trt.Runtime(self._logger)
         self._engine = engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
         if engine is None:
             raise ServerError(f"TensorRT {trt.__version__} could not load {path.name}; run `ops build`")
-        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        self._types = {name: np.dtype(trt.nptype(engine.get_tensor_dtype(name))) for name in names}
-        self._inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         profiles = range(engine.num_optimization_profiles)
         self.scratch_sizes = [engine.get_device_memory_size_for_profile_v2(profile) for profile in profiles]
-        # The contexts never run at once, so they share their scratch memory and their tensors.
-        scratch = device.allocate(engine.device_memory_size_v2)
-        self._contexts = [self._open_context(trt, profile, scratch) for profile in profiles]
-        self._addresses = {
-            name: device.allocate(dtype.itemsize * max(math.prod(each.shape_of(name)) for each in self._contexts))
-            for name, dtype in self._types.items()
-        }
-        for context in self._contexts:
-            for name, address in self._addresses.items():
-                context.execution.set_tensor_address(name, address)
+        self._scratch = device.scratch(max(self.scratch_sizes))
+        self._shared_contexts: dict[int, Any] = {}
 
-    def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
-        arrays = {name: np.ascontiguousarray(array, self._types[name]) for name, array in inputs.items()}
-        shapes = {name: array.shape for name, array in arrays.items()}
-        context = next((context for context in self._contexts if context.takes(shapes)), None)
-        if context is None:
-            raise ServerError(f"No TensorRT profile takes the shapes {shapes}")
+    def bind(self, inputs: Tensors, outputs: Tensors) -> Callable[[], None]:
+        context = self._context_for(self._profile_for(inputs))
+        for name, tensor in inputs.items():
+            if not context.set_input_shape(name, tuple(tensor.shape)):
+                raise ServerError(f"TensorRT refused the shape {tuple(tensor.shape)} for {name}")
+        for name, tensor in (*inputs.items(), *outputs.items()):
+            context.set_tensor_address(name, tensor.data_ptr())
 
-        def enqueue() -> bool:
-            return context.execution.execute_async_v3(self._device.stream)
+        def enqueue() -> None:
+            if not context.execute_async_v3(self._device.stream):
+                raise ServerError("TensorRT could not run the graph; the server's log has the details")
 
-        self._device.make_current()
-        if shapes != context.shapes:
-            context.reshape(shapes)
-        elif self._use_cuda_graphs and context.launch is None:
-            # Only at the second call with these shapes: the first does set-up that must not be recorded.
-            context.launch = self._device.capture(enqueue)
-            self._use_cuda_graphs = context.launch is not None
-        for name, array in arrays.items():
-            self._device.upload(array, self._addresses[name])
-        if context.launch:
-            context.launch()
-        elif not enqueue():
-            raise ServerError("TensorRT could not run the graph; the server's log has the details")
-        results = {name: np.empty(context.shape_of(name), self._types[name]) for name in outputs}
-        for name, result in results.items():
-            self._device.download(self._addresses[name], result)
-        context.shapes = shapes
-        return results
+        return enqueue
 
-    def _open_context(self, trt: Any, profile: int, scratch: int) -> _Context:
-        engine = self._engine
-        execution = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
-        if execution is None or not execution.set_optimization_profile_async(profile, self._device.stream):
-            raise ServerError("TensorRT could not make a context; free some GPU memory, or export a smaller --max-size")
-        self._device.wait()
-        execution.set_device_memory(scratch, engine.device_memory_size_v2)
-        bounds = {name: engine.get_tensor_profile_shape(name, profile) for name in self._inputs}
-        context = _Context(
-            execution,
-            smallest={name: tuple(shapes[0]) for name, shapes in bounds.items()},
-            largest={name: tuple(shapes[2]) for name, shapes in bounds.items()},
-        )
-        context.reshape(context.largest)
+    def _profile_for(self, inputs: Tensors) -> int:
+        def takes(profile: int, name: str) -> bool:
+            smallest, _, largest = self._engine.get_tensor_profile_shape(name, profile)
+            return all(
+                low <= side <= high for low, side, high in zip(smallest, inputs[name].shape, largest, strict=True)
+            )
+
+        for profile in range(self._engine.num_optimization_profiles):
+            if all(takes(profile, name) for name in inputs):
+                return profile
+        raise ServerError("the TensorRT plan has other profiles than its manifest says; run `ops build`")
+
+    def _context_for(self, profile: int) -> Any:
+        if profile in self._shared_contexts:
+            return self._shared_contexts[profile]
+        context = self._engine.create_execution_context(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        if context is None or not context.set_optimization_profile_async(profile, self._device.stream):
+            raise MemoryError("TensorRT could not make a context")
+        context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
+        if not self._context_for_each_binding:
+            self._shared_contexts[profile] = context
         return context

@@ -28,13 +28,13 @@ class ThreadChoice:
         self._lock = threading.Lock()
         self._calls = 0
         self._overlapped_at = -float("inf")
-        self._records: dict[int, _Record] = defaultdict(_Record)
+        self._records: dict[tuple[str, int], _Record] = defaultdict(_Record)
 
     @contextmanager
-    def wants_few(self, elements: int) -> Iterator[bool]:
+    def wants_few(self, graph: str, elements: int) -> Iterator[bool]:
         with self._lock:
             self._calls += 1
-            record, overlaps = self._records[elements.bit_length()], self._overlaps()
+            record, overlaps = self._records[graph, elements.bit_length()], self._overlaps()
             few = overlaps or self._choose(record)
         start = self._clock()
         try:

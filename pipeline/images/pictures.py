@@ -1,4 +1,4 @@
-"""Between pictures and the VAE's tensors, and from pictures to files."""
+"""Fitting photos and masks to a picture's size, and from pictures to files."""
 
 import io
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ..request.sizes import Size, padded
+from ..models.architecture import Size
+from ..request.job import Job
 
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "png": {"compress_level": 3},
@@ -24,20 +25,20 @@ def fit_mask(mask: Image.Image, size: Size) -> np.ndarray:
     return np.asarray(mask.convert("L").resize(size, Image.Resampling.LANCZOS)) >= 128
 
 
-def repeat_edges(pixels: np.ndarray) -> np.ndarray:
-    height, width = pixels.shape[:2]
-    padded_width, padded_height = padded((width, height))
-    margins = [(0, padded_height - height), (0, padded_width - width), (0, 0)]
+def repeat_edges(pixels: np.ndarray, size: Size) -> np.ndarray:
+    """Below and to the right, up to that size."""
+    margins = [(0, size[1] - pixels.shape[0]), (0, size[0] - pixels.shape[1]), (0, 0)]
     return np.pad(pixels, margins[: pixels.ndim], mode="edge")
 
 
-def to_vae_input(photo: np.ndarray) -> np.ndarray:
-    return (repeat_edges(photo).transpose(2, 0, 1)[None].astype(np.float32) / 255) * 2 - 1
-
-
-def from_vae_output(decoded: np.ndarray, size: Size) -> np.ndarray:
-    cropped = decoded[0, :, : size[1], : size[0]].transpose(1, 2, 0)
-    return np.rint((cropped * 0.5 + 0.5).clip(0, 1) * 255).astype(np.uint8)
+def paste_back(job: Job) -> np.ndarray:
+    """The final picture: what was drawn, with the photo's own pixels outside a mask."""
+    if job.pixels is None:
+        assert job.photo is not None
+        return job.photo
+    if job.mask is None or job.photo is None:
+        return job.pixels
+    return np.where(job.mask[..., None], job.pixels, job.photo)
 
 
 def encode_file(pixels: np.ndarray, file_format: str) -> bytes:

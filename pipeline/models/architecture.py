@@ -1,17 +1,29 @@
-"""The shape of a pipeline's models, and which graphs they make."""
+"""What the rest of the pipeline may ask of a model. Each architecture answers in a file of its own.
 
+A manifest holds one, and stages that never load torch read it. So torch is imported only inside methods.
+"""
+
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
-# Each whole UNet, and the graph of its two ends that `cache_interval` runs.
-CACHED_UNETS = {"unet": "unet_cached", "unet_control": "unet_control_cached"}
-UNETS = tuple(graph for pair in CACHED_UNETS.items() for graph in pair)
-GRAPHS = ("text_encoder", *UNETS, "vae_encoder", "vae_decoder", "safety_checker")
-# Those that every pipeline has.
-COMMON_GRAPHS = ("text_encoder", "unet", "unet_cached", "vae_encoder", "vae_decoder")
-# What a UNet takes beside the latents: nothing, a mask and the masked photo, or the photo that it is told to edit.
+from ..spec.profiles import Shape
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..engines import Tensors
+    from ..engines.device import Device
+    from ..request.job import Job, Plan
+    from .modules import GraphModule
+
+# Width and height, in pixels.
+Size = tuple[int, int]
+Shapes = dict[str, tuple[int, ...]]
+
+# What a denoiser takes beside the latents: nothing, a mask and the masked photo, or the photo that it is told to edit.
 PLAIN, INPAINTING, INSTRUCT = "plain", "inpainting", "instruct"
-# SDXL's height and width before cropping, the crop's corner, and the height and width that are wanted.
-SIZE_CONDITIONS = 6
+VAE_GRAPHS = ("vae_encoder", "vae_decoder")
 
 
 @dataclass(frozen=True)
@@ -26,8 +38,13 @@ class Screen:
     concepts: int = 17
 
 
-@dataclass(frozen=True)
-class Architecture:
+@dataclass(frozen=True, kw_only=True)
+class Architecture(ABC):
+    # Its name in a manifest.
+    kind: ClassVar[str]
+    # Every denoiser that it can have, each with the graph that `cache_interval` runs in its place.
+    cached_denoisers: ClassVar[dict[str, str]]
+
     native_width: int
     native_height: int
     latent_channels: int
@@ -37,8 +54,6 @@ class Architecture:
     vae_channels: int
     # A tiny autoencoder gives a photo's latents, where a full one gives their mean and variance.
     has_tiny_vae: bool
-    # In the UNet's deep features.
-    feature_channels: int
     text_length: int
     # These two have an entry for each text encoder.
     text_widths: list[int]
@@ -46,38 +61,98 @@ class Architecture:
     start_token: int
     end_token: int
     task: str = PLAIN
-    # Of SDXL's summary of a whole prompt, which comes with the picture's size.
-    pooled_width: int = 0
-    zeros_for_no_negative: bool = False
-    # Of LCM's embedding of the guidance scale, which takes the place of a second row.
-    guidance_width: int = 0
     has_controlnet: bool = False
     screen: Screen | None = None
 
     @property
     def graphs(self) -> tuple[str, ...]:
-        wanted = {"unet_control": self.has_controlnet, "unet_control_cached": self.has_controlnet}
-        return tuple(graph for graph in GRAPHS if {**wanted, "safety_checker": self.screen}.get(graph, True))
-
-    @property
-    def unets(self) -> tuple[str, ...]:
-        return tuple(graph for graph in self.graphs if graph in UNETS)
+        graphs = ("text_encoder", *self.denoisers, *VAE_GRAPHS)
+        if self.screen:
+            return (*graphs, "safety_checker")
+        return graphs
 
     @property
     def text_width(self) -> int:
         return sum(self.text_widths)
 
     @property
-    def unet_channels(self) -> int:
-        latents = self.latent_channels
-        return {PLAIN: latents, INPAINTING: 2 * latents + 1, INSTRUCT: 2 * latents}[self.task]
+    def side_multiple(self) -> int:
+        """What the sides that the graphs work at are a multiple of, in pixels."""
+        return self.vae_scale
+
+    def padded(self, size: Size) -> Size:
+        """The size that the graphs work at."""
+        width, height = (side + -side % self.side_multiple for side in size)
+        return width, height
+
+    @property
+    def has_built_in_guidance(self) -> bool:
+        """Whether the denoiser is told the guidance scale, and so needs no row for a negative prompt."""
+        return False
+
+    @property
+    def spreads_steps_over_strength(self) -> bool:
+        """Whether image-to-image runs all the steps, closer together, where other models skip the first."""
+        return False
 
     @property
     def guided_rows(self) -> int:
-        """Those of one picture in a call to the UNet, at most."""
-        return 1 if self.guidance_width else 3 if self.task == INSTRUCT else 2
+        """Those of one picture in a call to the denoiser, at most."""
+        if self.has_built_in_guidance:
+            return 1
+        return 3 if self.task == INSTRUCT else 2
+
+    def to_latents(self, encoded: "Tensor") -> "Tensor":
+        """From the VAE's scale to the denoiser's."""
+        return encoded * self.vae_scaling_factor
+
+    def from_latents(self, latents: "Tensor") -> "Tensor":
+        return latents / self.vae_scaling_factor
 
     @property
-    def condition_widths(self) -> tuple[int, int, int]:
-        """The parts of the UNet's `conditions`: the pooled text, the sizes, and the guidance's embedding."""
-        return self.pooled_width, SIZE_CONDITIONS if self.pooled_width else 0, self.guidance_width
+    @abstractmethod
+    def denoisers(self) -> tuple[str, ...]:
+        """The graphs that a step may call. The first is the one that a plain request uses."""
+
+    @abstractmethod
+    def denoiser_for(self, plan: "Plan") -> str:
+        """The graph of this picture's uncached steps."""
+
+    @abstractmethod
+    def text_shape(self) -> tuple[int, ...]:
+        """Of the text encoder's output for one chunk of a prompt."""
+
+    @abstractmethod
+    def denoiser_input_shapes(self, graph: str, shape: Shape) -> Shapes:
+        """In the graph's own order. A cached denoiser takes `features`."""
+
+    @abstractmethod
+    def denoiser_output_shapes(self, graph: str, shape: Shape) -> Shapes:
+        """`output`; and for an uncached denoiser, `features`."""
+
+    @abstractmethod
+    def denoiser_shape(self, inputs: "Tensors") -> Shape:
+        """The shape that these inputs were made for."""
+
+    @abstractmethod
+    def conditioning(self, job: "Job", encoded: "Tensor", device: "Device") -> "Tensors":
+        """The denoiser's inputs that are the same at each step, from the text encoder's row for each chunk.
+
+        Each has the picture's guided rows. The prompt's is the last.
+        """
+
+    @abstractmethod
+    def step_inputs(self, sample: "Tensor", timestep: float) -> "Tensors":
+        """The denoiser's inputs that change from step to step."""
+
+    @abstractmethod
+    def components_of(self, graph: str) -> tuple[str, ...]:
+        """The PyTorch models that a graph is made of, by their names in diffusers."""
+
+    @abstractmethod
+    def component_class(self, component: str, config: dict[str, Any]) -> Any:
+        """The class of diffusers or transformers that loads one."""
+
+    @abstractmethod
+    def make_module(self, graph: str, components: dict[str, Any]) -> "GraphModule":
+        """A graph in PyTorch, for the PyTorch engine to run and for export to trace."""

@@ -5,11 +5,12 @@ import math
 import time
 from dataclasses import dataclass, field
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from .sizes import Size, padded
+from ..models.architecture import Size
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,9 @@ class Plan:
     negative_prompt: str
     width: int
     height: int
+    # The size that the graphs work at.
+    padded_width: int
+    padded_height: int
     steps: int
     guidance_scale: float
     strength: float | None  # None unless it starts from a photo.
@@ -32,7 +36,7 @@ class Plan:
     prompt_syntax: str
     image_guidance_scale: float | None
     control_scale: float | None  # None without a control image.
-    # In a call to the UNet, while the picture is guided.
+    # In a call to the denoiser, while the picture is guided.
     guided_rows: int
     # Whatever the strength.
     runs_all_steps: bool
@@ -42,9 +46,13 @@ class Plan:
         return self.width, self.height
 
     @property
+    def padded_size(self) -> Size:
+        return self.padded_width, self.padded_height
+
+    @property
     def area(self) -> int:
         """What the graphs work on."""
-        return math.prod(padded(self.size))
+        return self.padded_width * self.padded_height
 
     @property
     def steps_run(self) -> int:
@@ -72,27 +80,50 @@ class Job:
     is_flagged: bool = False
     # Further keys for `info`.
     notes: dict[str, float] = field(default_factory=dict)
-    # Its request's, in the ledger; and its own share of the work, in seconds by stage.
+    # Its request's, in the ledger, and the number of the worker that admission chose for that.
     ticket: int = 0
+    worker: int = 0
+    # Its own share of the work, in seconds by stage.
     work: dict[str, float] = field(default_factory=dict)
     # The monotonic clock is the machine's, so the stages' processes agree on it.
     clock: float = field(default_factory=time.monotonic)
-    # As the job goes on: `photo`, `mask`, `control`, `token_ids`; `text`, `moments` (from the VAE); `latents`.
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+
+    # [height, width, 3] in 8 bits, at the picture's size.
+    photo: np.ndarray | None = None
+    control: np.ndarray | None = None
+    # [height, width]: true where the picture is repainted.
+    mask: np.ndarray | None = None
+    # [prompts, chunks, encoders x text length]. A negative prompt comes first. With no weights, all are 1.
+    token_ids: np.ndarray | None = None
+    token_weights: np.ndarray | None = None
+    # What the worker drew, as `photo` is laid out.
+    pixels: np.ndarray | None = None
+    # The final picture as the safety checker takes it, and the checker's answer.
+    checker_input: np.ndarray | None = None
+    checker_scores: np.ndarray | None = None
+
+    @property
+    def text_chunks(self) -> int:
+        assert self.token_ids is not None
+        return self.token_ids.shape[1]
 
     def end_stage(self, stage: str) -> None:
         now = time.monotonic()
-        self.timings[stage] = round(now - self.clock, 4)
+        self.timings[stage] = round(self.timings.get(stage, 0) + now - self.clock, 4)
         self.clock = now
 
     def pack(self) -> bytes:
         """Rows differ in size, so each crosses to the next stage as one string. Not pickle: anyone can call a stage."""
-        header = {key: value for key, value in vars(self).items() if key != "arrays"} | {"plan": vars(self.plan)}
-        arrays = {name: np.ascontiguousarray(array) for name, array in self.arrays.items()}
+        header, arrays = {"plan": vars(self.plan)}, {}
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                arrays[name] = np.ascontiguousarray(value)
+            else:
+                header.setdefault(name, value)
         return safetensors.numpy.save({"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays})
 
     @classmethod
     def unpack(cls, packed: bytes) -> "Job":
-        arrays = safetensors.numpy.load(packed)
+        arrays: dict[str, Any] = safetensors.numpy.load(packed)
         header = json.loads(arrays.pop("header").tobytes())
-        return cls(Plan(**header.pop("plan")), arrays=arrays, **header)
+        return cls(Plan(**header.pop("plan")), **header, **arrays)

@@ -10,14 +10,16 @@ from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, Field, Values
 from ..images.photos import Photo
 from ..images.pictures import fit_mask, fit_photo
+from ..images.tiles import tile_for
+from ..models.architecture import Size
 from ..sampling.schedulers import max_steps
-from ..sampling.tasks import family_of
 from ..spec.manifest import Manifest
 from ..text.emphasis import read_emphasis
 from ..text.prompts import PromptTokenizer
 from .cells import read_cell
 from .job import Job, Plan
-from .sizes import Size, choose_size
+from .sizes import choose_size
+from .task_rules import check_task, settle_task, unused_inputs
 
 # By input: the job's array, and what shows through transparency. Black is no signal to a ControlNet.
 _PHOTOS = {"init_image": ("photo", "white"), "control_image": ("control", "black")}
@@ -28,7 +30,7 @@ def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
     values = {name: value for name, cell in cells.items() if (value := _read(FIELDS[name], cell)) is not None}
     if "mask_image" in values and "init_image" not in values:
         raise InvalidRequestError("mask_image needs an init_image to repaint")
-    family_of(manifest).check(values)
+    check_task(values, manifest.architecture)
     if values.get("prompt_syntax") == "a1111":
         for name in ("prompt", "negative_prompt"):
             read_emphasis(name, values.get(name, ""))
@@ -56,7 +58,8 @@ def foresee_plan(values: Values, manifest: Manifest) -> Plan:
 
 def make_job(values: Values, manifest: Manifest, tokenizer: PromptTokenizer) -> Job:
     """Decodes the photos, settles what the row left unsaid, and tokenises."""
-    arrays, sizing = {}, _sizing_photo(values)
+    arrays: dict[str, Any] = {}
+    sizing = _sizing_photo(values)
     photo, alpha = values[sizing].decode_with_alpha(_PHOTOS[sizing][1]) if sizing in values else (None, None)
     mask, repainted = _decode_mask(values, alpha if sizing == "init_image" else None)
     plan, warnings = _make_plan(
@@ -73,11 +76,14 @@ def make_job(values: Values, manifest: Manifest, tokenizer: PromptTokenizer) -> 
             warnings.append("init_image is partly transparent and has no mask, so only that part was repainted")
         elif not arrays["mask"].any():
             warnings.append(f"mask_image has no {repainted}, so nothing was repainted")
-    unused = family_of(manifest).unused_inputs(plan)
+    unused = unused_inputs(plan, manifest.architecture)
     warnings += [f"{name} has no effect {reason}" for name, reason in unused.items() if name in values]
     prompts = {**({"negative_prompt": plan.negative_prompt} if plan.guided else {}), "prompt": plan.prompt}
     tokens, notes = tokenizer.tokenize(prompts, plan.prompt_syntax)
-    return Job(plan, warnings + notes, arrays=arrays | tokens)
+    if not plan.returns_photo and (tile := tile_for(plan, manifest)):
+        notes.append(f"the VAE worked in tiles of {tile} px to save memory, which changes the picture slightly")
+    arrays |= tokens
+    return Job(plan, warnings + notes, **arrays)
 
 
 def _decode_mask(values: Values, photo_alpha: Image.Image | None) -> tuple[Image.Image | None, str]:
@@ -101,11 +107,14 @@ def _make_plan(values: Values, photo_size: Size | None, manifest: Manifest) -> t
     asked = values.get("width"), values.get("height")
     size, warnings = choose_size(*asked, photo_size, native, manifest.limits, _sizing_photo(values))
     steps, scheduler = values.get("steps", defaults.steps), values.get("scheduler", defaults.scheduler)
+    padded_width, padded_height = architecture.padded(size)
     plan = Plan(
         prompt=values.get("prompt", ""),
         negative_prompt=values.get("negative_prompt", ""),
         width=size[0],
         height=size[1],
+        padded_width=padded_width,
+        padded_height=padded_height,
         steps=steps,
         guidance_scale=values.get("guidance_scale", defaults.guidance_scale),
         seed=values.get("seed", secrets.randbelow(2**53)),
@@ -116,7 +125,7 @@ def _make_plan(values: Values, photo_size: Size | None, manifest: Manifest) -> t
         output_encoding=values.get("output_encoding", "base64"),
         prompt_syntax=values.get("prompt_syntax", "plain"),
         control_scale=values.get("control_scale", defaults.control_scale) if "control_image" in values else None,
-        **family_of(manifest).settle(values, steps, scheduler),
+        **settle_task(values, steps, scheduler, manifest),
     )
     return plan, warnings
 

@@ -3,11 +3,9 @@
 import math
 
 from ...client.errors import InvalidRequestError
+from ..models.architecture import Size
 from ..spec.manifest import Limits
 
-Size = tuple[int, int]
-
-_SIDE_MULTIPLE = 8
 # Past this many times its native area, a model draws things twice.
 _MAX_UNASKED_AREA = 2.25
 
@@ -38,12 +36,6 @@ def choose_size(
             f"with sides up to {limits.max_side}, not {width}x{height}; ask for less, or raise export's --max-size"
         )
     return (width, height), []
-
-
-def padded(size: Size) -> Size:
-    """The size that the graphs work at."""
-    width, height = (side + -side % _SIDE_MULTIPLE for side in size)
-    return width, height
 
 
 def _shrink(size: Size, max_area: int, max_side: int) -> Size:

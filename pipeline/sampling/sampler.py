@@ -1,108 +1,100 @@
 """One picture's denoising, a step at a time."""
 
 import inspect
-from collections.abc import Hashable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from ...client.errors import InvalidRequestError
-from ..batches import Tensors
-from ..models.architecture import CACHED_UNETS
-from ..request.job import Job
-from ..request.sizes import padded
+from ..calls import GraphCall
+from ..engines import OUTPUT, OUTPUT_AND_FEATURES, Tensors
+from ..engines.device import Device
+from ..request.job import Plan
 from ..spec.manifest import Manifest
-from .denoiser_calls import UnetCall, plan_unet_calls
+from .denoiser_calls import DenoiserCall, plan_denoiser_calls
+from .host_coefficients import HostCoefficients
 from .schedulers import make_scheduler
-from .tasks import family_of
+from .tasks import task_of
 
 
 class Sampler:
-    """Owns its scheduler and generator, so nothing else that is being served can change its picture."""
+    """Owns its scheduler and generator, so nothing else that is being served can change its picture.
 
-    def __init__(self, job: Job, manifest: Manifest) -> None:
-        plan, architecture = job.plan, manifest.architecture
-        self._plan, self._family = plan, family_of(manifest)
-        self._steady_inputs = self._family.steady_inputs(job)
+    It holds nothing on the device until `start`, and never waits for the device.
+    """
+
+    def __init__(self, plan: Plan, manifest: Manifest, device: Device) -> None:
+        self._plan, self._architecture, self._device = plan, manifest.architecture, device
+        self.task = task_of(plan, manifest.architecture)
+        # On the CPU, so that a seed gives the same picture on any device.
         self._generator = torch.Generator("cpu").manual_seed(plan.seed)
         self._scheduler = make_scheduler(plan.scheduler, manifest)
         self._step_options = {"generator": self._generator} if _takes_generator(type(self._scheduler).step) else {}
+        self._without_waits = nullcontext() if device.is_cpu else HostCoefficients(device)
         self._timesteps = self._choose_timesteps()
-        self.calls = plan_unet_calls(plan, manifest, len(self._timesteps))
-        self._steps_done = 0
-        self._features: np.ndarray | None = None
-
-        self.size = width, height = padded(plan.size)
-        self.area = plan.area
-        scale = architecture.vae_scale
-        self._shape = (1, architecture.latent_channels, height // scale, width // scale)
-
-        start = self._family.start(job, lambda: torch.randn(self._shape, generator=self._generator).numpy())
-        self._noise, self._channels = torch.from_numpy(start.noise), start.channels
-        self._kept = tuple(map(torch.from_numpy, start.kept or ()))
-        if start.origin is None:
-            self._latents = self._noise * self._scheduler.init_noise_sigma
-        else:
-            self._latents = self._noisy(torch.from_numpy(start.origin))
-        self._vae_scaling_factor = architecture.vae_scaling_factor
+        self.calls = plan_denoiser_calls(plan, manifest, len(self._timesteps))
+        self.steps_done = 0
+        self._features: Tensor | None = None
 
     @property
     def steps_left(self) -> int:
-        return len(self._timesteps) - self._steps_done
+        return len(self.calls) - self.steps_done
 
     @property
-    def calls_left(self) -> list[UnetCall]:
-        return self.calls[self._steps_done :]
+    def calls_left(self) -> list[DenoiserCall]:
+        return self.calls[self.steps_done :]
 
-    @property
-    def next_call(self) -> UnetCall:
-        return self.calls[self._steps_done]
+    def start(self, conditioning: Tensors, encoded_photos: Tensors, latent_mask: Tensor | None) -> None:
+        self._conditioning = conditioning
+        self._start = start = self.task.start(encoded_photos, latent_mask, self._draw_noise)
+        if start.origin is None:
+            self.latents = start.noise * self._scheduler.init_noise_sigma
+        else:
+            self.latents = self._add_noise(start.origin)
 
-    @property
-    def batch_key(self) -> Hashable:
-        """Samplers with equal keys can share their next call."""
-        return self.next_call.graph, self._shape, self._steady_inputs["text"].shape[1]
-
-    @property
-    def wants_features(self) -> bool:
-        return self.next_call.graph in CACHED_UNETS and self._plan.cache_interval > 1 and self.steps_left > 1
-
-    def unet_inputs(self) -> Tensors:
-        (graph, rows), timestep = self.next_call, self._timesteps[self._steps_done]
-        sample = self._scheduler.scale_model_input(self._latents, timestep).numpy().repeat(rows, axis=0)
+    def next_call(self) -> GraphCall:
+        (graph, rows), timestep = self.calls[self.steps_done], self._timesteps[self.steps_done]
+        sample = self._scheduler.scale_model_input(self.latents, timestep).expand(rows, -1, -1, -1)
         # The prompt's row is the last, and the one that is left when guidance ends.
-        if self._channels is not None:
-            channels = np.broadcast_to(self._channels[-rows:], (rows, *self._channels.shape[1:]))
-            sample = np.concatenate([sample, channels], axis=1)
-        inputs = {
-            "sample": sample,
-            "timestep": np.full((rows, 1), float(timestep), dtype=np.float32),
-            **{name: tensor[-rows:] for name, tensor in self._steady_inputs.items()},
-        }
-        if graph not in CACHED_UNETS and self._features is not None:
+        if channels := self._start.channels:
+            sample = torch.cat([sample, *(each[-rows:].expand(rows, -1, -1, -1) for each in channels)], dim=1)
+        if rows < self._plan.guided_rows:
+            self._conditioning = {name: tensor[-rows:] for name, tensor in self._conditioning.items()}
+        inputs = self._architecture.step_inputs(sample, float(timestep)) | self._conditioning
+        if graph not in self._architecture.cached_denoisers:
+            assert self._features is not None
             inputs["features"] = self._features[-rows:]
-        return inputs
+        return GraphCall(graph, inputs, OUTPUT_AND_FEATURES if self._wants_features() else OUTPUT)
 
-    @torch.inference_mode()
     def advance(self, outputs: Tensors) -> None:
-        if self.wants_features:
+        if self._wants_features():
             self._features = outputs["features"]
-        rows = outputs["output"]
-        prediction = torch.from_numpy(self._family.guide(rows, self._plan) if len(rows) > 1 else rows)
-        timestep = self._timesteps[self._steps_done]
-        latents = self._scheduler.step(prediction, timestep, self._latents, **self._step_options, return_dict=False)[0]
-        self._steps_done += 1
-        if self._kept:
-            photo, mask = self._kept
-            latents = (1 - mask) * (self._noisy(photo) if self.steps_left else photo) + mask * latents
-        self._latents = latents
+        prediction = outputs["output"]
+        if len(prediction) > 1:
+            prediction = self.task.guide(prediction)
+        timestep = self._timesteps[self.steps_done]
+        with self._without_waits:
+            latents, *_ = self._scheduler.step(
+                prediction, timestep, self.latents, **self._step_options, return_dict=False
+            )
+        self.steps_done += 1
+        if self._start.kept:
+            photo, mask = self._start.kept
+            latents = torch.lerp(self._add_noise(photo) if self.steps_left else photo, latents, mask)
+        self.latents = latents
+        if not self.steps_left:
+            # They are large, and the VAE is about to need the room.
+            self._features, self._conditioning = None, {}
 
-    def vae_input(self) -> np.ndarray:
-        return (self._latents / self._vae_scaling_factor).numpy()
+    def _wants_features(self) -> bool:
+        is_whole = self.calls[self.steps_done].graph in self._architecture.cached_denoisers
+        return is_whole and self._plan.cache_interval > 1 and self.steps_left > 1
 
-    def _choose_timesteps(self) -> tuple[torch.Tensor, ...]:
+    def _choose_timesteps(self) -> tuple[Tensor, ...]:
+        """They stay on the host, where a scheduler can look at one without a wait."""
         plan, scheduler = self._plan, self._scheduler
         try:
             scheduler.set_timesteps(plan.steps, **({"strength": plan.strength} if plan.runs_all_steps else {}))
@@ -115,8 +107,14 @@ class Sampler:
             scheduler.set_begin_index(first)
         return scheduler.timesteps[first:].unbind()
 
-    def _noisy(self, photo: torch.Tensor) -> torch.Tensor:
-        return self._scheduler.add_noise(photo, self._noise, self._timesteps[self._steps_done][None])
+    def _draw_noise(self) -> Tensor:
+        width, height = (side // self._architecture.vae_scale for side in self._plan.padded_size)
+        shape = (1, self._architecture.latent_channels, height, width)
+        return self._device.upload(torch.randn(shape, generator=self._generator))
+
+    def _add_noise(self, latents: Tensor) -> Tensor:
+        with self._without_waits:
+            return self._scheduler.add_noise(latents, self._start.noise, self._timesteps[self.steps_done][None])
 
 
 @cache

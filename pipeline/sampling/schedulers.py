@@ -36,7 +36,7 @@ def max_steps(name: str, manifest: Manifest) -> int | None:
     return manifest.scheduler_config.get("original_inference_steps", 50)
 
 
-def count_unet_calls(plan: Plan, manifest: Manifest, steps: int | None = None) -> int:
+def count_denoiser_calls(plan: Plan, manifest: Manifest, steps: int | None = None) -> int:
     """In the first `steps` that the picture runs, or in all. Without making the scheduler, which needs torch."""
     steps = plan.steps_run if steps is None else steps
     if plan.returns_photo or not steps:
@@ -56,6 +56,6 @@ def _meaning(name: str, manifest: Manifest) -> tuple[str, dict[str, Any]]:
 
 @cache
 def _unused(class_name: str, config: str, overrides: str) -> Any:
-    import diffusers  # Only `denoise` needs torch; the other stages stay small without it.
+    import diffusers  # Only the worker needs torch; the other stages stay small without it.
 
     return getattr(diffusers, class_name).from_config(json.loads(config), **json.loads(overrides))

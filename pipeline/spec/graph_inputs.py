@@ -1,56 +1,64 @@
 """The shapes of each graph's tensors, and random inputs for checking and timing it."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from ..batches import Tensors
-from ..models.architecture import CACHED_UNETS, UNETS, Architecture
+from ..models.architecture import Architecture, Shapes
 from .profiles import Shape
 
-Shapes = dict[str, tuple[int, ...]]
+if TYPE_CHECKING:
+    from ..engines import Tensors
+
+Arrays = dict[str, np.ndarray]
+
+# Every other tensor is fp32.
+INTEGER_INPUTS = {"token_ids": "int64", "control": "uint8"}
 
 
 def input_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shapes:
-    rows, height, width, chunks = shape
-    pixels = (rows, 3, height * architecture.vae_scale, width * architecture.vae_scale)
-    if graph not in UNETS:
-        side = architecture.screen.crop_side if architecture.screen else 0
-        others: dict[str, Shapes] = {
-            "text_encoder": {"token_ids": (rows, len(architecture.text_widths) * architecture.text_length)},
-            "vae_encoder": {"pixels": pixels},
-            "vae_decoder": {"latents": (rows, architecture.latent_channels, height, width)},
-            "safety_checker": {"pixels": (rows, 3, side, side)},
-        }
-        return others[graph]
-    shapes: Shapes = {
-        "sample": (rows, architecture.unet_channels, height, width),
-        "timestep": (rows, 1),
-        "text": (rows, chunks * architecture.text_length, architecture.text_width),
+    if graph in architecture.denoisers:
+        return architecture.denoiser_input_shapes(graph, shape)
+    rows, height, width, _ = shape
+    side = architecture.screen.crop_side if architecture.screen else 0
+    shapes: dict[str, Shapes] = {
+        "text_encoder": {"token_ids": (rows, len(architecture.text_widths) * architecture.text_length)},
+        "vae_encoder": {"pixels": (rows, 3, height * architecture.vae_scale, width * architecture.vae_scale)},
+        "vae_decoder": {"latents": (rows, architecture.latent_channels, height, width)},
+        "safety_checker": {"pixels": (rows, 3, side, side)},
     }
-    if conditions := sum(architecture.condition_widths):
-        shapes["conditions"] = (rows, conditions)
-    if graph.startswith("unet_control"):
-        shapes |= {"control": pixels, "control_scale": (rows, 1)}
-    if graph not in CACHED_UNETS:
-        shapes["features"] = (rows, architecture.feature_channels, height, width)
-    return shapes
+    return shapes[graph]
 
 
 def output_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shapes:
+    if graph in architecture.denoisers:
+        return architecture.denoiser_output_shapes(graph, shape)
     rows, height, width, _ = shape
     latents, scale, screen = architecture.latent_channels, architecture.vae_scale, architecture.screen
     dims: Shapes = {
-        "text_encoder": (architecture.text_length + bool(architecture.pooled_width), architecture.text_width),
-        **dict.fromkeys(UNETS, (latents, height, width)),
+        "text_encoder": architecture.text_shape(),
         "vae_encoder": ((1 if architecture.has_tiny_vae else 2) * latents, height, width),
         "vae_decoder": (3, height * scale, width * scale),
         "safety_checker": (screen.special_concepts + screen.concepts if screen else 0,),
     }
-    features = {"features": (rows, architecture.feature_channels, height, width)} if graph in CACHED_UNETS else {}
-    return {"output": (rows, *dims[graph]), **features}
+    return {"output": (rows, *dims[graph])}
 
 
-def sample_inputs(graph: str, shape: Shape, architecture: Architecture, seed: int = 0) -> Tensors:
-    """The UNet's rows come in pairs that differ only in their text, as a guided picture's do."""
+def shape_of(graph: str, inputs: "Tensors", architecture: Architecture) -> Shape:
+    """The inverse of `input_shapes`."""
+    if graph in architecture.denoisers:
+        return architecture.denoiser_shape(inputs)
+    (tensor,) = inputs.values()
+    if graph == "vae_decoder":
+        return Shape(len(tensor), tensor.shape[2], tensor.shape[3], 1)
+    if graph == "vae_encoder":
+        scale = architecture.vae_scale
+        return Shape(len(tensor), tensor.shape[2] // scale, tensor.shape[3] // scale, 1)
+    return Shape(len(tensor), 1, 1, 1)
+
+
+def sample_inputs(graph: str, shape: Shape, architecture: Architecture, seed: int = 0) -> Arrays:
+    """A denoiser's rows come in pairs that differ only in their text, as a guided picture's do."""
     random = np.random.default_rng(seed)
     ranges = {"timestep": (0, 999), "pixels": (-1, 1), "control_scale": (0.5, 1.5)}
 

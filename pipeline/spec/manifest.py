@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ...client.errors import SdtritonError
-from ..models.architecture import GRAPHS, Architecture, Screen
+from ..models import ARCHITECTURES, GRAPHS
+from ..models.architecture import Architecture, Screen
 from .profiles import Profile, Shape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 # Beside the manifest, once the pipeline has been tuned.
 PROFILE_FILE = "tuning.json"
@@ -23,9 +24,9 @@ MAX_CHUNKS = 8
 TEXT_ROWS = 4 * MAX_CHUNKS
 # A tile of the VAE is a multiple of this, so that a quarter of it is whole latents.
 TILE_STEP = 32
-# The names of a model's other configs, in its `configs/`. A model that lacks one uses its plain config.pbtxt.
-EMBEDDED_CONFIG = "embedded"  # For a Triton that has only the Python backend.
-CPU_CONFIG = "cpu"  # The same, for a GPU's pipeline on the CPU.
+# Parameters in the stages' Triton configs. The first is in a GPU's pipeline for stock Triton. `ops serve` sets the
+# second instead, to the workers' devices, and the workers then hold the graphs themselves.
+ON_GPU_PARAMETER, DEVICES_PARAMETER = "on_gpu", "devices"
 # Within a graph's model. A folder, since weights past 2 GB must lie beside the graph.
 GRAPH_FOLDER = Path("1/model.onnx")
 GRAPH_FILE = GRAPH_FOLDER / "model.onnx"
@@ -36,6 +37,8 @@ FLOAT_GRAPH_FILE = GRAPH_FOLDER / "model.onnx.float"
 PLAN_FILE = Path("1/model.plan")
 # Within the model of the `prepare` stage: one for each text encoder.
 TOKENIZER_FILES = (Path("1/tokenizer.json"), Path("1/tokenizer_2.json"))
+# Within the model of the `denoise` stage: a folder for each component, as diffusers and transformers save one.
+WEIGHTS_FOLDER = Path("1/weights")
 
 
 class RepositoryError(SdtritonError):
@@ -60,7 +63,7 @@ class Limits:
     max_width: int
     max_height: int
     max_batch: int
-    # A picture with a longer side than this always goes through the VAE in tiles.
+    # A picture with a longer side than this goes through the VAE in tiles.
     vae_tile: int | None = None
 
     @property
@@ -83,11 +86,32 @@ class GraphRecord:
     fingerprint: str
     # Against PyTorch, as a share of the output's largest value. For int8, as a plan's, against the float graph.
     error: float
-    # The `size` and `sha256` of each file in the graph's folder.
+    # The `size` and `sha256` of each file in the graph's folder. One that was never compiled has no folder.
     files: dict[str, dict[str, Any]]
     # Not the pipeline's where the model would overflow in that, or where it is for the UNet alone.
     precision: str = "fp32"
     engine: str = "onnxruntime"
+    # Why PyTorch runs a graph that was meant for another engine.
+    fallback_reason: str | None = None
+
+
+@dataclass(frozen=True)
+class WeightsRecord:
+    """A component's PyTorch weights, with the adapters fused in."""
+
+    fingerprint: str
+    precision: str
+    # The `size` and `sha256` of each file in its folder.
+    files: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class MemoryRecord:
+    """What the memory plan expects serving the pipeline to take."""
+
+    # On each GPU.
+    gpu_bytes: int
+    host_bytes: int
 
 
 @dataclass(frozen=True)
@@ -126,7 +150,7 @@ class Manifest:
     scheduler_corrections: dict[str, Any]
     graphs: dict[str, GraphRecord]
     versions: dict[str, str]
-    # The UNet's. On a CPU, each graph has the one that ran it fastest.
+    # The denoiser's. On a CPU, each graph has the one that ran it fastest.
     engine: str = "onnxruntime"
     # What `--vae` named.
     vae: str | None = None
@@ -136,9 +160,25 @@ class Manifest:
     profiles: dict[str, list[Profile]] = field(default_factory=dict)
     # By graph, those that have been built.
     plans: dict[str, PlanRecord] = field(default_factory=dict)
+    # By component, where the PyTorch engine may be needed.
+    weights: dict[str, WeightsRecord] = field(default_factory=dict)
+    # The graphs that PyTorch runs at the shapes that none of their profiles takes.
+    torch_past_profiles: list[str] = field(default_factory=list)
+    # Format 1 had no memory plan.
+    memory: MemoryRecord | None = None
+
+    @property
+    def compiled_graphs(self) -> tuple[str, ...]:
+        """Those that have ONNX files, and so a model of their own in the repository."""
+        return tuple(graph for graph, record in self.graphs.items() if record.files)
+
+    def weights_folder(self, repository: Path, component: str) -> Path:
+        return repository / model_name(self.name, "denoise") / WEIGHTS_FOLDER / component
 
     def write(self, repository: Path) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+        stored = {"format_version": FORMAT_VERSION, **asdict(self)}
+        stored["architecture"] = {"kind": self.architecture.kind, **stored["architecture"]}
+        text = json.dumps(stored, indent=2)
         (repository / self.name / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
 
     @classmethod
@@ -152,8 +192,10 @@ class Manifest:
                     f"{path} has format version {version}, and this sdtriton reads up to {FORMAT_VERSION}; "
                     "upgrade sdtriton"
                 )
-            screen = stored["architecture"]["screen"]
-            architecture = Architecture(**{**stored["architecture"], "screen": screen and Screen(**screen)})
+            if version == 1:
+                _upgrade_format_1(stored)
+            kind, screen = stored["architecture"].pop("kind"), stored["architecture"].pop("screen")
+            architecture = ARCHITECTURES[kind](**stored["architecture"], screen=screen and Screen(**screen))
             nested = {
                 "architecture": architecture,
                 "defaults": Defaults(**stored["defaults"]),
@@ -162,9 +204,11 @@ class Manifest:
                 "graphs": {graph: GraphRecord(**stored["graphs"][graph]) for graph in architecture.graphs},
                 "profiles": {
                     graph: [Profile(**{end: Shape(*shape) for end, shape in profile.items()}) for profile in profiles]
-                    for graph, profiles in stored.get("profiles", {}).items()
+                    for graph, profiles in stored["profiles"].items()
                 },
-                "plans": {graph: PlanRecord(**record) for graph, record in stored.get("plans", {}).items()},
+                "plans": {graph: PlanRecord(**record) for graph, record in stored["plans"].items()},
+                "weights": {component: WeightsRecord(**record) for component, record in stored["weights"].items()},
+                "memory": stored["memory"] and MemoryRecord(**stored["memory"]),
             }
             return cls(**{**stored, **nested})
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -175,9 +219,25 @@ class NewerFormatError(RepositoryError):
     """A later sdtriton wrote this pipeline."""
 
 
+def _upgrade_format_1(stored: dict[str, Any]) -> None:
+    """It had one record for both architectures, no PyTorch weights and no memory plan."""
+    architecture = stored["architecture"]
+    if architecture["pooled_width"]:
+        architecture["kind"] = "sdxl"
+    else:
+        architecture["kind"] = "sd"
+        del architecture["pooled_width"], architecture["zeros_for_no_negative"]
+    stored |= {"weights": {}, "memory": None}
+
+
 def model_name(pipeline: str, part: str, generation: str = "") -> str:
-    """A reload's stages and graphs are a new generation, which runs beside the last until that one's requests end."""
+    """A reload's stages are a new generation, which runs beside the last until that one's requests end."""
     return "_".join(filter(None, [pipeline, part, generation]))
+
+
+def worker_parts(count: int) -> list[str]:
+    """The parts that are workers, one a device. The ensemble calls the first, which passes the others theirs."""
+    return ["denoise", *(f"denoise-{number}" for number in range(1, count))]
 
 
 def split_model_name(name: str) -> tuple[str, str, str]:

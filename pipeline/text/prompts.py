@@ -1,4 +1,4 @@
-"""Prompts to CLIP's token ids, in chunks so that long prompts count; and the text encoder's output to the UNet's."""
+"""Prompts to CLIP's token ids, in chunks so that long prompts count."""
 
 import re
 from collections.abc import Iterator
@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from ..batches import Tensors
 from ..models.architecture import Architecture
-from ..request.job import Job
+from ..spec.graph_inputs import Arrays
 from ..spec.manifest import MAX_CHUNKS, TOKENIZER_FILES
 from .emphasis import Phrase, read_emphasis
 
@@ -18,8 +17,6 @@ from .emphasis import Phrase, read_emphasis
 Tokens = list[tuple[int, float]]
 
 _NETWORK_TAG = re.compile(r"<(?:lora|lyco|hypernet):")
-# Outside this, a chunk's mean is too near nothing to say how the weights have changed its size.
-_SANE_RESCALING = (0.25, 4)
 
 
 class _Vocabulary:
@@ -51,7 +48,7 @@ class PromptTokenizer:
         self._vocabularies = [_Vocabulary(model_folder / file) for file in files]
         self._architecture, self._room = architecture, architecture.text_length - 2
 
-    def tokenize(self, prompts: dict[str, str], syntax: str = "plain") -> tuple[Tensors, list[str]]:
+    def tokenize(self, prompts: dict[str, str], syntax: str = "plain") -> tuple[Arrays, list[str]]:
         """`token_ids` and any `token_weights`, shaped [prompts, chunks, encoders x text length]; and warnings."""
         clip, warnings = self._architecture, []
         chunked = [list(self._chunks(name, text, syntax)) for name, text in prompts.items()]
@@ -71,7 +68,7 @@ class PromptTokenizer:
                 )
             if _NETWORK_TAG.search(text):
                 warnings.append(f"{name} has a tag such as <lora:...>, which was read as words; use export's --lora")
-        arrays: Tensors = {"token_ids": ids, **({"token_weights": weights} if (weights != 1).any() else {})}
+        arrays: Arrays = {"token_ids": ids, **({"token_weights": weights} if (weights != 1).any() else {})}
         return {name: array.reshape(*shape[:2], -1) for name, array in arrays.items()}, warnings
 
     def _chunks(self, name: str, text: str, syntax: str) -> Iterator[list[Tokens]]:
@@ -80,28 +77,3 @@ class PromptTokenizer:
             tokens = [vocabulary.encode(phrases) for vocabulary in self._vocabularies]
             for start in range(0, max(1, *map(len, tokens)), self._room):
                 yield [each[start : start + self._room] for each in tokens]
-
-
-def take_text(job: Job, encoded: np.ndarray, architecture: Architecture) -> None:
-    """Replaces the job's tokens with `text` and any `pooled`. `encoded` has the encoder's row for each chunk."""
-    prompts, chunks, _ = job.arrays.pop("token_ids").shape
-    length = architecture.text_length
-    text = encoded[:, :length].copy()
-    if "token_weights" in job.arrays:
-        _emphasise(text, job.arrays.pop("token_weights").reshape(len(text), -1, length), architecture.text_widths)
-    job.arrays["text"] = text.reshape(prompts, chunks * length, -1)
-    if architecture.pooled_width:
-        # It comes as one token more, and the first chunk's stands for the prompt.
-        job.arrays["pooled"] = encoded[::chunks, length, : architecture.pooled_width].copy()
-    if architecture.zeros_for_no_negative and job.plan.guided and not job.plan.negative_prompt:
-        job.arrays["text"][0] = job.arrays["pooled"][0] = 0
-
-
-def _emphasise(text: np.ndarray, weights: np.ndarray, widths: list[int]) -> None:
-    """As A1111 does: each token's vector is scaled, and then the chunk, so that its mean is what it was."""
-    for chunk, chunk_weights in zip(text, weights, strict=True):
-        for part, factors in zip(np.split(chunk, np.cumsum(widths)[:-1], axis=1), chunk_weights, strict=True):
-            before = float(part.mean())
-            part *= factors[:, None]
-            if (after := float(part.mean())) and _SANE_RESCALING[0] < before / after < _SANE_RESCALING[1]:
-                part *= before / after

@@ -4,7 +4,6 @@ import json
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ...pipeline.models.architecture import COMMON_GRAPHS
 from ..scheduling.device_queue import DeviceQueue
 from .cpu import CpuSeconds
 from .tally import Counts
@@ -20,14 +19,14 @@ class Reading(NamedTuple):
     cpu: CpuSeconds
 
 
-def read_backlog(queue: DeviceQueue) -> tuple[int, float]:
-    """In requests, and in seconds."""
-    tickets = queue.tickets()
-    return len(tickets), queue.pace.likely * sum(ticket.work for ticket in tickets)
+def read_backlog(queues: list[DeviceQueue]) -> tuple[int, float]:
+    """The requests on all these devices, and the seconds until the last of them ends."""
+    counts, seconds = zip(*(queue.backlog() for queue in queues), strict=True)
+    return sum(counts), max(seconds)
 
 
-def report_load(queue: DeviceQueue, before: Reading, now: Reading) -> dict[str, Any]:
-    seconds = max(now.time - before.time, 1e-3)
+def report_load(queues: list[DeviceQueue], graphs: tuple[str, ...], before: Reading, now: Reading) -> dict[str, Any]:
+    queue, seconds = queues[0], max(now.time - before.time, 1e-3)
 
     def lately(name: str) -> dict[str, float]:
         return {
@@ -40,7 +39,7 @@ def report_load(queue: DeviceQueue, before: Reading, now: Reading) -> dict[str, 
     rows = sum(int(size) * count for size, count in calls.items())
     cpu = CpuSeconds(*(max(0, new - old) for new, old in zip(now.cpu, before.cpu, strict=True)))
     all_cores = max(cpu.server + cpu.others + cpu.idle, 1e-3)
-    queued, backlog_seconds = read_backlog(queue)
+    queued, backlog_seconds = read_backlog(queues)
     load = {
         "queued": queued,
         "backlog_seconds": round(backlog_seconds, 2),
@@ -53,7 +52,7 @@ def report_load(queue: DeviceQueue, before: Reading, now: Reading) -> dict[str, 
         "pictures_a_minute": round(60 * sum(lately("pictures").values()) / seconds, 1),
         "refusals_a_minute": round(60 * lately("requests").get("refused", 0) / seconds, 1),
         "rows_a_call": round(rows / max(1, sum(calls.values())), 2),
-        "busy": {graph: round(min(1, busy.get(graph, 0) / seconds), 3) for graph in (*COMMON_GRAPHS, *busy)},
+        "busy": {graph: round(min(1, busy.get(graph, 0) / seconds / len(queues)), 3) for graph in (*graphs, *busy)},
         "cpu": {
             **{user: round(getattr(cpu, user) / all_cores, 3) for user in ("server", "others", "idle")},
             "throttled": round(min(1, cpu.throttled / seconds), 3),
@@ -73,7 +72,7 @@ def name_bottleneck(load: dict[str, Any], device: str) -> tuple[str, str]:
         return "cpu", f"starved, since other programs take {cpu['others']:.0%} of it; stop them or move them"
     if cpu["throttled"] >= 0.3:
         return "cpu", f"starved, since a CPU limit holds the server back {cpu['throttled']:.0%} of the time; raise it"
-    if cpu["idle"] < 0.1 and device != "cpu":
+    if cpu["idle"] < 0.1 and not device.startswith("cpu"):
         return "cpu", "starved, since it has no time left to feed the GPU; give the server more cores"
     if working >= 0.8:
         return graph, f"it works {busy[graph]:.0%} of the time; {_STEPS_OR_PIXELS}"

@@ -4,14 +4,12 @@ import json
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from ..scheduling.ledger import Ledger
 
 _KEPT_TIMINGS = 4096
 
-# By pipeline, name and label.
+# By pipeline, name and label. Several labels are joined by commas.
 Counts = dict[tuple[str, str, str], float]
 
 
@@ -36,19 +34,17 @@ class Tally:
         with self._lock:
             self._timings.append(timings)
 
-    @contextmanager
-    def busy(self, graph: str) -> Iterator[None]:
-        """Calls that overlap count once."""
+    def start_call(self, graph: str) -> None:
+        """The graph counts as busy until `end_call`. Calls that overlap count once."""
         with self._lock:
             self._calls[graph] += 1
             self._busy_since.setdefault(graph, time.monotonic())
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._calls[graph] -= 1
-                if not self._calls[graph]:
-                    self._counts["device_busy_seconds", graph] += time.monotonic() - self._busy_since.pop(graph)
+
+    def end_call(self, graph: str) -> None:
+        with self._lock:
+            self._calls[graph] -= 1
+            if not self._calls[graph]:
+                self._counts["device_busy_seconds", graph] += time.monotonic() - self._busy_since.pop(graph)
 
     def flush(self) -> None:
         with self._lock:

@@ -34,7 +34,7 @@ class Booking(NamedTuple):
 
 class Progress(NamedTuple):
     work: float
-    # None until the UNet has started on it.
+    # None until its first step.
     step: int | None
     steps: int
 
@@ -58,8 +58,13 @@ class DeviceQueue:
     def tickets(self) -> list[Ticket]:
         return self._select(f"stopped IS NULL AND {IS_LIVE} ORDER BY place", time.monotonic())
 
-    def next_for_unet(self, count: int) -> list[Ticket]:
+    def next_for_workers(self, count: int) -> list[Ticket]:
         return self._select("stopped IS NULL AND stage = 'denoise' AND handed_at IS NULL ORDER BY place LIMIT ?", count)
+
+    def backlog(self) -> tuple[int, float]:
+        """In requests, and in seconds."""
+        tickets = self.tickets()
+        return len(tickets), self.pace.likely * sum(ticket.work for ticket in tickets)
 
     def is_alone(self) -> bool:
         return self._count_and_mean(time.monotonic())[0] <= 1

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ...pipeline.images.tiles import vae_call_areas
 from ...pipeline.request.job import Plan
-from ...pipeline.sampling.denoiser_calls import UnetCall, plan_unet_calls
-from ...pipeline.sampling.tasks import family_of
+from ...pipeline.sampling.denoiser_calls import DenoiserCall, plan_denoiser_calls
+from ...pipeline.sampling.tasks import task_of
 from ...pipeline.spec.manifest import MAX_CHUNKS, Manifest
 from .calibration import Calibration
 from .costs import Cost
@@ -20,10 +21,12 @@ _SECONDS_TO_WRITE_A_PIXEL = 5e-8
 
 
 class Work(NamedTuple):
-    """A picture's seconds in each stage, if it had the device to itself."""
+    """A picture's seconds in each part of its way, with the device to itself. The middle three are the worker's."""
 
     prepare: float
+    encode: float
     denoise: float
+    decode: float
     finish: float
 
 
@@ -32,7 +35,7 @@ class Costs:
 
     def __init__(self, ledger: Ledger, manifest: Manifest, device: str) -> None:
         self._ledger, self._manifest = ledger, manifest
-        fingerprints = "".join(record.fingerprint[:12] for record in manifest.graphs.values())
+        fingerprints = "".join(record.fingerprint[:12] + record.engine for record in manifest.graphs.values())
         self._prefix = f"costs/{device}/{manifest.name}/{fingerprints}/"
 
     @property
@@ -49,6 +52,9 @@ class Costs:
     def store(self, graph: str, cost: Cost) -> None:
         self._ledger.set_fact(self._prefix + graph, vars(cost))
 
+    def read_calibration(self) -> Calibration:
+        return Calibration({graph: self.of(graph) for graph in self._manifest.graphs}, self.overlap_area)
+
     def store_calibration(self, calibration: Calibration) -> None:
         with self._ledger.writing():
             for graph, cost in calibration.costs.items():
@@ -57,18 +63,25 @@ class Costs:
 
     def estimate(self, plan: Plan, photo_pixels: int) -> Work:
         reading = photo_pixels * _SECONDS_TO_READ_A_PIXEL
-        screening = self.of("safety_checker").seconds(1, 0) if self._manifest.architecture.screen else 0
+        architecture = self._manifest.architecture
+        finishing = plan.area * _SECONDS_TO_WRITE_A_PIXEL
+        if architecture.screen:
+            finishing += self.of("safety_checker").seconds(1, 0)
         if plan.returns_photo:
-            return Work(reading, 0, screening + plan.area * _SECONDS_TO_WRITE_A_PIXEL)
+            return Work(reading, 0, 0, 0, finishing)
         prompts = 2 if plan.guided else 1
         characters = max(len(plan.prompt), len(plan.negative_prompt), 1)
         chunks = min(MAX_CHUNKS, math.ceil(characters / _CHARACTERS_A_CHUNK))
-        prepare = reading + self.of("text_encoder").seconds(prompts * chunks, 0)
-        if photos := len(family_of(self._manifest).photos_encoded(plan)):
-            prepare += photos * self.of("vae_encoder").seconds(1, plan.area)
-        denoise = seconds_of_calls(plan_unet_calls(plan, self._manifest), plan.area, self.of)
-        return Work(prepare, denoise, screening + self.of("vae_decoder").seconds(1, plan.area))
+        encoding = self.of("text_encoder").seconds(prompts * chunks, 0)
+        if photos := len(task_of(plan, architecture).photos_to_encode):
+            encoding += photos * self._vae_seconds("vae_encoder", plan)
+        denoising = seconds_of_calls(plan_denoiser_calls(plan, self._manifest), plan.area, self.of)
+        return Work(reading, encoding, denoising, self._vae_seconds("vae_decoder", plan), finishing)
+
+    def _vae_seconds(self, graph: str, plan: Plan) -> float:
+        cost = self.of(graph)
+        return sum(cost.seconds(1, area) for area in vae_call_areas(plan, self._manifest))
 
 
-def seconds_of_calls(calls: list[UnetCall], area: int, cost_of: Callable[[str], Cost]) -> float:
+def seconds_of_calls(calls: list[DenoiserCall], area: int, cost_of: Callable[[str], Cost]) -> float:
     return sum(count * cost_of(graph).seconds(rows, area) for (graph, rows), count in Counter(calls).items())

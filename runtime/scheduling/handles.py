@@ -8,15 +8,15 @@ from .tickets import end_times
 
 
 class Progresses:
-    """Reads the queue once, to answer for any number of jobs."""
+    """Reads a pipeline's queues once, to answer for any number of jobs."""
 
-    def __init__(self, queue: DeviceQueue) -> None:
-        self._queue = queue
-        tickets = queue.tickets()
-        ends = end_times(tickets, 0, queue.pace.likely)
-        self._forecasts = {
-            ticket.id: (position, seconds) for position, (ticket, seconds) in enumerate(zip(tickets, ends, strict=True))
-        }
+    def __init__(self, queues: list[DeviceQueue]) -> None:
+        self._queues, self._queue = queues, queues[0]
+        self._forecasts: dict[int, tuple[int, float]] = {}
+        for queue in queues:
+            tickets = queue.tickets()
+            for position, seconds in enumerate(end_times(tickets, 0, queue.pace.likely)):
+                self._forecasts[tickets[position].id] = position, seconds
 
     def of(self, job_id: str) -> dict[str, Any]:
         rows = self._queue.ledger.read(
@@ -32,7 +32,7 @@ class Progresses:
         if outcome or stopped or not is_live:
             return {"job_id": job_id, "state": outcome or (CANCELLED if stopped in (None, CANCELLED) else "failed")}
         if ticket not in self._forecasts:
-            self._forecasts = Progresses(self._queue)._forecasts
+            self._forecasts = Progresses(self._queues)._forecasts
         position, seconds = self._forecasts.get(ticket, (0, 0))
         state = "finishing" if stage == "finish" or step == steps else "queued" if step is None else "denoising"
         return {

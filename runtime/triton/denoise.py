@@ -1,148 +1,135 @@
-"""The second stage: takes each job through the step loop."""
+"""The second stage: a worker, which takes each job from tokens and a photo to pixels on its device."""
 
 import asyncio
+import os
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Collection
 
-import diffusers
-import torch
-
-from ...client.fields import SCHEDULERS
-from ...pipeline.batches import Tensors, unet_capacity
-from ...pipeline.engines import cpu_lanes
+from ...client.errors import ServerConnectionError, UnavailableError
 from ...pipeline.request.cells import naming_row
 from ...pipeline.request.job import Job
-from ...pipeline.sampling.sampler import Sampler
-from ...pipeline.sampling.schedulers import make_scheduler
-from ..scheduling.costs import Cost
-from ..scheduling.device_queue import Progress
-from ..scheduling.estimates import seconds_of_calls
-from ..scheduling.policy import Lanes
+from ...pipeline.spec.graph_inputs import Arrays
+from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, split_model_name, worker_parts
+from ..numpy_check import require_numpy_1
+from ..run_folder import REPOSITORY_LINK, find_run_folder
 from ..scheduling.tickets import Ticket
-from ..worker.step_loop import Run, StepLoop
-from .stage import Stage, pack_jobs, unpack_jobs
+from ..worker.active_job import ActiveJob
+from ..worker.request import ActiveRequest
+from ..worker.step_loop import StepLoop
+from .responses import log_error
+from .stage import CALIBRATE, Stage, pack_jobs, unpack_jobs
+from .worker_setup import open_own_worker, open_stock_worker
 
 # A batch is drawn from this many requests at the head of the queue, for each picture that it can hold.
 _LOOKAHEAD = 12
 
 
 class Denoise(Stage):
+    _step_loop: StepLoop | None = None
+
     def load(self) -> None:
         super().load()
-        # A scheduler's arithmetic is tiny, and a pool of threads for it would spin against the UNet.
-        torch.set_num_threads(1)
-        diffusers.logging.set_verbosity_error()
-        for name in SCHEDULERS:
-            # One that doesn't suit this model's config fails its own requests, not the server's start.
-            with suppress(ValueError, NotImplementedError):
-                make_scheduler(name, self.manifest).set_timesteps(4)
-        self._unets = {graph: self.graph(graph) for graph in self.manifest.architecture.unets}
-        self._requests: dict[int, _Request] = {}
+        require_numpy_1()
+        self._number = worker_parts(len(self.devices)).index(split_model_name(self.name)[1])
+        self._queue, self._costs = self.queues[self._number], self.costs[self._number]
+        self._is_supervised = DEVICES_PARAMETER in self.parameters
+        if self._is_supervised:
+            repository = find_run_folder() / REPOSITORY_LINK
+            self._worker = open_own_worker(self.manifest, repository, self.devices[self._number], self.tally)
+        else:
+            on_gpu = ON_GPU_PARAMETER in self.parameters
+            self._worker = open_stock_worker(self.manifest, self.folder.parent, on_gpu, self.tally)
+        self._requests: dict[int, ActiveRequest] = {}
         self._seen = threading.local()
+        self._starting = asyncio.Lock()
 
-    async def handle(self, inputs: Tensors) -> Tensors:
+    async def answer(self, inputs: Arrays, sender: object) -> Arrays:
+        if inputs["job"][0, 0] == CALIBRATE:
+            await self._start()
+            return inputs
         jobs = unpack_jobs(inputs)
-        ticket = jobs[0].ticket
-        with self.holding(ticket):
-            request = _Request(jobs)
-            for row, job in enumerate(jobs):
-                if not job.plan.returns_photo:
-                    with naming_row(row):
-                        sampler = Sampler(job, self.manifest)
-                    request.runs[row] = Run(sampler, ticket, unet_capacity(self.manifest, sampler.size, self.on_gpu))
-            self.queue.take_up(ticket, "denoise")
-            await self._denoise(ticket, request)
-            for row, job in enumerate(jobs):
-                _finish_denoising(job, request.runs.get(row))
-            packed = pack_jobs(jobs)
-            self.queue.hand_over(ticket, request.progress({}))
-            return packed
+        if jobs[0].worker != self._number:
+            return await self._pass_on(inputs, jobs[0].worker)
+        if jobs[0].checker_input is not None:
+            return await self._screen(jobs[0])
+        with self.counting_failure():
+            return await self._draw(jobs)
+
+    async def close(self) -> None:
+        if self._step_loop:
+            await asyncio.to_thread(self._step_loop.close)
 
     def tick(self) -> None:
         super().tick()
-        costs, saved = self._steps.take_lessons()
+        if not (steps := self._step_loop):
+            return
+        costs, saved = steps.take_estimates()
         news = {ticket: request.progress(costs) for ticket, request in self._requests.items() if request.has_news}
-        self._steps.is_crowded = not self.queue.is_alone()
+        steps.is_crowded = not self._queue.is_alone()
         with self.ledger.writing():
             for graph, cost in costs.items():
-                self.costs.store(graph, cost)
+                self._costs.store(graph, cost)
             if news or saved:
-                self.queue.report(news, saved)
+                self._queue.report(news, saved)
         for ticket, progress in news.items():
             self._requests[ticket].reported_step = progress.step
+        if steps.fault and self._is_supervised:
+            # CUDA can't be used again in this process. Its end has `ops serve` start another.
+            log_error(steps.fault)
+            os._exit(1)
 
-    @cached_property
-    def _steps(self) -> StepLoop:
-        """Made at the first request, by when the costs have been measured."""
-        lanes = Lanes(self.devices, self.devices)
-        if not self.on_gpu:
-            # One call more than the graph runs at once, so that the next is there when a core comes free.
-            room = max(2, self.manifest.architecture.guided_rows) * self.manifest.limits.max_call_area
-            lanes = Lanes(1, cpu_lanes() + 1, self.costs.overlap_area, room)
-        costs = {graph: self.costs.of(graph) for graph in self._unets}
-        return StepLoop(self._call_unet, costs, lanes, self._read_queue)
+    async def _start(self) -> StepLoop:
+        async with self._starting:
+            if not self._step_loop:
+                if not self._costs.are_measured:
+                    self._costs.store_calibration(await asyncio.to_thread(self._worker.calibrate))
+                self._step_loop = self._worker.start(self._costs.read_calibration(), self._read_queue)
+                self.tally.flush()
+        return self._step_loop
 
-    async def _denoise(self, ticket: int, request: "_Request") -> None:
-        self._requests[ticket] = request
-        self._steps.is_crowded = len(request.runs) > 1 or not self.queue.is_alone()
+    async def _pass_on(self, inputs: Arrays, worker: int) -> Arrays:
+        """An ensemble's step names one model, so the first worker gets the others' jobs too."""
         try:
-            for run in request.runs.values():
-                self._steps.add(run)
-            await asyncio.gather(*(asyncio.wrap_future(run.ended) for run in request.runs.values()))
-        finally:
-            del self._requests[ticket]
-            for run in request.runs.values():
-                self._steps.remove(run)
+            (jobs,) = await self.triton.infer_rows(self.worker_model(worker), inputs, ("job",))
+        except ServerConnectionError as error:
+            raise UnavailableError("the server is restarting; retry after 5 s") from error
+        return {"job": jobs}
 
-    def _call_unet(self, graph: str, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
-        outputs = self._unets[graph].counted_call(inputs, wanted)
-        self.tally.add("unet_calls", len(outputs["output"]))
-        return outputs
+    async def _screen(self, job: Job) -> Arrays:
+        screening = self._worker.screening(job)
+        await self._run([screening])
+        return pack_jobs([Job(job.plan, checker_scores=screening.ended.result())])
+
+    async def _draw(self, jobs: list[Job]) -> Arrays:
+        ticket, pictures = jobs[0].ticket, {}
+        with self.holding(self._queue, ticket):
+            for row, job in enumerate(jobs):
+                if not job.plan.returns_photo:
+                    with naming_row(row):
+                        pictures[row] = self._worker.picture(job)
+            self._queue.take_up(ticket, "denoise")
+            self._requests[ticket] = request = ActiveRequest(jobs, pictures)
+            try:
+                await self._run(pictures.values())
+            finally:
+                del self._requests[ticket]
+            packed = pack_jobs(request.drawn_jobs())
+            self._queue.hand_over(ticket, request.progress({}))
+            return packed
+
+    async def _run(self, jobs: Collection[ActiveJob]) -> None:
+        steps = self._step_loop or await self._start()
+        steps.is_crowded = len(jobs) > 1 or not self._queue.is_alone()
+        steps.add(*jobs)
+        try:
+            await asyncio.gather(*(asyncio.wrap_future(job.ended) for job in jobs))
+        finally:
+            for job in jobs:
+                steps.remove(job)
 
     def _read_queue(self) -> tuple[list[Ticket], float]:
-        """Before every step, which is how a cancel takes effect within one."""
+        """Before every call, which is how a cancel takes effect within a step."""
         if self.ledger.has_changed():
-            count = _LOOKAHEAD * self.manifest.limits.max_batch * self.devices
-            self._seen.queue = self.queue.next_for_unet(count), self.queue.pace.safe
+            count = _LOOKAHEAD * self.manifest.limits.max_batch
+            self._seen.queue = self._queue.next_for_workers(count), self._queue.pace.safe
         return self._seen.queue
-
-
-class _Request:
-    def __init__(self, jobs: list[Job]) -> None:
-        self.jobs = jobs
-        # By row. A row that returns its photo has none.
-        self.runs: dict[int, Run] = {}
-        self.reported_step: int | None = None
-
-    @property
-    def step(self) -> int | None:
-        runs = self.runs.values()
-        return sum(run.steps - run.steps_left for run in runs) if any(run.has_started for run in runs) else None
-
-    @property
-    def has_news(self) -> bool:
-        return self.step != self.reported_step
-
-    def progress(self, costs: dict[str, Cost]) -> Progress:
-        work = sum(job.work["finish"] for job in self.jobs)
-        for row, run in self.runs.items():
-            if left := run.sampler.calls_left:
-                # With shortcuts, calls are unequal, and the last are the cheapest.
-                rest, whole = (
-                    seconds_of_calls(calls, run.area, costs.__getitem__) for calls in (left, run.sampler.calls)
-                )
-                work += self.jobs[row].work["denoise"] * rest / whole
-        return Progress(work, self.step, sum(run.steps for run in self.runs.values()))
-
-
-def _finish_denoising(job: Job, run: Run | None) -> None:
-    job.end_stage("denoise")
-    worked = round(run.seconds if run else 0, 4)
-    job.timings["queue"] = round(max(0, job.timings.pop("denoise") - worked), 4)
-    job.timings["denoise"] = worked
-    job.notes["rows_a_call"] = round(run.rows_in_calls / run.steps, 2) if run else 0
-    if run:
-        job.arrays["latents"] = run.sampler.vae_input()
-    job.arrays = {name: array for name, array in job.arrays.items() if name in ("photo", "mask", "latents")}

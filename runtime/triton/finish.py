@@ -1,4 +1,4 @@
-"""The last stage: decodes the latents, pastes the photo back around a mask, screens, and encodes the file."""
+"""The last stage: pastes the photo back around a mask, has the picture screened, and encodes the file."""
 
 import asyncio
 import base64
@@ -6,67 +6,57 @@ import json
 
 import numpy as np
 
-from ...client.fields import FIELDS
-from ...pipeline.batches import Tensors
-from ...pipeline.images.pictures import encode_file, from_vae_output
+from ...client.fields import FIELDS, MAX_ROWS
+from ...pipeline.images.pictures import encode_file, paste_back
 from ...pipeline.images.screening import is_flagged, to_checker_input
+from ...pipeline.models.architecture import Screen
 from ...pipeline.request.job import Job
+from ...pipeline.spec.graph_inputs import Arrays
+from .bls import call_model
 from .responses import column
-from .stage import Stage, unpack_jobs
-from .workers import Workers
+from .stage import Stage, pack_jobs, unpack_jobs
+from .threads import Threads
 
 
 class Finish(Stage):
     def load(self) -> None:
         super().load()
-        self._vae_decoder = self.graph("vae_decoder")
-        self._screen = self.manifest.architecture.screen
-        self._safety_checker = self.graph("safety_checker") if self._screen else None
-        self._encoders = Workers(2)
+        self._encoders = Threads(2)
+        # Their own threads, since they mostly wait for a worker, which screens in one call all that it is sent.
+        self._screeners = Threads(MAX_ROWS)
         for file_format in FIELDS["output_format"].choices:
             encode_file(np.zeros((8, 8, 3), np.uint8), file_format)
 
-    async def handle(self, inputs: Tensors) -> Tensors:
+    async def handle(self, inputs: Arrays) -> Arrays:
         jobs = unpack_jobs(inputs)
-        ticket = jobs[0].ticket
-        with self.holding(ticket):
-            place = self.queue.take_up(ticket, "finish")
-            files = await asyncio.gather(*(self._make_file(job, place, len(jobs) == 1) for job in jobs))
-            self.queue.end(ticket, "done")
+        queue, ticket = self.queues[jobs[0].worker], jobs[0].ticket
+        with self.holding(queue, ticket):
+            place = queue.take_up(ticket, "finish")
+            files = await asyncio.gather(*(self._make_file(job, place) for job in jobs))
+            queue.end(ticket, "done")
         self.tally.add("requests", "done")
         self.tally.add("pictures", amount=len(jobs))
         for job in jobs:
             self.tally.add_timings(job.timings)
         return {"image": column(files), "info": column([_info(job) for job in jobs])}
 
-    async def _make_file(self, job: Job, place: int, is_only_row: bool) -> bytes:
-        decoded = None
-        with self.learning("vae_decoder", 1, job.plan.area, is_only_row and not job.plan.returns_photo):
-            if not job.plan.returns_photo:
-                decoded = await self.call_vae(self._vae_decoder, "latents", job.arrays["latents"], job, place)
-            file, pixels = await self._encoders.run(_compose, job, decoded, place=place)
-        if self._screen and self._safety_checker:
-            with self.learning("safety_checker", 1, 0, is_only_row):
-                shown = await self._encoders.run(to_checker_input, pixels, self._screen, place=place)
-                (scores,) = await self._safety_checker.call_for_picture({"pixels": shown}, place)
-            if is_flagged(scores, self._screen):
-                job.is_flagged = True
-                job.warnings.append(
-                    "the safety checker flagged the picture, so it is black; try another prompt or seed"
-                )
-                file = await self._encoders.run(_encode, job, np.zeros_like(pixels), place=place)
+    async def _make_file(self, job: Job, place: int) -> bytes:
+        pixels, screen = paste_back(job), self.manifest.architecture.screen
+        if screen:
+            job.is_flagged = await self._screeners.run(self._is_flagged, job, pixels, screen, place=place)
+        if job.is_flagged:
+            pixels = np.zeros_like(pixels)
+            job.warnings.append("the safety checker flagged the picture, so it is black; try another prompt or seed")
+        file = await self._encoders.run(_encode, job, pixels, place=place)
         job.end_stage("finish")
         return file
 
-
-def _compose(job: Job, decoded: np.ndarray | None) -> tuple[bytes, np.ndarray]:
-    if decoded is None:
-        pixels = job.arrays["photo"]
-    else:
-        pixels = from_vae_output(decoded, job.plan.size)
-        if "mask" in job.arrays:
-            pixels = np.where(job.arrays["mask"][..., None], pixels, job.arrays["photo"])
-    return _encode(job, pixels), pixels
+    def _is_flagged(self, job: Job, pixels: np.ndarray, screen: Screen) -> bool:
+        """The checker is with the worker's other graphs, so that a GPU has one CUDA context."""
+        question = Job(job.plan, ticket=job.ticket, worker=job.worker, checker_input=to_checker_input(pixels, screen))
+        (answer,) = unpack_jobs(call_model(self.worker_model(job.worker), pack_jobs([question]), ["job"]))
+        assert answer.checker_scores is not None
+        return is_flagged(answer.checker_scores, screen)
 
 
 def _encode(job: Job, pixels: np.ndarray) -> bytes:

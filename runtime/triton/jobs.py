@@ -12,8 +12,8 @@ import psutil
 
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, JOB_ACTIONS
-from ...pipeline.batches import Tensors
 from ...pipeline.request.cells import naming_row, read_cell
+from ...pipeline.spec.graph_inputs import Arrays
 from ..monitoring.cpu import read_cpu_seconds
 from ..monitoring.load import Reading, report_load
 from ..monitoring.tally import read_counts
@@ -27,13 +27,14 @@ _CPU_SECONDS = 0.5
 
 class Jobs(AsyncModel):
     def load(self) -> None:
-        self.ledger.set_fact(f"device/{self.manifest.name}", self.queue.device)
+        served = {"devices": self.devices, "graphs": self.manifest.architecture.graphs}
+        self.ledger.set_fact(f"served/{self.manifest.name}", served)
         self._triton = psutil.Process(os.getppid())
         self._cpu_read_at = -math.inf
         self._readings = deque([self._read()], _WINDOW_SECONDS)
         self.start(self._keep_reading())
 
-    async def handle(self, inputs: Tensors) -> Tensors:
+    async def handle(self, inputs: Arrays) -> Arrays:
         orders = []
         for row in range(len(next(iter(inputs.values())))):
             with naming_row(row):
@@ -48,10 +49,10 @@ class Jobs(AsyncModel):
 
     def _carry_out(self, job_id: str, action: str | None) -> dict[str, Any]:
         if action == "load":
-            return report_load(self.queue, self._readings[0], self._read())
+            return report_load(self.queues, self.manifest.architecture.graphs, self._readings[0], self._read())
         if action == "cancel":
-            cancel(self.queue, job_id)
-        return Progresses(self.queue).of(job_id)
+            cancel(self.queues[0], job_id)
+        return Progresses(self.queues).of(job_id)
 
     def _read(self) -> Reading:
         now = time.monotonic()

@@ -8,17 +8,17 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from ...pipeline.models.architecture import COMMON_GRAPHS
 from ..monitoring.load import OUTCOMES, read_backlog
 from ..monitoring.tally import read_counts
 from ..scheduling.device_queue import DeviceQueue
 from ..scheduling.ledger import Ledger
 
-# By the tally's name: its label, and what it counts.
+# By the tally's name: its labels, and what it counts.
 _COUNTERS = {
     "requests": ("outcome", "Requests, by how they ended"),
     "pictures": ("", "Pictures made"),
     "unet_calls": ("rows", "Calls to the UNet, by their rows"),
+    "graph_calls": ("graph,rows", "Calls to each graph, by their rows, those that time it at the start included"),
     "device_busy_seconds": ("graph", "Time with a call to the graph in flight"),
     "out_of_memory": ("graph", "Calls that ran out of memory"),
     "restarts": ("", "Restarts after a process died"),
@@ -48,19 +48,23 @@ class Metrics:
             return
         # Series start at zero, so that a rate sees their first event.
         counts = {("", "restarts", ""): 0.0}
-        for fact, device in self._ledger.facts("device/").items():
-            queue = DeviceQueue(self._ledger, device, fact.removeprefix("device/"))
+        for fact, served in self._ledger.facts("served/").items():
+            queues = [DeviceQueue(self._ledger, device, fact.removeprefix("served/")) for device in served["devices"]]
+            queue = queues[0]
             counts |= {(queue.pipeline, "requests", outcome): 0 for outcome in OUTCOMES}
             for name in ("device_busy_seconds", "out_of_memory"):
-                counts |= {(queue.pipeline, name, graph): 0 for graph in COMMON_GRAPHS}
+                counts |= {(queue.pipeline, name, graph): 0 for graph in served["graphs"]}
             counts[queue.pipeline, "pictures", ""] = 0
-            queued, backlog_seconds = read_backlog(queue)
+            queued, backlog_seconds = read_backlog(queues)
             self._metric("backlog_seconds", pipeline=queue.pipeline).set(backlog_seconds)
             self._metric("queued_requests", pipeline=queue.pipeline).set(queued)
         for key, value in (counts | read_counts(self._ledger)).items():
             if value != self._published.get(key):
                 pipeline, name, label = key
-                labels = {"pipeline": pipeline, _COUNTERS[name][0]: label}
+                labels = {
+                    "pipeline": pipeline,
+                    **dict(zip(_COUNTERS[name][0].split(","), label.split(","), strict=True)),
+                }
                 self._metric(name, **labels).increment(max(0, value - self._published.get(key, 0)))
                 self._published[key] = value
         timings = self._ledger.read(

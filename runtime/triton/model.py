@@ -3,16 +3,21 @@
 import asyncio
 import gc
 import json
+import os
+import re
 import threading
 from collections.abc import Coroutine
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import psutil
 import triton_python_backend_utils as pb_utils
 
-from ...pipeline.batches import Tensors
-from ...pipeline.spec.manifest import Manifest, split_model_name
+from ...client.transport import Address, Transport, local_url
+from ...pipeline.spec.graph_inputs import Arrays
+from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, Manifest, split_model_name
 from ..run_folder import find_run_folder
 from ..scheduling.device_queue import DeviceQueue
 from ..scheduling.ledger import Ledger
@@ -29,10 +34,10 @@ class AsyncModel:
     async def close(self) -> None:
         """Lets go of what `load` or the requests opened."""
 
-    async def handle(self, inputs: Tensors) -> Tensors:
+    async def handle(self, inputs: Arrays) -> Arrays:
         raise NotImplementedError
 
-    async def answer(self, inputs: Tensors, sender: Any) -> Tensors:
+    async def answer(self, inputs: Arrays, sender: Any) -> Arrays:
         """For a model that needs the sender. Returns the last response."""
         return await self.handle(inputs)
 
@@ -45,9 +50,13 @@ class AsyncModel:
         pipeline, _, self.generation = split_model_name(self.name)
         self.folder = Path(args["model_repository"])
         self.manifest = Manifest.read(self.folder.parent, pipeline)
-        self.on_gpu = "on_gpu" in json.loads(args["model_config"]).get("parameters", {})
+        parameters = json.loads(args["model_config"]).get("parameters", {})
+        self.parameters: dict[str, str] = {key: each["string_value"] for key, each in parameters.items()}
+        # `ops serve` names a device for each worker. Under stock Triton, all of its GPUs count as one.
+        stock_device = "gpu" if ON_GPU_PARAMETER in self.parameters else "cpu"
+        self.devices = self.parameters.get(DEVICES_PARAMETER, stock_device).split(",")
         self.ledger = Ledger(find_run_folder())
-        self.queue = DeviceQueue(self.ledger, "gpu" if self.on_gpu else "cpu", pipeline, self.generation)
+        self.queues = [DeviceQueue(self.ledger, device, pipeline, self.generation) for device in self.devices]
         self._loop = asyncio.new_event_loop()
         # The event loop holds its tasks only weakly.
         self._tasks: set[asyncio.Task[None]] = set()
@@ -75,11 +84,21 @@ class AsyncModel:
     def start(self, work: Coroutine[Any, Any, None]) -> None:
         self._loop.call_soon_threadsafe(self._start_here, work)
 
+    @cached_property
+    def triton(self) -> Transport:
+        """Triton's own HTTP port, for long calls. Each BLS call holds one of 32 threads, which responses need too."""
+        command = " ".join(psutil.Process(os.getppid()).cmdline())
+        flags = dict(re.findall(r"--http-(address|port)[= ](\S+)", command))
+        url = local_url("http", flags.get("address", "0.0.0.0"), int(flags.get("port", 8000)))
+        return Transport(Address.parse(url), timeout=None)
+
     async def _wind_up(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.close()
+        if "triton" in vars(self):
+            await self.triton.close()
 
     def _start_here(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)
@@ -91,7 +110,7 @@ class AsyncModel:
         if not task.cancelled() and (error := task.exception()):
             log_error(error)
 
-    async def _respond(self, inputs: Tensors, sender: Any) -> None:
+    async def _respond(self, inputs: Arrays, sender: Any) -> None:
         try:
             response = pb_utils.InferenceResponse(output_tensors=to_tensors(await self.answer(inputs, sender)))
         except Exception as error:

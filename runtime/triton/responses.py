@@ -5,18 +5,18 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from ...client.errors import InvalidRequestError, SdtritonError, UnavailableError
-from ...pipeline.batches import Tensors
+from ...pipeline.spec.graph_inputs import Arrays
 from .host_memory import to_host
 
 # By name, since Triton fills its module only after a model's imports.
 _CODES = {InvalidRequestError: "INVALID_ARG", UnavailableError: "UNAVAILABLE"}
 
 
-def read_inputs(request: Any) -> Tensors:
+def read_inputs(request: Any) -> Arrays:
     return {tensor.name(): to_host(tensor) for tensor in request.inputs()}
 
 
-def to_tensors(arrays: Tensors) -> list[Any]:
+def to_tensors(arrays: Arrays) -> list[Any]:
     return [pb_utils.Tensor(name, np.ascontiguousarray(array)) for name, array in arrays.items()]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from ...client.errors import InvalidRequestError, ServerError
-from ...pipeline.batches import Tensors
+from ...pipeline.spec.graph_inputs import Arrays
 from ..run_folder import CONTROL_KEY_VARIABLE, find_run_folder
 from ..scheduling.ledger import Ledger
 from .metrics import Metrics
@@ -35,7 +35,7 @@ class Server:
         self._publisher.join()
         self._metrics.close()
 
-    def _respond(self, inputs: Tensors) -> Any:
+    def _respond(self, inputs: Arrays) -> Any:
         key, action, model = (inputs[name][0] for name in ("key", "action", "model"))
         try:
             if not hmac.compare_digest(key, os.environ[CONTROL_KEY_VARIABLE].encode()):

@@ -1,27 +1,22 @@
-"""What the three stages share: holding a request's ticket, calling the graphs, and learning what they cost."""
+"""What the three stages share: holding a request's ticket, counting how it ends, and passing its jobs on."""
 
 import asyncio
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
-
-import numpy as np
 
 from ...client.errors import InvalidRequestError, UnavailableError
-from ...client.fields import MAX_ROWS
-from ...hardware.gpus import find_gpus
-from ...pipeline.batches import Tensors, graph_rows
-from ...pipeline.images.tiling import run_vae
+from ...pipeline.engines import DeviceFaultError
 from ...pipeline.request.job import Job
-from ...pipeline.spec.manifest import model_name
+from ...pipeline.spec.graph_inputs import Arrays
+from ...pipeline.spec.manifest import model_name, worker_parts
 from ..monitoring.tally import Tally
-from ..scheduling.costs import Sample
-from ..scheduling.device_queue import CANCELLED, DEADLINE_PASSED, StoppedError
+from ..scheduling.device_queue import CANCELLED, DEADLINE_PASSED, DeviceQueue, StoppedError
 from ..scheduling.estimates import Costs
-from .graph_client import GraphClient
 from .model import AsyncModel
 from .responses import column, log_error
+
+# In place of a job: asks a worker to time its device, unless that has been done.
+CALIBRATE = b"calibrate"
 
 _TICK_SECONDS = 0.1
 
@@ -29,7 +24,8 @@ _TICK_SECONDS = 0.1
 class Stage(AsyncModel):
     def load(self) -> None:
         self.tally = Tally(self.ledger, self.manifest.name)
-        self.costs = Costs(self.ledger, self.manifest, self.queue.device)
+        # By worker, as the queues are.
+        self.costs = [Costs(self.ledger, self.manifest, device) for device in self.devices]
         self._held: dict[int, asyncio.Task] = {}
         self._stop_reasons: dict[int, str] = {}
         self._has_news = asyncio.Event()
@@ -37,33 +33,24 @@ class Stage(AsyncModel):
 
     def tick(self) -> None:
         """Ten times a second, while the stage has work."""
-        for ticket, reason in self.queue.stopped().items():
+        for ticket, reason in self.queues[0].stopped().items():
             if ticket in self._held and ticket not in self._stop_reasons:
                 self._stop_reasons[ticket] = reason
                 self._held[ticket].cancel()
         self.tally.flush()
 
-    @cached_property
-    def devices(self) -> int:
-        return max(1, len(find_gpus().devices)) if self.on_gpu else 1
+    def worker_model(self, worker: int) -> str:
+        return model_name(self.manifest.name, worker_parts(len(self.devices))[worker], self.generation)
 
-    def graph(self, name: str) -> GraphClient:
-        # While a graph is busy with one call, its dynamic batcher merges the others. One that can't merge gets none
-        # in advance, so that they wait here, in the queue's order, where they can still be cancelled.
-        calls = self.devices * (MAX_ROWS if graph_rows(name, self.manifest) > 1 else 1)
-        return GraphClient(model_name(self.manifest.name, name, self.generation), name, self.tally, calls)
-
-    async def call_vae(self, graph: GraphClient, name: str, tensor: np.ndarray, job: Job, place: int) -> np.ndarray:
-        output, warning = await run_vae(
-            lambda piece: graph.call_for_picture({name: piece}, place), tensor, self.manifest, self.on_gpu
-        )
-        if warning and warning not in job.warnings:
-            job.warnings.append(warning)
-        return output
-
-    async def answer(self, inputs: Tensors, sender: object) -> Tensors:
-        try:
+    async def answer(self, inputs: Arrays, sender: object) -> Arrays:
+        with self.counting_failure():
             return await self.handle(inputs)
+
+    @contextmanager
+    def counting_failure(self) -> Iterator[None]:
+        """Around all that the stage does for a request."""
+        try:
+            yield
         except Exception as error:
             self.tally.add("requests", _outcome(error))
             raise
@@ -71,7 +58,7 @@ class Stage(AsyncModel):
             self._has_news.set()
 
     @contextmanager
-    def holding(self, ticket: int) -> Iterator[None]:
+    def holding(self, queue: DeviceQueue, ticket: int) -> Iterator[None]:
         """A cancel or a passed deadline raises StoppedError inside the block. Any error ends the ticket."""
         task = asyncio.current_task()
         assert task
@@ -83,21 +70,11 @@ class Stage(AsyncModel):
             except asyncio.CancelledError:
                 raise StoppedError(self._stop_reasons.get(ticket, CANCELLED)) from None
         except Exception as error:
-            self.queue.end(ticket, _outcome(error))
+            queue.end(ticket, _outcome(error))
             raise
         finally:
             self._held.pop(ticket, None)
             self._stop_reasons.pop(ticket, None)
-
-    @contextmanager
-    def learning(self, graph: str, rows: int, area: int, wanted: bool) -> Iterator[None]:
-        """Beside other requests the time is mostly spent waiting for them, which says nothing about this graph."""
-        start, alone = time.monotonic(), wanted and self.queue.is_alone()
-        yield
-        if alone and self.queue.is_alone():
-            cost = self.costs.of(graph)
-            cost.learn(Sample(rows, area, time.monotonic() - start))
-            self.costs.store(graph, cost)
 
     async def _keep_ticking(self) -> None:
         while True:
@@ -114,14 +91,16 @@ class Stage(AsyncModel):
 def _outcome(error: Exception) -> str:
     if isinstance(error, StoppedError):
         return {CANCELLED: "cancelled", DEADLINE_PASSED: "expired"}.get(str(error), "failed")
+    if isinstance(error, DeviceFaultError):
+        return "failed"
     if isinstance(error, UnavailableError):
         return "refused"
     return "invalid" if isinstance(error, InvalidRequestError) else "failed"
 
 
-def unpack_jobs(inputs: Tensors) -> list[Job]:
+def unpack_jobs(inputs: Arrays) -> list[Job]:
     return [Job.unpack(packed) for packed in inputs["job"][:, 0]]
 
 
-def pack_jobs(jobs: list[Job]) -> Tensors:
+def pack_jobs(jobs: list[Job]) -> Arrays:
     return {"job": column([job.pack() for job in jobs])}

@@ -2,19 +2,14 @@
 
 import asyncio
 import json
-import os
-import re
 import time
 import uuid
-from functools import cached_property
 from typing import Any
 
-import psutil
 import triton_python_backend_utils as pb_utils
 
 from ...client.errors import PipelineNotFoundError, ServerConnectionError, UnavailableError
-from ...client.transport import Address, Transport, local_url
-from ...pipeline.batches import Tensors
+from ...pipeline.spec.graph_inputs import Arrays
 from ..scheduling.handles import Progresses, cancel
 from .model import AsyncModel
 from .responses import column, to_tensors
@@ -28,12 +23,12 @@ class Stream(AsyncModel):
     def load(self) -> None:
         import tritonclient.http.aio  # noqa: F401  Now, and not while the first caller waits.
 
-        self._progresses, self._read_at = Progresses(self.queue), 0.0
+        self._progresses, self._read_at = Progresses(self.queues), 0.0
 
-    async def answer(self, inputs: Tensors, sender: Any) -> Tensors:
+    async def answer(self, inputs: Arrays, sender: Any) -> Arrays:
         job_id = (inputs["job_id"][0, 0] if "job_id" in inputs else b"") or uuid.uuid4().hex.encode()
         inputs = {**inputs, "job_id": column([job_id])}
-        call = asyncio.ensure_future(self._triton.infer(self.manifest.name, inputs, ("image", "info")))
+        call = asyncio.ensure_future(self.triton.infer(self.manifest.name, inputs, ("image", "info")))
         await self._follow(call, job_id.decode(errors="replace"), sender)
         try:
             image, info = await call
@@ -41,17 +36,6 @@ class Stream(AsyncModel):
             raise UnavailableError(f"the pipeline {self.manifest.name} is not being served; retry after 5 s") from error
         done = _as_tensor({"job_id": job_id.decode(), "state": "done"})
         return {"progress": done, "image": column([image]), "info": column([info])}
-
-    async def close(self) -> None:
-        await self._triton.close()
-
-    @cached_property
-    def _triton(self) -> Transport:
-        """Triton's own HTTP port. A BLS call would hold one of 32 threads, which every response needs too."""
-        command = " ".join(psutil.Process(os.getppid()).cmdline())
-        flags = dict(re.findall(r"--http-(address|port)[= ](\S+)", command))
-        url = local_url("http", flags.get("address", "0.0.0.0"), int(flags.get("port", 8000)))
-        return Transport(Address.parse(url), timeout=None)
 
     async def _follow(self, call: "asyncio.Future[list[bytes]]", job_id: str, sender: Any) -> None:
         # If the id is another request's, this one is about to be refused, and must not touch that one.
@@ -62,7 +46,7 @@ class Stream(AsyncModel):
                 is_taken = "step" in self._progress_of(job_id)
             elif sender.is_cancelled():
                 # Again at each turn, since the job may not have been admitted yet.
-                cancel(self.queue, job_id)
+                cancel(self.queues[0], job_id)
             elif "step" in (progress := self._progress_of(job_id)):
                 state = {**progress, "seconds_left": None}
                 if state != last or time.monotonic() > sent_at + _HEARTBEAT_SECONDS:
@@ -71,7 +55,7 @@ class Stream(AsyncModel):
 
     def _progress_of(self, job_id: str) -> dict[str, Any]:
         if time.monotonic() > self._read_at + _POLL_SECONDS:
-            self._progresses, self._read_at = Progresses(self.queue), time.monotonic()
+            self._progresses, self._read_at = Progresses(self.queues), time.monotonic()
         return self._progresses.of(job_id)
 
 

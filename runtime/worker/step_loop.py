@@ -1,157 +1,221 @@
-"""The threads, one a lane, that form the UNet's batches afresh at every step."""
+"""The loop that feeds a device. It forms a batch afresh for every call: continuous batching."""
 
 import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections import deque
+from collections.abc import Callable, Mapping
 from copy import deepcopy
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
-from ...pipeline.batches import OUTPUT, OUTPUT_AND_FEATURES, OutOfMemoryError, Tensors, require_finite, run_together
+import torch
+
+from ...pipeline.calls import run_batch
+from ...pipeline.engines import DeviceFaultError, Engine, OutOfMemoryError, Tensors, is_out_of_memory
+from ...pipeline.engines.device import Device, Timer
+from ..monitoring.tally import Tally
 from ..scheduling.costs import Cost, Sample
 from ..scheduling.policy import Lanes, Policy
 from ..scheduling.tickets import Ticket
-
-if TYPE_CHECKING:
-    from ...pipeline.sampling.sampler import Sampler
-
-# Takes the graph's name, its inputs, and the outputs that are wanted.
-Unet = Callable[[str, Tensors, Sequence[str]], Tensors]
+from .active_job import DENOISE, ActiveJob
 
 # Nothing wakes a lane when another pipeline's turn ends.
 _POLL_SECONDS = 0.01
 
 
-class Run:
-    """One picture in the loop."""
+@dataclass
+class _QueuedCall:
+    """One that the device has been given, and may not have ended."""
 
-    def __init__(self, sampler: "Sampler", ticket: int, capacity: int) -> None:
-        self.sampler, self.ticket, self.capacity = sampler, ticket, capacity
-        self.area, self.steps = sampler.area, sampler.steps_left
-        self.look_ahead()
-        self.ended: Future[None] = Future()
-        self.ended.set_running_or_notify_cancel()
-        self.has_started = False
-        self.has_run_out_of_memory_alone = False
-        # In the calls that it was part of, and the sum of their rows.
-        self.seconds = 0.0
-        self.rows_in_calls = 0
-
-    @property
-    def steps_left(self) -> int:
-        return self.sampler.steps_left
-
-    def look_ahead(self) -> None:
-        """Only between calls, since the policy counts on these while one is in flight."""
-        self.graph, self.rows = self.sampler.next_call
-        self.batch_key = self.sampler.batch_key
+    graph: str
+    phase: str
+    area: int
+    # The rows of each job in it.
+    rows: dict[ActiveJob, int]
+    # Those whose last call it is.
+    ending: list[ActiveJob]
+    timer: Timer
+    was_crowded: bool
 
 
 class StepLoop:
+    """A thread for each lane. A GPU has one lane, which queues a call while the last is still running."""
+
     def __init__(
         self,
-        unet: Unet,
+        engines: Mapping[str, Engine],
+        device: Device,
         costs: dict[str, Cost],
         lanes: Lanes,
         read_queue: Callable[[], tuple[list[Ticket], float]],
+        tally: Tally,
     ) -> None:
-        """`read_queue` gives the tickets and the pace. Triton hands each call to whichever device is free."""
-        self._unet, self._costs, self._read_queue = unet, costs, read_queue
-        self._policy: Policy[Run] = Policy(costs, lanes)
+        """`read_queue` gives the tickets and the pace."""
+        self._engines, self._device, self._costs = engines, device, costs
+        self._read_queue, self._tally = read_queue, tally
+        self._policy: Policy[ActiveJob] = Policy(costs, lanes)
         self._saved_seconds = 0.0
         # Set it while other requests may be using the device.
         self.is_crowded = False
-        # Guards the policy and the costs.
+        # The error that the device's fault first showed in.
+        self.fault: Exception | None = None
+        self._is_closed = False
+        # Guards the policy, the costs and the jobs' results.
         self._changed = threading.Condition()
-        for _ in range(max(lanes.devices, lanes.most)):
-            threading.Thread(target=self._run, name="step-loop", daemon=True).start()
+        count = max(lanes.devices, lanes.most)
+        self._threads = [threading.Thread(target=self._run_lane, name="step-loop", daemon=True) for _ in range(count)]
+        for thread in self._threads:
+            thread.start()
 
-    def add(self, run: Run) -> None:
+    def add(self, *jobs: ActiveJob) -> None:
+        """Each one's `ended` gets its result."""
         with self._changed:
-            self._policy.add(run)
+            for job in jobs:
+                self._policy.add(job)
             self._changed.notify()
 
-    def remove(self, run: Run) -> None:
+    def remove(self, job: ActiveJob) -> None:
         with self._changed:
-            self._policy.remove(run)
+            self._policy.remove(job)
 
-    def take_lessons(self) -> tuple[dict[str, Cost], float]:
+    def close(self) -> None:
+        """Returns once the calls that are being made have ended."""
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+
+    def take_estimates(self) -> tuple[dict[str, Cost], float]:
         """The costs as learned so far, and the seconds that batches have saved since the last call."""
         with self._changed:
             saved, self._saved_seconds = self._saved_seconds, 0
             return deepcopy(self._costs), saved
 
-    def _run(self) -> None:
-        while True:
-            batch = self._next_batch()
-            start, crowded = time.monotonic(), self.is_crowded
-            failures = _step(self._unet, batch)
-            with self._changed:
-                if failures:
-                    failures = self._forgive_lack_of_memory(batch, failures)
-                else:
-                    self._note(batch, time.monotonic() - start, crowded or self.is_crowded)
-                self._policy.end_call(batch)
-                for run in batch:
-                    if run in failures or not run.steps_left:
-                        self._policy.remove(run)
-                        run.ended.set_exception(failures[run]) if run in failures else run.ended.set_result(None)
-                    else:
-                        run.look_ahead()
+    @torch.inference_mode()
+    def _run_lane(self) -> None:
+        self._device.activate()
+        queued: deque[_QueuedCall] = deque()
+        while not self._is_closed:
+            batch = self._next_batch(may_wait=not queued)
+            if batch and (call := self._enqueue(batch)):
+                queued.append(call)
+            # With nothing more to queue, there is no reason to stay ahead.
+            if len(queued) > (self._device.calls_ahead if batch else 0):
+                self._settle(queued.popleft())
+            # Or an idle lane would keep its last jobs' tensors.
+            batch, call = [], None
 
-    def _next_batch(self) -> list[Run]:
+    def _next_batch(self, may_wait: bool) -> list[ActiveJob]:
         with self._changed:
-            while True:
-                self._changed.wait_for(lambda: self._policy.has_waiting)
-                queue, pace = self._read_queue()
-                if batch := self._policy.take_batch(queue, time.monotonic(), pace):
+            while not self._is_closed:
+                if self._policy.has_waiting:
+                    queue, pace = self._read_queue()
+                    if batch := self._policy.take_batch(queue, time.monotonic(), pace):
+                        if self._policy.has_room_for_another:
+                            self._changed.notify()
+                        return batch
+                if not may_wait:
                     break
-                self._changed.wait(_POLL_SECONDS)
-            for run in batch:
-                run.has_started = True
-            if self._policy.has_waiting:
-                self._changed.notify()
-            return batch
+                self._changed.wait(_POLL_SECONDS if self._policy.has_waiting else None)
+            return []
 
-    def _forgive_lack_of_memory(self, batch: list[Run], failures: dict[Run, Exception]) -> dict[Run, Exception]:
-        """A lone picture gets one more try too, since another call may have held the memory."""
-        short = [run for run in failures if isinstance(failures[run], OutOfMemoryError)]
-        if short:
-            self._policy.shrink(batch, time.monotonic())
-        for run in short:
-            if not run.has_run_out_of_memory_alone:
-                run.has_run_out_of_memory_alone = len(batch) == 1
-                del failures[run]
+    def _enqueue(self, batch: list[ActiveJob]) -> _QueuedCall | None:
+        """Gives the device one call, and each job's own work up to its next. On a GPU, none of it is waited for."""
+        leader, phase, was_crowded = batch[0].next_call, batch[0].phase, self.is_crowded
+        rows = {job: job.next_call.rows for job in batch}
+        for job in batch:
+            job.has_started |= phase == DENOISE
+        self._tally.start_call(leader.graph)
+        try:
+            timer = self._device.start_timer()
+            calls = [job.sequence.next_call for job in batch if job.sequence.next_call]
+            failures = self._advance(batch, run_batch(self._engines[leader.graph], calls), leader.graph)
+            timer.stop()
+        except Exception as error:
+            self._tally.end_call(leader.graph)
+            self._fail_call(batch, self._explain(error, leader.graph))
+            return None
+        ending = [job for job in batch if not job.sequence.next_call]
+        with self._changed:
+            self._policy.end_call(batch)
+            for job in batch:
+                job.has_run_out_of_memory_alone = False
+                if job in failures:
+                    self._fail(job, failures[job])
+                elif job in ending:
+                    self._policy.remove(job)
+                else:
+                    job.look_ahead()
+        return _QueuedCall(leader.graph, phase, leader.area, rows, ending, timer, was_crowded)
+
+    def _advance(self, batch: list[ActiveJob], outputs: list[Tensors], graph: str) -> dict[ActiveJob, Exception]:
+        """One job's failure leaves the others in its batch to go on."""
+        failures = {}
+        for job, own in zip(batch, outputs, strict=True):
+            try:
+                job.sequence.advance(own)
+            except Exception as error:
+                failures[job] = self._explain(error, graph)
         return failures
 
-    def _note(self, batch: list[Run], seconds: float, crowded: bool) -> None:
-        rows, area, cost = sum(run.rows for run in batch), batch[0].area, self._costs[batch[0].graph]
-        if len(batch) > 1:
-            apart = sum(cost.seconds(run.rows, area) for run in batch)
-            self._saved_seconds += max(0, apart - cost.seconds(rows, area))
-        cost.learn(Sample(rows, area, seconds), crowded)
-        for run in batch:
-            run.seconds += seconds
-            run.rows_in_calls += rows
-            run.has_run_out_of_memory_alone = False
-
-
-def _step(unet: Unet, batch: list[Run]) -> dict[Run, Exception]:
-    calls, failures = {}, {}
-    for run in batch:
+    def _settle(self, call: _QueuedCall) -> None:
+        """Waits for the device to end the call, learns from its time, and answers the jobs that it ended."""
         try:
-            calls[run] = run.sampler.unet_inputs()
+            seconds = call.timer.wait()
         except Exception as error:
-            failures[run] = error
-    wanted = OUTPUT_AND_FEATURES if any(run.sampler.wants_features for run in calls) else OUTPUT
-    try:
-        outputs = run_together(lambda inputs: unet(batch[0].graph, inputs, wanted), [*calls.values()]) if calls else []
-    except Exception as error:
-        return failures | dict.fromkeys(calls, error)
-    for run, output in zip(calls, outputs, strict=True):
-        try:
-            require_finite("unet", output["output"])
-            run.sampler.advance(output)
-        except Exception as error:
-            failures[run] = error
-    return failures
+            with self._changed:
+                for job in call.rows:
+                    self._fail(job, self._explain(error, call.graph))
+            return
+        finally:
+            self._tally.end_call(call.graph)
+        if call.phase == DENOISE:
+            self._tally.add("unet_calls", sum(call.rows.values()))
+        with self._changed:
+            self._learn(call, seconds)
+            for job in call.ending:
+                try:
+                    job.ended.set_result(job.sequence.result())
+                except Exception as error:
+                    self._fail(job, error)
+
+    def _learn(self, call: _QueuedCall, seconds: float) -> None:
+        rows, cost = sum(call.rows.values()), self._costs[call.graph]
+        if len(call.rows) > 1:
+            apart = sum(cost.seconds(own, call.area) for own in call.rows.values())
+            self._saved_seconds += max(0, apart - cost.seconds(rows, call.area))
+        cost.learn(Sample(rows, call.area, max(seconds, 1e-6)), call.was_crowded or self.is_crowded)
+        for job in call.rows:
+            job.seconds[call.phase] += seconds
+            if call.phase == DENOISE:
+                job.rows_in_steps += rows
+
+    def _explain(self, error: Exception, graph: str) -> Exception:
+        """The error as its jobs' callers should get it."""
+        if self._device.has_faulted():
+            self.fault = self.fault or error
+            return DeviceFaultError()
+        if is_out_of_memory(error):
+            self._tally.add("out_of_memory", graph)
+            return OutOfMemoryError(graph)
+        return error
+
+    def _fail_call(self, batch: list[ActiveJob], error: Exception) -> None:
+        """For lack of memory it is tried again smaller. A lone job gets one more try, as others may have held some."""
+        lacks_memory = isinstance(error, OutOfMemoryError)
+        if lacks_memory:
+            self._device.release_memory()
+        with self._changed:
+            if lacks_memory:
+                self._policy.shrink(batch, time.monotonic())
+            self._policy.end_call(batch)
+            for job in batch:
+                if lacks_memory and not job.has_run_out_of_memory_alone:
+                    job.has_run_out_of_memory_alone = len(batch) == 1
+                else:
+                    self._fail(job, error)
+
+    def _fail(self, job: ActiveJob, error: Exception) -> None:
+        self._policy.remove(job)
+        if not job.ended.done():
+            job.ended.set_exception(error)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Workers:
+class Threads:
     """Threads for one kind of blocking work, so that a slow kind can't hold up a quick one."""
 
     def __init__(self, count: int) -> None:

@@ -1,0 +1,16 @@
+"""How many threads are worth running here."""
+
+import os
+
+from .cgroups import usable_cores
+
+
+def cpu_cores() -> int:
+    import psutil
+
+    return min(usable_cores(), psutil.cpu_count(logical=False) or os.cpu_count() or 1)
+
+
+def cpu_lanes() -> int:
+    """How many calls to the graphs may overlap on a CPU. Past four, the worker's own Python can't feed them."""
+    return min(4, cpu_cores())

@@ -1,0 +1,51 @@
+"""The models that `ops serve` shows Triton. They are written from the manifest at each start.
+
+So a repository of any age gets today's worker. Its own configs are for stock Triton, and are not read.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...export.configs import ensemble_config, stage_config, write_ensemble, write_model
+from ...export.target import Placement
+from ...pipeline.spec.manifest import DEVICES_PARAMETER, FRONTS, TOKENIZER_FILES, Manifest, model_name, worker_parts
+
+
+@dataclass(frozen=True)
+class Served:
+    """A pipeline as one Triton serves it."""
+
+    manifest: Manifest
+    placement: Placement
+    generation: str = ""
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return "prepare", *worker_parts(len(self.placement.devices)), "finish"
+
+    def models(self, parts: tuple[str, ...]) -> list[str]:
+        return [model_name(self.manifest.name, part, self.generation) for part in parts]
+
+    def write_parts(self, repository: Path, models: Path, with_fronts: bool) -> list[str]:
+        """Returns the models' names."""
+        manifest, workers = self.manifest, worker_parts(len(self.placement.devices))
+        (models / manifest.name).mkdir(parents=True, exist_ok=True)
+        manifest.write(models)
+        parts = (*self.stages, *FRONTS) if with_fronts else self.stages
+        for part, name in zip(parts, self.models(parts), strict=True):
+            template = workers[0] if part in workers else part
+            config = stage_config(template, manifest)
+            config.name = name
+            config.parameters[DEVICES_PARAMETER].string_value = ",".join(self.placement.devices)
+            write_model(models, template, config)
+            # A file, so that Python writes no cache. Triton would take that for a change, and load the model again.
+            (models / name / "1/__pycache__").touch()
+        for file in TOKENIZER_FILES[: len(manifest.architecture.text_widths)]:
+            link = models / model_name(manifest.name, "prepare", self.generation) / file
+            link.unlink(missing_ok=True)
+            link.symlink_to(repository / model_name(manifest.name, "prepare") / file)
+        return self.models(parts)
+
+    def write_ensemble(self, models: Path) -> None:
+        runs_on = self.manifest.target if self.placement.on_gpu else "cpu"
+        write_ensemble(models, ensemble_config(self.manifest, runs_on, self.generation))

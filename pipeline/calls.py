@@ -1,0 +1,81 @@
+"""Work that needs graphs, written as a generator of calls.
+
+The work says which call it needs next, and is sent the outputs. It doesn't know who makes the call, or when, or beside
+whose. So a test can run it straight through, and a worker can batch it with others.
+"""
+
+from collections.abc import Generator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..client.errors import ServerError
+from .engines import OUTPUT, Engine, Tensors
+from .engines.device import Device
+
+
+class GraphCall(NamedTuple):
+    graph: str
+    inputs: Tensors
+    outputs: Sequence[str] = OUTPUT
+
+    @property
+    def rows(self) -> int:
+        return next(iter(self.inputs.values())).shape[0]
+
+
+# It yields calls, is sent their outputs, and returns a tensor on the device.
+GraphCalls = Generator[GraphCall, Tensors, Tensor]
+
+
+class CallSequence:
+    """Takes a generator of calls one call at a time, and brings its result to the host."""
+
+    def __init__(self, calls: GraphCalls, device: Device) -> None:
+        self._calls, self._device = calls, device
+        # Of each graph's outputs. A NaN anywhere shows in the sum, and the sums are read only at the end.
+        self._sums: Tensors = {}
+        self.next_call: GraphCall | None = next(calls)
+
+    def advance(self, outputs: Tensors) -> None:
+        assert self.next_call
+        graph, total = self.next_call.graph, outputs["output"].sum()
+        self._sums[graph] = self._sums[graph] + total if graph in self._sums else total
+        try:
+            self.next_call = self._calls.send(outputs)
+        except StopIteration as end:
+            self.next_call = None
+            self._result = self._device.download(end.value)
+            self._host_sums = self._device.download(torch.stack(list(self._sums.values())))
+
+    def result(self) -> np.ndarray:
+        """Only once the device has ended the last call. Unchecked, NaN would make a black picture."""
+        for graph, is_finite in zip(self._sums, np.isfinite(self._host_sums.numpy()), strict=True):
+            if not is_finite:
+                raise ServerError(
+                    f"the {graph}'s numbers overflowed; try another scheduler or a lower guidance_scale, "
+                    "or if the pipeline is fp16, export it with --precision fp32"
+                )
+        return self._result.numpy()
+
+
+def run_batch(engine: Engine, calls: Sequence[GraphCall]) -> list[Tensors]:
+    """Makes one call of several whose tensors differ only in their rows, and gives each its own rows back."""
+    if len(calls) == 1:
+        return [engine.run(calls[0].inputs, calls[0].outputs)]
+    inputs = {name: torch.cat([call.inputs[name] for call in calls]) for name in calls[0].inputs}
+    outputs = engine.run(inputs, max((call.outputs for call in calls), key=len))
+    rows = [call.rows for call in calls]
+    pieces = [output.split_with_sizes(rows) for output in outputs.values()]
+    return [dict(zip(outputs, own, strict=True)) for own in zip(*pieces, strict=True)]
+
+
+@torch.inference_mode()
+def run_alone(calls: GraphCalls, engines: Mapping[str, Engine], device: Device) -> np.ndarray:
+    sequence = CallSequence(calls, device)
+    while call := sequence.next_call:
+        sequence.advance(engines[call.graph].run(call.inputs, call.outputs))
+    device.synchronize()
+    return sequence.result()

@@ -1,0 +1,97 @@
+"""Opens the engine that a manifest names for each graph. Each library is imported only if it is used."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ..spec.graph_inputs import Arrays, shape_of
+from ..spec.manifest import FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Manifest, model_name
+from . import OPENVINO, OUTPUT, TENSORRT, TORCH, Binder, Engine, Tensors
+from .device import Device
+from .staged_engine import StagedEngine
+from .torch_engine import StoredModules, TorchEngine
+
+
+def open_engines(
+    manifest: Manifest,
+    repository: Path,
+    device: Device,
+    lanes: int = 1,
+    open_compiled: Callable[[str], Engine] | None = None,
+) -> dict[str, Engine]:
+    """`lanes` is how many threads may call one at once. `open_compiled` takes over the graphs that have ONNX files."""
+    modules, engines = StoredModules(manifest, repository, device), {}
+    if not (device.is_cpu or open_compiled):
+        device.scratch(max((size for plan in manifest.plans.values() for size in plan.scratch_sizes), default=0))
+    for graph, record in manifest.graphs.items():
+        folder = repository / model_name(manifest.name, graph)
+        if open_compiled and record.files:
+            engine = open_compiled(graph)
+        elif record.engine == TORCH:
+            engine = on_device(TorchEngine(modules.load(graph)), graph, manifest, device)
+        elif device.is_cpu:
+            engine = open_on_cpu(record.engine, graph, folder, record.precision, lanes)
+        else:
+            engine = open_on_gpu(record.engine, graph, folder, manifest, device)
+        if graph in manifest.torch_past_profiles and not device.is_cpu:
+            engine = _ByShape(graph, manifest, engine, TorchEngine(modules.load(graph)))
+        engines[graph] = engine
+    return engines
+
+
+def open_on_cpu(engine: str, graph: str, model_folder: Path, precision: str = "fp32", lanes: int = 1) -> Engine:
+    """A compiled graph. ONNX Runtime stands in for a GPU's engines. Only OpenVINO heeds the precision."""
+    if engine == OPENVINO:
+        from .openvino_engine import OpenVinoEngine
+
+        return OpenVinoEngine(model_folder / GRAPH_FILE, precision)
+    from .onnx_runtime import OnnxEngine
+
+    return OnnxEngine(graph, _onnx_file(model_folder), lanes)
+
+
+def open_on_gpu(engine: str, graph: str, model_folder: Path, manifest: Manifest, device: Device) -> Engine:
+    """A compiled graph."""
+    # Only a denoiser is called again and again at one shape. ONNX Runtime works on the host too, so can't be captured.
+    captures = graph in manifest.architecture.denoisers and engine == TENSORRT
+    binder: Binder
+    if engine != TENSORRT:
+        from .onnx_runtime import OnnxBinder
+
+        binder = OnnxBinder(graph, _onnx_file(model_folder), device)
+    else:
+        from .tensorrt_engine import TensorRtBinder
+        from .tensorrt_library import import_tensorrt
+
+        binder = TensorRtBinder(import_tensorrt(), model_folder / PLAN_FILE, device, context_for_each_binding=captures)
+    return StagedEngine(graph, binder, manifest.architecture, manifest.profiles[graph], device, captures)
+
+
+def on_device(engine: TorchEngine, graph: str, manifest: Manifest, device: Device) -> Engine:
+    """On a GPU, a denoiser gets CUDA graphs."""
+    if device.is_cpu or graph not in manifest.architecture.denoisers:
+        return engine
+    return StagedEngine(graph, engine, manifest.architecture, manifest.profiles[graph], device, captures=True)
+
+
+def run_arrays(engine: Engine, inputs: Arrays, outputs: Sequence[str] = OUTPUT, device: Device | None = None) -> Arrays:
+    """One call from the host and back, for checks. By default the engine is a CPU's."""
+    device = device or Device()
+    results = engine.run({name: device.upload(array) for name, array in inputs.items()}, outputs)
+    return {name: result.cpu().numpy() for name, result in results.items()}
+
+
+class _ByShape:
+    """A compiled graph within its profiles, and PyTorch past them."""
+
+    def __init__(self, graph: str, manifest: Manifest, within: Engine, past: Engine) -> None:
+        self._graph, self._manifest, self._within, self._past = graph, manifest, within, past
+
+    def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
+        shape = shape_of(self._graph, inputs, self._manifest.architecture)
+        is_within = any(profile.takes(shape) for profile in self._manifest.profiles[self._graph])
+        return (self._within if is_within else self._past).run(inputs, outputs)
+
+
+def _onnx_file(model_folder: Path) -> Path:
+    fused = model_folder / FUSED_GRAPH_FILE
+    return fused if fused.exists() else model_folder / GRAPH_FILE

@@ -1,0 +1,94 @@
+"""An engine whose tensors lie in fixed buffers, as TensorRT, ONNX Runtime and CUDA graphs all need.
+
+Bound memory must be aligned and must outlive the work, which a caller's slice may not. A CUDA graph fixes addresses.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ...client.errors import ServerError
+from ..models.architecture import Architecture, Shapes
+from ..spec.graph_inputs import INTEGER_INPUTS, input_shapes, output_shapes, shape_of
+from ..spec.profiles import Profile, Shape
+from . import OUTPUT, Binder, Tensors
+from .device import Device
+
+# For each graph. With four pictures a call, that is every batch of two sizes, or five sizes and some of their batches.
+CUDA_GRAPHS_KEPT = 8
+
+
+@dataclass
+class _Binding:
+    """The graph at one shape."""
+
+    inputs: Tensors
+    outputs: Tensors
+    # It is kept beside `replay`, since it holds TensorRT's context, which a CUDA graph needs for as long as it lives.
+    enqueue: Callable[[], None]
+    replay: Callable[[], None] | None = None
+
+
+class StagedEngine:
+    """One thread at a time may call it. With `captures`, a shape that comes again is replayed as a CUDA graph."""
+
+    def __init__(
+        self,
+        graph: str,
+        binder: Binder,
+        architecture: Architecture,
+        profiles: list[Profile],
+        device: Device,
+        captures: bool,
+    ) -> None:
+        self._graph, self.binder, self._architecture = graph, binder, architecture
+        self._profiles, self._device, self._captures = profiles, device, captures
+        self._input_buffers = self._allocate(input_shapes)
+        self._output_buffers = self._allocate(output_shapes)
+        # The one that was used longest ago comes first.
+        self._bindings: OrderedDict[Shape, _Binding] = OrderedDict()
+
+    @torch.inference_mode()
+    def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
+        shape = shape_of(self._graph, inputs, self._architecture)
+        known = self._bindings.pop(shape, None)
+        binding = known or self._bind(shape)
+        for name, tensor in inputs.items():
+            binding.inputs[name].copy_(tensor)
+        # A shape's first run does set-up that must not be recorded.
+        if known and not binding.replay:
+            binding.replay = self._device.capture(binding.enqueue)
+        (binding.replay or binding.enqueue)()
+        if self._captures:
+            self._bindings[shape] = binding
+        return {name: binding.outputs[name].clone() for name in outputs}
+
+    def _bind(self, shape: Shape) -> _Binding:
+        if not any(profile.takes(shape) for profile in self._profiles):
+            raise ServerError(f"no profile of the {self._graph} takes {shape}")
+        if len(self._bindings) >= CUDA_GRAPHS_KEPT:
+            # What is dropped must not be running.
+            self._device.synchronize()
+            self._bindings.popitem(last=False)
+        inputs = _views(self._input_buffers, input_shapes(self._graph, shape, self._architecture))
+        outputs = _views(self._output_buffers, output_shapes(self._graph, shape, self._architecture))
+        return _Binding(inputs, outputs, self.binder.bind(inputs, outputs))
+
+    def _allocate(self, shapes_of: Callable[[str, Shape, Architecture], Shapes]) -> Tensors:
+        """A flat buffer for each tensor, with room for it in any profile."""
+        largest = [shapes_of(self._graph, profile.largest, self._architecture) for profile in self._profiles]
+        return {
+            name: torch.empty(
+                max(math.prod(shapes[name]) for shapes in largest),
+                dtype=getattr(torch, INTEGER_INPUTS.get(name, "float32")),
+                device=self._device.torch_device,
+            )
+            for name in largest[0]
+        }
+
+
+def _views(buffers: Tensors, shapes: Shapes) -> Tensors:
+    return {name: buffers[name][: math.prod(shape)].view(shape) for name, shape in shapes.items()}

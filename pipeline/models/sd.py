@@ -1,0 +1,148 @@
+"""Stable Diffusion 1.x and 2.x: a UNet that is told the prompt by CLIP. It follows diffusers' pipelines."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from ..spec.profiles import Shape
+from .architecture import INPAINTING, INSTRUCT, PLAIN, VAE_GRAPHS, Architecture, Shapes
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..engines import Tensors
+    from ..engines.device import Device
+    from ..request.job import Job, Plan
+    from .modules import GraphModule
+
+# Each whole UNet, and the graph of its two ends that `cache_interval` runs.
+CACHED_UNETS = {"unet": "unet_cached", "unet_control": "unet_control_cached"}
+UNETS = tuple(graph for pair in CACHED_UNETS.items() for graph in pair)
+_CONTROLLED_UNETS = ("unet_control", "unet_control_cached")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StableDiffusion(Architecture):
+    kind: ClassVar[str] = "sd"
+    cached_denoisers: ClassVar[dict[str, str]] = CACHED_UNETS
+    text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
+
+    # In the UNet's deep features.
+    feature_channels: int
+    # Of LCM's embedding of the guidance scale, which takes the place of a second row.
+    guidance_width: int = 0
+    # The text encoder's layer that is read, counted from its end. A compiled graph has been cut there already.
+    clip_skip: int = 1
+
+    @property
+    def side_multiple(self) -> int:
+        # diffusers' pipelines ask for this, even of a VAE that shrinks less.
+        return max(8, self.vae_scale)
+
+    @property
+    def has_built_in_guidance(self) -> bool:
+        return bool(self.guidance_width)
+
+    @property
+    def spreads_steps_over_strength(self) -> bool:
+        return self.has_built_in_guidance
+
+    @property
+    def denoisers(self) -> tuple[str, ...]:
+        return tuple(graph for graph in UNETS if self.has_controlnet or graph not in _CONTROLLED_UNETS)
+
+    @property
+    def unet_channels(self) -> int:
+        latents = self.latent_channels
+        return {PLAIN: latents, INPAINTING: 2 * latents + 1, INSTRUCT: 2 * latents}[self.task]
+
+    @property
+    def condition_widths(self) -> tuple[int, int, int]:
+        """The parts of the UNet's `conditions`: SDXL's pooled text and sizes, and the guidance's embedding."""
+        return 0, 0, self.guidance_width
+
+    def denoiser_for(self, plan: "Plan") -> str:
+        return "unet_control" if plan.control_scale else "unet"
+
+    def text_shape(self) -> tuple[int, ...]:
+        return self.text_length, self.text_width
+
+    def denoiser_input_shapes(self, graph: str, shape: Shape) -> Shapes:
+        rows, height, width, chunks = shape
+        shapes: Shapes = {
+            "sample": (rows, self.unet_channels, height, width),
+            "timestep": (rows, 1),
+            "text": (rows, chunks * self.text_length, self.text_width),
+        }
+        if conditions := sum(self.condition_widths):
+            shapes["conditions"] = (rows, conditions)
+        if graph in _CONTROLLED_UNETS:
+            shapes["control"] = (rows, 3, height * self.vae_scale, width * self.vae_scale)
+            shapes["control_scale"] = (rows, 1)
+        if graph not in CACHED_UNETS:
+            shapes["features"] = (rows, self.feature_channels, height, width)
+        return shapes
+
+    def denoiser_output_shapes(self, graph: str, shape: Shape) -> Shapes:
+        rows, height, width, _ = shape
+        shapes: Shapes = {"output": (rows, self.latent_channels, height, width)}
+        if graph in CACHED_UNETS:
+            shapes["features"] = (rows, self.feature_channels, height, width)
+        return shapes
+
+    def denoiser_shape(self, inputs: "Tensors") -> Shape:
+        rows, _, height, width = inputs["sample"].shape
+        return Shape(rows, height, width, inputs["text"].shape[1] // self.text_length)
+
+    def conditioning(self, job: "Job", encoded: "Tensor", device: "Device") -> "Tensors":
+        from ..images.pixels import upload_padded
+        from ..text.embeddings import join_chunks
+
+        plan = job.plan
+        text = join_chunks(job, encoded[:, : self.text_length], self.text_widths, device)
+        inputs = {"text": self._guided(text, plan)}
+        if self.guidance_width:
+            inputs["conditions"] = device.upload(_embed_guidance(plan.guidance_scale, self.guidance_width))
+        if plan.control_scale and job.control is not None:
+            inputs["control"] = upload_padded(job.control, plan.padded_size, device).expand(
+                plan.guided_rows, -1, -1, -1
+            )
+            inputs["control_scale"] = encoded.new_full((plan.guided_rows, 1), plan.control_scale)
+        return inputs
+
+    def step_inputs(self, sample: "Tensor", timestep: float) -> "Tensors":
+        return {"sample": sample, "timestep": sample.new_full((len(sample), 1), timestep)}
+
+    def components_of(self, graph: str) -> tuple[str, ...]:
+        if graph == "text_encoder":
+            return self.text_encoders
+        if graph in _CONTROLLED_UNETS:
+            return "unet", "controlnet"
+        if graph in UNETS:
+            return ("unet",)
+        if graph in VAE_GRAPHS:
+            return ("vae",)
+        return (graph,)
+
+    def component_class(self, component: str, config: dict[str, Any]) -> Any:
+        from .sd_modules import component_class
+
+        return component_class(component, config)
+
+    def make_module(self, graph: str, components: dict[str, Any]) -> "GraphModule":
+        from .sd_modules import MODULES
+
+        return MODULES[graph](graph, self, *(components[name] for name in self.components_of(graph)))
+
+    def _guided(self, by_prompt: "Tensor", plan: "Plan") -> "Tensor":
+        """The negative prompt's row for each guided row but the last, which is the prompt's."""
+        import torch
+
+        return torch.cat([by_prompt[:1]] * (plan.guided_rows - 1) + [by_prompt[-1:]])
+
+
+def _embed_guidance(scale: float, width: int) -> np.ndarray:
+    half = width // 2
+    angles = 1000 * (scale - 1) * 10000 ** (-np.arange(half) / (half - 1))
+    return np.concatenate([np.sin(angles), np.cos(angles), np.zeros(width % 2)], dtype=np.float32)[None]

@@ -1,0 +1,56 @@
+"""SDXL: Stable Diffusion with two text encoders, and a UNet that is also told a summary of the prompt, and the size."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from .sd import StableDiffusion
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..engines import Tensors
+    from ..engines.device import Device
+    from ..request.job import Job
+
+# The height and width before cropping, the crop's corner, and the height and width that are wanted.
+SIZE_CONDITIONS = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class StableDiffusionXl(StableDiffusion):
+    kind: ClassVar[str] = "sdxl"
+    text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder", "text_encoder_2")
+
+    # Of the second encoder's summary of a whole prompt.
+    pooled_width: int
+    zeros_for_no_negative: bool
+
+    @property
+    def spreads_steps_over_strength(self) -> bool:
+        return False
+
+    @property
+    def condition_widths(self) -> tuple[int, int, int]:
+        return self.pooled_width, SIZE_CONDITIONS, self.guidance_width
+
+    def text_shape(self) -> tuple[int, ...]:
+        """The pooled text comes as one token more."""
+        return self.text_length + 1, self.text_width
+
+    def conditioning(self, job: "Job", encoded: "Tensor", device: "Device") -> "Tensors":
+        import torch
+
+        plan, inputs = job.plan, super().conditioning(job, encoded, device)
+        # The first chunk's stands for the prompt.
+        pooled = self._guided(encoded[:: job.text_chunks, self.text_length, : self.pooled_width], plan)
+        if self.zeros_for_no_negative and plan.guided and not plan.negative_prompt:
+            inputs["text"][:-1].zero_()
+            pooled[:-1].zero_()
+        width, height = plan.padded_size
+        sizes = np.array([[height, width, 0, 0, height, width]] * plan.guided_rows, np.float32)
+        conditions = [pooled, device.upload(sizes)]
+        if self.guidance_width:
+            conditions.append(inputs["conditions"])
+        return {**inputs, "conditions": torch.cat(conditions, dim=1)}

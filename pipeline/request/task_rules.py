@@ -1,0 +1,59 @@
+"""Which inputs each kind of model needs, what it makes of them, and which it ignores."""
+
+from ...client.errors import InvalidRequestError
+from ...client.fields import Values
+from ..models.architecture import INSTRUCT, Architecture
+from ..sampling.schedulers import max_steps
+from ..spec.manifest import Manifest
+from .job import Plan
+
+
+def check_task(values: Values, architecture: Architecture) -> None:
+    if "control_image" in values and not architecture.has_controlnet:
+        raise InvalidRequestError("control_image needs a pipeline that was exported with --controlnet")
+    if architecture.task == INSTRUCT and "init_image" not in values:
+        raise InvalidRequestError("init_image is required: this model edits a photo as the prompt tells it to")
+
+
+def settle_task(values: Values, steps: int, scheduler: str, manifest: Manifest) -> Values:
+    """The part of a plan that depends on the task."""
+    architecture, defaults = manifest.architecture, manifest.defaults
+    is_guided = values.get("guidance_scale", defaults.guidance_scale) > 1
+    strength = image_guidance_scale = None
+    if architecture.task == INSTRUCT:
+        image_guidance_scale = values.get("image_guidance_scale", defaults.image_guidance_scale)
+        is_guided = is_guided and image_guidance_scale >= 1
+    elif "mask_image" in values:
+        strength = values.get("strength", defaults.strength_with_mask)
+    elif "init_image" in values:
+        strength = values.get("strength", defaults.strength)
+    # As in diffusers, only plain image-to-image does, and only where the schedule has enough steps.
+    may_spread = architecture.spreads_steps_over_strength and not values.keys() & {"mask_image", "control_image"}
+    room = int((max_steps(scheduler, manifest) or 0) * (strength or 0))
+    return {
+        "strength": strength,
+        "image_guidance_scale": image_guidance_scale,
+        "guided_rows": architecture.guided_rows if is_guided else 1,
+        "runs_all_steps": may_spread and steps <= room,
+    }
+
+
+def unused_inputs(plan: Plan, architecture: Architecture) -> dict[str, str]:
+    """Those that have no effect on this picture, each with the reason."""
+    unused = {}
+    if architecture.task == INSTRUCT:
+        unused["strength"] = "on InstructPix2Pix; use image_guidance_scale"
+        if not plan.guided:
+            reason = "unless guidance_scale is above 1, image_guidance_scale at least 1 and guidance_cutoff above 0"
+            unused |= {"image_guidance_scale": reason, "negative_prompt": reason}
+    else:
+        unused["image_guidance_scale"] = "unless the model is InstructPix2Pix"
+        if plan.strength is None:
+            unused["strength"] = "without an init_image"
+        if architecture.has_built_in_guidance:
+            unused["negative_prompt"] = "on a model that has its guidance built in"
+        elif not plan.guided:
+            unused["negative_prompt"] = "unless guidance_scale is above 1 and guidance_cutoff above 0"
+    if plan.control_scale is None:
+        unused["control_scale"] = "without a control_image"
+    return unused

@@ -1,0 +1,27 @@
+"""How much one call to a graph may hold."""
+
+from ...client.fields import MAX_ROWS
+from ..models.architecture import Size
+from .manifest import TEXT_ROWS, Manifest
+from .profiles import Shape
+
+
+def graph_rows(graph: str, manifest: Manifest) -> int:
+    """The most rows in one call."""
+    if manifest.profiles:
+        return max(profile.largest.rows for profile in manifest.profiles[graph])
+    if graph in manifest.architecture.denoisers:
+        return manifest.architecture.guided_rows * manifest.limits.max_batch
+    # One picture keeps a device busy in the VAE, and a second would only need as much memory again.
+    return {"text_encoder": TEXT_ROWS, "safety_checker": MAX_ROWS}.get(graph, 1)
+
+
+def denoiser_capacity(manifest: Manifest, graph: str, size: Size, text_chunks: int, on_gpu: bool) -> int:
+    """How many pictures of this padded size fit in one call to a denoiser."""
+    limits, architecture = manifest.limits, manifest.architecture
+    if not on_gpu:
+        return max(1, min(limits.max_batch, limits.max_call_area // (size[0] * size[1])))
+    shape = Shape(1, size[1] // architecture.vae_scale, size[0] // architecture.vae_scale, text_chunks)
+    rows = [profile.largest.rows for profile in manifest.profiles[graph] if profile.takes(shape)]
+    # A size that no profile takes goes alone, and fails alone.
+    return max(1, max(rows, default=0) // architecture.guided_rows)

@@ -1,0 +1,66 @@
+"""Makes the worker that a `denoise` model's config asks for."""
+
+import os
+import pkgutil
+from contextlib import suppress
+from pathlib import Path
+
+import diffusers
+import torch
+
+from ...client.fields import SCHEDULERS
+from ...hardware.cpus import cpu_cores, cpu_lanes
+from ...hardware.gpus import find_gpus
+from ...pipeline.engines import TORCH, Engine
+from ...pipeline.engines.device import Device, open_device
+from ...pipeline.engines.opening import open_engines
+from ...pipeline.sampling.schedulers import make_scheduler
+from ...pipeline.spec.manifest import Manifest, model_name
+from ..monitoring.tally import Tally
+from ..worker.worker import Worker
+from .bls_engine import BlsEngine
+
+# For tests and benchmarks: `module:function`, from a graph's name, engine and device to another engine.
+ENGINE_WRAPPER_VARIABLE = "SDTRITON_ENGINE_WRAPPER"
+
+
+def open_own_worker(manifest: Manifest, repository: Path, device_name: str, tally: Tally) -> Worker:
+    """Under `ops serve`: it holds every graph itself."""
+    device = open_device(device_name)
+    _set_up_libraries(manifest, device)
+    may_overlap = device.is_cpu and cpu_lanes() > 1 and not _uses_torch(manifest)
+    engines = open_engines(manifest, repository, device, lanes=cpu_lanes() if may_overlap else 1)
+    return Worker(manifest, _wrapped(engines, device), device, tally, may_overlap)
+
+
+def open_stock_worker(manifest: Manifest, repository: Path, on_gpu: bool, tally: Tally) -> Worker:
+    """Under stock Triton: it calls the compiled graphs' models, and needs a GPU itself only for PyTorch's."""
+    holds_graphs = bool(manifest.torch_past_profiles) or len(manifest.compiled_graphs) < len(manifest.graphs)
+    device = open_device("cuda:0" if on_gpu and holds_graphs else "cpu")
+    _set_up_libraries(manifest, device)
+    engines = open_engines(
+        manifest, repository, device, open_compiled=lambda graph: BlsEngine(model_name(manifest.name, graph), device)
+    )
+    # Triton hands each call to whichever GPU is free.
+    remote_gpus = max(1, len(find_gpus().devices)) if on_gpu and not holds_graphs else 0
+    return Worker(manifest, _wrapped(engines, device), device, tally, remote_gpus=remote_gpus)
+
+
+def _uses_torch(manifest: Manifest) -> bool:
+    return any(record.engine == TORCH for record in manifest.graphs.values())
+
+
+def _set_up_libraries(manifest: Manifest, device: Device) -> None:
+    # A scheduler's arithmetic is tiny, and a pool of threads for it would spin against the other engines' threads.
+    torch.set_num_threads(cpu_cores() if device.is_cpu and _uses_torch(manifest) else 1)
+    diffusers.logging.set_verbosity_error()
+    for name in SCHEDULERS:
+        # One that doesn't suit this model's config fails its own requests, not the server's start.
+        with suppress(ValueError, NotImplementedError):
+            make_scheduler(name, manifest).set_timesteps(4)
+
+
+def _wrapped(engines: dict[str, Engine], device: Device) -> dict[str, Engine]:
+    if not (named := os.environ.get(ENGINE_WRAPPER_VARIABLE)):
+        return engines
+    return {graph: pkgutil.resolve_name(named)(graph, engine, device) for graph, engine in engines.items()}

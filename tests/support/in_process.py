@@ -1,0 +1,44 @@
+"""Pipelines with no export and no server: a source's own PyTorch models, on the PyTorch engine."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from sdtriton.client.encoding import encode_inputs
+from sdtriton.export.describe import describe_pipeline
+from sdtriton.export.graphs import load_component
+from sdtriton.export.settings import Overrides, Settings
+from sdtriton.export.sources import open_source
+from sdtriton.export.targets import cpu
+from sdtriton.pipeline.drawing import draw
+from sdtriton.pipeline.engines.device import Device
+from sdtriton.pipeline.engines.torch_engine import TorchEngine
+from sdtriton.pipeline.request.rows import check_row, make_job
+from sdtriton.pipeline.spec.manifest import Manifest
+from sdtriton.pipeline.text.prompts import PromptTokenizer
+
+
+@dataclass
+class InProcess:
+    manifest: Manifest
+    tokenizer: PromptTokenizer
+    engines: dict
+
+    def job(self, prompt="", **request):
+        cells = {name: tensor[0, 0] for name, tensor in encode_inputs({"prompt": prompt, **request}).items()}
+        return make_job(check_row(cells, self.manifest), self.manifest, self.tokenizer)
+
+    def draw(self, prompt="", **request):
+        return draw(self.job(prompt, **request), self.manifest, self.engines, Device())
+
+
+def load_in_process(model="demo", extras=None, overrides=None):
+    source = open_source(str(model), extras)
+    settings = Settings(cpu.TARGET, "torch", "fp32", overrides=overrides or Overrides())
+    with tempfile.TemporaryDirectory() as folder:
+        manifest = describe_pipeline(source, "sd", settings, Path(folder))
+        tokenizer = PromptTokenizer(Path(folder, "sd_prepare"), manifest.architecture)
+    architecture = manifest.architecture
+    components = {name: load_component(name, source) for name in source.parts}
+    engines = {graph: TorchEngine(architecture.make_module(graph, components)) for graph in architecture.graphs}
+    return InProcess(manifest, tokenizer, engines)
