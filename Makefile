@@ -2,7 +2,7 @@ BIN := .venv/bin
 # mypy finds the package `sdtriton` through a link to this folder.
 MYPY_ROOT := .venv/mypy
 
-.PHONY: install demo test test-slow test-models test-gpu lint bench bench-gateway bench-peers bench-rtx soak docs
+.PHONY: install demo test test-fast test-slow test-models test-gpu lint bench bench-gateway bench-peers bench-rtx soak docs
 
 install: .venv/installed
 
@@ -16,6 +16,10 @@ demo: install
 
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m 'not slow'
+
+# All that needs no server and no export.
+test-fast: lint
+	$(BIN)/pytest tests/fast --numprocesses 2
 
 test-slow: install
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m slow

@@ -10,8 +10,10 @@ from hypothesis import settings
 
 from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
+from support import engines
 from support.commands import ops, serving
-from support.load import MAX_WAIT, paced_copy, wait_until
+from support.in_process import load_in_process
+from support.load import MAX_WAIT, wait_until
 from support.oracle import Oracle
 from support.tiny import build_tiny_model
 
@@ -66,6 +68,12 @@ def tiny_model(made_once):
 
 
 @pytest.fixture(scope="session")
+def demo():
+    """The demo model, with no export and no server."""
+    return load_in_process()
+
+
+@pytest.fixture(scope="session")
 def demo_repository(made_once):
     """Holds the demo model as `sd`. Tests that change it take a copy."""
     return made_once("demo", lambda folder: ops("export", "--model", "demo", "--target", "cpu", "--repository", folder))
@@ -85,13 +93,15 @@ def server(request, tiny_model, tmp_path_factory):
     ops("export", "--model", tiny_model, "--target", "cpu", "--name", "tiny", "--repository", folder / "first")
     # Asked for only now, so that another worker exports it meanwhile.
     shutil.copytree(request.getfixturevalue("demo_repository"), folder / "first", dirs_exist_ok=True)
-    with serving((folder / "first").rename(folder / "my models; $(é)")) as running:
+    with serving(
+        (folder / "first").rename(folder / "my models; $(é)"), env=engines.wrapped_by(engines.logged)
+    ) as running:
         yield running
 
 
 @pytest.fixture(scope="session")
-def paced_server(demo_repository, tmp_path_factory):
-    with serving(paced_copy(demo_repository, tmp_path_factory.mktemp("paced")), "--max-wait", MAX_WAIT) as running:
+def paced_server(demo_repository):
+    with serving(demo_repository, "--max-wait", MAX_WAIT, env=engines.wrapped_by(engines.paced)) as running:
         yield running
 
 
@@ -103,8 +113,8 @@ def paced(paced_server):
 
 
 @pytest.fixture(scope="session")
-def roomy_server(demo_repository, tmp_path_factory):
-    with serving(paced_copy(demo_repository, tmp_path_factory.mktemp("roomy")), "--max-wait", 10**6) as running:
+def roomy_server(demo_repository):
+    with serving(demo_repository, "--max-wait", 10**6, env=engines.wrapped_by(engines.paced)) as running:
         yield running
 
 

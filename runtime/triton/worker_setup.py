@@ -20,7 +20,7 @@ from ..monitoring.tally import Tally
 from ..worker.worker import Worker
 from .bls_engine import BlsEngine
 
-# For tests and benchmarks: `module:function`, from a graph's name, engine and device to another engine.
+# For tests and benchmarks: `module:function`, from a name (`sd_unet`), an engine and a device to another engine.
 ENGINE_WRAPPER_VARIABLE = "SDTRITON_ENGINE_WRAPPER"
 
 
@@ -30,7 +30,7 @@ def open_own_worker(manifest: Manifest, repository: Path, device_name: str, tall
     _set_up_libraries(manifest, device)
     may_overlap = device.is_cpu and cpu_lanes() > 1 and not _uses_torch(manifest)
     engines = open_engines(manifest, repository, device, lanes=cpu_lanes() if may_overlap else 1)
-    return Worker(manifest, _wrapped(engines, device), device, tally, may_overlap)
+    return Worker(manifest, _wrapped(manifest, engines, device), device, tally, may_overlap)
 
 
 def open_stock_worker(manifest: Manifest, repository: Path, on_gpu: bool, tally: Tally) -> Worker:
@@ -43,7 +43,7 @@ def open_stock_worker(manifest: Manifest, repository: Path, on_gpu: bool, tally:
     )
     # Triton hands each call to whichever GPU is free.
     remote_gpus = max(1, len(find_gpus().devices)) if on_gpu and not holds_graphs else 0
-    return Worker(manifest, _wrapped(engines, device), device, tally, remote_gpus=remote_gpus)
+    return Worker(manifest, _wrapped(manifest, engines, device), device, tally, remote_gpus=remote_gpus)
 
 
 def _uses_torch(manifest: Manifest) -> bool:
@@ -60,7 +60,8 @@ def _set_up_libraries(manifest: Manifest, device: Device) -> None:
             make_scheduler(name, manifest).set_timesteps(4)
 
 
-def _wrapped(engines: dict[str, Engine], device: Device) -> dict[str, Engine]:
+def _wrapped(manifest: Manifest, engines: dict[str, Engine], device: Device) -> dict[str, Engine]:
     if not (named := os.environ.get(ENGINE_WRAPPER_VARIABLE)):
         return engines
-    return {graph: pkgutil.resolve_name(named)(graph, engine, device) for graph, engine in engines.items()}
+    wrap = pkgutil.resolve_name(named)
+    return {graph: wrap(model_name(manifest.name, graph), engine, device) for graph, engine in engines.items()}

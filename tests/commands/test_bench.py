@@ -12,8 +12,8 @@ from sdtriton.ops.bench.binary import find_perf_analyzer
 from sdtriton.ops.bench.levels import Level
 from sdtriton.ops.options import parse_rates
 from support.commands import error_of, ops
+from support.engines import graph_calls
 from support.pictures import make_photo
-from support.stock import statistics
 
 
 @pytest.fixture(scope="session")
@@ -38,12 +38,12 @@ def test_by_concurrency_over_grpc_on_the_users_prompts_and_photos(server, perf_a
     (tmp_path / "my photos/._a.JPG").write_bytes(b"not a photo")
     (tmp_path / "prompts.csv").write_text('prompt,seed\n"a ""red"" é",1\nblue,\ngreen,3\n', encoding="utf-8")
     (tmp_path / "bench").mkdir()
-    photos = statistics(server, "sd_vae_encoder").inference_count
+    photos = sum(graph_calls(server, "sd_vae_encoder"))
     flags = ("--prompts", "prompts.csv", "--photos", "my photos", "--steps", 4, "--concurrency", "1,3", "--requests", 9)
     table = bench(perf_analyzer, *flags, "--url", server.url("grpc"), cwd=tmp_path).stdout
 
     assert [line.split()[:2] for line in table.splitlines()[1:]] == [["1", "caller"], ["3", "callers"]]
-    assert statistics(server, "sd_vae_encoder").inference_count == photos + 1 + 2 * 9
+    assert sum(graph_calls(server, "sd_vae_encoder")) == photos + 1 + 2 * 9
     report = json.loads((tmp_path / "bench-2/results.json").read_text())
     assert report["inputs"] == 3 and [level["requests"] for level in report["levels"]] == [9, 9]
     for level in report["levels"]:

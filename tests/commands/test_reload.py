@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sdtriton.client import Client, InvalidRequestError, PipelineNotFoundError, UnavailableError
+from support import engines
 from support.commands import error_of, ops, serving
-from support.load import SMALL, is_ready, load_of, paced_copy, start_job, wait_until
+from support.load import SMALL, is_ready, load_of, start_job, wait_until
 from support.pictures import TOLERANCE, difference
 
 PROMPT = "a red circle on a blue background"
@@ -26,9 +27,12 @@ def test_reload_and_unload_lose_no_request(demo_repository, oracle, tmp_path):
     def deploy(*words, run=ops):
         return run("deploy", *words, "--repository", repository)
 
-    repository, reloaded = paced_copy(demo_repository, tmp_path), threading.Event()
-    paced_unet = (repository / "sd_unet/1/model.py").read_text()
-    with serving(repository) as server, Client(server.url("grpc"), retries=0) as client, ThreadPoolExecutor(4) as pool:
+    repository, reloaded = shutil.copytree(demo_repository, tmp_path / "models"), threading.Event()
+    with (
+        serving(repository, env=engines.wrapped_by(engines.paced)) as server,
+        Client(server.url("grpc"), retries=0) as client,
+        ThreadPoolExecutor(4) as pool,
+    ):
         processes = len(server.descendants())
         assert "Nothing has changed" in deploy("reload").stderr
         assert "no pipeline named other; it has: sd" in deploy("reload", "--name", "other", run=error_of)
@@ -36,8 +40,11 @@ def test_reload_and_unload_lose_no_request(demo_repository, oracle, tmp_path):
         ops("export", "--model", "demo", "--target", "cpu", "--max-size", "256x256", "--repository", repository)
         callers = [pool.submit(keep_drawing, protocol) for protocol in ("http", "grpc")]
         try:
-            for model, file in (("unet", "model.onnx/model.onnx"), ("prepare", "tokenizer.json")):
-                path = repository / f"sd_{model}/1/{file}"
+            for model, file in (
+                ("denoise", "sd_unet/1/model.onnx/model.onnx"),
+                ("prepare", "sd_prepare/1/tokenizer.json"),
+            ):
+                path = repository / file
                 sound = path.rename(tmp_path / "sound")
                 path.write_bytes(bytes(sound.stat().st_size))
                 message = deploy("reload", run=error_of)
@@ -45,7 +52,6 @@ def test_reload_and_unload_lose_no_request(demo_repository, oracle, tmp_path):
                 sound.replace(path)
             with pytest.raises(InvalidRequestError, match="128x128"):
                 client.generate("", width=200, height=200)
-            (repository / "sd_unet/1/model.py").write_text(paced_unet)
             assert "Serving the new sd" in deploy("reload").stderr
         finally:
             reloaded.set()

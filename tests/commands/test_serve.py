@@ -13,8 +13,10 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
+from support import engines
 from support.commands import FREE_PORTS, error_of, is_gone, ops, serving
-from support.stock import post, statistics
+from support.engines import graph_calls
+from support.stock import post
 
 
 def test_it_listens_on_loopback_only(server):
@@ -30,16 +32,16 @@ def test_the_query_that_it_prints_works(server, tmp_path):
     assert len(list(tmp_path.glob("*.png"))) == 1
 
 
-def test_only_the_unet_works_while_a_picture_is_denoised(server, client):
+def test_only_the_worker_works_while_a_picture_is_denoised(server, client):
     def seconds_worked():
         return {part: sum(stub.cpu_times()[:2]) for part, stub in stubs.items()}
 
-    parts = ("unet", "prepare", "finish", "text_encoder", "vae_encoder", "vae_decoder")
+    parts = ("denoise", "prepare", "finish")
     stubs = {part: server.stub_of(f"sd_{part}") for part in parts}
     before = seconds_worked()
     client.generate("a circle", steps=500, scheduler="heun", width=128, height=128)
     worked = {part: seconds - before[part] for part, seconds in seconds_worked().items()}
-    assert worked.pop("unet") > 10 * sum(worked.values())
+    assert worked.pop("denoise") > 10 * sum(worked.values())
 
 
 @pytest.mark.parametrize(("ending", "status"), [("ctrl-c", 0), ("kill", -signal.SIGKILL)])
@@ -61,9 +63,9 @@ def test_nothing_is_left_behind(demo_repository, ending, status):
 
 
 def test_every_graph_has_run_before_it_is_ready(demo_repository):
-    with serving(demo_repository) as server:
+    with serving(demo_repository, env=engines.wrapped_by(engines.logged)) as server:
         for graph in ("text_encoder", "unet", "unet_cached", "vae_encoder", "vae_decoder"):
-            assert statistics(server, f"sd_{graph}").execution_count > 0, graph
+            assert len(graph_calls(server, f"sd_{graph}")) > 0, graph
 
 
 def test_no_caller_can_have_triton_load_code(server):

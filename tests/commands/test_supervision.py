@@ -8,34 +8,21 @@ from pathlib import Path
 import pytest
 
 from sdtriton.client import Client, ServerConnectionError, ServerError, UnavailableError
+from support import engines
 from support.commands import error_of, is_gone, serving
-from support.load import SMALL, altered_copy, is_ready, load_of, metric, paced_copy, start_job, wait_until
+from support.engines import calls_by_rows
+from support.load import SMALL, is_ready, load_of, metric, start_job, wait_until
 from support.pictures import TOLERANCE, difference
-from support.stock import calls_by_rows
 from support.streams import sse_events
 
 PROMPT = "a red circle on a blue background"
-# Once the file exists, the device holds so many elements. The words are ONNX Runtime's.
-LITTLE_MEMORY = """
-    def initialize(self, args):
-        import os, time
-
-        super().initialize(args)
-        run = self._engine.run
-
-        def cramped(inputs, wanted):
-            if os.path.exists({file!r}) and next(iter(inputs.values())).size > {elements}:
-                raise RuntimeError("BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer")
-            time.sleep(0.005)
-            return run(inputs, wanted)
-
-        self._engine.run = cramped
-"""
 
 
 def test_it_recovers_from_deaths_and_drains_at_the_end(demo_repository, oracle, tmp_path):
     with (
-        serving(paced_copy(demo_repository, tmp_path), "--max-wait", 600, stderr=subprocess.PIPE) as server,
+        serving(
+            demo_repository, "--max-wait", 600, env=engines.wrapped_by(engines.paced), stderr=subprocess.PIPE
+        ) as server,
         Client(server.url("http"), retries=0) as http,
         Client(server.url("grpc"), retries=0) as grpc,
         ThreadPoolExecutor(4) as pool,
@@ -73,16 +60,16 @@ def test_it_recovers_from_deaths_and_drains_at_the_end(demo_repository, oracle, 
     assert "No answer" in error_of("status", "--url", server.url("http"))
 
 
-def test_a_batch_that_runs_out_of_memory_is_retried_smaller(demo_repository, oracle, tmp_path):
-    def cramped(rows):
-        return LITTLE_MEMORY.format(file=str(tmp_path / "cramped"), elements=rows * 4 * 4 * 4)
-
+def test_a_lack_of_memory_shrinks_the_batch_and_a_fault_restarts_the_worker(demo_repository, oracle):
     def draw(seed):
         return client.generate(PROMPT, seed=seed, steps=10, width=32, height=32).image
 
-    repository = altered_copy(demo_repository, tmp_path, unet=cramped(2), vae_decoder=cramped(1))
-    with serving(repository) as server, Client(server.url("grpc")) as client, ThreadPoolExecutor(16) as pool:
-        (tmp_path / "cramped").touch()
+    with (
+        serving(demo_repository, env=engines.wrapped_by(engines.unreliable), stderr=subprocess.PIPE) as server,
+        Client(server.url("http"), retries=0) as client,
+        ThreadPoolExecutor(16) as pool,
+    ):
+        Path(server.triton().cwd(), "cramped").touch()
         pictures = list(pool.map(draw, range(32)))
         for seed in range(0, 32, 8):
             assert (
@@ -96,4 +83,12 @@ def test_a_batch_that_runs_out_of_memory_is_retried_smaller(demo_repository, ora
         assert {rows for rows, count in calls_by_rows(server, "sd_unet").items() if count > before[rows]} == {2}
         with pytest.raises(ServerError, match="unet ran out of memory; ask for a smaller picture"):
             client.generate(PROMPT)
+        assert difference(draw(0), pictures[0]) <= TOLERANCE
+
+        Path(server.triton().cwd(), "broken").touch()
+        with pytest.raises(UnavailableError, match=r"had a fault.*send the request again"):
+            draw(0)
+        assert any("illegal memory access" in line for line in server.process.stderr)
+        assert any("sd_denoise died, so Triton is restarting" in line for line in server.process.stderr)
+        assert any("Ready again" in line for line in server.process.stderr)
         assert difference(draw(0), pictures[0]) <= TOLERANCE

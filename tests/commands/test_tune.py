@@ -8,8 +8,8 @@ from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.tuning import Tuning, store_tuning
 from sdtriton.ops.cli import ops as group
 from sdtriton.pipeline.spec.manifest import Defaults, Manifest
+from support import engines
 from support.commands import error_of, ops, serving
-from support.load import paced_copy
 from support.pictures import make_photo
 
 TUNED = {"scheduler": "unipc", "steps": 9, "guidance_cutoff": 0.5, "cache_interval": 2}
@@ -18,14 +18,25 @@ TUNED = {"scheduler": "unipc", "steps": 9, "guidance_cutoff": 0.5, "cache_interv
 @pytest.mark.slow
 def test_it_finds_settings_that_hold_and_the_server_then_uses_them(demo_repository, tmp_path):
     """The paced UNet takes 0.6 s for 12 guided steps, so the device can't make more than 100 a minute as it is."""
-    repository, photos = paced_copy(demo_repository, tmp_path), tmp_path / "photos"
+    repository, photos = shutil.copytree(demo_repository, tmp_path / "models"), tmp_path / "photos"
     photos.mkdir()
     make_photo(40, 32).save(photos / "<img src=x>.png")
     make_photo(33, 47).save(photos / "tall.jpg")
     (photos / "notes.jpg").write_text("not a photo")
     goal = ("--rate", "110/min", "--p95", "6s", "--min-psnr", 5, "--steps", 16, "--strength", 0.75)
     quick = ("--samples", 2, "--search-time", 1)
-    run = ops("tune", "<script>", "--photos", photos, *goal, *quick, "--apply", "--json", cwd=tmp_path)
+    run = ops(
+        "tune",
+        "<script>",
+        "--photos",
+        photos,
+        *goal,
+        *quick,
+        "--apply",
+        "--json",
+        cwd=tmp_path,
+        env=engines.wrapped_by(engines.paced),
+    )
     answer, page = json.loads(run.stdout), (tmp_path / "tune.html").read_text()
 
     assert "leaving out" in run.stderr and "notes.jpg" in run.stderr
@@ -34,7 +45,7 @@ def test_it_finds_settings_that_hold_and_the_server_then_uses_them(demo_reposito
     assert answer["real_run"]["requests"] == 20 and answer["real_run"]["in_time"] >= 0.95
     assert page.count("data:image/png") == 4 and "&lt;script&gt;" in page
     assert "<script" not in page and "<img src=x" not in page
-    with serving(repository) as server, Client(server.url("grpc")) as client:
+    with serving(repository, env=engines.wrapped_by(engines.paced)) as server, Client(server.url("grpc")) as client:
         settings = answer["chosen"]["settings"]
         assert settings.items() <= client.generate("a circle", width=32, height=32).info.items()
         assert settings.items() <= client.status()["pipelines"]["sd"]["defaults"].items()

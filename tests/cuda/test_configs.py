@@ -9,9 +9,9 @@ from tritonclient.grpc.model_config_pb2 import TYPE_FP32, TYPE_INT64, ModelConfi
 from sdtriton.export.configs import write_models
 from sdtriton.export.gpu.engines import input_ranges
 from sdtriton.export.targets import cuda
-from sdtriton.pipeline.models.architecture import COMMON_GRAPHS
 from sdtriton.pipeline.spec.manifest import Manifest
 
+COMMON_GRAPHS = ("text_encoder", "unet", "unet_cached", "vae_encoder", "vae_decoder")
 TYPES = {onnx.TensorProto.FLOAT: TYPE_FP32, onnx.TensorProto.INT64: TYPE_INT64}
 
 
@@ -25,7 +25,9 @@ def read_graph(path):
 
 @pytest.fixture
 def onnxruntime_repository(cuda_repository, tmp_path):
-    manifest = replace(Manifest.read(cuda_repository, "sd"), engine="onnxruntime")
+    manifest = Manifest.read(cuda_repository, "sd")
+    graphs = {graph: replace(record, engine="onnxruntime") for graph, record in manifest.graphs.items()}
+    manifest = replace(manifest, engine="onnxruntime", graphs=graphs)
     write_models(tmp_path, manifest, cuda.TARGET)
     for graph in COMMON_GRAPHS:
         shutil.copytree(cuda_repository / f"sd_{graph}/1/model.onnx", tmp_path / f"sd_{graph}/1/model.onnx")
@@ -33,7 +35,7 @@ def onnxruntime_repository(cuda_repository, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fixture", "count"), [("demo_repository", 16), ("cuda_repository", 27), ("onnxruntime_repository", 27)]
+    ("fixture", "count"), [("demo_repository", 16), ("cuda_repository", 16), ("onnxruntime_repository", 16)]
 )
 def test_each_config_parses_and_matches_its_graph(request, fixture, count):
     repository = request.getfixturevalue(fixture)
@@ -59,7 +61,7 @@ def test_each_config_parses_and_matches_its_graph(request, fixture, count):
 def test_tensorrt_loads_and_warms_every_profile_on_every_gpu(cuda_repository, graph):
     ranges = input_ranges(graph, Manifest.read(cuda_repository, "sd"))
     stock, embedded = (read_config(cuda_repository / f"sd_{graph}/{f}.pbtxt") for f in ("config", "configs/embedded"))
-    assert stock.backend == embedded.parameters["engine"].string_value == "tensorrt"
+    assert (stock.backend, embedded.backend) == ("tensorrt", "python")
     assert list(stock.instance_group[0].profile) == [str(index) for index in range(len(ranges))]
     # Triton refuses these on any other backend.
     assert not embedded.instance_group[0].profile
@@ -75,8 +77,6 @@ def test_onnxruntime_runs_on_the_gpu_without_a_search_at_each_size(onnxruntime_r
     stock = read_config(onnxruntime_repository / "sd_unet/config.pbtxt")
     assert (stock.backend, stock.instance_group[0].kind) == ("onnxruntime", ModelInstanceGroup.KIND_GPU)
     assert stock.parameters["cudnn_conv_algo_search"].string_value == "1"
-    embedded = read_config(onnxruntime_repository / "sd_unet/configs/embedded.pbtxt")
-    assert embedded.parameters["engine"].string_value == "CUDAExecutionProvider"
 
 
 @pytest.mark.parametrize("graph", COMMON_GRAPHS)

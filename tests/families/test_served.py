@@ -10,12 +10,13 @@ import torch
 
 from sdtriton.client import Client, InvalidRequestError
 from sdtriton.export.demo import MODEL_FOLDER
+from support import engines
 from support.cases import CONTROL, PHOTO, Prepared
 from support.commands import ops, serving
+from support.engines import calls_by_rows
 from support.families import add_safety_checker
 from support.load import load_of, start_job
 from support.pictures import TOLERANCE, difference
-from support.stock import calls_by_rows
 
 pytestmark = pytest.mark.xdist_group("families")
 FLAGGED, PASSED = "a red circle on a blue background", "a green square on a white background"
@@ -49,7 +50,7 @@ def repository(sdxl, screened, demo_repository, tmp_path_factory):
 @pytest.fixture(scope="module")
 def both(repository):
     with (
-        serving(repository) as running,
+        serving(repository, env=engines.wrapped_by(engines.logged)) as running,
         Client(running.url("http")) as sd,
         Client(running.url("grpc"), "xl") as xl,
     ):

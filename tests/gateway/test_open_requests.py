@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sdtriton.client import Client
+from support.engines import graph_calls
 from support.gateway import GENERATIONS, PROMPT, events_of, half_sent, http, problem_of
 from support.load import SMALL, stalled, start_job, wait_until
-from support.stock import statistics
 
 ORDER = {"prompt": PROMPT, **SMALL, "steps": 20}
 
@@ -28,7 +28,7 @@ def direct(roomy):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_caller_who_hangs_up_cancels_within_a_step(roomy, direct, stream):
     body = json.dumps({**ORDER, "n": 2, "job_id": f"gone-{stream}", "stream": stream}).encode()
-    calls = statistics(roomy, "sd_unet").inference_count
+    calls = sum(graph_calls(roomy, "sd_unet"))
 
     def states():
         return sorted(direct.progress(f"gone-{stream}-{number}")["state"] for number in (1, 2))
@@ -39,7 +39,7 @@ def test_a_caller_who_hangs_up_cancels_within_a_step(roomy, direct, stream):
         wait_until(lambda: states() == ["cancelled"] * 2)
     direct.generate("", steps=1, **SMALL)
     # Two rows of that last picture, and at most a step of each of the others.
-    assert statistics(roomy, "sd_unet").inference_count - calls <= 2 + 4
+    assert sum(graph_calls(roomy, "sd_unet")) - calls <= 2 + 4
 
 
 def test_progress_events_tell_the_position_and_the_step(roomy, api, direct):

@@ -11,8 +11,9 @@ from PIL import Image, ImageOps
 
 from sdtriton.client import Client
 from sdtriton.export.demo.reading import see
+from support.engines import STEP_SECONDS
 from support.gateway import PROMPT, sdk
-from support.load import MAX_WAIT, SMALL, STEP_SECONDS, open_url, stalled, start_job, wait_until
+from support.load import MAX_WAIT, SMALL, open_url, stalled, start_job, wait_until
 from support.pictures import TOLERANCE, difference, file_of, make_mask, make_photo
 from support.stock import open_base64
 

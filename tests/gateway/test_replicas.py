@@ -8,9 +8,10 @@ import pytest
 
 from sdtriton.client import Client, ServerConnectionError
 from sdtriton.gateway.replicas import Job, Replicas, directory, replica
+from support import engines
 from support.commands import serving
 from support.gateway import GENERATIONS, PROMPT, gateway_over, http
-from support.load import SMALL, load_of, paced_copy, stalled, start_job, wait_until
+from support.load import SMALL, load_of, stalled, start_job, wait_until
 from support.pictures import TOLERANCE, difference
 from support.stock import open_base64
 
@@ -19,7 +20,7 @@ ORDER = {"prompt": PROMPT, **SMALL}
 
 def test_jobs_go_where_the_wait_is_least_and_outlive_their_replica(roomy, demo_repository, tmp_path, oracle):
     with (
-        serving(paced_copy(demo_repository, tmp_path), "--max-wait", 10**6) as other,
+        serving(demo_repository, "--max-wait", 10**6, env=engines.wrapped_by(engines.paced)) as other,
         gateway_over("--url", roomy.url("grpc"), "--url", other.url("grpc")) as gateway,
         http(gateway) as api,
         Client(roomy.url("grpc")) as first,

@@ -9,9 +9,10 @@ from tritonclient.utils import InferenceServerException
 
 from sdtriton.client import Client, UnavailableError
 from support.commands import error_of, ops
-from support.load import MAX_WAIT, SMALL, STEP_SECONDS, metric, settled, stalled, start_job, wait_until
+from support.engines import STEP_SECONDS, calls_by_rows, graph_calls
+from support.load import MAX_WAIT, SMALL, metric, settled, stalled, start_job, wait_until
 from support.pictures import make_photo
-from support.stock import calls_by_rows, infer, post_json, statistics
+from support.stock import infer, post_json
 
 STEPS_IN_MAX_WAIT = round(MAX_WAIT / STEP_SECONDS)
 
@@ -30,7 +31,7 @@ def caller(paced, pool):
 
 def test_an_idle_server_takes_a_long_job_and_then_refuses_before_any_work(paced, caller, pool):
     long = start_job(pool, caller, "long", 4 * STEPS_IN_MAX_WAIT)
-    encoded = [statistics(paced, f"sd_{graph}").inference_count for graph in ("text_encoder", "vae_encoder")]
+    encoded = [sum(graph_calls(paced, f"sd_{graph}")) for graph in ("text_encoder", "vae_encoder")]
     refusals = settled(lambda: metric(paced, "requests_total", outcome="refused"))
     too_long = {"steps": 3 * STEPS_IN_MAX_WAIT, **SMALL}
 
@@ -44,7 +45,7 @@ def test_an_idle_server_takes_a_long_job_and_then_refuses_before_any_work(paced,
     assert stock.value.status() == "StatusCode.UNAVAILABLE"
     assert post_json(paced, prompt="", steps=0)[0] == 400
 
-    assert encoded == [statistics(paced, f"sd_{graph}").inference_count for graph in ("text_encoder", "vae_encoder")]
+    assert encoded == [sum(graph_calls(paced, f"sd_{graph}")) for graph in ("text_encoder", "vae_encoder")]
     wait_until(lambda: metric(paced, "requests_total", outcome="refused") == refusals + 3)
     assert caller.generate("", steps=4, **SMALL).image.size == (32, 32)
     assert caller.cancel("long") and long.exception()
@@ -84,11 +85,11 @@ def test_the_client_comes_back_when_told_to(paced, caller, pool):
 
 
 def test_a_deadline_that_cannot_be_met_is_refused_and_never_retried(paced):
-    calls, news = statistics(paced, "sd_text_encoder").inference_count, []
+    calls, news = sum(graph_calls(paced, "sd_text_encoder")), []
     with Client(paced.url("http")) as client, pytest.raises(UnavailableError, match="deadline passed") as refusal:
         client.generate("", steps=100, deadline=1, on_progress=news.append, **SMALL)
     assert refusal.value.retry_after is None and not news
-    assert statistics(paced, "sd_text_encoder").inference_count == calls
+    assert sum(graph_calls(paced, "sd_text_encoder")) == calls
     assert "deadline passed" in error_of("query", "x", "--steps", 100, "--deadline", 1, "--url", paced.url("grpc"))
 
 
@@ -96,10 +97,10 @@ def test_a_deadline_that_passes_on_the_way_ends_the_job(paced, caller):
     with stalled(paced):
         with pytest.raises(UnavailableError, match=r"^deadline passed$"):
             caller.generate("", job_id="stalled", steps=10, deadline=3, **SMALL)
-        calls = statistics(paced, "sd_unet").execution_count
+        calls = len(graph_calls(paced, "sd_unet"))
     assert caller.progress("stalled")["state"] == "expired"
     caller.generate("", steps=2, **SMALL)
-    assert statistics(paced, "sd_unet").execution_count <= calls + 1 + 2
+    assert len(graph_calls(paced, "sd_unet")) <= calls + 1 + 2
 
 
 def test_the_forecast_is_of_this_device(caller):

@@ -9,8 +9,9 @@ import pillow_heif
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from support.engines import graph_calls
 from support.pictures import TOLERANCE, difference, file_of, make_photo
-from support.stock import infer, post, post_json, statistics
+from support.stock import infer, post, post_json
 
 pillow_heif.register_heif_opener()
 PHOTO = file_of(make_photo(64, 64))
@@ -68,13 +69,13 @@ def with_bad_second_row(name, value):
 @pytest.mark.parametrize("case", CASES)
 def test_it_is_refused_before_any_graph_runs(server, case, protocol, status):
     name, value, words = CASES[case]
-    calls = statistics(server, "sd_text_encoder").execution_count
+    calls = len(graph_calls(server, "sd_text_encoder"))
     with pytest.raises(InferenceServerException) as caught:
         infer(server, protocol, **with_bad_second_row(name, value))
     assert caught.value.status() == status
     assert f"row 1: {name} " in caught.value.message()
     assert words in caught.value.message()
-    assert statistics(server, "sd_text_encoder").execution_count == calls
+    assert len(graph_calls(server, "sd_text_encoder")) == calls
 
 
 def test_batch_mates_do_not_notice(server, client):

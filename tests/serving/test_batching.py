@@ -2,13 +2,13 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+from support.engines import calls_by_rows, graph_calls
 from support.pictures import TOLERANCE, difference
-from support.stock import calls_by_rows, statistics
 
 
 def wait_for_unet(server):
-    calls = statistics(server, "sd_unet").execution_count
-    while statistics(server, "sd_unet").execution_count == calls:
+    calls = len(graph_calls(server, "sd_unet"))
+    while len(graph_calls(server, "sd_unet")) == calls:
         time.sleep(0.005)
 
 
@@ -32,18 +32,14 @@ def test_under_heavy_load_requests_share_unet_calls_up_to_the_limit(server, clie
     assert 8 * calls[8] > sum(rows * count for rows, count in calls.items()) / 2
 
 
-def test_the_dynamic_batcher_merges_separate_requests_for_the_text_encoder(server, client):
-    def calls_saved():
-        encoder = statistics(server, "sd_text_encoder")
-        return encoder.inference_stats.success.count - encoder.execution_count
-
+def test_prompts_that_arrive_together_are_encoded_in_one_call(server, client):
     def draw(seed):
         return client.generate("red " * 590 + str(seed), steps=1, width=16, height=16, seed=seed).image
 
-    before = calls_saved()
+    before = len(graph_calls(server, "sd_text_encoder"))
     with ThreadPoolExecutor(48) as pool:
         pictures = list(pool.map(draw, range(96)))
-    assert calls_saved() > before
+    assert len(graph_calls(server, "sd_text_encoder")) - before < len(pictures)
     assert all(difference(pictures[seed], draw(seed)) <= TOLERANCE for seed in range(0, 96, 8))
 
 

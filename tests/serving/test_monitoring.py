@@ -7,7 +7,8 @@ import pytest
 
 from sdtriton.client import Client
 from support.commands import OPS, ops
-from support.load import SMALL, STEP_SECONDS, metric, settled, start_job, wait_until
+from support.engines import STEP_SECONDS
+from support.load import SMALL, metric, settled, start_job, wait_until
 
 
 def test_metrics_agree_with_the_pictures_info(paced):
@@ -15,6 +16,7 @@ def test_metrics_agree_with_the_pictures_info(paced):
         return {
             "pictures": metric(paced, "pictures_total", pipeline="sd"),
             "calls": metric(paced, "unet_calls_total", rows="2"),
+            "decoded": metric(paced, "graph_calls_total", graph="vae_decoder", rows="1"),
             "busy": metric(paced, "device_busy_seconds_total", graph="unet"),
             "timed": metric(paced, "stage_seconds_count", stage="total"),
             **{
@@ -26,9 +28,9 @@ def test_metrics_agree_with_the_pictures_info(paced):
     with Client(paced.url("grpc")) as client:
         before = settled(read)
         timings = client.generate("", steps=12, **SMALL).info["timings"]
-    wait_until(lambda: read()["timed"] > before["timed"] and read()["calls"] >= before["calls"] + 12)
+    wait_until(lambda: read()["timed"] > before["timed"] and read()["decoded"] > before["decoded"])
     added = {name: value - before[name] for name, value in read().items()}
-    assert (added["pictures"], added["calls"], added["timed"]) == (1, 12, 1)
+    assert (added["pictures"], added["calls"], added["timed"], added["decoded"]) == (1, 12, 1, 1)
     assert added["busy"] >= 11 * STEP_SECONDS
     assert {stage: added[stage] for stage in timings} == pytest.approx(timings, abs=1e-3)
 

@@ -11,9 +11,10 @@ import pytest
 
 from sdtriton.client import AsyncClient, Client, InvalidRequestError, ServerConnectionError, UnavailableError
 from support.commands import OPS
+from support.engines import graph_calls
 from support.load import SMALL, metric, settled, stalled, start_job, wait_until
 from support.pictures import TOLERANCE, difference
-from support.stock import infer, open_base64, outputs_of, post_json, statistics
+from support.stock import infer, open_base64, outputs_of, post_json
 from support.streams import grpc_events, sse_events
 
 PROMPT = "a red circle on a blue background"
@@ -29,9 +30,9 @@ def caller(paced):
 def assert_freed(server, caller, job_id):
     """After the cancel, at most the step in flight ends."""
     wait_until(lambda: caller.progress(job_id)["state"] == "cancelled")
-    calls = statistics(server, "sd_unet").execution_count
+    calls = len(graph_calls(server, "sd_unet"))
     caller.generate("", steps=3, priority=9, **SMALL)
-    assert statistics(server, "sd_unet").execution_count <= calls + 1 + 3
+    assert len(graph_calls(server, "sd_unet")) <= calls + 1 + 3
 
 
 def test_progress_and_cancelling_by_job_id(paced, caller):

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from sdtriton.client import InvalidRequestError
+from support.engines import calls_by_rows, graph_calls
 from support.pictures import TOLERANCE, difference, make_photo
-from support.stock import calls_by_rows, statistics
 
 PROMPT = "a red circle on a blue background"
 MASK = Image.linear_gradient("L").resize((72, 56)).point(lambda level: 255 * (level > 128))
@@ -84,9 +84,9 @@ def test_a_wrong_shortcut_is_named(client, wrong):
 
 def test_a_prompt_is_encoded_once(server, client):
     def rows_encoded(prompt):
-        before = statistics(server, "sd_text_encoder").inference_count
+        before = sum(graph_calls(server, "sd_text_encoder"))
         picture = client.generate(prompt, negative_prompt="only said here", steps=2, seed=1).image
-        return statistics(server, "sd_text_encoder").inference_count - before, picture
+        return sum(graph_calls(server, "sd_text_encoder")) - before, picture
 
     (first, picture), (second, again), (third, _) = map(rows_encoded, ["a new circle"] * 2 + ["a newer square"])
     assert (first, second, third) == (2, 0, 1) and difference(picture, again) == 0

@@ -24,7 +24,7 @@ def test_the_ensemble_is_as_the_reference_says(server):
     assert (config["platform"], config["max_batch_size"]) == ("ensemble", 8)
     assert [tensor["name"] for tensor in config["input"] if not tensor["optional"]] == ["prompt"]
     assert all(tensor["dims"] == [1] for tensor in config["input"] + config["output"])
-    parts = ("prepare", "denoise", "finish", "text_encoder", "vae_encoder", "vae_decoder")
+    parts = ("prepare", "denoise", "finish")
     assert batched == {f"sd_{part}" for part in parts}
 
 

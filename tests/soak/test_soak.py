@@ -15,7 +15,6 @@ import psutil
 
 from sdtriton.client import Client, InvalidRequestError, SdtritonError, ServerConnectionError, UnavailableError
 from sdtriton.export.demo.scenes import SCENES
-from sdtriton.pipeline.models.architecture import COMMON_GRAPHS
 from sdtriton.pipeline.spec.manifest import model_names
 from support.commands import serving
 from support.load import is_ready, load_of, wait_until
@@ -123,7 +122,7 @@ def test_soak(demo_repository, oracle):
     ):
         clients = [http, grpc]
         victims = [
-            lambda model=model: server.stub_of(model) for model in [*model_names("sd", COMMON_GRAPHS)[:-1], "_server"]
+            lambda model=model: server.stub_of(model) for model in [*model_names("sd", graphs=())[:-1], "_server"]
         ]
         victims += [server.triton, lambda: server.descendants()[0]]
         sent = [callers.submit(send, number) for number in range(REQUESTS)]

@@ -1,7 +1,6 @@
 """A server under load, and ways to watch it."""
 
 import json
-import shutil
 import time
 import urllib.request
 from contextlib import contextmanager
@@ -9,42 +8,9 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-STEP_SECONDS = 0.05
 MAX_WAIT = 6
-# The real UNet, held to the pace of a device that does one picture at a time. It leaves the cores to other tests.
-_PACED_UNET = f"""
-    def initialize(self, args):
-        import os, threading, time
-
-        super().initialize(args)
-        run, device = self._engine.run, threading.Lock()
-
-        def paced(inputs, wanted):
-            with device:
-                while os.path.exists("stalled"):
-                    time.sleep(0.01)
-                until = time.monotonic() + {STEP_SECONDS} * len(inputs["sample"]) / 2
-                output = run(inputs, wanted)
-                time.sleep(max(0, until - time.monotonic()))
-                return output
-
-        self._engine.run = paced
-"""
 # With this scheduler a step is one call.
 SMALL = {"width": 32, "height": 32, "scheduler": "euler"}
-
-
-def altered_copy(repository, folder, **additions):
-    """Each keyword names a model, and holds code for the end of its class."""
-    copy = shutil.copytree(repository, folder / "models")
-    for part, code in additions.items():
-        with (copy / f"sd_{part}/1/model.py").open("a") as model:
-            model.write(code)
-    return copy
-
-
-def paced_copy(repository, folder):
-    return altered_copy(repository, folder, unet=_PACED_UNET)
 
 
 @contextmanager

@@ -63,7 +63,3 @@ def open_base64(text):
 def statistics(server, model):
     with tritonclient.grpc.InferenceServerClient(server.address("gRPC")) as client:
         return client.get_inference_statistics(model).model_stats[0]
-
-
-def calls_by_rows(server, model):
-    return {batch.batch_size: batch.compute_infer.count for batch in statistics(server, model).batch_stats}

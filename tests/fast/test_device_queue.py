@@ -30,7 +30,7 @@ def test_pipelines_on_one_device_count_each_others_load_but_keep_their_own_handl
     with pytest.raises(UnavailableError, match="retry after 2 s"):
         book(first, 15)
     cancel(second, "job")
-    assert [Progresses(queue).of("job")["state"] for queue in (first, second, apart)] == [
+    assert [Progresses([queue]).of("job")["state"] for queue in (first, second, apart)] == [
         "queued",
         "cancelled",
         "unknown",
@@ -67,4 +67,4 @@ def test_a_request_that_triton_drops_between_stages_stops_counting_but_a_late_on
     clock[0] += 5
     assert controls.count_requests(queue.ledger) == 0 and not queue.tickets()
     queue.take_up(ticket, "denoise")
-    assert [each.id for each in queue.next_for_unet(8)] == [ticket]
+    assert [each.id for each in queue.next_for_workers(8)] == [ticket]

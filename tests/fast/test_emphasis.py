@@ -4,9 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdtriton.client import InvalidRequestError
-from sdtriton.pipeline.spec.manifest import Manifest
 from sdtriton.pipeline.text.emphasis import read_emphasis
-from sdtriton.pipeline.text.prompts import PromptTokenizer
 
 
 @pytest.mark.parametrize(
@@ -42,8 +40,8 @@ def test_no_word_is_lost(prompt):
     assert [c for text, _ in phrases for c in text if c.isalpha()] == [c for c in prompt if c.isalpha()]
 
 
-def test_chunks_and_their_weights(demo_repository):
-    tokenizer = PromptTokenizer(demo_repository / "sd_prepare", Manifest.read(demo_repository, "sd").architecture)
+def test_chunks_and_their_weights(demo):
+    tokenizer = demo.tokenizer
 
     def ids(prompt):
         return tokenizer.tokenize({"prompt": prompt})[0]["token_ids"][0, 0]

@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from sdtriton.pipeline.batches import OutOfMemoryError
+from sdtriton.pipeline.engines import OutOfMemoryError
 from sdtriton.pipeline.engines.thread_choice import ThreadChoice
-from sdtriton.pipeline.spec.manifest import Limits, Manifest
+from sdtriton.pipeline.spec.manifest import Limits
 from sdtriton.runtime.scheduling.calibration import calibrate
 from sdtriton.runtime.scheduling.costs import Cost, Sample
 
@@ -19,6 +19,9 @@ class Device:
     def __init__(self, slowness, most_elements=1e9):
         self.slowness, self.most_elements, self.now = slowness, most_elements, 0
 
+    def prepare_call(self, graph, inputs):
+        return lambda: self.call(graph, inputs)
+
     def call(self, graph, inputs):
         tensor = next(iter(inputs.values()))
         if graph == "unet" and tensor.size > self.most_elements:
@@ -28,16 +31,15 @@ class Device:
 
 
 @pytest.fixture(scope="module")
-def sd15(demo_repository):
-    demo = Manifest.read(demo_repository, "sd")
-    architecture = replace(demo.architecture, native_width=512, native_height=512)
-    return replace(demo, architecture=architecture, limits=Limits(1024, 1024, 4))
+def sd15(demo):
+    architecture = replace(demo.manifest.architecture, native_width=512, native_height=512)
+    return replace(demo.manifest, architecture=architecture, limits=Limits(1024, 1024, 4))
 
 
 @pytest.mark.parametrize("slowness", [0.01, 0.2, 1, 2.5])
 def test_a_minute_of_warm_up_foretells_larger_sizes_and_batches(sd15, slowness):
     device = Device(slowness)
-    costs = calibrate(device.call, sd15, lambda side: 4, may_overlap=False, clock=lambda: device.now).costs
+    costs = calibrate(device.prepare_call, sd15, lambda side: 4, may_overlap=False, clock=lambda: device.now).costs
     assert device.now < 60
     for rows, area in ((2, 568 * 712), (8, 512 * 512), (1, 1024 * 1024)):
         assert costs["unet"].seconds(rows, area) == pytest.approx(slowness * sd15_step(rows, area), rel=0.1)
@@ -45,13 +47,13 @@ def test_a_minute_of_warm_up_foretells_larger_sizes_and_batches(sd15, slowness):
 
 def test_warm_up_ends_within_a_minute_on_a_very_slow_device(sd15):
     device = Device(10)
-    costs = calibrate(device.call, sd15, lambda side: 4, may_overlap=False, clock=lambda: device.now).costs
+    costs = calibrate(device.prepare_call, sd15, lambda side: 4, may_overlap=False, clock=lambda: device.now).costs
     assert device.now < 60 and costs["unet"].seconds(2, 512 * 512) > 10 * sd15_step(2, 64 * 64)
 
 
 def test_warm_up_does_without_what_does_not_fit_in_memory(sd15):
     device = Device(0.01, most_elements=2 * 4 * 32 * 32)
-    costs = calibrate(device.call, sd15, lambda side: 4, may_overlap=False, clock=lambda: device.now).costs
+    costs = calibrate(device.prepare_call, sd15, lambda side: 4, may_overlap=False, clock=lambda: device.now).costs
     assert costs["unet"].seconds(2, 256 * 256) == pytest.approx(0.01 * sd15_step(2, 256 * 256), rel=0.1)
 
 
@@ -78,9 +80,9 @@ def test_a_lone_call_takes_the_threads_that_are_quicker_at_its_size():
     choice, taken = ThreadChoice(lambda: now[0]), {100: [], 100_000: []}
     for _ in range(100):
         for elements, choices in taken.items():
-            with choice.wants_few(elements) as few:
+            with choice.wants_few("unet", elements) as few:
                 now[0] += 1 if few == (elements == 100) else 2
             choices.append(few)
     assert sum(taken[100]) > 90 and sum(taken[100_000]) < 10
-    with choice.wants_few(100_000), choice.wants_few(100_000) as few:
+    with choice.wants_few("unet", 100_000), choice.wants_few("unet", 100_000) as few:
         assert few

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from sdtriton.runtime.scheduling.costs import Cost
-from sdtriton.runtime.scheduling.policy import Lanes, Policy
+from sdtriton.runtime.scheduling.policy import Call, Lanes, Policy
 from sdtriton.runtime.scheduling.tickets import Ticket
 
 ONE_LANE = Lanes()
@@ -18,9 +18,17 @@ class Job:
     allowance: float = 60
     deadline: float | None = None
     area: int = 100
-    graph: str = "unet"
-    rows: int = 2
     ticket: int = 0
+    other_seconds: float = 0
+    # The graph that it needs before or after its steps, if that is where it is.
+    needs: str | None = None
+
+    def __post_init__(self):
+        self.next_call = self.next_step = Call("unet", 2, self.area, self.batch_key, self.capacity)
+        if self.needs:
+            self.next_call = Call(self.needs, 1, self.area, self.needs, 8 if self.needs == "text_encoder" else 1)
+        if self.needs == "vae_decoder":
+            self.next_step = None
 
 
 def line_up(jobs, cost=BATCHES_PAY, lanes=ONE_LANE):
@@ -106,3 +114,28 @@ def test_after_running_out_of_memory_batches_are_halved_for_a_while():
         policy.shrink(batch, 0)
         policy.end_call(batch)
     assert len(step(policy, queue, now=601)) == 4
+
+
+def test_a_picture_is_encoded_when_it_is_picked_for_a_step_and_no_sooner():
+    leader, other_size, joiner = jobs = [Job(), Job("b", needs="vae_encoder"), Job(needs="vae_encoder")]
+    assert step(*line_up(jobs)) == [joiner]
+    assert step(*line_up([leader, other_size])) == [leader]
+    assert step(*line_up(jobs, BATCHES_DO_NOT_PAY)) == [leader]
+
+
+def test_the_vaes_time_counts_against_joining():
+    for other_seconds, size in ((1, 2), (60, 1)):
+        assert len(step(*line_up([Job(), Job(other_seconds=other_seconds)]))) == size
+
+
+def test_waiting_prompts_are_encoded_together_whatever_their_pictures_size():
+    jobs = [Job(key, needs="text_encoder") for key in "abcdefghij"]
+    assert step(*line_up(jobs)) == jobs[:8]
+
+
+def test_a_picture_that_has_made_its_last_step_is_decoded_at_once():
+    leader, ended = jobs = [Job(), Job(needs="vae_decoder")]
+    policy, queue = line_up(jobs)
+    assert step(policy, queue) == [ended]
+    policy.remove(ended)
+    assert step(policy, queue) == [leader]

@@ -54,8 +54,22 @@ def test_the_cuda_extra_is_the_server_extra_for_a_gpu():
     assert differing == {"onnxruntime", "onnxruntime-gpu", "tensorrt"}
 
 
+def test_only_the_triton_folder_imports_triton():
+    for path in (*(ROOT / "pipeline").rglob("*.py"), *(ROOT / "runtime").rglob("*.py")):
+        if path.parent != ROOT / "runtime/triton":
+            assert not re.search(r"^ *(import|from) triton", path.read_text("utf-8"), re.MULTILINE), path
+
+
+def test_only_the_models_folder_names_an_architecture():
+    for path in (*(ROOT / "pipeline").rglob("*.py"), *(ROOT / "runtime").rglob("*.py")):
+        if path.parent != ROOT / "pipeline/models":
+            assert not re.search(r'models\.sd|"unet(_cached|_control)?"', path.read_text("utf-8")), path
+
+
 def test_the_scheduling_rules_need_neither_torch_nor_triton():
     modules = [f"sdtriton.runtime.scheduling.{path.stem}" for path in (ROOT / "runtime/scheduling").glob("[!_]*.py")]
+    # Nor does all that `prepare` and `finish` use, which keeps those processes small.
+    modules += ["sdtriton.pipeline.request.rows", "sdtriton.pipeline.images.screening"]
     code = f"import sys, {', '.join(modules)}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert modules[0] in loaded and not {"torch", "triton_python_backend_utils"} & set(loaded)

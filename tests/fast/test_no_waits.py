@@ -1,0 +1,99 @@
+"""A step never waits for the device. On `meta` tensors, which have no values, all that would wait can be seen."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from sdtriton.client.fields import SCHEDULERS
+from sdtriton.pipeline.calls import CallSequence, run_batch
+from sdtriton.pipeline.drawing import drawing_calls
+from sdtriton.pipeline.engines.device import Device
+from sdtriton.pipeline.engines.staged_engine import StagedEngine
+from sdtriton.pipeline.models.architecture import INPAINTING, INSTRUCT
+from sdtriton.pipeline.sampling import sampler as sampler_module
+from sdtriton.pipeline.sampling.sampler import Sampler
+from sdtriton.pipeline.spec.profiles import Profile, Shape
+from sdtriton.pipeline.text.prompt_cache import CachedTextEncoder
+from support.pictures import make_mask, make_photo
+
+PHOTO = {"init_image": make_photo(40, 32), "strength": 0.9}
+MASKED = {**PHOTO, "mask_image": make_mask(40, 32), "cache_interval": 2, "guidance_cutoff": 0.5}
+ANY_SHAPE = [Profile(Shape(1, 1, 1, 1), Shape(2, 8, 8, 1), Shape(8, 16, 16, 8))]
+
+
+class Waits(TorchDispatchMode):
+    """Notes each operation that on a GPU would wait for it, or download from it."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, operation.overloadpacket.__name__
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        on_device = any(each.is_meta for each in tensors)
+        if on_device and ("linalg" in name or name in ("_local_scalar_dense", "nonzero", "is_nonzero", "equal")):
+            raise AssertionError(f"{name} reads a value on the device")
+        result = operation(*args, **kwargs)
+        results = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+        from_host = any(each.is_cpu and (each.ndim or "copy" in name) for each in tensors)
+        if on_device and any(each.is_cpu for each in results):
+            self.found.append(f"{name} downloads")
+        elif from_host and any(each.is_meta for each in results) and not kwargs.get("non_blocking"):
+            self.found.append(f"{name} uploads, and waits")
+        return result
+
+
+class NoWork:
+    def bind(self, inputs, outputs):
+        return lambda: None
+
+
+def waits_before_the_decoder(pipeline, **request):
+    """For two pictures in one batch, from their first call on."""
+    manifest, device = pipeline.manifest, Device("meta")
+    architecture = manifest.architecture
+    engines = {
+        graph: StagedEngine(graph, NoWork(), architecture, ANY_SHAPE, device, True) for graph in architecture.graphs
+    }
+    engines["text_encoder"] = CachedTextEncoder(engines["text_encoder"], device)
+    job = pipeline.job("a (red:1.2) circle", prompt_syntax="a1111", steps=5, **request)
+    samplers = [Sampler(job.plan, manifest, device) for _ in range(2)]
+    sequences = [CallSequence(drawing_calls(job, sampler, manifest, device), device) for sampler in samplers]
+    with Waits() as waits:
+        while (graph := sequences[0].next_call.graph) != "vae_decoder":
+            outputs = run_batch(engines[graph], [sequence.next_call for sequence in sequences])
+            for sequence, own in zip(sequences, outputs, strict=True):
+                sequence.advance(own)
+    assert samplers[0].steps_done >= 4 and samplers[0].latents.is_meta
+    return waits.found
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+@pytest.mark.parametrize("task", [{}, MASKED], ids=["text", "mask"])
+def test_no_scheduler_waits(demo, scheduler, task):
+    assert waits_before_the_decoder(demo, scheduler=scheduler, **task) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "task"),
+    [
+        ({"task": INPAINTING}, MASKED),
+        ({"task": INPAINTING}, {}),
+        ({"task": INSTRUCT}, PHOTO),
+        ({"guidance_width": 16, "has_controlnet": True}, {"control_image": make_photo(40, 32)}),
+    ],
+)
+def test_no_task_waits(demo, change, task):
+    manifest = replace(demo.manifest, architecture=replace(demo.manifest.architecture, **change))
+    assert waits_before_the_decoder(replace(demo, manifest=manifest), **task) == []
+
+
+def test_left_to_itself_a_scheduler_is_seen_to_wait(demo, monkeypatch):
+    monkeypatch.setattr(sampler_module, "HostCoefficients", lambda device: sampler_module.nullcontext())
+    assert len(waits_before_the_decoder(demo, scheduler="euler_a")) == 2 * 5
+    with pytest.raises(AssertionError, match="reads a value"):
+        waits_before_the_decoder(demo, scheduler="unipc")

@@ -1,0 +1,134 @@
+"""Other repositories than a fresh one under `ops serve`: the last release's, PyTorch's, and stock Triton's."""
+
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from PIL import Image
+
+from sdtriton.client import Client, UnavailableError
+from sdtriton.export.target import Placement
+from sdtriton.export.tuning import read_tuning
+from sdtriton.ops.server import installation, keeper, triton_server
+from sdtriton.ops.server.ports import claim_ports
+from support import engines
+from support.commands import ops, serving
+from support.load import is_ready, start_job, wait_until
+from support.pictures import TOLERANCE, difference, make_mask, make_photo
+from support.stock import infer, statistics
+
+PROMPT = "a red circle on a blue background"
+REQUESTS = [
+    {"seed": 1, "steps": 5},
+    {"seed": 2, "steps": 6, "init_image": make_photo(72, 56), "mask_image": make_mask(72, 56), "scheduler": "unipc"},
+]
+
+
+@pytest.fixture
+def release_1(test_data, tmp_path):
+    with tarfile.open(test_data / "release-1/models.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / "models"
+
+
+@contextmanager
+def stock_triton(repository, tmp_path):
+    """Started by hand. This build has no backend but Python's, so each graph's model takes its config for that."""
+    triton, ports = installation.find_triton(), claim_ports("127.0.0.1", {"http": 0, "grpc": 0})
+    run_folder = tmp_path / f"sdtriton-stock-{os.getpid()}"
+    command = [
+        *(triton.binary, f"--model-repository={repository}", "--model-config-name=embedded", "--allow-metrics=false"),
+        f"--backend-directory={triton.backend_directory(run_folder)}",
+        f"--backend-config=python,shm-region-prefix-name={run_folder.name}",
+        *(
+            f"--{name}-{key}={value}"
+            for name in ports
+            for key, value in (("port", ports[name]), ("address", "127.0.0.1"))
+        ),
+    ]
+    environment = {**installation.environment(), "TMPDIR": str(run_folder)}
+    server = SimpleNamespace(
+        url=lambda protocol: f"{protocol}://127.0.0.1:{ports[protocol]}", address=lambda _: f"127.0.0.1:{ports['grpc']}"
+    )
+    # The keeper stops it, and removes its shared memory, when its input closes.
+    with subprocess.Popen(
+        ["python", keeper.__file__, run_folder, *command], stdin=subprocess.PIPE, env=environment
+    ) as process:
+        wait_until(lambda: is_ready(server) or process.poll() is not None, 300)
+        yield server
+
+
+def test_release_1_gives_the_same_pictures_and_keeps_its_tuning(release_1, test_data):
+    before = {path: path.read_bytes() for path in release_1.rglob("*") if path.is_file()}
+    tuned = json.loads((release_1 / "tuned/tuning.json").read_text())["defaults"]
+    with serving(release_1, "--allow-cpu") as server:
+        for file, request in json.loads((test_data / "release-1/requests.json").read_text()).items():
+            with Client(server.url("grpc"), request.pop("model")) as client:
+                result = client.generate(**request)
+            assert difference(result.image, Image.open(test_data / "release-1" / file)) <= TOLERANCE, file
+            assert (tuned.items() <= result.info.items()) == (file == "tuned.png")
+        # It has today's worker, and no process for each graph.
+        assert server.stub_of("sd_denoise") and not any(
+            "sd_unet" in " ".join(p.cmdline()) for p in server.descendants()
+        )
+    assert before == {path: path.read_bytes() for path in release_1.rglob("*") if path.is_file()}
+
+    progress = ops(
+        "export", "--model", "demo", "--name", "tuned", "--engine", "torch", "--repository", release_1
+    ).stderr
+    assert "Keeping the tuned defaults" in progress and read_tuning(release_1, "tuned").defaults == tuned
+
+
+@pytest.mark.parametrize("age", ["today", pytest.param("release 1", marks=pytest.mark.slow)])
+def test_stock_triton_serves_it_with_a_model_for_each_graph(request, age, oracle, tmp_path):
+    repository = tmp_path / "stock"
+    exported = request.getfixturevalue("demo_repository" if age == "today" else "release_1")
+    for model in exported.glob("sd*"):
+        shutil.copytree(model, repository / model.name)
+    with stock_triton(repository, tmp_path) as server, Client(server.url("grpc")) as client:
+        for settings in REQUESTS:
+            assert difference(client.generate(PROMPT, **settings).image, oracle.draw(PROMPT, **settings)) <= TOLERANCE
+        calls = statistics(server, "sd_unet_cached").execution_count
+        picture = client.generate(PROMPT, seed=1, steps=6, scheduler="euler", cache_interval=3).image
+        assert statistics(server, "sd_unet_cached").execution_count == calls + 4
+    with oracle.shortcuts(6, 3):
+        assert difference(picture, oracle.draw(PROMPT, seed=1, steps=6, scheduler="euler")) <= TOLERANCE
+
+
+def test_pytorch_on_two_devices(oracle, tmp_path, monkeypatch):
+    """Admission picks the worker, and a picture stays on it."""
+    repository = tmp_path / "models"
+    ops("export", "--model", "demo", "--target", "cpu", "--engine", "torch", "--repository", repository)
+    assert not list(repository.rglob("*.onnx"))
+    monkeypatch.setattr(triton_server, "place", lambda *_: Placement(("cpu:0", "cpu:1"), "two devices"))
+    for name, value in engines.wrapped_by(engines.paced).items():
+        monkeypatch.setenv(name, value)
+
+    with (
+        triton_server.TritonServer(repository, max_wait=600) as server,
+        Client(server.url("grpc"), retries=0) as client,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        log = Path(server.processes[0].cwd(), "calls.log")
+        long = start_job(pool, client, "long", 500)
+        log.write_text("")
+        for settings in REQUESTS:
+            assert difference(client.generate(PROMPT, **settings).image, oracle.draw(PROMPT, **settings)) <= TOLERANCE
+        assert len(infer(server, "grpc", prompt=["", ""], steps=[1, 2])) == 2
+        assert {line.split()[2] for line in log.read_text().splitlines() if "vae" in line} == {"cpu:1"}
+
+        other = start_job(pool, client, "other", 400)
+        assert client.load()["queued"] == 2 and client.progress("other")["position"] == 0
+        for job_id, job in (("other", other), ("long", long)):
+            assert client.cancel(job_id)
+            with pytest.raises(UnavailableError, match=r"^cancelled$"):
+                job.result()
+        wait_until(lambda: client.load()["requests"]["cancelled"] == 2)
+        assert "with torch on cpu" in ops("status", "--url", server.url("http")).stdout
