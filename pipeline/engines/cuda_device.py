@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...client.errors import ServerError
+from . import is_out_of_memory
 from .device import Device, Timer
 
 _log = logging.getLogger(__name__)
@@ -37,13 +38,20 @@ class CudaDevice(Device):
         if not torch.cuda.is_available():
             raise ServerError(f"PyTorch {torch.__version__} can't use a GPU here; `ops doctor` looks for the cause")
         super().__init__(f"cuda:{torch.device(name).index or 0}")
-        # The default stream can't be captured, and ONNX Runtime takes its handle for none.
+        # Not the default stream: TensorRT waits for the GPU on it, and ONNX Runtime takes its handle for none.
         self._stream = torch.cuda.Stream(self.torch_device)
+        # Nothing runs on this one. A capture on the other would swallow what other threads put there meanwhile: an
+        # upload, or the event that PyTorch records when a picture's pinned memory is freed. And the end of any graph
+        # frees cuBLAS's workspace for its stream, which the other graphs may go on using only if it is in their pool.
+        self._capture_stream = torch.cuda.Stream(self.torch_device)
+        self._is_capturing = False
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self.activate()
 
     @property
     def stream(self) -> int:
+        if self._is_capturing:
+            return self._capture_stream.cuda_stream
         return self._stream.cuda_stream
 
     def activate(self) -> None:
@@ -61,21 +69,32 @@ class CudaDevice(Device):
         return CudaTimer(self._stream)
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        for is_last_try in (False, True):
+            try:
+                return self._record(enqueue).replay
+            except Exception as error:
+                if is_last_try or not is_out_of_memory(error):
+                    _log.warning("A CUDA graph could not be captured, so this shape runs without one: %s", error)
+                    break
+            # A capture can't use the memory that PyTorch has cached, and PyTorch can't give that back during one.
+            self.release_memory()
+        return enqueue
+
+    def _record(self, enqueue: Callable[[], None]) -> "torch.cuda.CUDAGraph":
         # The graphs never run at once and keep no result there, so they share a pool. It lasts while one of them does.
         other = next(iter(self._graphs), None)
         graph = torch.cuda.CUDAGraph()
-        try:
-            # Not `torch.cuda.graph`, which waits for the GPU first. The default mode fails on other threads' calls.
+        # Not `torch.cuda.graph`, which waits for the GPU first. The default mode fails on other threads' calls.
+        with torch.cuda.stream(self._capture_stream):
             graph.capture_begin(pool=other.pool() if other else None, capture_error_mode="thread_local")
+            self._is_capturing = True
             try:
                 enqueue()
             finally:
+                self._is_capturing = False
                 graph.capture_end()
-        except Exception as error:
-            _log.warning("A CUDA graph could not be captured, so this shape runs without one: %s", error)
-            return enqueue
         self._graphs.add(graph)
-        return graph.replay
+        return graph
 
     def release_memory(self) -> None:
         torch.cuda.empty_cache()

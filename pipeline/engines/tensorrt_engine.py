@@ -34,7 +34,8 @@ class TensorRtBinder:
             if not context.set_input_shape(name, tuple(tensor.shape)):
                 raise ServerError(f"TensorRT refused the shape {tuple(tensor.shape)} for {name}")
         for name, tensor in (*inputs.items(), *outputs.items()):
-            context.set_tensor_address(name, tensor.data_ptr())
+            if not context.set_tensor_address(name, tensor.data_ptr()):
+                raise ServerError(f"the TensorRT plan has no tensor {name}; run `ops build`")
 
         def enqueue() -> None:
             if not context.execute_async_v3(self._device.stream):
