@@ -22,6 +22,7 @@ def examine(repository: Path | None) -> Iterator[Finding]:
     yield hardware.check_memory()
     yield from hardware.check_gpus(found)
     yield software.check_python()
+    yield software.check_pytorch(has_gpu)
     yield software.check_onnx_runtime(has_gpu)
     yield software.check_tensorrt(has_gpu)
     try:
@@ -41,7 +42,7 @@ def examine(repository: Path | None) -> Iterator[Finding]:
 
 
 def _describe_triton(triton: Triton) -> Finding:
-    backends = ", ".join(f"{name} {version}".strip() for name, version in sorted(triton.backends.items()))
+    backends = ", ".join(triton.backends)
     found = f"{triton.description}, with the backends: {backends}"
     if triton.note:
         return Finding("Triton", "warning", f"{found}. {triton.note}", "install sdtriton under that Triton's Python")

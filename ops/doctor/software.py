@@ -1,4 +1,4 @@
-"""What is installed: ONNX Runtime, TensorRT and Docker."""
+"""What is installed: PyTorch, ONNX Runtime, TensorRT and Docker."""
 
 import platform
 import subprocess
@@ -24,6 +24,23 @@ def check_python() -> Finding:
     except SdtritonError as error:
         return Finding.from_message("Python", "problem", error)
     return Finding("Python", "ok", f"{platform.python_version()}, with all that export and serving need")
+
+
+def check_pytorch(has_gpu: bool) -> Finding:
+    """On a GPU every engine needs it, since its tensors hold their inputs and outputs."""
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        return Finding("PyTorch", "problem", f"can't be loaded ({error})", "install the `server` or `cuda` extra")
+    if not has_gpu:
+        return Finding("PyTorch", "ok", torch.__version__)
+    if not torch.version.cuda:
+        cure = f"run `pip uninstall -y torch`; then, {INSTALL_CUDA_EXTRA}"
+        return Finding("PyTorch", "problem", f"{torch.__version__}, which is built for the CPU alone", cure)
+    found = f"{torch.__version__}, for CUDA {torch.version.cuda}"
+    if not torch.cuda.is_available():
+        return Finding("PyTorch", "problem", f"{found}, which can't use the GPU", "install a driver for that CUDA")
+    return Finding("PyTorch", "ok", found)
 
 
 def check_onnx_runtime(has_gpu: bool) -> Finding:

@@ -3,16 +3,13 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
-from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
 from ...client.errors import SdtritonError
-from ...pipeline.engines import tensorrt_library
 
 _PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STUB = "triton_python_backend_stub"
@@ -36,11 +33,9 @@ class Triton:
     def description(self) -> str:
         return "the embedded Triton" if self.embedded else f"the Triton in {self.folder}"
 
-    @cached_property
-    def backends(self) -> dict[str, str]:
-        """Its backends. TensorRT's comes with the version of its library, if that can be found out."""
-        names = [path.parent.name for path in self.folder.glob("backends/*/libtriton_*.so")]
-        return {name: self._tensorrt_version() if name == "tensorrt" else "" for name in names}
+    @property
+    def backends(self) -> list[str]:
+        return sorted(path.parent.name for path in self.folder.glob("backends/*/libtriton_*.so"))
 
     def backend_directory(self, run_folder: Path) -> Path:
         if not self.embedded:
@@ -51,14 +46,6 @@ class Triton:
         for file in (_embedded_stub(self.folder), *(self.folder / "backends/python").glob("*.*")):
             (python / file.name).symlink_to(file)
         return python.parent
-
-    def _tensorrt_version(self) -> str:
-        library = _linked_library(self.folder / "backends/tensorrt/libtriton_tensorrt.so", rb"libnvinfer\.so\.\d+")
-        if not library:
-            return ""
-        # In a process of its own: this one may hold another TensorRT, from pip, under the same name.
-        command = [sys.executable, "-I", tensorrt_library.__file__, library]
-        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
 def find_triton() -> Triton:

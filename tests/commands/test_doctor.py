@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from sdtriton.client import SdtritonError
 from sdtriton.ops.doctor.checks import examine
@@ -79,6 +80,18 @@ def test_a_gpu_machine_that_is_not_set_up(monkeypatch):
     assert [found[subject].status for subject in ("GPU 1", "Driver", "TensorRT")] == ["problem"] * 3
     assert "Container Toolkit" in found["Docker"].cure and "[cuda]" in found["ONNX Runtime"].cure
     assert all(finding.cure for finding in found.values() if finding.status in ("warning", "problem"))
+
+
+@pytest.mark.parametrize(
+    ("cuda", "is_available", "status", "words"),
+    [(None, False, "problem", "CPU alone"), ("13.0", False, "problem", "can't use"), ("13.0", True, "ok", "CUDA 13.0")],
+)
+def test_a_gpu_needs_a_pytorch_that_can_use_it(monkeypatch, cuda, is_available, status, words):
+    pretend_gpus(monkeypatch, L4)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: is_available)
+    found = findings()["PyTorch"]
+    assert found.status == status and words in found.found
 
 
 def test_a_docker_daemon_that_is_down(docker):

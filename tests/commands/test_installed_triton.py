@@ -44,8 +44,8 @@ def test_one_for_another_python_is_passed_over_openly(installation):
 
 def test_its_backends_are_listed(installation):
     (installation / "backends/tensorrt").mkdir()
-    (installation / "backends/tensorrt/libtriton_tensorrt.so").write_bytes(b"\0libnvinfer.so.99\0")
-    assert Triton(installation, embedded=False).backends == {"python": "", "tensorrt": ""}
+    (installation / "backends/tensorrt/libtriton_tensorrt.so").touch()
+    assert Triton(installation, embedded=False).backends == ["python", "tensorrt"]
 
 
 def test_a_tensorrt_librarys_version_is_read_from_the_library():
