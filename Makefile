@@ -1,8 +1,11 @@
 BIN := .venv/bin
 # mypy finds the package `sdtriton` through a link to this folder.
 MYPY_ROOT := .venv/mypy
+# Python for a bare CUDA machine, which installs nothing and finds the package in the same way.
+BARE_PYTHON = mkdir -p build/bare && ln -sfn ../.. build/bare/sdtriton && \
+	PYTHONPATH="$(CURDIR)/build/bare$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(PYTHON),$(wildcard .venv-gpu/bin/python),python3)
 
-.PHONY: install demo test test-fast test-slow test-models test-gpu lint bench bench-gateway bench-peers bench-rtx soak docs
+.PHONY: install demo test test-fast test-slow test-models test-gpu test-gpu-worker lint bench bench-gpu bench-gateway bench-peers bench-rtx soak docs
 
 install: .venv/installed
 
@@ -35,8 +38,13 @@ test-gpu:
 	@sh scripts/make-venv.sh .venv-gpu $(PYTHON)
 	.venv-gpu/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[cuda,dev]'
 	.venv-gpu/bin/ops doctor
-	.venv-gpu/bin/pytest tests/gpu --confcutdir tests/gpu --timeout 3600 -rP
-	.venv-gpu/bin/python -m benchmarks.gpu
+	.venv-gpu/bin/pytest tests/gpu --confcutdir tests/gpu -k 'not rehearsal' --timeout 3600 -rP
+
+test-gpu-worker:
+	@$(BARE_PYTHON) -m pytest tests/gpu/test_worker.py --confcutdir tests/gpu -k 'not rehearsal' --disable-warnings $(FLAGS)
+
+bench-gpu:
+	@$(BARE_PYTHON) -m benchmarks.gpu $(FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ _SERVER_MODULES = (
     "transformers",
     "onnxscript",
     "onnxruntime",
+    "pillow_heif",
     "psutil",
     "pytriton",
     "openvino",

@@ -6,22 +6,25 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, MAX_PHOTO_BYTES, MAX_PHOTO_PIXELS
 
-pillow_heif.register_heif_opener()
+# The server always has it. A notebook or a benchmark can do without HEIF.
+with suppress(ModuleNotFoundError):
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
 Image.init()
 Image.MAX_IMAGE_PIXELS = MAX_PHOTO_PIXELS
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 # Not all that Pillow knows: for EPS, say, it runs Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP")
+_FORMATS = tuple(name for name in ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP") if name in Image.OPEN)
 _DATA_URL = re.compile(rb"\s{0,16}data:[^,]{0,200},", re.IGNORECASE)
 _BASE64 = re.compile(rb"[A-Za-z0-9+/_=\s-]+")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
