@@ -1,7 +1,7 @@
 """Makes the worker that a `denoise` model's config asks for."""
 
 import os
-import pkgutil
+import runpy
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from ..monitoring.tally import Tally
 from ..worker.worker import Worker
 from .bls_engine import BlsEngine
 
-# For tests and benchmarks: `module:function`, from a name (`sd_unet`), an engine and a device to another engine.
+# For tests and benchmarks: `FILE:FUNCTION`, from a name (`sd_unet`), an engine and a device to another engine.
 ENGINE_WRAPPER_VARIABLE = "SDTRITON_ENGINE_WRAPPER"
 
 
@@ -63,5 +63,6 @@ def _set_up_libraries(manifest: Manifest, device: Device) -> None:
 def _wrapped(manifest: Manifest, engines: dict[str, Engine], device: Device) -> dict[str, Engine]:
     if not (named := os.environ.get(ENGINE_WRAPPER_VARIABLE)):
         return engines
-    wrap = pkgutil.resolve_name(named)
+    file, _, function = named.rpartition(":")
+    wrap = runpy.run_path(file)[function]
     return {graph: wrap(model_name(manifest.name, graph), engine, device) for graph, engine in engines.items()}

@@ -13,8 +13,7 @@ _LOG = "calls.log"
 
 def wrapped_by(wrapper):
     """The environment for `ops serve`."""
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
-    return {**os.environ, "PYTHONPATH": path, "SDTRITON_ENGINE_WRAPPER": f"{__name__}:{wrapper.__name__}"}
+    return {**os.environ, "SDTRITON_ENGINE_WRAPPER": f"{__file__}:{wrapper.__name__}"}
 
 
 def graph_calls(server, model):
