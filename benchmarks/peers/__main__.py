@@ -19,7 +19,7 @@ from .comparison import Scale, compare
 from .traffic import make_photos
 
 _SCALES = {
-    "demo": Scale(divisor=8, steps=30, seconds=10, goal=2),
+    "demo": Scale(divisor=8, steps=30, seconds=10, goal=3),
     # 4 steps at a strength of 0.75 are 4 calls to the UNet, with SD 1.5's scheduler.
     "sd15": Scale(divisor=3, steps=4, pictures=10, goal=1.2),
 }

@@ -2,6 +2,7 @@
 
 import platform
 import signal
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -14,11 +15,12 @@ from .precisions import measure_precisions
 from .quality import measure_quality
 from .request import measure_request
 from .serving import measure_export_and_memory
-from .step import measure_step
+from .step import measure_overhead, measure_step
 
-_PARTS = {
+_PARTS: dict[str, Callable[[Path], dict[str, float]]] = {
     "memory": measure_export_and_memory,
-    "step": measure_step,
+    **{peer: partial(measure_step, peer=peer) for peer in ("eager", "torch.compile", "optimum-intel")},
+    "overhead": measure_overhead,
     "request": measure_request,
     "precisions": measure_precisions,
     "quality": measure_quality,
@@ -28,8 +30,9 @@ _GOALS = {
     "export peak": (0, 12),
     "server peak, one picture": (0, 6.5),
     "speed against eager": (1.3, 0),
+    "speed against optimum-intel": (1.1, 0),
     "speed against": (1, 0),
-    "serving, ms a step": (0, 3),
+    "serving, ms a step": (0, 1),
     "difference from diffusers": (0, 2),
     "both shortcuts, times": (3, 0),
     "both and a tiny autoencoder, times": (4, 0),

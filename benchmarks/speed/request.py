@@ -64,7 +64,8 @@ def _run_diffusers(model: Path, photo: Image.Image) -> tuple[float, np.ndarray]:
 
     pipeline = StableDiffusionImg2ImgPipeline.from_pretrained(model)
     pipeline(PROMPT, image=photo.resize((64, 64)), num_inference_steps=2)
-    padded, generator = Image.fromarray(repeat_edges(np.asarray(photo))), torch.Generator("cpu")
+    width, height = (side + -side % 8 for side in photo.size)
+    padded, generator = Image.fromarray(repeat_edges(np.asarray(photo), (width, height))), torch.Generator("cpu")
     start = time.perf_counter()
     picture = pipeline(
         PROMPT,

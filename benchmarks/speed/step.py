@@ -1,7 +1,6 @@
 """One guided step at 512 px in fp32, served and in each peer; and what serving adds to it."""
 
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
+from unittest.mock import patch
 
 import click
 
@@ -19,59 +19,58 @@ from sdtriton.ops.options import tell
 
 from .. import sd15
 from ..environments import install
+from . import stopwatch
 from .serving import PROMPT, Figures, export, serving
 
 _ROUNDS = 3
 # An idle UNet gives its memory back, and its first two steps take that again. So those are timed apart.
 _FIRST_STEPS, _LATER_STEPS = 2, 2
-# For the end of the UNet's model.py: notes when the engine starts and ends each call.
-_STOPWATCH = """
-    def initialize(self, args):
-        import time
-
-        super().initialize(args)
-        run, log = self._engine.run, open({log!r}, "a", buffering=1)
-
-        def timed(inputs, wanted):
-            start = time.monotonic()
-            outputs = run(inputs, wanted)
-            print(start, time.monotonic(), file=log)
-            return outputs
-
-        self._engine.run = timed
-"""
+_OVERHEAD_STEPS = 7
 
 
-def measure_step(folder: Path) -> Figures:
-    """The peers don't all fit in memory at once, so each in turn takes turns with the server."""
-    model, figures = sd15.ensure(folder), {}
-    # optimum-intel needs an older transformers. It has no use here for a torchvision, which may not suit the torch.
-    packages, unwanted = ["torch==2.13.0", "optimum-intel[diffusers]==2.2.0"], ["torchvision", "openvino-telemetry"]
-    own_python = install("optimum-intel", packages, folder, constrained=False, without=unwanted) / "python"
-    pythons = {"eager": sys.executable, "torch.compile": sys.executable, "optimum-intel": str(own_python)}
-    with _with_stopwatch(export(model, folder / "models")) as (repository, log), serving(repository) as client:
-        gaps: list[float] = []
-        delays: list[float] = []
+def measure_step(folder: Path, peer: str) -> Figures:
+    """The peers don't all fit in memory at once, so each by itself takes turns with the server."""
+    model, python, delays = sd15.ensure(folder), sys.executable, []
+    if peer == "optimum-intel":
+        # It needs an older transformers. It has no use here for a torchvision, which may not suit the torch.
+        packages = ["torch==2.13.0", "optimum-intel[diffusers]==2.2.0"]
+        unwanted = ["torchvision", "openvino-telemetry"]
+        python = str(install(peer, packages, folder, constrained=False, without=unwanted) / "python")
+    repository = export(model, folder / "models")
+    with (
+        _peer(python, peer, model, folder / "sd15-openvino") as step,
+        _stopwatch() as take_calls,
+        serving(repository) as client,
+    ):
 
         def served() -> float:
-            log.write_text("")
-            mean, steps = served_step(client), _FIRST_STEPS + _LATER_STEPS
-            calls = [list(map(float, row.split())) for row in log.read_text().splitlines()]
-            gaps.extend(later[0] - earlier[1] for earlier, later in pairwise(calls))
+            take_calls()
+            mean, calls = served_step(client), take_calls()
             seconds = (calls[-1][1] - calls[_FIRST_STEPS - 1][1]) / _LATER_STEPS
-            delays.append((mean - seconds) * steps)
+            delays.append((mean - seconds) * (_FIRST_STEPS + _LATER_STEPS))
             return seconds
 
-        for peer, python in pythons.items():
-            with _peer(python, peer, model, folder / "sd15-openvino") as step:
-                seconds = take_turns({peer: step, "served": served})
-            figures[f"{peer}, s"], figures[f"served beside {peer}, s"] = seconds[peer], seconds["served"]
-            figures[f"speed against {peer}"] = seconds[peer] / seconds["served"]
+        seconds = take_turns({peer: step, "served": served})
     return {
-        **figures,
+        f"{peer}, s": seconds[peer],
+        "served, s": seconds["served"],
+        f"speed against {peer}": seconds[peer] / seconds["served"],
         "added to the first steps after idling, s": median(delays),
-        "serving, ms a step": 1000 * median(gaps),
     }
+
+
+def measure_overhead(folder: Path) -> Figures:
+    """From the end of one call to the denoiser to the start of the next, at 512 px."""
+    repository, figures = export(sd15.ensure(folder), folder / "models"), {}
+    with _stopwatch() as take_calls, serving(repository) as client:
+        for interval in (1, 3):
+            take_calls()
+            client.generate(
+                PROMPT, width=512, height=512, steps=_OVERHEAD_STEPS, scheduler="euler", cache_interval=interval
+            )
+            gaps = [later[0] - earlier[1] for earlier, later in pairwise(take_calls())]
+            figures[f"serving, ms a step, cache_interval {interval}"] = 1000 * median(gaps)
+    return figures
 
 
 def served_step(client: Client) -> float:
@@ -92,14 +91,16 @@ def take_turns(contenders: dict[str, Callable[[], float]]) -> Figures:
 
 
 @contextmanager
-def _with_stopwatch(repository: Path) -> Iterator[tuple[Path, Path]]:
-    with tempfile.TemporaryDirectory(dir=repository.parent) as scratch:
-        copy = shutil.copytree(repository, Path(scratch, "models"), copy_function=os.link)
-        log, code = Path(scratch, "calls").resolve(), copy / "sd_unet/1/model.py"
-        text = code.read_text()
-        code.unlink()
-        code.write_text(text + _STOPWATCH.format(log=str(log)))
-        yield copy, log
+def _stopwatch() -> Iterator[Callable[[], list[list[float]]]]:
+    """For a server that starts inside it. Yields what gives each call's start and end, since it was last called."""
+
+    def take_calls() -> list[list[float]]:
+        return [list(map(float, row.split())) for row in log.readlines()]
+
+    with tempfile.NamedTemporaryFile("r") as log:
+        wrapper = {"SDTRITON_ENGINE_WRAPPER": f"{stopwatch.__file__}:Stopwatch", stopwatch.LOG_VARIABLE: log.name}
+        with patch.dict(os.environ, wrapper):
+            yield take_calls
 
 
 @contextmanager
