@@ -41,9 +41,7 @@ def tensorrt_engines(pipeline: Any, manifest: Manifest, device: Device, parent: 
             _trace(graph, pipeline, manifest, root / graph)
         if not (plan := root / graph / PLAN_FILE).exists():
             _say(f"Building the {graph}")
-            unfinished = plan.with_suffix(".partial")
-            build_plan(trt, root / graph / GRAPH_FILE, input_ranges(graph, manifest), unfinished, root / "timing", _say)
-            unfinished.rename(plan)
+            build_plan(trt, root / graph / GRAPH_FILE, input_ranges(graph, manifest), plan, root / "timing", _say)
     if is_rehearsal:
         return {graph: open_on_cpu(ONNXRUNTIME, graph, root / graph) for graph in _GRAPHS}
     return {graph: open_on_gpu(TENSORRT, graph, root / graph, manifest, device) for graph in _GRAPHS}
