@@ -58,14 +58,16 @@ def _describe_pipeline(pipeline: dict[str, Any]) -> dict[str, str]:
     scheduler = pipeline["default_scheduler_class"] if defaults["scheduler"] == "default" else defaults["scheduler"]
     runs_on, engine, tile = pipeline["runs_on"], pipeline["engine"], pipeline["vae_tile"]
     fallback = "" if runs_on == pipeline["target"] else f", not on {pipeline['target']} (--allow-cpu)"
-    others = [f", the {graph} with {own}" for graph, own in pipeline["engines"].items() if own != engine]
+    # Under stock Triton the description is the repository's own, and format 1 had neither of these.
+    engines, fallbacks = pipeline.get("engines", {}), pipeline.get("fallbacks", {})
+    others = [f", the {graph} with {own}" for graph, own in engines.items() if own != engine]
     return {
         "model": f"{pipeline['source']} ({pipeline['target']}, {pipeline['precision']})",
         "family": f"{pipeline['family']}, with {'a' if pipeline['safety_checker'] else 'no'} safety checker",
         "adapters": ", ".join(pipeline["adapters"]),
         "vae": ", ".join(filter(None, [pipeline["vae"], tile and f"in tiles of {tile} px"])),
         "runs": f"with {engine} on {runs_on}{fallback}" + "".join(others),
-        "fallback": "; ".join(f"PyTorch runs the {graph}: {why}" for graph, why in pipeline["fallbacks"].items()),
+        "fallback": "; ".join(f"PyTorch runs the {graph}: {why}" for graph, why in fallbacks.items()),
         "defaults": f"{native}, {defaults['steps']} steps, guidance {defaults['guidance_scale']:g}, "
         f"strength {defaults['strength']:g} ({defaults['strength_with_mask']:g} with a mask), {scheduler}",
         "shortcuts": ", ".join(f"{key} {defaults[key]:g}" for key in _SHORTCUTS if defaults[key] != 1),

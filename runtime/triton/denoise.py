@@ -97,7 +97,10 @@ class Denoise(Stage):
 
     async def _screen(self, job: Job) -> Arrays:
         screening = self._worker.screening(job)
-        await self._run([screening])
+        try:
+            await self._run([screening])
+        finally:
+            self.tick_soon()
         return pack_jobs([Job(job.plan, checker_scores=screening.ended.result())])
 
     async def _draw(self, jobs: list[Job]) -> Arrays:

@@ -55,7 +55,10 @@ class Stage(AsyncModel):
             self.tally.add("requests", _outcome(error))
             raise
         finally:
-            self._has_news.set()
+            self.tick_soon()
+
+    def tick_soon(self) -> None:
+        self._has_news.set()
 
     @contextmanager
     def holding(self, queue: DeviceQueue, ticket: int) -> Iterator[None]:
@@ -63,7 +66,7 @@ class Stage(AsyncModel):
         task = asyncio.current_task()
         assert task
         self._held[ticket] = task
-        self._has_news.set()
+        self.tick_soon()
         try:
             try:
                 yield
