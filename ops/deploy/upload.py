@@ -42,7 +42,7 @@ def upload(repository: Path, release: Release, job: str) -> None:
         tarfile.open(fileobj=process.stdin, mode="w|", dereference=True) as archive,
     ):
         for manifest in open_repository(repository):
-            for model in model_names(manifest.name, manifest.architecture.graphs):
+            for model in model_names(manifest.name, manifest.compiled_graphs):
                 archive.add(repository / model, model)
         archive.addfile(tarfile.TarInfo(_END))
     # A job that finds its export already there ends under the upload.
