@@ -66,6 +66,10 @@ def open_plan(demo, graph, device, tmp_path, scratch_size=64, loads=True):
                 tensor_at(state.at[name], output.shape, torch.float32).copy_(output)
             state.has_run = True
 
+        def set_address(name, address):
+            state.at[name] = address
+            return True
+
         def execute(stream):
             device.scratches.add(context.set_device_memory.call_args.args[0])
             if device.recording is None:
@@ -78,7 +82,7 @@ def open_plan(demo, graph, device, tmp_path, scratch_size=64, loads=True):
         assert strategy == real.ExecutionContextAllocationStrategy.USER_MANAGED
         context = Mock(real.IExecutionContext)
         context.set_input_shape.side_effect = set_shape
-        context.set_tensor_address.side_effect = state.at.__setitem__
+        context.set_tensor_address.side_effect = set_address
         context.execute_async_v3.side_effect = execute
         return context
 
