@@ -54,7 +54,7 @@ lint: install
 		$(foreach package,client hardware pipeline runtime export gateway ops benchmarks scripts,-p sdtriton.$(package))
 
 bench-rtx: install
-	$(BIN)/python -m benchmarks.rtx
+	$(BIN)/python -m benchmarks.rtx $(FLAGS)
 
 # A GPU's environment, if `make test-gpu` has made one.
 bench-peers: install

@@ -1,44 +1,145 @@
-"""Exports SD 1.5's architecture in fp16, and builds its engines with TensorRT-RTX, which needs no GPU and runs none."""
+"""Holds the memory plan to TensorRT-RTX's own log, for the true architectures with random weights. It needs no GPU.
 
+SDXL takes about half an hour, 19 GB of memory and 30 GB of disk.
+"""
+
+import json
+import re
 import resource
+import shutil
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
-from sdtriton.export.gpu.builder import build_plan
-from sdtriton.export.gpu.engines import input_ranges
 from sdtriton.ops.options import tell
-from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
 
-from . import sd15
 from .contenders import new_process
 from .exporting import measure_export
+from .results import Results, line
+
+# Each model's folder of configs, and the GB that it must fit in.
+_CARDS = {"sd15": 6, "sd21": 12, "sdxl-base": 16}
+_MOST_OVER = 1.2
 
 
 @click.command(help=__doc__)
 @click.option("--folder", type=click.Path(path_type=Path), default="build/bench", show_default=True)
-def main(folder: Path) -> None:
-    model, repository = sd15.ensure(folder), folder / "rtx-models"
-    seconds, peak = measure_export(model, repository, "--target", "cuda", "--defer-build")
-    click.echo(f"ONNX files: {seconds:.0f} s, peak {peak:.1f} GB")
-    for graph in Manifest.read(repository, "sd").graphs:
-        with new_process() as process:
-            click.echo(process.submit(_build, repository, graph).result())
+@click.option(
+    "--data",
+    type=click.Path(exists=True, path_type=Path),
+    envvar="SDTRITON_TEST_DATA",
+    show_envvar=True,
+    required=True,
+    help="The folder that holds architectures/.",
+)
+@click.option("--only", type=click.Choice(list(_CARDS)), multiple=True)
+@click.option("--fresh", is_flag=True, help="Measure again what the last run measured.")
+def main(folder: Path, data: Path, only: tuple[str, ...], fresh: bool) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    results = Results(folder / "rtx.json", _CARDS, fresh)
+    for model in only or _CARDS:
+        repository = folder / f"rtx-{model}"
+        seconds, peak = results.measure(f"{model} export", partial(_export, model, data, repository))
+        click.echo(f"{model} for {_CARDS[model]} GB. The ONNX files: {seconds:.0f} s, peak {peak:.1f} GB")
+        builds = {}
+        for graph in Manifest.read(repository, "sd").compiled_graphs:
+            build = builds[graph] = results.measure(f"{model} {graph}", partial(_apart, _build, repository, graph))
+            click.echo(
+                f"  {graph}: {build['seconds']:.0f} s, peak {build['peak']:.1f} GB; "
+                f"weights {build['weights']:.2f} GB, scratch {build['scratch']:.2f} GB"
+            )
+        logged = sum(each["weights"] for each in builds.values()) + max(each["scratch"] for each in builds.values())
+        planned, in_all = _apart(_planned, repository)
+        click.echo(
+            f"  Weights and scratch: {logged:.2f} GB logged, {planned:.2f} GB planned, of {in_all:.2f} GB in all"
+        )
+        click.echo(line("  The plan's, over the log's", planned / logged, least=1))
+        click.echo(line("  The same", planned / logged, most=_MOST_OVER))
 
 
-def _build(repository: Path, graph: str) -> str:
-    import tensorrt_rtx_bindings
+def _apart(work: Any, *arguments: Any) -> Any:
+    with new_process() as process:
+        return process.submit(work, *arguments).result()
 
-    profiles = input_ranges(graph, Manifest.read(repository, "sd"))
-    start = time.monotonic()
+
+def _export(model: str, data: Path, repository: Path) -> tuple[float, float]:
     with tempfile.TemporaryDirectory(dir=repository.parent) as scratch:
-        plan, cache = Path(scratch, "plan"), Path(scratch, "cache")
-        build_plan(tensorrt_rtx_bindings, repository / f"sd_{graph}" / GRAPH_FILE, profiles, plan, cache, tell)
-        size = plan.stat().st_size / 1e9
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    return f"{graph}: {time.monotonic() - start:.0f} s, peak {peak:.1f} GB, plan {size:.2f} GB"
+        _apart(_write_random_model, data / "architectures", model, Path(scratch, model))
+        return measure_export(Path(scratch, model), repository, "--defer-build", "--gpu-memory", str(_CARDS[model]))
+
+
+def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
+    """In fp32, as the hub has them by default."""
+    import torch
+    from safetensors.torch import save_file
+
+    from sdtriton.export.describe import describe_pipeline
+    from sdtriton.export.memory.sizes import outline
+    from sdtriton.export.settings import Settings
+    from sdtriton.export.sources import open_outline
+    from sdtriton.export.targets import cpu
+
+    shutil.copytree(architectures / model, folder, copy_function=shutil.copyfile)
+    for path in (folder, *folder.iterdir()):
+        path.chmod(0o755)
+    for tokenizer in folder.glob("tokenizer*"):
+        for file in ("vocab.json", "merges.txt"):
+            shutil.copyfile(architectures / "clip-tokenizer" / file, tokenizer / file)
+    source = open_outline(str(folder)).source
+    architecture = describe_pipeline(source, "sd", Settings(cpu.TARGET, "torch", "fp32")).architecture
+    torch.manual_seed(0)
+    for component, part in source.parts.items():
+        layers, weights = outline(architecture.component_class(component, part.config), part.config), {}
+        for name, weight in layers.named_parameters():
+            spread = 0.02 if weight.ndim < 2 else 0.5 / weight[0].numel() ** 0.5
+            # A vector that is a weight is a norm's gain.
+            weights[name] = torch.empty(weight.shape).normal_(weight.ndim == 1 and name.endswith("weight"), spread)
+        file = "model" if hasattr(layers, "config_class") else "diffusion_pytorch_model"
+        save_file(weights, folder / component / f"{file}.safetensors", {"format": "pt"})
+
+
+def _build(repository: Path, graph: str) -> dict[str, float]:
+    import tensorrt_rtx_bindings as trt
+
+    from sdtriton.export.gpu.builder import build_plan, input_ranges
+
+    path, start = repository / model_name("sd", graph) / GRAPH_FILE, time.monotonic()
+    profiles = input_ranges(graph, Manifest.read(repository, "sd"))
+    # Without it, the log leaves out the memory that TensorRT-RTX would take as it runs.
+    flags = [trt.BuilderFlag.REQUIRE_USER_ALLOCATION]
+    with tempfile.TemporaryDirectory(dir=repository.parent) as scratch:
+        log = "\n".join(
+            build_plan(trt, path, profiles, Path(scratch, "plan"), Path(scratch, "cache"), tell, None, flags)
+        )
+    return {
+        "seconds": time.monotonic() - start,
+        "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+        "weights": max(map(int, re.findall(r"Total Weights Memory: (\d+)", log))) / 1e9,
+        "scratch": max(map(int, re.findall(r"Total Activation Memory: (\d+)", log))) / 1e9,
+    }
+
+
+def _planned(repository: Path) -> tuple[float, float]:
+    """The GB of what the log tells of; and with the inputs, outputs and CUDA's own, which it doesn't."""
+    from sdtriton.export.memory.gpu import gpu_memory
+    from sdtriton.export.memory.layout import Layout
+    from sdtriton.export.memory.sizes import measure_sizes
+
+    manifest = Manifest.read(repository, "sd")
+    configs = {
+        name: json.loads((manifest.weights_folder(repository, name) / "config.json").read_text())
+        for name in manifest.weights
+    }
+    engines = {graph: record.engine for graph, record in manifest.graphs.items()}
+    precisions = {graph: record.precision for graph, record in manifest.graphs.items()}
+    layout = Layout(manifest.limits, engines, precisions, manifest.profiles)
+    memory = gpu_memory(measure_sizes(manifest.architecture, configs), layout)
+    return (memory.weights + memory.scratch) / 1e9, manifest.gpu_bytes / 1e9
 
 
 if __name__ == "__main__":

@@ -4,16 +4,36 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..pipeline.spec.manifest import PLAN_FILE, Manifest
-from .errors import explaining_build
+from .configs import write_models
+from .errors import ExportError, explaining_build
+from .memory.plan import MemoryPlan
+from .memory.report import describe_plan, explain_choices, explain_misfit, gigabytes
+from .planning import plan_build
 from .repository import changing_pipeline
-from .reuse import exported_pipelines, reuse_plans
+from .staging import Staging
 from .target import Report, target_of
 
 
-def build_pipeline(repository: Path, name: str, report: Report) -> Manifest:
-    with explaining_build(repository, name), changing_pipeline(repository, name, without=(PLAN_FILE.name,)) as staging:
-        manifest = Manifest.read(repository, name)
-        plans = reuse_plans(manifest, repository, exported_pipelines(repository, name), staging)
-        manifest = target_of(manifest).build(replace(manifest, plans=plans), staging, repository, report)
-        manifest.write(staging)
+def build_pipeline(repository: Path, name: str, report: Report, retry: bool = False) -> Manifest:
+    """With `retry`, builds that failed here before are tried again."""
+    with explaining_build(repository, name), changing_pipeline(repository, name, without=(PLAN_FILE.name,)) as folder:
+        manifest, staging = Manifest.read(repository, name), Staging(folder, repository, name)
+        staging.forgets_failures = retry
+        target, plan = target_of(manifest), plan_build(manifest, repository, staging.exported)
+        if plan:
+            _say_if_too_small(manifest, plan, report)
+        manifest = target.build(replace(manifest, plans={}), plan, staging, report)
+        write_models(folder, manifest, target)
+        manifest.write(folder)
+    staging.forget_finished()
     return manifest
+
+
+def _say_if_too_small(manifest: Manifest, plan: MemoryPlan, report: Report) -> None:
+    if plan.fits and manifest.gpu_bytes <= plan.budget.room:
+        return
+    problem = f"{manifest.name} was planned to take {gigabytes(manifest.gpu_bytes)}, which is too much for this GPU"
+    if not plan.fits:
+        raise ExportError(f"{problem}, so run `ops export` again. {explain_misfit(plan)}")
+    for line in (f"{problem}, so the plan changes.", *describe_plan(plan), *explain_choices(plan)):
+        report(line)

@@ -15,15 +15,16 @@ from ..pipeline.sampling.schedulers import max_steps
 from ..pipeline.spec.manifest import TOKENIZER_FILES, Limits, Manifest, model_name
 from .errors import ExportError
 from .family import Family, detect_family
-from .settings import Settings
+from .memory.planner import default_size
+from .settings import DEFAULT_MAX_BATCH, Settings
 from .sources.source import Source, decoder_widths, is_tiny, read_config
 from .sources.vocabulary import Vocabulary, load_vocabulary
 
 _LIBRARIES = ("sdtriton", "torch", "diffusers", "transformers", "onnxscript")
 
 
-def describe_pipeline(source: Source, name: str, settings: Settings, staging: Path) -> Manifest:
-    """With no graphs yet. It writes the tokenizers."""
+def describe_pipeline(source: Source, name: str, settings: Settings, staging: Path | None = None) -> Manifest:
+    """From its configs, so with no graphs yet, and no memory plan. Given `staging`, it writes the tokenizers there."""
     family = detect_family(source, settings.overrides)
     vocabularies = [load_vocabulary(source, encoder) for encoder in source.text_encoders]
     architecture = _describe_architecture(source, family, vocabularies)
@@ -41,7 +42,6 @@ def describe_pipeline(source: Source, name: str, settings: Settings, staging: Pa
         defaults=family.defaults,
         untuned_defaults=family.defaults,
         limits=limits,
-        profiles=settings.target.plan_profiles(architecture, limits),
         scheduler_class=family.scheduler_class,
         scheduler_config=family.scheduler_config,
         scheduler_corrections=family.scheduler_corrections,
@@ -52,10 +52,11 @@ def describe_pipeline(source: Source, name: str, settings: Settings, staging: Pa
         raise ExportError(
             f"The scheduler takes at most {most} steps, not {family.defaults.steps}; pass a lower --steps"
         )
-    prepare = staging / model_name(name, "prepare")
-    (prepare / "1").mkdir(parents=True)
-    for file, vocabulary in zip(TOKENIZER_FILES, vocabularies, strict=False):
-        (prepare / file).write_text(vocabulary.tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
+    if staging:
+        prepare = staging / model_name(name, "prepare")
+        (prepare / "1").mkdir(parents=True)
+        for file, vocabulary in zip(TOKENIZER_FILES, vocabularies, strict=False):
+            (prepare / file).write_text(vocabulary.tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
     return manifest
 
 
@@ -103,10 +104,8 @@ def _describe_adapters(source: Source, vocabulary: Vocabulary) -> list[str]:
 
 
 def _choose_limits(architecture: Architecture, settings: Settings) -> Limits:
-    width, height = architecture.native_width, architecture.native_height
-    factor = 2 if max(width, height) <= 512 else 1.5
-    max_width, max_height = settings.max_size or (int(width * factor), int(height * factor))
-    return Limits(max_width, max_height, settings.max_batch, settings.vae_tile)
+    size = settings.max_size or default_size(architecture)
+    return Limits(*size, settings.max_batch or DEFAULT_MAX_BATCH, settings.vae_tile)
 
 
 def _describe_screen(source: Source) -> Screen:

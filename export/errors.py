@@ -9,6 +9,14 @@ class ExportError(SdtritonError):
     """The model can't be exported, or the repository can't be written."""
 
 
+class GraphError(ExportError):
+    """One graph can't be compiled, or misses its check. Where PyTorch can run it instead, the export goes on."""
+
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(f"{reason}; {fix}")
+        self.reason = reason
+
+
 @contextmanager
 def explaining(repository: Path, task: str, cure: str) -> Iterator[None]:
     """torch, transformers, TensorRT and the disk each have their own errors. This makes a line of any of them."""

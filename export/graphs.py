@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..pipeline.models.architecture import VAE_GRAPHS, Architecture
+from ..pipeline.models.architecture import Architecture
 from ..pipeline.models.modules import GraphModule
 from ..pipeline.spec import graph_inputs
 from ..pipeline.spec.profiles import Shape
@@ -23,9 +23,9 @@ def traced_graphs(architecture: Architecture) -> list[str]:
     return [graph for graph in architecture.graphs if graph not in architecture.cached_denoisers.values()]
 
 
-def load_component(component: str, source: Source) -> Any:
+def load_component(component: str, source: Source, half: bool = False) -> Any:
     """With the adapters fused in."""
-    model = load_part(component, source.parts[component])
+    model = load_part(component, source.parts[component], half)
     fuse_loras(model, component, source)
     if component in TEXT_ENCODERS:
         add_vectors(model.get_input_embeddings(), load_vocabulary(source, component).new_vectors)
@@ -33,14 +33,9 @@ def load_component(component: str, source: Source) -> Any:
     return model
 
 
-def load_graph(graph: str, source: Source, architecture: Architecture) -> GraphModule:
-    components = {name: load_component(name, source) for name in architecture.components_of(graph)}
+def load_graph(graph: str, source: Source, architecture: Architecture, half: bool = False) -> GraphModule:
+    components = {name: load_component(name, source, half) for name in architecture.components_of(graph)}
     return architecture.make_module(graph, components)
-
-
-def needs_fp32(module: GraphModule) -> bool:
-    """Every full VAE says that it fails in fp16 unless it was mended, but only SDXL's pipelines heed that."""
-    return module.name in VAE_GRAPHS and module.architecture.kind == "sdxl" and module.model.config.force_upcast
 
 
 def dynamic_axes(module: GraphModule) -> dict[str, list[int]]:

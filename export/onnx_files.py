@@ -14,9 +14,10 @@ from ..pipeline.models.sd import CACHED_UNETS
 from ..pipeline.spec.graph_inputs import Arrays, output_shapes
 from ..pipeline.spec.profiles import Shape
 from .differences import largest_error, relative_error
-from .errors import ExportError
+from .errors import ExportError, GraphError
 from .graphs import dynamic_axes, sample_inputs
 from .rewrites import rewrite_for_export
+from .upcasting import InFp32
 
 # Raise it when a change here, in pipeline/models/, rewrites.py or passes/ should rebuild users' graphs.
 RECIPE_VERSION = 2
@@ -37,7 +38,8 @@ def compute_references(graph: GraphModule) -> list[Reference]:
     references = []
     for shape in _CHECKED_SHAPES:
         inputs = dict(zip(graph.input_names, sample_inputs(graph, shape), strict=True))
-        outputs = graph.compute(inputs, list(output_shapes(graph.name, shape, graph.architecture)))
+        with InFp32():
+            outputs = graph.compute(inputs, list(output_shapes(graph.name, shape, graph.architecture)))
         references.append(
             Reference(*({name: each.numpy() for name, each in part.items()} for part in (inputs, outputs)))
         )
@@ -81,9 +83,10 @@ def check_graph(name: str, engine: Engine, references: list[Reference], precisio
                 cure = (
                     "the library versions in sdtriton's constraints.txt" if precision == "fp32" else "--precision fp32"
                 )
-                raise ExportError(
+                raise GraphError(
                     f"The exported {name} differs from PyTorch by {error:.2g} (limit {tolerance}) at output shape "
-                    f"{expected.shape}; try {cure}"
+                    f"{expected.shape}",
+                    f"try {cure}",
                 )
             if key in OUTPUT:
                 errors.append(error)

@@ -3,6 +3,7 @@
 ONNX Runtime's CPU provider computes fp16 graphs in fp32, so the check against PyTorch can't tell.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..pipeline.models.modules import GraphModule
 from .graphs import straining_inputs
+from .upcasting import InFp32
 
 # Half of fp16's range, since real inputs go further than the samples.
 FP16_SAFE_PEAK = 65504 / 2
@@ -44,11 +46,12 @@ class _PeakWatcher(TorchFunctionMode):
 
 
 def peak_value(graph: GraphModule) -> float:
-    """The largest number that the fp32 graph makes on the way to its output."""
+    """The largest number that the graph makes on the way to its output, when it is computed in fp32."""
     samples = straining_inputs(graph)
     attentions = [layer for name, layer in graph.named_modules() if name.endswith(("attn1", "attn2"))]
-    with _PeakWatcher() as watcher:
+    with InFp32(), _PeakWatcher() as watcher:
         watcher.counts_scores = not (attentions and all(layer.upcast_attention for layer in attentions))
         for inputs in samples:
-            graph(*inputs)
+            if not graph(*inputs).isfinite().all():
+                return math.inf
     return watcher.peak

@@ -1,123 +1,125 @@
 """Exports one pipeline into a repository."""
 
-import hashlib
 import shutil
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
 from ..pipeline.engines import TORCH
-from ..pipeline.spec.manifest import GraphRecord, Manifest, model_name
+from ..pipeline.spec.manifest import GraphRecord, Manifest
 from .configs import write_models
 from .describe import describe_pipeline
 from .errors import explaining, explaining_build
-from .graphs import load_graph, traced_graphs
-from .onnx_files import RECIPE_VERSION
+from .fingerprints import Fingerprints
+from .gpu.engines import with_reusable_plans
+from .graphs import traced_graphs
+from .memory.plan import MemoryPlan
+from .planning import revise
+from .precision import load_in_safe_precision, precision_of
 from .progress import about_graph
 from .repository import replacing_pipeline
-from .reuse import exported_pipelines, reuse_graph, reuse_plans
 from .settings import Settings
-from .sources.lora import read_lora
-from .sources.source import TEXT_ENCODERS, Source, sha256_once
+from .sources.source import Source
+from .staging import Staging
 from .target import Report
-from .tuning import read_tuning
-from .weights import reuse_weights, store_weights
-from .writing import GraphWriter, graphs_from, precision_of, safe_precision
+from .tuning import Tuning, read_tuning
+from .weights import store_weights
+from .writing import GraphWriter, graphs_from
 
 
-def export_pipeline(source: Source, repository: Path, name: str, settings: Settings, report: Report) -> Manifest:
+def export_pipeline(
+    source: Source, plan: MemoryPlan, repository: Path, name: str, settings: Settings, report: Report
+) -> Manifest:
     with (
         explaining(repository, f"export {source.label}", "check that it loads in diffusers"),
-        replacing_pipeline(repository, name) as staging,
+        replacing_pipeline(repository, name) as folder,
     ):
-        exported, tuning = exported_pipelines(repository, name), read_tuning(repository, name)
-        manifest, loras = describe_pipeline(source, name, settings, staging), _loras_by_component(source)
-        if tuning and tuning.holds_for(source.label, manifest.defaults):
-            report("Keeping the tuned defaults")
-            manifest = replace(manifest, defaults=replace(manifest.defaults, **tuning.defaults))
-        elif tuning:
-            report(f"Not using the defaults tuned for {tuning.source}, since the model or its defaults differ")
+        staging, tuning = Staging(folder, repository, name), read_tuning(repository, name)
+        manifest = _with_tuning(describe_pipeline(source, name, settings, folder), tuning, report)
         architecture, defaults = manifest.architecture, manifest.defaults
         report(
             f"It is {', '.join([manifest.family, *manifest.adapters])}. Defaults: {architecture.native_width}x"
             f"{architecture.native_height}, {defaults.steps} steps, guidance {defaults.guidance_scale:g}"
         )
-        writer = GraphWriter(source, manifest, settings, staging, report)
+        fingerprints = Fingerprints(source, architecture, settings)
         for model in traced_graphs(architecture):
-            fingerprint = _fingerprint(model, architecture.components_of(model), source, loras, settings)
-            if settings.engine == TORCH:
-                say = about_graph(model, manifest, report)
-                precision = precision_of(model, settings)
-                if precision == "fp16":
-                    precision = safe_precision(load_graph(model, source, architecture), precision, say)
-                record = GraphRecord(fingerprint, 0, {}, precision, TORCH)
-                manifest.graphs.update(dict.fromkeys(graphs_from(model), record))
-                continue
-            records = _reuse(model, fingerprint, repository, exported, staging, name)
-            for graph in records:
-                about_graph(graph, manifest, report)("up to date")
-            manifest.graphs.update(records or writer.write(model, fingerprint))
-        if settings.engine == TORCH:
-            for component in source.parts:
-                users = [
-                    each for graph, each in manifest.graphs.items() if component in architecture.components_of(graph)
-                ]
-                precision = "fp32" if any(each.precision == "fp32" for each in users) else "fp16"
-                folder = manifest.weights_folder(staging, component)
-                manifest.weights[component] = reuse_weights(
-                    component, users[0].fingerprint, repository, exported, folder
-                ) or store_weights(component, precision, users[0].fingerprint, source, manifest, staging)
-        manifest = replace(manifest, engine=manifest.graphs["unet"].engine)
-        write_models(staging, manifest, settings.target)
-        if tuning:
-            tuning.write(staging / name)
-        manifest = replace(manifest, plans=reuse_plans(manifest, repository, exported, staging))
-        if not settings.defer_build:
+            engine = plan.layout.engines[model]
+            fingerprint = fingerprints.of_graph(model, engine)
+            records = _reuse(model, fingerprint, manifest, staging, report)
+            if not records:
+                records = _make(model, engine, fingerprint, source, manifest, settings, staging, report)
+            manifest.graphs.update(records)
+            plan = _with_findings(plan, records, report)
+        if settings.target.on_gpu or settings.engine == TORCH:
+            manifest = replace(manifest, weights=store_weights(source, manifest, fingerprints, staging, report))
+
+        if settings.defer_build:
+            manifest = plan.applied_to(with_reusable_plans(plan.applied_to(manifest), staging))
+        else:
             with explaining_build(repository, name):
-                manifest = settings.target.build(manifest, staging, repository, report)
-        manifest.write(staging)
+                manifest = settings.target.build(plan.applied_to(manifest), plan, staging, report)
+        write_models(folder, manifest, settings.target)
+        if tuning:
+            tuning.write(folder / name)
+        manifest.write(folder)
+    staging.forget_finished()
     return manifest
 
 
-def _loras_by_component(source: Source) -> dict[str, list[tuple[str, float]]]:
-    """Each one's checksum and scale. This reads them all, so one that doesn't fit fails before a graph is written."""
-    loras = defaultdict(list)
-    for path, scale in source.loras:
-        for component in read_lora(path, source):
-            loras[component].append((sha256_once(path), scale))
-    return loras
-
-
-def _fingerprint(
-    model: str,
-    components: tuple[str, ...],
-    source: Source,
-    loras: dict[str, list[tuple[str, float]]],
-    settings: Settings,
-) -> str:
-    precision = precision_of(model, settings)
-    recipe: list[object] = [RECIPE_VERSION, settings.target.name, settings.engine, precision, model]
-    # int8 is calibrated on the text encoder's outputs.
-    for component in (*components, *(TEXT_ENCODERS if precision == "int8" else ())):
-        if component in source.parts:
-            recipe += [source.digest(component), loras.get(component)]
-        if component == "text_encoder":
-            recipe += [source.clip_skip, [sha256_once(path) for path, _ in source.embeddings]]
-        if component == "vae" and precision == "fp16":
-            # SDXL's is kept in fp32.
-            recipe.append(len(source.text_encoders))
-    return hashlib.sha256(str(recipe).encode()).hexdigest()
+def _with_tuning(manifest: Manifest, tuning: Tuning | None, report: Report) -> Manifest:
+    if tuning and tuning.holds_for(manifest.source, manifest.defaults):
+        report("Keeping the tuned defaults")
+        return replace(manifest, defaults=replace(manifest.defaults, **tuning.defaults))
+    if tuning:
+        report(f"Not using the defaults tuned for {tuning.source}, since the model or its defaults differ")
+    return manifest
 
 
 def _reuse(
-    model: str, fingerprint: str, repository: Path, exported: list[Manifest], staging: Path, name: str
+    model: str, fingerprint: str, manifest: Manifest, staging: Staging, report: Report
 ) -> dict[str, GraphRecord]:
     """All of a model's graphs, or none."""
     records: dict[str, GraphRecord] = {}
     for graph in graphs_from(model):
-        if not (record := reuse_graph(graph, fingerprint, repository, exported, staging / model_name(name, graph))):
+        if not (record := staging.reuse_graph(graph, fingerprint)):
             for taken in records:
-                shutil.rmtree(staging / model_name(name, taken))
+                shutil.rmtree(staging.model_folder(taken), ignore_errors=True)
             return {}
         records[graph] = record
+    for graph in records:
+        about_graph(graph, manifest, report)("up to date")
     return records
+
+
+def _make(
+    model: str,
+    engine: str,
+    fingerprint: str,
+    source: Source,
+    manifest: Manifest,
+    settings: Settings,
+    staging: Staging,
+    report: Report,
+) -> dict[str, GraphRecord]:
+    if engine == TORCH:
+        say, precision = about_graph(model, manifest, report), precision_of(model, settings)
+        if precision == "fp16":
+            precision = load_in_safe_precision(model, source, manifest.architecture, precision, say)[1]
+        records = dict.fromkeys(graphs_from(model), GraphRecord(fingerprint, 0, {}, precision, TORCH))
+        for graph in records:
+            about_graph(graph, manifest, report)(f"PyTorch runs it as it is, in {precision}")
+    else:
+        records = dict(GraphWriter(source, manifest, settings, staging.folder, report).write(model, fingerprint))
+    for graph, record in records.items():
+        staging.keep_graph(graph, record)
+    return records
+
+
+def _with_findings(plan: MemoryPlan, records: dict[str, GraphRecord], report: Report) -> MemoryPlan:
+    """The plan was made from the configs. The weights may ask for fp32, and an ONNX file may have missed its check."""
+    precisions = {graph: record.precision for graph, record in records.items()}
+    missed = {graph for graph, record in records.items() if not record.files and plan.layout.engines[graph] != TORCH}
+    revised = plan.wishing(precisions=plan.wishes.precisions | precisions, on_torch=plan.wishes.on_torch | missed)
+    if revised.wishes == plan.wishes:
+        return plan
+    cause = f"PyTorch runs the {min(missed)}" if missed else f"The {next(iter(records))} needs fp32"
+    return revise(plan, revised, cause, report)

@@ -17,6 +17,7 @@ from ..pipeline.spec.manifest import (
     MANIFEST_FILE,
     TOKENIZER_FILES,
     Manifest,
+    NewerFormatError,
     RepositoryError,
     model_name,
     model_names,
@@ -27,6 +28,19 @@ _STAGING = ".staging"
 
 def pipeline_names(repository: Path) -> list[str]:
     return sorted(path.parent.name for path in repository.glob(f"[!.]*/{MANIFEST_FILE}"))
+
+
+def exported_pipelines(repository: Path, replaced: str) -> list[Manifest]:
+    """Those that can be read. The one that is being replaced comes first."""
+    manifests = []
+    for name in sorted(pipeline_names(repository), key=lambda name: name != replaced):
+        try:
+            manifests.append(Manifest.read(repository, name))
+        except RepositoryError as error:
+            # Export is the fix for a damaged pipeline, but must not overwrite what it is too old to read.
+            if name == replaced and isinstance(error, NewerFormatError):
+                raise
+    return manifests
 
 
 def open_repository(repository: Path) -> list[Manifest]:

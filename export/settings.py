@@ -43,8 +43,12 @@ class Settings:
     target: Target
     engine: str
     precision: str
+    # Where a limit is None, the memory plan chooses.
     max_size: tuple[int, int] | None = None
-    max_batch: int = DEFAULT_MAX_BATCH
+    max_batch: int | None = None
     defer_build: bool = False
     vae_tile: int | None = None
     overrides: Overrides = field(default_factory=Overrides)
+    gpu_bytes: int | None = None
+    # Whether the user named the engine.
+    is_engine_fixed: bool = False

@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..client.errors import SdtritonError
 from ..pipeline.engines import ENGINE_TITLES, ONNXRUNTIME
 from ..pipeline.models.architecture import Architecture
-from ..pipeline.spec.manifest import Limits, Manifest
-from ..pipeline.spec.profiles import Profile
+from ..pipeline.spec.manifest import Manifest
 from . import targets
 
 if TYPE_CHECKING:
     from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+    from .memory.plan import MemoryPlan
+    from .staging import Staging
 
 Report = Callable[[str], None]
 
@@ -56,6 +58,8 @@ class Target:
     precisions: tuple[str, ...] = ("fp32",)
     # Whether `build` does anything.
     has_build = False
+    # Whether the graphs live in a card's memory, and so have profiles.
+    on_gpu = False
 
     @property
     def name(self) -> str:
@@ -76,8 +80,9 @@ class Target:
         """Rewrites a traced graph, in its model's folder, for this hardware. Returns the engine that will run it."""
         return engine
 
-    def plan_profiles(self, architecture: Architecture, limits: Limits) -> dict[str, list[Profile]]:
-        return {}
+    def gpu_memory(self) -> tuple[int, int]:
+        """Where `on_gpu`: the bytes in all, and those that are free now, on the card that has least."""
+        raise NotImplementedError
 
     def configure_stage(self, config: "ModelConfig") -> None:
         """Changes the config that a stage would have on stock Triton on a CPU."""
@@ -85,8 +90,11 @@ class Target:
     def configure_graph(self, graph: str, config: "ModelConfig", manifest: Manifest) -> None:
         """The same for a compiled graph."""
 
-    def build(self, manifest: Manifest, staging: Path, repository: Path, report: Report) -> Manifest:
-        """Does in `staging` what only the serving machine can do, once the ONNX files are there."""
+    def build(self, manifest: Manifest, plan: "MemoryPlan | None", staging: "Staging", report: Report) -> Manifest:
+        """Does in `staging` what only the serving machine can do, once the ONNX files are there.
+
+        A pipeline of format 1 has no plan.
+        """
         return manifest
 
     def place(self, manifest: Manifest, repository: Path) -> Placement:

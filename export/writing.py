@@ -1,15 +1,12 @@
 """Takes one model from PyTorch to checked graphs that suit the target. A UNet makes two."""
 
-import gc
 import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..pipeline.engines import Engine
-from ..pipeline.engines.onnx_runtime import OnnxEngine
+from ..pipeline.engines import TORCH, Engine
 from ..pipeline.engines.opening import open_on_cpu
-from ..pipeline.models.modules import GraphModule
 from ..pipeline.models.sd import CACHED_UNETS
 from ..pipeline.spec.manifest import (
     FLOAT_GRAPH_FILE,
@@ -20,40 +17,24 @@ from ..pipeline.spec.manifest import (
     Manifest,
     model_name,
 )
-from .graphs import load_graph, needs_fp32
+from .checking_engine import CheckingEngine
+from .errors import GraphError
+from .freeing import release_memory
 from .int8 import quantize_unet
 from .onnx_files import Reference, check_graph, compute_references, write_onnx
-from .overflow import FP16_SAFE_PEAK, peak_value
 from .passes.deep_cache import cut_cached_unet, give_features
 from .passes.editing import read_graph, write_copy, write_graph
+from .precision import load_in_safe_precision, precision_of
 from .progress import about_graph
-from .reuse import describe_files
 from .settings import Settings
 from .sources.source import Source
+from .staging import describe_files
 from .target import Report
 from .timing import describe_int8_speed, time_graph
 
 
 def graphs_from(model: str) -> tuple[str, ...]:
     return (model, CACHED_UNETS[model]) if model in CACHED_UNETS else (model,)
-
-
-def precision_of(model: str, settings: Settings) -> str:
-    """The UNet does most of the work, and the others would lose more than they gain."""
-    wanted, usual = settings.precision, settings.target.precisions[0]
-    if model != "unet" and (wanted == "int8" or (wanted == "bf16" and model in ("text_encoder", "safety_checker"))):
-        return usual
-    return wanted
-
-
-def safe_precision(graph: GraphModule, wanted: str, say: Report) -> str:
-    if wanted == "fp16" and needs_fp32(graph):
-        say("kept in fp32, since SDXL's VAE overflows in fp16; --vae takes one that was mended for it")
-        return "fp32"
-    if wanted == "fp16" and (peak := peak_value(graph)) > FP16_SAFE_PEAK:
-        say(f"kept in fp32, since its values reach {peak:,.0f} and fp16 ends at 65,504")
-        return "fp32"
-    return wanted
 
 
 class GraphWriter:
@@ -78,7 +59,16 @@ class GraphWriter:
 
         for graph in graphs_from(model):
             say, folder = about_graph(graph, self._manifest, self._report), self._folder(graph)
-            engine, running, error = self._fit_and_check(graph, folder, references, precision, say)
+            try:
+                engine, running, error = self._fit_and_check(graph, folder, references, precision, say)
+            except GraphError as failure:
+                # Only a GPU's pipeline stores the weights that PyTorch needs, and they aren't int8.
+                if not self._settings.target.on_gpu or precision == "int8":
+                    raise
+                say(f"PyTorch will run it. {failure.reason}")
+                shutil.rmtree(folder)
+                yield graph, GraphRecord(fingerprint, 0, {}, precision, TORCH, failure.reason)
+                continue
             if float_seconds and graph == "unet":
                 seconds = time_graph(running, graph, self._manifest.architecture)
                 say(describe_int8_speed(seconds, float_seconds, float_precision))
@@ -93,16 +83,14 @@ class GraphWriter:
 
     def _trace(self, model: str, precision: str, folder: Path, say: Report) -> tuple[list[Reference], str]:
         """Returns what PyTorch gives, and the precision that the model can take."""
-        say("loading")
-        graph = load_graph(model, self._source, self._manifest.architecture)
+        graph, precision = load_in_safe_precision(model, self._source, self._manifest.architecture, precision, say)
         references = compute_references(graph)
-        precision = safe_precision(graph, precision, say)
         say("writing ONNX")
         # Converting the ONNX file afterwards instead gives three times the error.
         write_onnx(graph.half() if precision == "fp16" else graph, folder / GRAPH_FILE)
         # Let PyTorch's weights go before an engine loads its own.
         del graph
-        gc.collect()
+        release_memory()
         if model in CACHED_UNETS:
             traced = read_graph(folder / GRAPH_FILE)
             give_features(traced)
@@ -116,11 +104,17 @@ class GraphWriter:
         settings = self._settings
         engine = settings.target.fit(graph, folder, settings.engine, precision, self._manifest.architecture, say)
         say("checking against PyTorch" if precision != "int8" else "measuring the error")
-        error = 0.0
+        running: Engine
+        if settings.target.on_gpu:
+            running = CheckingEngine(folder / GRAPH_FILE)
+        else:
+            running = open_on_cpu(engine, graph, folder, precision)
+        error = check_graph(graph, running, references, precision)
         if (folder / FUSED_GRAPH_FILE).exists():
-            error = check_graph(graph, OnnxEngine(graph, folder / GRAPH_FILE), references, precision)
-        running = open_on_cpu(engine, graph, folder, precision)
-        return engine, running, max(error, check_graph(graph, running, references, precision))
+            del running
+            running = CheckingEngine(folder / FUSED_GRAPH_FILE)
+            error = max(error, check_graph(graph, running, references, precision))
+        return engine, running, error
 
     def _retire_float_unet(
         self, folder: Path, references: list[Reference], precision: str, say: Report

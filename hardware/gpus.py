@@ -1,7 +1,9 @@
 """Which NVIDIA GPUs this process may use. It asks the driver, so it is quick, and takes no GPU memory."""
 
+import importlib.util
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..client.errors import SdtritonError
@@ -56,6 +58,23 @@ def find_gpus() -> Gpus:
             (), cuda_version, f"{error}" + ("" if visible is None else f", CUDA_VISIBLE_DEVICES is {visible!r}")
         )
     return Gpus(devices, cuda_version, "" if devices else "the NVIDIA driver lists none")
+
+
+def free_memory(index: int) -> int:
+    """The driver tells that only to a context, so this makes one for a moment."""
+    device = cuda("cuDeviceGet", index)
+    cuda("cuCtxPushCurrent", cuda("cuDevicePrimaryCtxRetain", device))
+    try:
+        return cuda("cuMemGetInfo")
+    finally:
+        cuda("cuCtxPopCurrent")
+        cuda("cuDevicePrimaryCtxRelease", device)
+
+
+def torch_has_cuda() -> bool:
+    """Told from its files, since importing it takes seconds."""
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists())
 
 
 def _describe(device: Any) -> Gpu:

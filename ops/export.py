@@ -1,17 +1,22 @@
 import gc
+import json
+import math
 import shlex
 from pathlib import Path
 
 import click
 
+from ..export.errors import ExportError, explaining
 from ..export.settings import DEFAULT_MAX_BATCH, Extras, Overrides, Settings
 from ..export.target import Target, detect_target, find_targets
-from ..pipeline.spec.manifest import TILE_STEP
+from ..pipeline.spec.manifest import TILE_STEP, Manifest
 from .model_flags import LARGEST_SIDE, source_options
 from .options import name_option, parse_size, repository_option, target_option, tell
 from .requirements import require_server_extra
 
 _TARGETS = find_targets()
+# In GB. Any more is surely meant as MB, or as bytes.
+_MOST_GPU_MEMORY = 1000
 
 
 def _offered(choices: str) -> click.Choice[str]:
@@ -36,22 +41,30 @@ def _defaults(choices: str) -> str:
     "--max-size",
     type=parse_size,
     metavar="WxH",
-    help="The pixel budget; either orientation fits. By default twice the native size each way (1.5 times past 512).",
+    help="The pixel budget; either orientation fits. By default twice the native size each way (1.5 times past 512), "
+    "or what fits.",
 )
 @click.option(
     "--max-batch",
     type=click.IntRange(1, 64),
     metavar="N",
-    default=DEFAULT_MAX_BATCH,
-    show_default=True,
-    help="The most pictures in one UNet call.",
+    help=f"The most pictures in one UNet call. By default {DEFAULT_MAX_BATCH}, or what fits.",
 )
 @click.option(
     "--vae-tile",
     type=click.IntRange(TILE_STEP, LARGEST_SIDE),
     metavar="N",
-    help="Run the VAE in tiles of N px on any larger picture, to save memory. By default, only when memory is short.",
+    help="Run the VAE in tiles of N px on any larger picture, to save memory. By default, as the plan needs.",
 )
+@click.option(
+    "--gpu-memory",
+    type=click.FloatRange(0, min_open=True),
+    metavar="GB",
+    help="What the pipeline must fit in, with the repository's others. By default the card's free memory, "
+    "or 24 with --defer-build.",
+)
+@click.option("--dry-run", is_flag=True, help="Read only the configs, and print the memory plan.")
+@click.option("--json", "as_json", is_flag=True, help="With --dry-run: print the plan as JSON.")
 def export(
     model: str,
     extras: Extras,
@@ -63,16 +76,25 @@ def export(
     name: str,
     repository: Path,
     max_size: tuple[int, int] | None,
-    max_batch: int,
+    max_batch: int | None,
     vae_tile: int | None,
+    gpu_memory: float | None,
+    dry_run: bool,
+    as_json: bool,
 ) -> None:
     """Compile a model into a Triton model repository."""
     if max_size and max(max_size) > LARGEST_SIDE:
         raise click.BadParameter(f"a side may be at most {LARGEST_SIDE}", param_hint="--max-size")
     if vae_tile and vae_tile % TILE_STEP:
         raise click.BadParameter(f"{vae_tile} is not a multiple of {TILE_STEP}", param_hint="--vae-tile")
+    if gpu_memory and not (math.isfinite(gpu_memory) and gpu_memory < _MOST_GPU_MEMORY):
+        raise click.BadParameter(f"{gpu_memory:g} is no card's memory in GB, as 12 is", param_hint="--gpu-memory")
+    if as_json and not dry_run:
+        raise click.UsageError("--json is for --dry-run")
     require_server_extra()
-    hardware = choose_target(target)
+    hardware = choose_target("cuda" if gpu_memory and target == "auto" else target)
+    if gpu_memory and not hardware.on_gpu:
+        raise click.UsageError(f"--gpu-memory is for --target cuda, not {hardware.name}")
     if defer_build and not hardware.has_build:
         raise click.UsageError(f"--defer-build is for --target cuda; {hardware.name} has no build to defer")
     precision = _choose("--precision", precision, hardware.precisions, hardware)
@@ -81,8 +103,20 @@ def export(
     if engine and engine not in engines:
         raise click.BadParameter(f"on {hardware.name}, {precision} needs {engines[-1]}", param_hint="--engine")
     settings = Settings(
-        hardware, engine or engines[0], precision, max_size, max_batch, defer_build, vae_tile, overrides
+        hardware,
+        engine or engines[0],
+        precision,
+        max_size,
+        max_batch,
+        defer_build,
+        vae_tile,
+        overrides,
+        gpu_bytes=math.ceil(gpu_memory * 1e9) if gpu_memory else None,
+        is_engine_fixed=bool(engine),
     )
+    if dry_run:
+        print_plan(model, repository, name, settings, extras, as_json)
+        return
     export_model(model, repository, name, settings, extras)
     next_step = "On the GPU's machine, finish it with: ops build" if defer_build else "Serve it with: ops serve"
     click.echo(f"Exported {name} to {repository}. {next_step} --repository {shlex.quote(str(repository))}")
@@ -103,25 +137,64 @@ def _choose(flag: str, wanted: str | None, offered: tuple[str, ...], target: Tar
     return wanted or offered[0]
 
 
+def print_plan(model: str, repository: Path, name: str, settings: Settings, extras: Extras, as_json: bool) -> None:
+    from ..export.sources import open_outline
+
+    source = open_outline(model, extras).source
+    _prepare_libraries()
+
+    from ..export.memory.report import describe_plan, plan_as_json
+    from ..export.planning import notes_on, plan_export
+
+    with explaining(repository, f"plan for {source.label}", "check that it loads in diffusers"):
+        plan = plan_export(source, repository, name, settings, is_dry_run=True)
+        notes = notes_on(plan, repository, name)
+    if as_json:
+        click.echo(json.dumps(plan_as_json(plan, notes), indent=2))
+    else:
+        click.echo("\n".join([*describe_plan(plan), *notes, "It fits." if plan.fits else "It does not fit."]))
+
+
 def export_model(model: str, repository: Path, name: str, settings: Settings, extras: Extras | None = None) -> None:
     # In this order, so that missing hardware is named before a download, and a wrong --model before torch's import.
     if not settings.defer_build:
         settings.target.require_builder(settings.engine, settings.precision)
 
-    from ..export.sources import open_source
+    from ..export.sources import open_outline
 
-    source = open_source(model, extras)
+    outline = open_outline(model, extras)
+    source = outline.source if outline.needs_download else outline.with_weights()
     tell(f"Exporting {source.label} as {name}")
     if source.class_of("safety_checker") and "safety_checker" not in source.parts:
         tell("It has no safety checker, so pictures are not screened.")
+    _prepare_libraries()
 
+    from ..export.memory.report import describe_plan, explain_misfit
+    from ..export.pipeline import export_pipeline
+    from ..export.planning import notes_on, plan_export
+
+    with explaining(repository, f"plan for {source.label}", "check that it loads in diffusers"):
+        plan = plan_export(source, repository, name, settings)
+        if plan.on_gpu and not plan.fits:
+            raise ExportError(explain_misfit(plan))
+        tell("\n".join([*describe_plan(plan), *notes_on(plan, repository, name)]))
+    # Only now, so that nothing large is fetched for a pipeline that won't fit.
+    if outline.needs_download:
+        source = outline.with_weights()
+    tell_fallbacks(export_pipeline(source, plan, repository, name, settings, tell))
+
+
+def tell_fallbacks(manifest: Manifest) -> None:
+    """Again at the end, where it will be seen."""
+    for graph, record in manifest.graphs.items():
+        if record.fallback_reason:
+            tell(f"Note: PyTorch runs the {graph}. {record.fallback_reason}.")
+
+
+def _prepare_libraries() -> None:
     # Tracing makes millions of objects, and with the usual threshold a fifth of the time goes to collecting.
     gc.set_threshold(100_000)
 
     from ..export.quiet import quieten_libraries
 
     quieten_libraries()
-
-    from ..export.pipeline import export_pipeline
-
-    export_pipeline(source, repository, name, settings, tell)

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from sdtriton.export.gpu.builder import build_plan
-from sdtriton.export.gpu.engines import input_ranges
+from sdtriton.export.gpu.builder import build_plan, input_ranges
 from sdtriton.export.onnx_files import RECIPE_VERSION, write_onnx
 from sdtriton.export.passes.deep_cache import give_features
 from sdtriton.export.passes.editing import read_graph, write_graph

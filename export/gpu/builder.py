@@ -2,28 +2,54 @@
 
 import threading
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from ..errors import ExportError
+from ...pipeline.spec.graph_inputs import input_shapes
+from ...pipeline.spec.manifest import Manifest
+from ..errors import GraphError
+from ..freeing import free_large_blocks_at_once
 from ..target import Report
 
 # For each input: its smallest, usual and largest shape.
 InputRanges = dict[str, tuple[tuple[int, ...], ...]]
+# It can warn of the same thing for each of a thousand layers.
+_MOST_WARNINGS = 20
 
 
-def build_plan(trt: Any, graph: Path, profiles: list[InputRanges], plan: Path, timing_cache: Path, say: Report) -> None:
+def input_ranges(graph: str, manifest: Manifest) -> list[InputRanges]:
+    ranges = []
+    for profile in manifest.profiles[graph]:
+        shapes = [input_shapes(graph, end, manifest.architecture) for end in profile.shapes]
+        ranges.append({name: tuple(end[name] for end in shapes) for name in shapes[0]})
+    return ranges
+
+
+def build_plan(
+    trt: Any,
+    graph: Path,
+    profiles: list[InputRanges],
+    plan: Path,
+    timing_cache: Path,
+    say: Report,
+    workspace: int | None = None,
+    flags: Sequence[Any] = (),
+) -> list[str]:
+    """Returns the builder's log. `workspace` is the most scratch memory that its kernels may ask for."""
     errors: list[str] = []
+    log: list[str] = []
 
-    def failure(step: str) -> ExportError:
+    def failure(step: str) -> GraphError:
         cause = " ".join(errors[0].split())[:400] if errors else "it gave no reason"
-        cure = "try --engine onnxruntime"
+        fix = "try --engine torch"
         if any("memory" in error.lower() for error in errors):
-            cure = "free the GPU's memory, or export with --vae-tile 512 or a smaller --max-size"
-        return ExportError(f"TensorRT could not {step} {graph.parents[2].name} ({cause}); {cure}")
+            fix = "free the GPU's memory, or export with --vae-tile 512 or a smaller --max-size"
+        return GraphError(f"TensorRT could not {step} {graph.parents[2].name} ({cause})", fix)
 
-    logger = _error_collector(trt, errors)
+    free_large_blocks_at_once()
+    logger = _logger(trt, errors, log, say)
     builder = trt.Builder(logger)
     # The graph's own types hold, so what it computes in fp32 stays so. TensorRT 11 knows no other way.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -33,6 +59,10 @@ def build_plan(trt: Any, graph: Path, profiles: list[InputRanges], plan: Path, t
         raise failure("read")
 
     config = builder.create_builder_config()
+    for flag in flags:
+        config.set_flag(flag)
+    if workspace:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     for ranges in profiles:
         profile = builder.create_optimization_profile()
         try:
@@ -50,27 +80,65 @@ def build_plan(trt: Any, graph: Path, profiles: list[InputRanges], plan: Path, t
             break
     errors.clear()
 
-    serialized = _build_interruptibly(trt, builder, network, config, say)
-    if serialized is None:
+    if not _build_into(plan, trt, builder, network, config, say):
         raise failure("build")
-    plan.write_bytes(serialized)
     cache = config.get_timing_cache()
     if cache is not None:
         unfinished = timing_cache.with_suffix(".partial")
         unfinished.write_bytes(cache.serialize())
         unfinished.replace(timing_cache)
+    return log
 
 
-def _error_collector(trt: Any, errors: list[str]) -> Any:
-    class Collector(trt.ILogger):
+def _logger(trt: Any, errors: list[str], log: list[str], say: Report) -> Any:
+    warnings: set[str] = set()
+
+    class Logger(trt.ILogger):
         def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.INFO):
+                log.append(message)
             if int(severity) <= int(trt.ILogger.ERROR):
                 errors.append(message)
+            elif int(severity) == int(trt.ILogger.WARNING) and message not in warnings:
+                warnings.add(message)
+                if len(warnings) <= _MOST_WARNINGS:
+                    say(f"TensorRT warns: {' '.join(message.split())}")
+                elif len(warnings) == _MOST_WARNINGS + 1:
+                    say("TensorRT has more warnings, which are not shown")
 
-    return Collector()
+    return Logger()
 
 
-def _build_interruptibly(trt: Any, builder: Any, network: Any, config: Any, say: Report) -> Any:
+def _build_into(plan: Path, trt: Any, builder: Any, network: Any, config: Any, say: Report) -> bool:
+    """As a stream, since a plan that is made in memory is one more copy of the weights."""
+    unfinished = plan.with_suffix(".partial")
+    disk_errors: list[OSError] = []
+
+    class Writer(trt.IStreamWriter):
+        def write(self, data: bytes) -> int:
+            # An exception can't pass through TensorRT.
+            try:
+                return file.write(data)
+            except OSError as error:
+                disk_errors.append(error)
+                return -1
+
+    try:
+        with unfinished.open("wb") as file:
+            writer = Writer()
+            is_built = _interruptibly(
+                lambda: builder.build_serialized_network_to_stream(network, config, writer), trt, config, say
+            )
+        if disk_errors:
+            raise disk_errors[0]
+        if is_built:
+            unfinished.replace(plan)
+        return is_built
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _interruptibly(work: Callable[[], bool], trt: Any, config: Any, say: Report) -> bool:
     """A build is one call that takes minutes, in which Python would hear no Ctrl-C."""
 
     class Monitor(trt.IProgressMonitor):
@@ -88,10 +156,10 @@ def _build_interruptibly(trt: Any, builder: Any, network: Any, config: Any, say:
     config.progress_monitor = monitor = Monitor()
     start, may_start = time.monotonic(), threading.Event()
 
-    def build() -> Any:
+    def build() -> bool:
         # Interrupted while it starts this thread, the pool would not wait for it, and its objects would be freed.
         may_start.wait()
-        return builder.build_serialized_network(network, config) if monitor.wanted else None
+        return monitor.wanted and work()
 
     with ThreadPoolExecutor(1, "tensorrt") as pool:
         try:

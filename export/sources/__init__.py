@@ -1,6 +1,6 @@
 """Finds the model to export, and all that the user adds to it. What is wrong is named before torch is imported."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..demo import MODEL_FOLDER
@@ -13,13 +13,40 @@ from .supported import check_controlnet, check_parts, check_vae
 from .weight_files import read_shapes
 
 
+@dataclass(frozen=True)
+class Outline:
+    """A source whose configs have been read and checked. No weights have been fetched."""
+
+    source: Source
+    # By part: the folder, and the subfolder in it, of those whose weights are yet to be found.
+    places: dict[str, tuple[Folder, str]]
+    extras: Extras
+
+    @property
+    def needs_download(self) -> bool:
+        return any(folder.hub_id for folder, _ in self.places.values())
+
+    def with_weights(self) -> Source:
+        source, extras = self.source, self.extras
+        found = {
+            name: with_weights(source.parts[name], *place, extras.variant, extras.allow_pickle)
+            for name, place in self.places.items()
+        }
+        if extras.variant and all(part.variant != extras.variant for part in found.values()):
+            raise ExportError(f"{source.label} has no {extras.variant} variant; leave out --variant")
+        return replace(source, parts=source.parts | found)
+
+
 def open_source(model: str, extras: Extras | None = None) -> Source:
+    return open_outline(model, extras).with_weights()
+
+
+def open_outline(model: str, extras: Extras | None = None) -> Outline:
     """`model` is a checkpoint file, a diffusers folder, a Hugging Face id or `demo`."""
     extras = extras or Extras()
     for path, _ in (*extras.loras, *extras.embeddings):
         read_shapes(path, extras.allow_pickle)
     source, folder = _open_model(model, extras)
-    # By part: the folder, and the subfolder in it, of those whose weights are yet to be found.
     places = {name: (folder, name) for name in source.parts} if folder else {}
     for name, named, open_file, check in (
         ("vae", extras.vae, open_vae_file, check_vae),
@@ -35,14 +62,8 @@ def open_source(model: str, extras: Extras | None = None) -> Source:
         check(source, part)
         source = replace(source, parts={**source.parts, name: part})
     check_parts(source)
-    found = {
-        name: with_weights(source.parts[name], *place, extras.variant, extras.allow_pickle)
-        for name, place in places.items()
-    }
-    if extras.variant and all(part.variant != extras.variant for part in found.values()):
-        raise ExportError(f"{source.label} has no {extras.variant} variant; leave out --variant")
-    adapters = {"loras": extras.loras, "embeddings": extras.embeddings, "clip_skip": extras.clip_skip}
-    return replace(source, parts=source.parts | found, **adapters)  # type: ignore[arg-type]
+    source = replace(source, loras=extras.loras, embeddings=extras.embeddings, clip_skip=extras.clip_skip)
+    return Outline(source, places, extras)
 
 
 def _open_model(model: str, extras: Extras) -> tuple[Source, Folder | None]:

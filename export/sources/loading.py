@@ -1,4 +1,4 @@
-"""Loads a source's parts as PyTorch models, in fp32."""
+"""Loads a source's parts as PyTorch models."""
 
 from typing import Any
 
@@ -11,15 +11,16 @@ from ...pipeline.models.sd_modules import component_class
 from ..errors import ExportError
 from .checkpoints import PREFIXES
 from .source import TEXT_ENCODERS, Part
-from .weight_files import read_tensors
+from .weight_files import read_halved, read_tensors
 
 # Always named, since a config may name an attention kernel on the hub, which is code.
 _ATTENTION = {**dict.fromkeys(TEXT_ENCODERS, "sdpa"), "safety_checker": "eager"}
 
 
-def load_part(name: str, part: Part) -> Any:
-    if part.is_checkpoint:
-        model, missing = _from_checkpoint(name, part)
+def load_part(name: str, part: Part, half: bool = False) -> Any:
+    """In fp32, or for a denoiser with `half`, in fp16 without ever holding it in fp32. SDXL's would take 10 GB."""
+    if part.is_checkpoint or half:
+        model, missing = _from_tensors(name, part, half)
     else:
         model, report = component_class(name, part.config).from_pretrained(
             part.files[0].parent,
@@ -32,7 +33,7 @@ def load_part(name: str, part: Part) -> Any:
     if missing:
         cure = "download it again, or pass another --config" if part.is_checkpoint else "download it again"
         raise ExportError(f"The {name} of {part.label} lacks weights of the right shape, such as {missing[0]}; {cure}")
-    return model.float().eval().requires_grad_(False)
+    return (model.half() if half else model.float()).eval().requires_grad_(False)
 
 
 def outline(name: str, part: Part) -> Any:
@@ -45,13 +46,16 @@ def outline(name: str, part: Part) -> Any:
         return component_class(name, part.config).from_config(part.config)
 
 
-def _from_checkpoint(name: str, part: Part) -> tuple[Any, list[str]]:
-    model, (path,) = outline(name, part), part.files
-    # A VAE or a ControlNet may have a file to itself.
-    tensors = read_tensors(path, PREFIXES.get(name, ("",))) or read_tensors(path)
+def _from_tensors(name: str, part: Part, half: bool) -> tuple[Any, list[str]]:
+    model, read = outline(name, part), read_halved if half else read_tensors
+    tensors: dict[str, Any] = {}
+    for path in part.files:
+        # The part may have a file to itself.
+        tensors |= read(path, PREFIXES.get(name, ("",))) or read(path)
     shapes = {key: weight.shape for key, weight in model.named_parameters()}
     try:
-        renamed = tensors if shapes.keys() <= tensors.keys() else _rename(name, model, tensors)
+        has_own_names = not part.is_checkpoint or shapes.keys() <= tensors.keys()
+        renamed = tensors if has_own_names else _rename(name, model, tensors)
     except KeyError as error:
         return model, [str(error)]
     # One trainer's linear layer is another's 1x1 convolution.
@@ -60,7 +64,8 @@ def _from_checkpoint(name: str, part: Part) -> tuple[Any, list[str]]:
         for key, shape in shapes.items()
         if isinstance(renamed.get(key), torch.Tensor) and renamed[key].squeeze().shape == _squeezed(shape)
     }
-    model.load_state_dict({key: tensor.float() for key, tensor in fitting.items()}, strict=False, assign=True)
+    dtype = torch.float16 if half else torch.float32
+    model.load_state_dict({key: tensor.to(dtype) for key, tensor in fitting.items()}, strict=False, assign=True)
     return model, sorted(shapes.keys() - fitting.keys())
 
 

@@ -15,6 +15,7 @@ _OTHER_FILES = {
     b"<": "is a web page, not the weights; download it again, signed in if the site asks for that",
     b"GGUF": "is in GGUF, which can't be served; download the .safetensors file",
 }
+_TENSORS_AT_ONCE = 64
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -44,6 +45,18 @@ def read_tensors(path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any
         return {name: tensor for name, tensor in _unpickle(path).items() if name.startswith(prefixes)}
     with safe_open(path, "pt") as file:
         return {name: file.get_tensor(name) for name in list(file.keys()) if name.startswith(prefixes)}
+
+
+def read_halved(path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any]:
+    """As `read_tensors`, in fp16. What has been read of a file stays in memory until it is closed, so it often is."""
+    if _is_pickle(path):
+        return {name: tensor.half() for name, tensor in read_tensors(path, prefixes).items()}
+    names = [name for name in read_shapes(path, False) if name.startswith(prefixes)]
+    tensors: dict[str, Any] = {}
+    for start in range(0, len(names), _TENSORS_AT_ONCE):
+        with safe_open(path, "pt") as file:
+            tensors |= {name: file.get_tensor(name).half() for name in names[start : start + _TENSORS_AT_ONCE]}
+    return tensors
 
 
 def read_metadata(path: Path) -> dict[str, str]:

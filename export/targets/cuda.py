@@ -13,15 +13,16 @@ from ...pipeline.spec.manifest import (
     GRAPH_FILE,
     ON_GPU_PARAMETER,
     PLAN_FILE,
-    Limits,
     Manifest,
     model_name,
 )
-from ...pipeline.spec.profiles import Profile
 from ..target import Detection, HardwareError, Placement, Report, Target, describe_engines
 
 if TYPE_CHECKING:
     from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+    from ..memory.plan import MemoryPlan
+    from ..staging import Staging
 
 # Turing. Neither TensorRT 10.8 and later nor CUDA 13 runs on less.
 OLDEST_GPU = (7, 5)
@@ -33,6 +34,7 @@ class Cuda(Target):
     engines = (TENSORRT, ONNXRUNTIME, TORCH)
     precisions = ("fp16", "fp32", "int8")
     has_build = True
+    on_gpu = True
 
     def detect(self) -> Detection:
         found = gpus.find_gpus()
@@ -55,6 +57,7 @@ class Cuda(Target):
             require_tensorrt()
         elif engine == ONNXRUNTIME:
             require_cuda_provider()
+        _require_torch_for_cuda()
 
     def fit(
         self, graph: str, folder: Path, engine: str, precision: str, architecture: Architecture, say: Report
@@ -65,10 +68,9 @@ class Cuda(Target):
             write_with_plain_attention(folder / GRAPH_FILE, folder / FUSED_GRAPH_FILE)
         return engine
 
-    def plan_profiles(self, architecture: Architecture, limits: Limits) -> dict[str, list[Profile]]:
-        from ..shapes import plan_profiles
-
-        return plan_profiles(architecture, limits)
+    def gpu_memory(self) -> tuple[int, int]:
+        devices = _require_gpus(TORCH, "say with --gpu-memory how much memory to plan for")
+        return min(gpu.memory for gpu in devices), min(map(gpus.free_memory, range(len(devices))))
 
     def configure_stage(self, config: "ModelConfig") -> None:
         config.parameters[ON_GPU_PARAMETER].string_value = "true"
@@ -91,15 +93,10 @@ class Cuda(Target):
             config.parameters["cudnn_conv_algo_search"].string_value = "1"
             config.parameters["arena_extend_strategy"].string_value = "1"
 
-    def build(self, manifest: Manifest, staging: Path, repository: Path, report: Report) -> Manifest:
-        from ..gpu.engines import build_plans, check_cuda_provider
+    def build(self, manifest: Manifest, plan: "MemoryPlan | None", staging: "Staging", report: Report) -> Manifest:
+        from ..gpu.engines import EngineBuilder
 
-        if manifest.engine == TORCH:
-            return manifest
-        if manifest.engine != TENSORRT:
-            check_cuda_provider(manifest, staging, report)
-            return manifest
-        return build_plans(require_tensorrt(), gpus.find_gpus().devices[0].kind, manifest, staging, repository, report)
+        return EngineBuilder(manifest, plan, staging, report).build()
 
     def place(self, manifest: Manifest, repository: Path) -> Placement:
         engines = {record.engine for record in manifest.graphs.values()}
@@ -111,6 +108,7 @@ class Cuda(Target):
             require_cuda_provider()
         if TENSORRT in engines:
             _require_plans(manifest, repository, devices[0])
+        _require_torch_for_cuda()
         names = tuple(f"cuda:{index}" for index in range(len(devices)))
         return Placement(names, f"{describe_engines(manifest)} on {len(devices)} x {devices[0].name}")
 
@@ -148,6 +146,12 @@ def require_cuda_provider() -> None:
 
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
         raise HardwareError(f"This ONNX Runtime is built for the CPU alone; {INSTALL_CUDA_EXTRA}")
+
+
+def _require_torch_for_cuda() -> None:
+    """Every engine's tensors are PyTorch's."""
+    if not gpus.torch_has_cuda():
+        raise HardwareError("This PyTorch is built for the CPU alone; install one for CUDA, as pytorch.org describes")
 
 
 def _require_gpus(engine: str, cure_for_none: str) -> tuple[gpus.Gpu, ...]:

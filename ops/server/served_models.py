@@ -3,12 +3,20 @@
 So a repository of any age gets today's worker. Its own configs are for stock Triton, and are not read.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...export.configs import ensemble_config, stage_config, write_ensemble, write_model
 from ...export.target import Placement
-from ...pipeline.spec.manifest import DEVICES_PARAMETER, FRONTS, TOKENIZER_FILES, Manifest, model_name, worker_parts
+from ...pipeline.spec.manifest import (
+    DEVICES_PARAMETER,
+    FRONTS,
+    TOKENIZER_FILES,
+    Limits,
+    Manifest,
+    model_name,
+    worker_parts,
+)
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,12 @@ class Served:
     manifest: Manifest
     placement: Placement
     generation: str = ""
+    # The manifest's own, unless this machine needs smaller tiles than those.
+    limits: Limits | None = None
+
+    @property
+    def as_served(self) -> Manifest:
+        return replace(self.manifest, limits=self.limits or self.manifest.limits)
 
     @property
     def stages(self) -> tuple[str, ...]:
@@ -28,7 +42,7 @@ class Served:
 
     def write_parts(self, repository: Path, models: Path, with_fronts: bool) -> list[str]:
         """Returns the models' names."""
-        manifest, workers = self.manifest, worker_parts(len(self.placement.devices))
+        manifest, workers = self.as_served, worker_parts(len(self.placement.devices))
         (models / manifest.name).mkdir(parents=True, exist_ok=True)
         manifest.write(models)
         parts = (*self.stages, *FRONTS) if with_fronts else self.stages
@@ -48,4 +62,4 @@ class Served:
 
     def write_ensemble(self, models: Path) -> None:
         runs_on = self.manifest.target if self.placement.on_gpu else "cpu"
-        write_ensemble(models, ensemble_config(self.manifest, runs_on, self.generation))
+        write_ensemble(models, ensemble_config(self.as_served, runs_on, self.generation))

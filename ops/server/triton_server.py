@@ -17,7 +17,7 @@ from ...runtime.numpy_check import require_numpy_1
 from ...runtime.scheduling.controls import set_closed, set_starting, stop_all
 from ...runtime.scheduling.estimates import Costs
 from . import installation
-from .memory import require_gpu_memory
+from .memory import fit_host_memory, require_gpu_memory
 from .pipelines import Pipelines
 from .placement import place
 from .ports import Listener, claim_ports
@@ -75,7 +75,7 @@ class TritonServer:
 
     def costs_of(self, name: str) -> Costs:
         served = self._pipelines.served[name]
-        return Costs(self._process.ledger, served.manifest, served.placement.devices[0])
+        return Costs(self._process.ledger, served.as_served, served.placement.devices[0])
 
     def require_alive(self) -> None:
         """For a caller that doesn't `watch`."""
@@ -130,7 +130,8 @@ class TritonServer:
             say(f"Unloaded {name}; `ops deploy reload --name {name}` brings it back")
 
     def _place(self, manifests: list[Manifest], warn: Report) -> list[Served]:
-        return [Served(each, place(each, self._repository, self._allow_cpu, warn)) for each in manifests]
+        placed = [Served(each, place(each, self._repository, self._allow_cpu, warn)) for each in manifests]
+        return [fit_host_memory(each, warn) for each in placed]
 
     def _start(self, pipelines: list[Served], costs: dict[str, object]) -> None:
         self._process = process = TritonProcess(self.triton, self._listener, self._log, self._verbose)

@@ -93,6 +93,8 @@ class GraphRecord:
     engine: str = "onnxruntime"
     # Why PyTorch runs a graph that was meant for another engine.
     fallback_reason: str | None = None
+    # Where that is a failed build: of the graph, profiles, TensorRT and GPU. While it holds, none is tried again.
+    failed_build: str | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,12 @@ class MemoryRecord:
     # On each GPU.
     gpu_bytes: int
     host_bytes: int
+    # The rest lets `ops build` plan again. The memory that it was planned for, and how much of that it could use.
+    budget_bytes: int = 0
+    room_bytes: int = 0
+    # The engine that it was exported for, and those of export's flags that the plan must keep to.
+    engine: str = ""
+    flags: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -171,6 +179,23 @@ class Manifest:
     def compiled_graphs(self) -> tuple[str, ...]:
         """Those that have ONNX files, and so a model of their own in the repository."""
         return tuple(graph for graph, record in self.graphs.items() if record.files)
+
+    @property
+    def gpu_bytes(self) -> int:
+        """With no memory plan, the least that it can take: the plans, and the scratch memory that they share."""
+        if self.memory:
+            return self.memory.gpu_bytes
+        plans = self.plans.values()
+        return sum(plan.size for plan in plans) + max((max(plan.scratch_sizes) for plan in plans), default=0)
+
+    @property
+    def weight_file_bytes(self) -> int:
+        """Of the files that a CPU would serve it from."""
+        on_torch = [graph for graph, record in self.graphs.items() if record.engine == "torch"]
+        components = {component for graph in on_torch for component in self.architecture.components_of(graph)}
+        folders = [record.files for graph, record in self.graphs.items() if graph not in on_torch]
+        folders += [self.weights[component].files for component in components]
+        return sum(file["size"] for files in folders for file in files.values())
 
     def weights_folder(self, repository: Path, component: str) -> Path:
         return repository / model_name(self.name, "denoise") / WEIGHTS_FOLDER / component

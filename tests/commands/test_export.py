@@ -28,7 +28,11 @@ def model(tmp_path):
 
 
 def contents(repository):
-    files = (path for path in repository.rglob("*") if path.is_file() and ".staging" not in path.parts)
+    files = (
+        path
+        for path in repository.rglob("*")
+        if path.is_file() and not path.relative_to(repository).parts[0].startswith(".")
+    )
     return {path.relative_to(repository): path.read_bytes() for path in files}
 
 
@@ -70,6 +74,19 @@ def test_what_is_written(demo_repository):
         assert not any(str(folder).encode() in content for folder in (demo_repository, MODEL_FOLDER.parents[1])), path
 
 
+def test_a_dry_run_needs_no_weights_and_no_gpu_and_writes_nothing(model, tmp_path):
+    for weights in model.glob("*/*.safetensors"):
+        weights.unlink()
+    (tmp_path / "here").mkdir()
+    plan = json.loads(
+        ops("export", "--model", model, "--dry-run", "--json", "--gpu-memory", 6, cwd=tmp_path / "here").stdout
+    )
+    assert (plan["fits"], plan["max_size"], plan["max_batch"]) == (True, "128x128", 4)
+    assert 0 < plan["disk_bytes"] < plan["gpu_memory_bytes"] < 6e9 and plan["host_memory_bytes"] > 0
+    assert plan["graphs"]["unet"] == {"engine": "tensorrt", "precision": "fp16"}
+    assert not list((tmp_path / "here").iterdir())
+
+
 @pytest.mark.slow
 def test_only_what_changed_or_is_damaged_is_built_again(repository, model, oracle):
     scale_text_encoder(model, 0.5)
@@ -103,6 +120,7 @@ def test_an_interrupted_export_leaves_the_repository_as_it_was(repository, tiny_
         assert process.stderr.read().strip().endswith("Error: Interrupted")
     assert contents(repository) == before
     assert not (repository / ".staging").exists()
+    assert [path.name for path in repository.glob(".finished/sd/*")] == ["graph-text_encoder"]
 
 
 @pytest.mark.slow
@@ -114,6 +132,9 @@ def test_a_killed_export_leaves_the_repository_working(repository, tiny_model):
     assert contents(repository) == before
     with serving(repository) as server, Client(server.url("http")) as client:
         assert client.generate("", steps=1).image.size == (64, 64)
+    progress = ops("export", "--model", tiny_model, "--repository", repository).stderr
+    assert "text_encoder: up to date" in progress and "unet: done" in progress
+    assert not (repository / ".finished").exists()
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -23,7 +24,8 @@ from sdtriton.export.targets import cpu
 from sdtriton.export.timing import describe_int8_speed
 from sdtriton.ops.cli import ops
 from sdtriton.ops.tune.quality import compare
-from sdtriton.pipeline.engines import CPU, OPENVINO, open_engine, openvino_engine
+from sdtriton.pipeline.engines import ONNXRUNTIME, OPENVINO, openvino_engine
+from sdtriton.pipeline.engines.opening import open_on_cpu, run_arrays
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
 from sdtriton.pipeline.spec.manifest import Manifest
 from sdtriton.pipeline.spec.profiles import Shape
@@ -63,9 +65,10 @@ def served(demo_repository, tmp_path_factory):
         arguments = ["export", "--model", "demo", "--target", "cpu", "--name", name, "--repository", str(repository)]
         ops.main([*arguments, *flags], standalone_mode=False)
     # Whichever engine won here, this is the one that no other test serves.
+    int8 = Manifest.read(repository, "int8")
     for graph in ("unet", "unet_cached"):
-        config = repository / f"int8_{graph}/configs/embedded.pbtxt"
-        config.write_text(config.read_text().replace(CPU, OPENVINO))
+        int8.graphs[graph] = replace(int8.graphs[graph], engine=OPENVINO)
+    int8.write(repository)
     with serving(repository) as server:
         server.repository = repository
         yield server
@@ -125,8 +128,10 @@ def test_openvino_computes_in_the_precision_that_it_is_given(demo_repository, pr
         pytest.skip("this CPU has no bf16")
     folder = demo_repository / "sd_unet"
     inputs = sample_inputs("unet", Shape(2, 11, 8, 1), Manifest.read(demo_repository, "sd").architecture)
-    output = open_engine(OPENVINO, "unet", folder, precision=precision).run(inputs)["output"]
-    assert least <= relative_error(output, open_engine(CPU, "unet", folder).run(inputs)["output"]) < most
+    output = run_arrays(open_on_cpu(OPENVINO, "unet", folder, precision), inputs)["output"]
+    assert (
+        least <= relative_error(output, run_arrays(open_on_cpu(ONNXRUNTIME, "unet", folder), inputs)["output"]) < most
+    )
 
 
 def test_bf16_is_refused_on_a_cpu_without_it(monkeypatch):

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -12,40 +13,54 @@ import pytest
 import tensorrt_rtx_bindings as trt
 
 from sdtriton.export.build import build_pipeline
-from sdtriton.export.errors import ExportError
+from sdtriton.export.checking_engine import CheckingEngine
+from sdtriton.export.errors import ExportError, GraphError
 from sdtriton.export.gpu import engines
 from sdtriton.export.gpu.builder import build_plan
-from sdtriton.export.gpu.check import check_engine
-from sdtriton.export.target import STOCK_CONFIG, HardwareError
+from sdtriton.export.gpu.check import check_engine, open_reference
+from sdtriton.export.passes.editing import attributes_of, read_graph, write_graph
+from sdtriton.export.target import HardwareError
 from sdtriton.export.targets import cuda
+from sdtriton.hardware import gpus
 from sdtriton.ops.cli import ops
-from sdtriton.pipeline.engines import CPU, open_engine
-from sdtriton.pipeline.models.architecture import COMMON_GRAPHS
-from sdtriton.pipeline.spec.manifest import EMBEDDED_CONFIG, GRAPH_FILE, PLAN_FILE, Manifest
+from sdtriton.pipeline.drawing import draw
+from sdtriton.pipeline.engines.device import Device
+from sdtriton.pipeline.engines.opening import open_engines
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE, PLAN_FILE, Manifest
 from support.gpus import L4, T4, pretend_gpus
+from support.pictures import psnr
 from support.programs import run
 
 pytestmark = [pytest.mark.xdist_group("build"), pytest.mark.filterwarnings("ignore:.*no-ops in TensorRT-RTX")]
 
+GRAPHS = ["text_encoder", "unet", "unet_cached", "vae_encoder", "vae_decoder"]
+
+
+def open_on_the_cpu(engine, graph, folder, *_):
+    """The very file that TensorRT was given."""
+    opened = CheckingEngine(folder / GRAPH_FILE)
+    opened.binder = SimpleNamespace(scratch_sizes=[10**6, 2 * 10**6])
+    return opened
+
 
 def pretend_a_gpu_machine(monkeypatch):
-    def open_on_the_cpu(engine, graph, folder):
-        opened = open_engine(CPU, graph, folder)
-        opened.scratch_sizes = [10**9, 2 * 10**9]
-        return opened
-
     pretend_gpus(monkeypatch, L4)
     monkeypatch.setitem(sys.modules, "tensorrt", trt)
-    monkeypatch.setattr(engines, "open_engine", open_on_the_cpu)
+    monkeypatch.setattr(engines, "open_device", lambda name: Device())
+    monkeypatch.setattr(engines, "open_on_gpu", open_on_the_cpu)
+    # With all that the tests have imported, each collection would take a second.
+    monkeypatch.setattr(engines, "release_memory", lambda: None)
 
 
 @pytest.fixture(scope="module")
-def built(cuda_repository, tmp_path_factory):
-    repository = shutil.copytree(cuda_repository, tmp_path_factory.mktemp("built") / "models")
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        pretend_a_gpu_machine(monkeypatch)
-        ops.main(["build", "--repository", str(repository)], standalone_mode=False)
-    return repository
+def built(cuda_repository, made_once):
+    def build(repository):
+        shutil.copytree(cuda_repository, repository)
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            pretend_a_gpu_machine(monkeypatch)
+            ops.main(["build", "--repository", str(repository)], standalone_mode=False)
+
+    return made_once("built", build)
 
 
 @pytest.fixture
@@ -54,34 +69,55 @@ def repository(built, tmp_path, monkeypatch):
     return shutil.copytree(built, tmp_path / "models")
 
 
-@pytest.fixture
-def rebuilt(monkeypatch):
-    """Notes which plans are built again, without waiting for TensorRT."""
-    graphs = []
+class Builds(list):
+    """Notes which plans are built, without waiting for TensorRT. A graph in `failures` raises its error instead."""
 
-    def note(trt, graph, profiles, plan, timing_cache, say):
-        graphs.append(plan.parents[1].name.partition("_")[2])
+    def __init__(self):
+        self.failures = {}
+
+    def __call__(self, trt, graph, profiles, plan, *_):
+        self.append(plan.parents[1].name.partition("_")[2])
+        if self[-1] in self.failures:
+            raise self.failures[self[-1]]
         plan.write_bytes(b"another plan")
 
-    monkeypatch.setattr(engines, "build_plan", note)
+
+@pytest.fixture
+def rebuilt(monkeypatch):
+    monkeypatch.setattr(engines, "build_plan", builds := Builds())
     monkeypatch.setattr(engines, "check_engine", lambda *arguments: 0.0)
-    return graphs
+    return builds
 
 
 def contents(repository):
     return {path: path.read_bytes() for path in repository.glob("[!.]*/**/*") if path.is_file()}
 
 
-def place(repository, **backends):
-    return cuda.TARGET.place(Manifest.read(repository, "sd"), repository, backends)
+def place(repository):
+    return cuda.TARGET.place(Manifest.read(repository, "sd"), repository)
+
+
+def export(repository, *flags):
+    ops.main(["export", "--model", "demo", "--repository", str(repository), *map(str, flags)], standalone_mode=False)
+    return Manifest.read(repository, "sd")
+
+
+def damage(repository, graph, change):
+    path = repository / f"sd_{graph}" / GRAPH_FILE
+    model = read_graph(path)
+    change(model.graph.node)
+    write_graph(model, path)
+    (repository / f"sd_{graph}" / PLAN_FILE).unlink()
 
 
 def test_every_graph_builds(built):
     manifest = Manifest.read(built, "sd")
-    for graph in COMMON_GRAPHS:
+    for graph in GRAPHS:
         plan = manifest.plans[graph]
         assert (plan.gpu, plan.tensorrt) == ("NVIDIA L4 (compute capability 8.9)", trt.__version__)
         assert (built / f"sd_{graph}" / PLAN_FILE).stat().st_size == plan.size > 50_000
+        # Two computations, and not one twice.
+        assert 0 < plan.error < 0.01
     assert len(list(built.glob(".timing-cache-*"))) == 1
 
 
@@ -111,9 +147,9 @@ def test_what_is_broken_on_purpose_fails(cuda_repository, tmp_path, break_graph,
         break_graph(model.graph.node)
         (folder / GRAPH_FILE).write_bytes(model.SerializeToString())
     profiles = [{"latents": shapes or [(1, 4, 8, 8)] * 3}]
-    with pytest.raises(ExportError, match=words):
+    with pytest.raises(GraphError, match=words):
         build_plan(trt, folder / GRAPH_FILE, profiles, folder / PLAN_FILE, tmp_path / "cache", print)
-    assert not (folder / PLAN_FILE).exists()
+    assert not list((folder / PLAN_FILE).parent.glob("model.p[la]*"))
 
 
 def test_only_a_damaged_plan_is_built_again_even_with_a_damaged_timing_cache(repository):
@@ -122,16 +158,15 @@ def test_only_a_damaged_plan_is_built_again_even_with_a_damaged_timing_cache(rep
     next(repository.glob(".timing-cache-*")).write_bytes(b"not a cache")
     progress = []
     build_pipeline(repository, "sd", progress.append)
-    assert sum("engine up to date" in line for line in progress) == len(COMMON_GRAPHS) - 1
+    assert sum("engine up to date" in line for line in progress) == len(GRAPHS) - 1
     assert any(plan.read_bytes())
 
 
 def test_export_keeps_the_plans_whose_graph_and_profiles_hold(repository, rebuilt):
-    export = ["export", "--model", "demo", "--repository", str(repository)]
-    ops.main([*export, "--defer-build"], standalone_mode=False)
-    ops.main([*export, "--name", "twin"], standalone_mode=False)
+    export(repository, "--defer-build")
+    export(repository, "--name", "twin")
     assert rebuilt == []
-    ops.main([*export, "--max-batch", "5"], standalone_mode=False)
+    export(repository, "--max-batch", 5)
     assert "unet" in rebuilt and "text_encoder" not in rebuilt
     assert (repository / "twin_unet" / PLAN_FILE).read_bytes() != b"another plan"
 
@@ -146,8 +181,8 @@ def test_a_plan_from_elsewhere_is_named_and_the_named_command_cures_it(repositor
     with pytest.raises(HardwareError, match=f"{words[change]}.*; run `ops build --repository {repository}`"):
         place(repository)
     build_pipeline(repository, "sd", print)
-    assert rebuilt == list(COMMON_GRAPHS)
-    assert place(repository).config == EMBEDDED_CONFIG
+    assert rebuilt == GRAPHS
+    assert place(repository).devices == ("cuda:0",)
 
 
 def test_a_plan_that_is_missing_or_cut_short_is_named(repository, cuda_repository):
@@ -158,35 +193,163 @@ def test_a_plan_that_is_missing_or_cut_short_is_named(repository, cuda_repositor
         place(repository)
 
 
-def test_tritons_own_backend_is_used_when_it_can_load_the_plans(repository, monkeypatch):
-    assert place(repository, tensorrt=trt.__version__).config == STOCK_CONFIG
-    config, description = place(repository, tensorrt="10.0.0.1")
-    assert config == EMBEDDED_CONFIG and "has TensorRT 10.0.0.1" in description
-    pretend_gpus(monkeypatch, replace(L4, memory=12 * 10**9))
-    config, description = place(repository, tensorrt=trt.__version__)
-    assert config == EMBEDDED_CONFIG and "would need 15." in description
-    pretend_gpus(monkeypatch, replace(L4, memory=6 * 10**9))
-    with pytest.raises(HardwareError, match=r"needs 10\.\d GB .* smaller --max-size"):
-        place(repository)
+def test_the_same_export_changes_nothing_while_its_pipeline_is_served(repository, rebuilt, monkeypatch):
+    pretend_gpus(monkeypatch, L4, used=L4.memory - 10**9)
+    first = export(repository, "--max-size", "1024x1024")
+    before = contents(repository)
+    rebuilt.clear()
+    pretend_gpus(monkeypatch, L4, used=L4.memory - first.memory.budget_bytes + first.memory.gpu_bytes)
+    assert export(repository, "--max-size", "1024x1024") == first
+    assert first.limits.vae_tile or first.torch_past_profiles, "the budget played no part"
+    assert rebuilt == [] and contents(repository) == before
 
 
-def test_an_engine_that_fails_its_check_leaves_the_old_plans(repository, monkeypatch):
-    def refuse(*arguments):
-        raise ExportError("wrong")
+def test_a_smaller_card_gets_a_new_plan_before_anything_is_built(repository, rebuilt, monkeypatch):
+    planned = Manifest.read(repository, "sd")
+    pretend_gpus(monkeypatch, replace(T4, memory=int((planned.memory.gpu_bytes - 10**6) / 0.95)))
+    progress = []
+    built = build_pipeline(repository, "sd", progress.append)
+    assert "too much for this GPU, so the plan changes" in progress[0]
+    assert built.profiles != planned.profiles and built.memory.gpu_bytes < planned.memory.gpu_bytes
 
+    rebuilt.clear()
+    pretend_gpus(monkeypatch, replace(L4, memory=5 * 10**8))
+    with pytest.raises(ExportError, match=r"too much for this GPU.*needs at least 0\.6 GB"):
+        build_pipeline(repository, "sd", print)
+    assert rebuilt == []
+
+
+def shift_a_convolution(nodes):
+    """It still builds and runs, but one layer's output is a pixel out of place."""
+    *_, layer, _ = (node for node in nodes if node.op_type == "Conv" and attributes_of(node)["pads"] == [1] * 4)
+    next(attribute for attribute in layer.attribute if attribute.name == "pads").ints[:] = [1, 2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("graph", "change", "words"),
+    [("vae_decoder", break_an_operator, "could not read"), ("unet_cached", shift_a_convolution, "is off by")],
+    ids=["it can't be built", "it misses its check"],
+)
+def test_pytorch_runs_a_graph_that_is_damaged(repository, demo, capsys, graph, change, words):
+    damage(repository, graph, change)
+    ops.main(["build", "--repository", str(repository)], standalone_mode=False)
+    manifest = Manifest.read(repository, "sd")
+    assert {name for name, record in manifest.graphs.items() if record.engine != "tensorrt"} == {graph}
+    assert words in manifest.graphs[graph].fallback_reason and graph not in manifest.plans
+    assert f"Note: PyTorch runs the {graph}" in capsys.readouterr().err
+    assert words in (repository / "sd/config.pbtxt").read_text()
+    assert "TensorRT and PyTorch" in place(repository).description
+
+    request = {"prompt": "a red circle", "seed": 1, "steps": 4, "cache_interval": 2}
+    picture = draw(demo.job(**request), manifest, open_engines(manifest, repository, Device()), Device())
+    assert psnr(picture, demo.draw(**request)) > 40
+
+
+def test_a_build_that_failed_is_tried_again_only_on_request_or_elsewhere(repository, rebuilt, monkeypatch):
+    pretend_gpus(monkeypatch, T4)
+    rebuilt.failures["unet"] = GraphError("No kernel", "")
+    first = export(repository)
+    assert first.engine == "torch" and rebuilt == GRAPHS
+    rebuilt.clear()
+    assert export(repository) == first == build_pipeline(repository, "sd", print) and rebuilt == []
+    build_pipeline(repository, "sd", print, retry=True)
+    assert rebuilt == ["unet"]
+
+    rebuilt.failures.clear()
+    monkeypatch.setattr(trt, "__version__", "99.0.0.1")
+    mended = build_pipeline(repository, "sd", print)
+    assert mended.engine == "tensorrt" and not mended.graphs["unet"].fallback_reason
+
+
+def test_an_engine_that_needs_more_than_there_is_room_for_is_not_kept(repository, rebuilt, monkeypatch):
+    def open_greedily(engine, graph, *others):
+        opened = open_on_the_cpu(engine, graph, *others)
+        opened.binder.scratch_sizes = [{"unet": 5 * 10**9, "vae_decoder": 50 * 10**9}.get(graph, 1)]
+        return opened
+
+    pretend_gpus(monkeypatch, T4)
+    monkeypatch.setattr(engines, "open_on_gpu", open_greedily)
+    manifest = build_pipeline(repository, "sd", print)
+    assert "needs 50.0 GB of scratch memory" in manifest.graphs["vae_decoder"].fallback_reason
+    assert manifest.engine == "tensorrt" and 5.6e9 < manifest.memory.gpu_bytes < 6e9
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt(), OSError(28, "No space left on device")])
+def test_finished_engines_outlive_a_build_that_is_stopped(repository, rebuilt, monkeypatch, stop):
     before = contents(repository)
     pretend_gpus(monkeypatch, T4)
-    monkeypatch.setattr(engines, "check_engine", refuse)
-    with pytest.raises(ExportError, match="wrong"):
+    rebuilt.failures["vae_encoder"] = stop
+    with pytest.raises((KeyboardInterrupt, ExportError)):
         build_pipeline(repository, "sd", print)
     assert contents(repository) == before
-    assert json.loads(before[repository / "sd/manifest.json"])["plans"]
+
+    rebuilt.clear()
+    rebuilt.failures.clear()
+    assert export(repository).plans.keys() == set(GRAPHS)
+    assert rebuilt == ["vae_encoder", "vae_decoder"] and not (repository / ".finished").exists()
+
+
+def test_a_gpu_that_others_have_filled_is_no_reason_to_fall_back(repository, rebuilt, monkeypatch):
+    pretend_gpus(monkeypatch, T4)
+    monkeypatch.setattr(gpus, "free_memory", lambda index: 3 * 10**8 if rebuilt else T4.memory)
+    rebuilt.failures["unet"] = GraphError("Out of memory", "")
+    with pytest.raises(ExportError, match=r"Out of memory. The GPU has only 0\.3 GB free"):
+        build_pipeline(repository, "sd", print)
+    rebuilt.failures.clear()
+    pretend_gpus(monkeypatch, T4)
+    assert build_pipeline(repository, "sd", print).engine == "tensorrt"
+
+
+def test_after_a_cuda_fault_the_next_run_goes_on(repository, rebuilt, monkeypatch):
+    pretend_gpus(monkeypatch, T4)
+    rebuilt.failures["unet"] = GraphError("An illegal memory access", "")
+    with monkeypatch.context() as patch:
+        patch.setattr(Device, "has_faulted", lambda self: True)
+        with pytest.raises(ExportError, match="can use the GPU no more"):
+            build_pipeline(repository, "sd", print)
+    assert build_pipeline(repository, "sd", print).graphs["unet"].fallback_reason == "An illegal memory access"
+    assert rebuilt == GRAPHS
+
+
+def test_a_pipeline_of_the_first_release_builds_but_has_nothing_to_fall_back_on(repository, monkeypatch):
+    path = repository / "sd/manifest.json"
+    stored = json.loads(path.read_text())
+    for key in ("weights", "memory", "torch_past_profiles"):
+        del stored[key]
+    for key in ("kind", "clip_skip"):
+        del stored["architecture"][key]
+    stored["architecture"] |= {"pooled_width": 0, "zeros_for_no_negative": False}
+    path.write_text(json.dumps({**stored, "format_version": 1}))
+    shutil.rmtree(repository / "sd_denoise/1/weights")
+    (repository / "sd_text_encoder" / PLAN_FILE).unlink()
+    assert build_pipeline(repository, "sd", print).plans.keys() == set(GRAPHS) and place(repository).on_gpu
+
+    damage(repository, "vae_decoder", break_an_operator)
+    before = contents(repository)
+    with pytest.raises(ExportError, match=r"could not read.*try --engine torch"):
+        build_pipeline(repository, "sd", print)
+    assert contents(repository) == before
+
+
+def test_tensorrts_warnings_are_shown_once_each(cuda_repository, tmp_path):
+    said, profiles = [], [{"token_ids": [(1, 77)] * 3}] * 2
+    build_plan(
+        trt,
+        cuda_repository / "sd_text_encoder" / GRAPH_FILE,
+        profiles,
+        tmp_path / "plan",
+        tmp_path / "cache",
+        said.append,
+    )
+    assert len(said) == len(set(said)) and any(
+        line.startswith("TensorRT warns:") and "token_ids" in line for line in said
+    )
 
 
 INTERRUPTED_BUILD = """
 import pathlib, signal, sys, threading, time
 import tensorrt_rtx_bindings as trt
-from sdtriton.export.gpu import builder, engines
+from sdtriton.export.gpu import builder
 from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest
 
 def interrupt_once_building():
@@ -196,7 +359,7 @@ def interrupt_once_building():
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 repository, folder = pathlib.Path(sys.argv[1]), pathlib.Path()
-profiles = engines.input_ranges("unet", Manifest.read(repository, "sd"))
+profiles = builder.input_ranges("unet", Manifest.read(repository, "sd"))
 threading.Thread(target=interrupt_once_building, daemon=True).start()
 try:
     builder.build_plan(trt, repository / "sd_unet" / GRAPH_FILE, profiles, folder / "plan", folder / "cache", print)
@@ -213,33 +376,27 @@ def test_ctrl_c_ends_a_build(cuda_repository, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        (lambda output: 1.05 * output, "differs from the CPU by 0.05"),
-        (lambda output: output[..., ::-1] if output.shape[2] == 104 else output, "differs from the CPU"),
-        (lambda output: output * (np.nan if output.shape[3] == 256 else 1), "gives NaN.*--precision fp32"),
+        (lambda output: 1.05 * output, "output is off by 0.05"),
+        (lambda output: output.flip(3) if len(output) > 2 else output, "output is off by"),
+        (lambda output: output * 2 if output.shape[1] > 4 else output, "features is off by 1"),
+        (lambda output: output * (np.nan if output.shape[3] == 32 else 1), "gives NaN.*--precision fp32"),
     ],
-    ids=["a little off", "wrong in the last profile alone", "NaN at a largest shape alone"],
+    ids=["a little off", "wrong in batches alone", "wrong features alone", "NaN at a largest shape alone"],
 )
 def test_the_check_after_a_build(cuda_repository, fault, words):
-    class Enlarger:
-        def __init__(self, fault):
-            self.run = lambda inputs: {"output": fault(inputs["latents"].repeat(8, 2).repeat(8, 3))}
-
-    manifest, sound = Manifest.read(cuda_repository, "sd"), Enlarger(lambda output: output)
-    assert check_engine("vae_decoder", sound, sound, manifest) == 0
-    with pytest.raises(ExportError, match=words):
-        check_engine("vae_decoder", Enlarger(fault), sound, manifest)
+    manifest, sound = Manifest.read(cuda_repository, "sd"), CheckingEngine(cuda_repository / "sd_unet" / GRAPH_FILE)
+    faulty = SimpleNamespace(run=lambda *call: {name: fault(output) for name, output in sound.run(*call).items()})
+    with pytest.raises(GraphError, match=words):
+        check_engine("unet", faulty, open_reference("unet", manifest, cuda_repository), manifest, Device())
 
 
 @pytest.mark.slow
 def test_int8_builds_and_is_timed_against_fp16(repository, monkeypatch, capsys):
-    open_on_the_cpu = engines.open_engine
-
-    def open_twin_too(engine, graph, folder):
+    def open_twin_too(engine, graph, folder, *_):
         return open_on_the_cpu(engine, graph, folder if (folder / GRAPH_FILE).exists() else repository / "sd_unet")
 
-    monkeypatch.setattr(engines, "open_engine", open_twin_too)
-    export = ["export", "--model", "demo", "--precision", "int8", "--name", "small", "--repository", str(repository)]
-    ops.main(export, standalone_mode=False)
+    monkeypatch.setattr(engines, "open_on_gpu", open_twin_too)
+    export(repository, "--precision", "int8", "--name", "small")
     progress = capsys.readouterr().err
     assert "than fp16 here" in progress or "as fast as fp16 here" in progress
     small, usual = (Manifest.read(repository, name) for name in ("small", "sd"))

@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 from sdtriton.export.demo import MODEL_FOLDER
-from sdtriton.export.graphs import Unet, VaeDecoder
+from sdtriton.export.graphs import load_graph, straining_inputs
 from sdtriton.export.overflow import FP16_SAFE_PEAK, peak_value
 from sdtriton.export.sources import open_source
 from sdtriton.pipeline.spec.manifest import Manifest
@@ -13,16 +13,16 @@ from support.commands import ops
 
 
 @pytest.fixture
-def load(demo_repository):
-    return lambda graph_class: graph_class(open_source("demo"), Manifest.read(demo_repository, "sd").architecture)
+def load(demo):
+    return lambda graph, half=False: load_graph(graph, open_source("demo"), demo.manifest.architecture, half)
 
 
 def test_what_truly_overflows_in_fp16_is_found(load):
-    decoder = load(VaeDecoder)
+    decoder = load("vae_decoder")
     assert peak_value(decoder) < FP16_SAFE_PEAK
     # A group norm follows, so in fp32 the picture stays finite, as with SDXL's VAE.
     decoder.model.decoder.up_blocks[0].upsamplers[0].conv.weight *= 30_000
-    [inputs] = decoder.straining_inputs()
+    [inputs] = straining_inputs(decoder)
     assert decoder(*inputs).isfinite().all()
     assert peak_value(decoder) > FP16_SAFE_PEAK
     assert not decoder.half()(*inputs).isfinite().all()
@@ -30,7 +30,7 @@ def test_what_truly_overflows_in_fp16_is_found(load):
 
 @pytest.mark.parametrize(("factor", "overflows"), [(1, False), (300, True)])
 def test_attention_scores_count(load, factor, overflows):
-    unet = load(Unet)
+    unet = load("unet")
     attention = unet.model.mid_block.attentions[0].transformer_blocks[0].attn1
     attention.to_q.weight *= factor
     attention.to_k.weight *= factor
@@ -38,6 +38,15 @@ def test_attention_scores_count(load, factor, overflows):
     for layer in unet.modules():
         layer.upcast_attention = True
     assert peak_value(unet) < FP16_SAFE_PEAK
+
+
+def test_a_unet_that_is_held_in_fp16_is_still_watched_in_fp32(load):
+    peaks = []
+    for unet in (load("unet"), load("unet", half=True)):
+        unet.model.down_blocks[0].downsamplers[0].conv.weight *= 50_000
+        peaks.append(peak_value(unet))
+    assert {weight.dtype for weight in unet.parameters()} == {torch.float16}
+    assert 65_504 < peaks[1] == pytest.approx(peaks[0], rel=0.01)
 
 
 def test_a_graph_that_overflows_is_exported_in_fp32(cuda_repository, tmp_path):
@@ -50,5 +59,8 @@ def test_a_graph_that_overflows_is_exported_in_fp32(cuda_repository, tmp_path):
     safetensors.torch.save_file(weights, path, {"format": "pt"})
     progress = ops("export", "--model", model, "--target", "cuda", "--defer-build", "--repository", repository).stderr
     assert "text_encoder: kept in fp32" in progress
-    precisions = [record.precision for record in Manifest.read(repository, "sd").graphs.values()]
-    assert precisions == ["fp32", *["fp16"] * 4]
+    assert "The text_encoder needs fp32, so the plan changes" in progress
+    manifest = Manifest.read(repository, "sd")
+    assert [record.precision for record in manifest.graphs.values()] == ["fp32", *["fp16"] * 4]
+    assert manifest.weights["text_encoder"].precision == "fp32"
+    assert manifest.memory.gpu_bytes > Manifest.read(cuda_repository, "sd").memory.gpu_bytes

@@ -5,13 +5,16 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from sdtriton.client import ServerError
 from sdtriton.export import targets
 from sdtriton.export.target import HardwareError, detect_target, find_targets
 from sdtriton.export.targets import cuda
 from sdtriton.hardware import gpus
-from sdtriton.pipeline.engines import CUDA, open_engine
+from sdtriton.pipeline.engines.device import Device
+from sdtriton.pipeline.engines.onnx_runtime import OnnxBinder
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE
 from support.commands import FREE_PORTS, error_of, ops
 from support.gpus import L4, P4, T4, pretend_gpus
 
@@ -51,6 +54,11 @@ def test_a_cpu_repository_needs_no_build(demo_repository):
         ("--vae-tile 100", "not a multiple of 32"),
         ("--precision fp16", "cpu offers fp32"),
         ("--defer-build", "is for --target cuda"),
+        ("--target cpu --gpu-memory 8", "is for --target cuda"),
+        ("--gpu-memory 0", "--gpu-memory"),
+        ("--gpu-memory nan", "no card's memory"),
+        ("--gpu-memory 8192", "no card's memory"),
+        ("--json", "is for --dry-run"),
     ],
 )
 def test_a_wrong_choice_gets_the_right_ones(flags, words, tmp_path):
@@ -72,10 +80,18 @@ def test_what_a_gpu_machine_lacks_is_named(monkeypatch, devices, engine, words):
         cuda.TARGET.require_builder(engine, "fp16")
 
 
+def test_a_pytorch_without_cuda_is_named(monkeypatch):
+    monkeypatch.setattr(gpus, "find_gpus", lambda: gpus.Gpus((L4,)))
+    assert gpus.torch_has_cuda() == bool(torch.version.cuda)
+    monkeypatch.setattr(gpus, "torch_has_cuda", lambda: False)
+    with pytest.raises(HardwareError, match="PyTorch is built for the CPU alone"):
+        cuda.TARGET.require_builder("torch", "fp16")
+
+
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_onnx_runtime_may_not_take_to_the_cpu(cuda_repository):
     with pytest.raises(ServerError, match="could not load its CUDAExecutionProvider"):
-        open_engine(CUDA, "text_encoder", cuda_repository / "sd_text_encoder")
+        OnnxBinder("text_encoder", cuda_repository / "sd_text_encoder" / GRAPH_FILE, Device())
 
 
 def test_a_driver_that_hides_its_gpus(monkeypatch):
@@ -91,7 +107,7 @@ def test_a_new_target_is_one_module(tmp_path, monkeypatch):
     (tmp_path / "rocm.py").write_text(
         "from ..target import Detection, Target\n"
         "class Rocm(Target):\n"
-        "    rank, provider = 1, 'MIGraphXExecutionProvider'\n"
+        "    rank = 1\n"
         "    def detect(self): return Detection(True, 'this machine has a Radeon')\n"
         "TARGET = Rocm()\n"
     )

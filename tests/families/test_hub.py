@@ -82,6 +82,15 @@ def test_a_gated_models_revision_is_fetched_with_one_set_of_weights(hub):
     assert hub.fetched == {name.replace(".safetensors", ".fp16.safetensors") for name in FILES}
 
 
+def test_no_weights_are_fetched_for_a_pipeline_that_will_not_fit(hub, tmp_path):
+    flags = ("--model", "me/gated", "--revision", "v2", "--defer-build", "--gpu-memory", 0.5)
+    assert "does not fit in 0.5 GB" in error_of(
+        "export", *flags, env=hub.variables | {"HF_TOKEN": "mine"}, cwd=tmp_path
+    )
+    assert hub.fetched == {name for name in FILES if not name.endswith(".safetensors")}
+    assert not (tmp_path / "models").exists()
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

@@ -2,17 +2,17 @@ import numpy as np
 import pytest
 
 from sdtriton.export.errors import ExportError
-from sdtriton.export.graphs import Unet
+from sdtriton.export.graphs import load_graph
 from sdtriton.export.onnx_files import check_graph, compute_references
 from sdtriton.export.sources import open_source
-from sdtriton.pipeline.engines import CPU, open_engine
+from sdtriton.pipeline.engines.opening import open_on_cpu
 from sdtriton.pipeline.spec.manifest import Manifest
 
 
 def test_a_graph_that_differs_from_pytorch_fails_the_export(demo_repository):
     source = open_source("demo")
-    unet = Unet(source, Manifest.read(demo_repository, "sd").architecture)
-    engine = open_engine(CPU, "unet", demo_repository / "sd_unet")
+    unet = load_graph("unet", source, Manifest.read(demo_repository, "sd").architecture)
+    engine = open_on_cpu("onnxruntime", "unet", demo_repository / "sd_unet")
     references = compute_references(unet)
     shapes = np.array([reference.outputs["output"].shape for reference in references])
     assert all(len(set(shapes[:, axis])) > 1 for axis in (0, 2, 3))

@@ -10,13 +10,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 from sdtriton.export.cpu_engines import fit_to_cpu
 from sdtriton.export.differences import largest_error
-from sdtriton.export.passes.editing import read_graph, write_graph
+from sdtriton.export.passes.editing import read_graph, value_types, write_graph
+from sdtriton.export.passes.plain_attention import write_with_plain_attention
 from sdtriton.export.passes.shared_rows import share_rows
 from sdtriton.export.passes.winograd import has_wide_convolutions, use_winograd
-from sdtriton.pipeline.engines import CPU, OPENVINO, open_engine
+from sdtriton.pipeline.engines import ONNXRUNTIME, OPENVINO
+from sdtriton.pipeline.engines.opening import open_on_cpu, run_arrays
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
 from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest
 from sdtriton.pipeline.spec.profiles import Shape
@@ -78,29 +81,57 @@ def test_the_faster_engine_gets_the_graph_in_its_own_form(demo_repository, tmp_p
     (tmp_path / GRAPH_FILE).parent.mkdir(parents=True)
     write_graph(convolutions(4, 128, 128, 3), tmp_path / GRAPH_FILE)
     inputs = sample_inputs("vae_decoder", Shape(1, 9, 14, 1), architecture)
-    expected = open_engine(CPU, "vae_decoder", tmp_path).run(inputs)["output"]
+    expected = run_arrays(open_on_cpu(ONNXRUNTIME, "vae_decoder", tmp_path), inputs)["output"]
     times = dict(zip(("OpenVinoEngine", "OnnxEngine"), seconds, strict=True))
     monkeypatch.setattr("sdtriton.export.cpu_engines.time_graph", lambda engine, *_: times[type(engine).__name__])
 
     assert fit_to_cpu("vae_decoder", tmp_path, "auto", "fp32", architecture, print) == winner
     assert has_wide_convolutions(read_graph(tmp_path / GRAPH_FILE)) == (winner == OPENVINO)
-    engine = open_engine(OPENVINO if winner == OPENVINO else CPU, "vae_decoder", tmp_path)
-    assert largest_error(engine.run(inputs)["output"], expected) < 3e-5
+    engine = open_on_cpu(winner, "vae_decoder", tmp_path)
+    assert largest_error(run_arrays(engine, inputs)["output"], expected) < 3e-5
 
 
-@pytest.mark.parametrize("engine", [CPU, OPENVINO])
+@pytest.mark.parametrize("engine", [ONNXRUNTIME, OPENVINO])
 def test_rows_are_shared_only_where_they_are_equal(demo_repository, tmp_path, engine):
     folder = shutil.copytree(demo_repository / "sd_unet", tmp_path / "unet")
-    plain, model = open_engine(CPU, "unet", demo_repository / "sd_unet"), read_graph(folder / GRAPH_FILE)
+    plain, model = open_on_cpu(ONNXRUNTIME, "unet", demo_repository / "sd_unet"), read_graph(folder / GRAPH_FILE)
     share_rows(model)
     write_graph(model, folder / GRAPH_FILE)
     assert next(node for node in model.graph.node if node.op_type == "Conv").input[0] == "sample/once"
-    shared, architecture = open_engine(engine, "unet", folder), Manifest.read(demo_repository, "sd").architecture
+    shared, architecture = open_on_cpu(engine, "unet", folder), Manifest.read(demo_repository, "sd").architecture
     for rows in (1, 2, 7):
         inputs = sample_inputs("unet", Shape(rows, 9, 6, 1), architecture)
         # Two pairs that are not guidance's: one differs only in its timestep, and one in a single number.
         inputs["timestep"][3:4] += 300
         inputs["sample"][5:6, 0, 0, 0] += 3
-        expected = plain.run(inputs, ["output", "features"])
-        for name, output in shared.run(inputs, list(expected)).items():
+        expected = run_arrays(plain, inputs, ["output", "features"])
+        for name, output in run_arrays(shared, inputs, list(expected)).items():
             assert largest_error(output, expected[name]) < 1e-5
+
+
+def test_upcast_attention_keeps_its_products_in_fp16_and_still_does_not_overflow(tmp_path):
+    names, half, single = ("query", "key", "value"), onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
+    nodes = [helper.make_node("Cast", [name], [f"{name}32"], to=single) for name in names]
+    upcast = [f"{name}32" for name in names]
+    nodes.append(helper.make_node("MultiHeadAttention", upcast, ["output"], domain="com.microsoft", num_heads=2))
+
+    def described(names, kind):
+        return [helper.make_tensor_value_info(name, kind, ["n", "tokens", 32]) for name in names]
+
+    graph = helper.make_graph(
+        nodes, "attention", described(names, half), described(["output"], single), value_info=described(upcast, single)
+    )
+    opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
+    write_graph(helper.make_model(graph, opset_imports=opsets, ir_version=10), tmp_path / "model.onnx")
+    write_with_plain_attention(tmp_path / "model.onnx", tmp_path / "fused.onnx")
+    plain, fused = read_graph(tmp_path / "model.onnx"), onnxruntime.InferenceSession(tmp_path / "fused.onnx")
+    types = value_types(onnx.shape_inference.infer_shapes(plain))
+    assert [types[node.input[0]].elem_type for node in plain.graph.node if node.op_type == "MatMul"] == [half, half]
+
+    # At 300, the scores reach a million.
+    for size in (1, 300):
+        values = np.random.default_rng(0).standard_normal((3, 1, 9, 32)) * np.reshape([size, size, 1], (3, 1, 1, 1))
+        inputs = dict(zip(names, values.astype(np.float16), strict=True))
+        # ONNX's own evaluator truly computes in fp16.
+        (output,) = ReferenceEvaluator(plain).run(None, inputs)
+        assert largest_error(output, fused.run(None, inputs)[0]) < 2e-3

@@ -1,0 +1,60 @@
+"""Checksums of all that a graph, a set of weights or a plan is made from. While one holds, export keeps the thing."""
+
+import hashlib
+from collections import defaultdict
+
+from ..pipeline.engines import TENSORRT
+from ..pipeline.models.architecture import Architecture
+from ..pipeline.spec.manifest import Manifest
+from .onnx_files import RECIPE_VERSION
+from .precision import precision_of
+from .settings import Settings
+from .sources.lora import read_lora
+from .sources.source import TEXT_ENCODERS, Source, sha256_once
+
+# Raise one when a change in passes/plain_attention.py, weights.py or gpu/builder.py should redo users' files.
+_ATTENTION_RECIPE_VERSION, _WEIGHTS_RECIPE_VERSION, _PLAN_RECIPE_VERSION = 2, 1, 1
+
+
+class Fingerprints:
+    def __init__(self, source: Source, architecture: Architecture, settings: Settings) -> None:
+        """This reads all the LoRAs, so one that doesn't fit fails before a graph is written."""
+        self._source, self._architecture, self._settings = source, architecture, settings
+        self._loras: dict[str, list[tuple[str, float]]] = defaultdict(list)
+        for path, scale in source.loras:
+            for component in read_lora(path, source):
+                self._loras[component].append((sha256_once(path), scale))
+
+    def of_graph(self, model: str, engine: str) -> str:
+        source, precision = self._source, precision_of(model, self._settings)
+        recipe: list[object] = [RECIPE_VERSION, self._settings.target.name, engine, precision, model]
+        # int8 is calibrated on the text encoder's outputs.
+        for component in (*self._architecture.components_of(model), *(TEXT_ENCODERS if precision == "int8" else ())):
+            if component in source.parts:
+                recipe += [source.digest(component), self._loras.get(component)]
+            if component == "text_encoder":
+                recipe += [source.clip_skip, self._embeddings()]
+            if component == "vae" and precision == "fp16":
+                # SDXL's is kept in fp32.
+                recipe.append(len(source.text_encoders))
+        if engine == TENSORRT and model in self._architecture.denoisers:
+            recipe.append(_ATTENTION_RECIPE_VERSION)
+        return checksum(recipe)
+
+    def of_weights(self, component: str, precision: str) -> str:
+        recipe = [_WEIGHTS_RECIPE_VERSION, precision, self._source.digest(component), self._loras.get(component)]
+        if component in TEXT_ENCODERS:
+            recipe.append(self._embeddings())
+        return checksum(recipe)
+
+    def _embeddings(self) -> list[str]:
+        return [sha256_once(path) for path, _ in self._source.embeddings]
+
+
+def plan_fingerprint(graph: str, manifest: Manifest) -> str:
+    bounds = [[list(shape) for shape in profile.shapes] for profile in manifest.profiles[graph]]
+    return checksum(f"{_PLAN_RECIPE_VERSION} {manifest.graphs[graph].fingerprint} {bounds}")
+
+
+def checksum(recipe: object) -> str:
+    return hashlib.sha256(str(recipe).encode()).hexdigest()

@@ -1,0 +1,65 @@
+"""How much of a GPU a plan may count on."""
+
+from typing import NamedTuple
+
+from ...pipeline.spec.manifest import Manifest
+
+# For `--defer-build`, where the card is not known: an L4, an A10 or an RTX 4090.
+DEFERRED_BYTES = 24 * 10**9
+# Of the budget, for what the estimates miss.
+MARGIN = 0.05
+# Free memory moves by less than this from day to day, and that should rebuild nothing.
+_DRIFT = 0.1
+
+
+class Budget(NamedTuple):
+    total: int
+    # For people, such as `--gpu-memory`.
+    origin: str
+    # What each of the repository's other pipelines takes of it.
+    others: dict[str, int]
+    # The room that the pipeline already has of this same budget. Those that came later have counted on it.
+    granted: int = 0
+
+    @property
+    def room(self) -> int:
+        return max(self.granted, int(self.total * (1 - MARGIN)) - sum(self.others.values()))
+
+
+def budget_of(total: int, origin: str, name: str, pipelines: list[Manifest], on_gpu: bool) -> Budget:
+    """For the pipeline `name`, in a repository that now holds `pipelines`."""
+    others, granted = {}, 0
+    for manifest in pipelines:
+        memory = manifest.memory
+        if bool(manifest.profiles) != on_gpu:
+            continue
+        # A CPU's working memory is given back after each picture, so only the weights are sure to be held.
+        need = manifest.gpu_bytes if on_gpu else manifest.weight_file_bytes
+        if manifest.name != name:
+            others[manifest.name] = need
+        elif memory and memory.budget_bytes == total:
+            granted = min(need, memory.room_bytes)
+    return Budget(total, origin, others, granted)
+
+
+def card_budget(total: int, free: int, name: str, pipelines: list[Manifest]) -> Budget:
+    """Of a card with this much memory in all, and this much free now."""
+    replaced = [each.memory for each in pipelines if each.name == name and each.memory and each.gpu_bytes]
+    earlier = replaced[0].budget_bytes if replaced else None
+    usable = _usable_bytes(total, free, sum(manifest.gpu_bytes for manifest in pipelines), earlier)
+    origin = "as in the last export" if usable == earlier != free else "free on the GPU"
+    return budget_of(usable, origin, name, pipelines, on_gpu=True)
+
+
+def _usable_bytes(total: int, free: int, held: int, earlier: int | None) -> int:
+    """What the repository's pipelines may use of a card.
+
+    `held` is what they take when they are served, and `earlier` the budget of the export that is being replaced.
+    """
+    # The same export gives the same plan, even while the pipeline that it made is being served.
+    if earlier and earlier <= total and free <= earlier * (1 + _DRIFT) and earlier * (1 - MARGIN) <= free + held:
+        return earlier
+    # Nothing says whose the used memory is, least of all in a container. But a server takes most of its share at once.
+    if total - free >= held / 2:
+        return min(total, free + held)
+    return free

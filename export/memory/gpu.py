@@ -1,0 +1,142 @@
+"""What a pipeline takes on a GPU, in bytes. TensorRT's figures are fitted to its log, and PyTorch's are counted."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...pipeline.engines import ONNXRUNTIME, TENSORRT, TORCH
+from ...pipeline.models.architecture import VAE_GRAPHS, Architecture, Shapes
+from ...pipeline.spec.graph_inputs import input_shapes, output_shapes
+from ...pipeline.spec.profiles import Shape
+from .layout import VALUE_BYTES, Layout
+from .sizes import ModelSizes
+
+# The CUDA context, the libraries' kernels, TensorRT's execution contexts and the CUDA graphs; and the prompt cache.
+CONTEXT_BYTES = 600_000_000
+# Over the fitted figures, since another card or TensorRT picks other kernels.
+_WEIGHTS_ALLOWANCE, _SCRATCH_ALLOWANCE = 1.02, 1.05
+# Over PyTorch's live tensors, for cuDNN's workspace and the blocks that the allocator can't reuse.
+_TORCH_ALLOWANCE = 1.5
+# For each pixel and each of `vae_channels`, at the convolutions' peak: TensorRT's bytes, by the size of a value.
+_VAE_BYTES = {"vae_decoder": {2: 11.6, 4: 14.3}, "vae_encoder": {2: 6.2, 4: 8.3}}
+# The same, as a number of values: those that TensorRT holds beside attention's scores, and PyTorch's at its peak.
+_VAE_VALUES_BESIDE_SCORES = {"vae_decoder": 1.54, "vae_encoder": 1.04}
+_VAE_TORCH_VALUES = 5.0
+# For each token and each channel, in the text encoder or the safety checker.
+_TRANSFORMER_VALUES = 12
+# Of the safety checker, which is always CLIP's ViT-L/14.
+_SCREEN_TOKENS, _SCREEN_WIDTH = 257, 1024
+
+
+class GpuMemory(NamedTuple):
+    # Of the compiled graphs.
+    weights: int
+    # The one buffer that TensorRT's graphs share.
+    scratch: int
+    # PyTorch's weights, and its or ONNX Runtime's working memory.
+    libraries: int
+    # The graphs' inputs and outputs.
+    buffers: int
+    context: int = CONTEXT_BYTES
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+def gpu_memory(sizes: ModelSizes, layout: Layout) -> GpuMemory:
+    on_tensorrt = [graph for graph, engine in layout.engines.items() if engine == TENSORRT]
+    on_onnxruntime = [graph for graph, engine in layout.engines.items() if engine == ONNXRUNTIME]
+    return GpuMemory(
+        weights=sum(weight_bytes(sizes, layout, graph) for graph in (*on_tensorrt, *on_onnxruntime)),
+        scratch=max((scratch_bytes(sizes, layout, graph) for graph in on_tensorrt), default=0),
+        libraries=int(_torch_bytes(sizes, layout) + _onnxruntime_bytes(sizes, layout, on_onnxruntime)),
+        buffers=_buffer_bytes(sizes.architecture, layout),
+    )
+
+
+def weight_bytes(sizes: ModelSizes, layout: Layout, graph: str) -> int:
+    return int(_WEIGHTS_ALLOWANCE * sizes.graphs[graph] * VALUE_BYTES[layout.precisions[graph]])
+
+
+def scratch_bytes(sizes: ModelSizes, layout: Layout, graph: str) -> int:
+    """What TensorRT needs for the graph's largest profile. A cached denoiser counts as the whole one."""
+    value_bytes = VALUE_BYTES[layout.precisions[graph]]
+    needs = (_tensorrt_bytes(sizes, graph, profile.largest, value_bytes) for profile in layout.profiles[graph])
+    return int(_SCRATCH_ALLOWANCE * max(needs))
+
+
+def _tensorrt_bytes(sizes: ModelSizes, graph: str, shape: Shape, value_bytes: int) -> float:
+    architecture = sizes.architecture
+    if graph in architecture.denoisers:
+        has_controlnet = "controlnet" in architecture.components_of(graph)
+        return sizes.denoiser.tensorrt_bytes(shape, architecture.text_length, value_bytes, has_controlnet)
+    if graph not in VAE_GRAPHS:
+        return _transformer_bytes(architecture, graph, shape.rows, value_bytes)
+    positions = shape.latent_height * shape.latent_width
+    layer = positions * architecture.vae_scale**2 * architecture.vae_channels
+    in_convolutions = layer * _VAE_BYTES[graph][value_bytes]
+    if architecture.has_tiny_vae:
+        return in_convolutions
+    # Its attention has one wide head, which TensorRT doesn't fuse: the scores are held before the softmax and after.
+    in_attention = (2 * positions**2 + layer * _VAE_VALUES_BESIDE_SCORES[graph]) * value_bytes
+    return max(in_convolutions, in_attention)
+
+
+def _transformer_bytes(architecture: Architecture, graph: str, rows: int, value_bytes: int) -> float:
+    tokens, width = _SCREEN_TOKENS, _SCREEN_WIDTH
+    if graph == "text_encoder":
+        tokens, width = architecture.text_length, architecture.text_width
+    return rows * tokens * width * _TRANSFORMER_VALUES * value_bytes
+
+
+def _working_bytes(sizes: ModelSizes, layout: Layout, graph: str) -> float:
+    """In a library that fuses all attention, and takes memory for the shape at hand."""
+    architecture, limits, value_bytes = sizes.architecture, layout.limits, VALUE_BYTES[layout.precisions[graph]]
+    largest = [profile.largest for profile in layout.profiles[graph]]
+    if graph in VAE_GRAPHS:
+        pixels = min(limits.max_area, (limits.vae_tile or limits.max_side) ** 2)
+        live = pixels * architecture.vae_channels * _VAE_TORCH_VALUES * value_bytes
+    elif graph in architecture.denoisers:
+        has_controlnet = "controlnet" in architecture.components_of(graph)
+        # A profile's corner may be larger than any picture that is admitted.
+        most_positions = limits.max_area // architecture.vae_scale**2 + 1
+        shapes = [Shape(rows, 1, min(height * width, most_positions), 1) for rows, height, width, _ in largest]
+        live = max(sizes.denoiser.torch_bytes(shape, value_bytes, has_controlnet) for shape in shapes)
+    else:
+        live = _transformer_bytes(architecture, graph, largest[0].rows, value_bytes)
+    return _TORCH_ALLOWANCE * live
+
+
+def _torch_bytes(sizes: ModelSizes, layout: Layout) -> float:
+    architecture = sizes.architecture
+    graphs = [graph for graph, engine in layout.engines.items() if engine == TORCH] + list(layout.torch_past_profiles)
+    # Graphs share a component, unless they differ in precision.
+    loaded = {
+        (component, VALUE_BYTES[layout.precisions[graph]])
+        for graph in graphs
+        for component in architecture.components_of(graph)
+    }
+    weights = sum(sizes.components[component] * value_bytes for component, value_bytes in loaded)
+    working = {graph: _working_bytes(sizes, layout, graph) for graph in graphs}
+    # The CUDA graphs keep a pool to themselves.
+    captured = max((need for graph, need in working.items() if graph in architecture.denoisers), default=0)
+    return _WEIGHTS_ALLOWANCE * weights + max(working.values(), default=0) + captured
+
+
+def _onnxruntime_bytes(sizes: ModelSizes, layout: Layout, graphs: list[str]) -> float:
+    """Each graph keeps a pool of its own, but the VAE's are emptied after each call."""
+    working = {graph: _working_bytes(sizes, layout, graph) for graph in graphs}
+    vae = [working.pop(graph) for graph in VAE_GRAPHS if graph in working]
+    return sum(working.values()) + max(vae, default=0)
+
+
+def _buffer_bytes(architecture: Architecture, layout: Layout) -> int:
+    def largest(graph: str, shapes_of: Callable[[str, Shape, Architecture], Shapes]) -> int:
+        by_profile = [shapes_of(graph, profile.largest, architecture) for profile in layout.profiles[graph]]
+        return 4 * sum(max(math.prod(shapes[name]) for shapes in by_profile) for name in by_profile[0])
+
+    staged = [graph for graph, engine in layout.engines.items() if engine != TORCH or graph in architecture.denoisers]
+    outputs = [largest(graph, output_shapes) for graph in staged]
+    # The caller gets a copy of the outputs.
+    return sum(largest(graph, input_shapes) for graph in staged) + sum(outputs) + max(outputs)

@@ -1,0 +1,58 @@
+"""What exporting and serving a pipeline take of the machine's own memory and disk, in bytes."""
+
+from ...pipeline.engines import TENSORRT, TORCH
+from .cpu import SERVER_BYTES, cpu_serving_bytes
+from .layout import VALUE_BYTES, Layout
+from .sizes import ModelSizes
+
+# PyTorch, the exporter and a traced graph.
+_EXPORT_BYTES = 2_000_000_000
+# CUDA's libraries, once they have been used.
+_CUDA_BYTES = 1_500_000_000
+# How many times over a graph's weights are held, as it is traced and checked for each kind of target, and in a build.
+_COPIES_FOR_GPU, _COPIES_FOR_CPU, _COPIES_IN_BUILD = 2.0, 2.8, 2.0
+# A plan also holds its kernels.
+_PLAN_FILE_FACTOR = 1.1
+
+
+def export_host_bytes(sizes: ModelSizes, layout: Layout, on_gpu: bool) -> int:
+    """At the peak. The graphs are made one at a time."""
+    needs = []
+    for graph, engine in layout.engines.items():
+        weights = _graph_bytes(sizes, layout, graph, on_gpu)
+        copies = _COPIES_FOR_GPU if on_gpu or engine == TORCH else _COPIES_FOR_CPU
+        needs.append(_EXPORT_BYTES + copies * weights)
+        if engine == TENSORRT:
+            needs.append(_EXPORT_BYTES + _CUDA_BYTES + _COPIES_IN_BUILD * weights)
+    return int(max(needs))
+
+
+def serving_host_bytes(sizes: ModelSizes, layout: Layout, on_gpu: bool) -> int:
+    if not on_gpu:
+        return cpu_serving_bytes(sizes.architecture, layout.limits, cpu_weight_bytes(sizes, layout.engines))
+    # Weights pass through on their way to the GPU, a graph at a time.
+    return SERVER_BYTES + _CUDA_BYTES + max(_graph_bytes(sizes, layout, graph, on_gpu) for graph in layout.engines)
+
+
+def cpu_weight_bytes(sizes: ModelSizes, engines: dict[str, str]) -> int:
+    """PyTorch's graphs share their components, while each compiled graph has a copy."""
+    counts = sizes.components if TORCH in engines.values() else sizes.graphs
+    return 4 * sum(counts.values())
+
+
+def disk_bytes(sizes: ModelSizes, layout: Layout, on_gpu: bool) -> int:
+    """Of the pipeline in its repository."""
+    if not on_gpu:
+        return cpu_weight_bytes(sizes, layout.engines)
+    total, stored = 0.0, dict.fromkeys(sizes.components, 0)
+    for graph, engine in layout.engines.items():
+        copies = {TORCH: 0, TENSORRT: 1 + _PLAN_FILE_FACTOR}.get(engine, 1)
+        total += copies * _graph_bytes(sizes, layout, graph, on_gpu)
+        for component in sizes.architecture.components_of(graph):
+            stored[component] = max(stored[component], VALUE_BYTES[layout.precisions[graph]])
+    return int(total + sum(sizes.components[component] * value_bytes for component, value_bytes in stored.items()))
+
+
+def _graph_bytes(sizes: ModelSizes, layout: Layout, graph: str, on_gpu: bool) -> int:
+    """Whatever a CPU computes in, its graphs are traced in fp32."""
+    return sizes.graphs[graph] * (VALUE_BYTES[layout.precisions[graph]] if on_gpu else 4)

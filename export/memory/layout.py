@@ -1,0 +1,20 @@
+"""What a memory plan decides."""
+
+from dataclasses import dataclass
+
+from ...pipeline.spec.manifest import Limits
+from ...pipeline.spec.profiles import Profile
+
+# int8 counts as the fp16 that it is made from, since most of what it works on stays so.
+VALUE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 2}
+
+
+@dataclass(frozen=True)
+class Layout:
+    limits: Limits
+    # These three are by graph. A CPU has no profiles.
+    engines: dict[str, str]
+    precisions: dict[str, str]
+    profiles: dict[str, list[Profile]]
+    # The graphs that PyTorch runs at the shapes that none of their profiles takes.
+    torch_past_profiles: tuple[str, ...] = ()

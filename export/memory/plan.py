@@ -1,0 +1,96 @@
+"""A pipeline's memory plan: what it was asked for, what was chosen, and whether that fits."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ...pipeline.engines import ENGINE_TITLES
+from ...pipeline.spec.manifest import GraphRecord, Manifest, MemoryRecord
+from .budget import Budget
+from .gpu import gpu_memory
+from .host import serving_host_bytes
+from .layout import Layout
+from .planner import Wishes, plan_for_cpu, plan_for_gpu
+from .sizes import ModelSizes
+
+# The wishes that a flag of `ops export` sets, each with that flag, and its value where the flag is left out.
+FLAGS = {
+    "max_batch": ("--max-batch", None),
+    "vae_tile": ("--vae-tile", None),
+    "max_size": ("--max-size", None),
+    "is_engine_fixed": ("--engine", False),
+}
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    sizes: ModelSizes
+    wishes: Wishes
+    # Of the GPU's memory, or for a CPU's pipeline, of the machine's.
+    budget: Budget
+    on_gpu: bool
+
+    @cached_property
+    def layout(self) -> Layout:
+        choose = plan_for_gpu if self.on_gpu else plan_for_cpu
+        return choose(self.sizes, self.wishes, self.budget.room)
+
+    @property
+    def gpu_bytes(self) -> int:
+        return gpu_memory(self.sizes, self.layout).total if self.on_gpu else 0
+
+    @property
+    def serving_host_bytes(self) -> int:
+        return serving_host_bytes(self.sizes, self.layout, self.on_gpu)
+
+    @property
+    def need(self) -> int:
+        """What it takes of its budget."""
+        return self.gpu_bytes if self.on_gpu else self.serving_host_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.need <= self.budget.room
+
+    @property
+    def flags(self) -> list[str]:
+        """Those that the user gave."""
+        return [flag for wish, (flag, _) in FLAGS.items() if getattr(self.wishes, wish)]
+
+    def wishing(self, **changes: object) -> "MemoryPlan":
+        return replace(self, wishes=replace(self.wishes, **changes))  # type: ignore[arg-type]
+
+    def without(self, flags: list[str]) -> "MemoryPlan":
+        return self.wishing(**{wish: unset for wish, (flag, unset) in FLAGS.items() if flag in flags})
+
+    @property
+    def scratch_allowed(self) -> int:
+        """The most that TensorRT's shared scratch memory may come to."""
+        return gpu_memory(self.sizes, self.layout).scratch + self.budget.room - self.need
+
+    def applied_to(self, manifest: Manifest) -> Manifest:
+        """With the scratch memory of any engines that have been built, where that is more than was planned."""
+        layout, budget, gpu_bytes, graphs = self.layout, self.budget, self.gpu_bytes, dict(manifest.graphs)
+        if self.on_gpu:
+            graphs = {graph: self._with_engine(graph, record) for graph, record in graphs.items()}
+            built = [max(plan.scratch_sizes) for plan in manifest.plans.values()]
+            gpu_bytes += max(0, max(built, default=0) - gpu_memory(self.sizes, layout).scratch)
+        return replace(
+            manifest,
+            graphs=graphs,
+            engine=graphs[manifest.architecture.denoisers[0]].engine,
+            limits=layout.limits,
+            profiles=layout.profiles,
+            torch_past_profiles=list(layout.torch_past_profiles),
+            memory=MemoryRecord(
+                gpu_bytes, self.serving_host_bytes, budget.total, budget.room, self.wishes.engine, self.flags
+            ),
+        )
+
+    def _with_engine(self, graph: str, record: GraphRecord) -> GraphRecord:
+        engine = self.layout.engines[graph]
+        if engine == self.wishes.engine:
+            return replace(record, engine=engine, fallback_reason=None, failed_build=None)
+        if graph in self.wishes.on_torch:
+            return replace(record, engine=engine)
+        reason = f"{ENGINE_TITLES[self.wishes.engine]} would not fit in {self.budget.total / 1e9:.1f} GB"
+        return replace(record, engine=engine, fallback_reason=reason, failed_build=None)

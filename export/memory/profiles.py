@@ -1,0 +1,77 @@
+"""The profiles that cover every shape that a pipeline admits.
+
+A profile bounds each axis apart, and its memory is sized for all the bounds at once. A single one would need room for
+`max_batch` squares of the longest side. A wide one and a tall one each need room for about two of the largest pictures.
+A call goes to the first profile that takes it.
+"""
+
+import math
+
+from ...client.fields import MAX_ROWS
+from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
+from ...pipeline.spec.manifest import MAX_CHUNKS, TEXT_ROWS, TILE_STEP, Limits
+from ...pipeline.spec.profiles import Profile, Shape
+
+_SMALLEST = Shape(1, 1, 1, 1)
+
+
+def usual_side(architecture: Architecture) -> int:
+    """The longest side of the sizes that are asked for most: 896 px for SD 1.5's photos, 1344 for SDXL's own sizes."""
+    native = max(architecture.native_width, architecture.native_height)
+    return native * 7 // 4 if native <= 512 else native * 21 // 16
+
+
+def usual_tiles(architecture: Architecture) -> list[int]:
+    """The VAE's, from the largest down to the native size."""
+    return _tiles(architecture, (2, 1.75, 1.5, 1.3125, 1.1875, 1))
+
+
+def small_tiles(architecture: Architecture) -> list[int]:
+    """These change even a picture of the native size. Any smaller, and their colours would differ plainly."""
+    return _tiles(architecture, (0.75, 0.5))
+
+
+def plan_profiles(
+    architecture: Architecture, limits: Limits, batch_side: int | None = None, vae_side: int | None = None
+) -> dict[str, list[Profile]]:
+    """Pictures with sides up to `batch_side` share calls. With `vae_side`, the VAE's take no longer side than that."""
+
+    def latent(pixels: int) -> int:
+        return architecture.padded((max(1, pixels), 1))[0] // architecture.vae_scale
+
+    native = (latent(architecture.native_height), latent(architecture.native_width))
+    # No admitted picture has both sides above the first, or either above the second.
+    short, long = latent(math.isqrt(limits.max_area)), latent(limits.max_side)
+
+    def one_picture(rows: int, chunks: int, longest: int) -> list[Profile]:
+        side = min(short, longest)
+        wide = _profile(_SMALLEST, Shape(rows, *native, 1), Shape(rows, side, longest, chunks))
+        if side == longest:
+            return [wide]
+        upright = Shape(rows, max(native) * 3 // 2, min(native), 1)
+        return [wide, _profile(Shape(1, side + 1, 1, 1), upright, Shape(rows, longest, side, chunks))]
+
+    # The kernels are tuned for one picture, as on a quiet server, and for a full batch, as on a busy one.
+    denoiser = one_picture(architecture.guided_rows, MAX_CHUNKS, long)
+    if limits.max_batch > 1:
+        rows = architecture.guided_rows * limits.max_batch
+        side = min(latent(batch_side or usual_side(architecture)), short * 9 // 8, long)
+        denoiser.append(_profile(_SMALLEST, Shape(rows, *native, 1), Shape(rows, side, side, MAX_CHUNKS)))
+
+    vae_sides = [latent(side) for side in (limits.vae_tile, vae_side) if side]
+    profiles = {
+        "text_encoder": [_profile(_SMALLEST, Shape(2, 1, 1, 1), Shape(TEXT_ROWS, 1, 1, 1))],
+        **dict.fromkeys(architecture.denoisers, denoiser),
+        **dict.fromkeys(VAE_GRAPHS, one_picture(1, 1, min([long, *vae_sides]))),
+        "safety_checker": [_profile(_SMALLEST, _SMALLEST, Shape(MAX_ROWS, 1, 1, 1))],
+    }
+    return {graph: profiles[graph] for graph in architecture.graphs}
+
+
+def _tiles(architecture: Architecture, factors: tuple[float, ...]) -> list[int]:
+    native = max(architecture.native_width, architecture.native_height)
+    return sorted({TILE_STEP * math.ceil(native * factor / TILE_STEP) for factor in factors}, reverse=True)
+
+
+def _profile(smallest: Shape, usual: Shape, largest: Shape) -> Profile:
+    return Profile(smallest, Profile(smallest, smallest, largest).nearest(usual), largest)

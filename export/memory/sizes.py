@@ -1,0 +1,49 @@
+"""How large a pipeline's models are, from their configs alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate import init_empty_weights
+
+from ...pipeline.models.architecture import Architecture
+from ..sources.source import Config
+from .unet import UnetSize, cached_layers, measure_unet
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    architecture: Architecture
+    # The number of weights in each component, and in each graph.
+    components: dict[str, int]
+    graphs: dict[str, int]
+    denoiser: UnetSize
+
+
+def measure_sizes(architecture: Architecture, configs: dict[str, Config]) -> ModelSizes:
+    """`configs` has each component's."""
+    models = {name: outline(architecture.component_class(name, config), config) for name, config in configs.items()}
+    components = {name: _count([model]) for name, model in models.items()}
+    graphs = {}
+    for graph in architecture.graphs:
+        used = [models[name] for name in architecture.components_of(graph)]
+        if graph in architecture.cached_denoisers.values():
+            used = cached_layers(*used)
+        elif graph == "vae_encoder":
+            used = [models["vae"].encoder]
+        elif graph == "vae_decoder":
+            used = [models["vae"].decoder]
+        graphs[graph] = _count(used)
+    return ModelSizes(architecture, components, graphs, measure_unet(models["unet"]))
+
+
+def outline(model_class: Any, config: Config) -> Any:
+    """The model's layers, with weights that take no memory."""
+    with init_empty_weights():
+        if hasattr(model_class, "config_class"):
+            # Named, since a config may name an attention kernel on the hub, which is code.
+            return model_class(model_class.config_class.from_dict(config, attn_implementation="eager"))
+        return model_class.from_config(config)
+
+
+def _count(layers: list[Any]) -> int:
+    return sum(weight.numel() for layer in layers for weight in layer.parameters())

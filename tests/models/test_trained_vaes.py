@@ -1,0 +1,96 @@
+"""The trained VAEs of SD 1.5 and SDXL, exported for a GPU. Random weights can't show an overflow, or a seam."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import skimage.data
+import torch
+from diffusers import AutoencoderKL
+from huggingface_hub import hf_hub_download
+
+from sdtriton.pipeline.calls import run_batch
+from sdtriton.pipeline.engines.device import Device
+from sdtriton.pipeline.engines.opening import open_engines
+from sdtriton.pipeline.images.tiling import run_vae
+from sdtriton.pipeline.spec.manifest import Manifest
+from support.commands import ops
+from support.pictures import psnr
+
+# A photograph of a cat.
+PHOTO = skimage.data.chelsea()[:296, :448]
+TILE = 256
+
+
+@dataclass
+class Exported:
+    name: str
+    folder: Path
+    progress: str
+    manifest: Manifest
+    engines: dict
+
+
+@pytest.fixture(scope="module", params=["sd-vae-ft-mse", "sdxl-vae"])
+def exported(request, cuda_repository, tmp_path_factory):
+    """In the demo model, so that no rule for SDXL applies, and only the values can tell."""
+    for file in ("config.json", "diffusion_pytorch_model.safetensors"):
+        folder = Path(hf_hub_download(f"stabilityai/{request.param}", file)).parent
+    repository = shutil.copytree(cuda_repository, tmp_path_factory.mktemp("vae") / "models")
+    flags = ("--model", "demo", "--vae", folder, "--target", "cuda", "--defer-build", "--repository", repository)
+    progress = ops("export", *flags).stderr
+    manifest = Manifest.read(repository, "sd")
+    return Exported(request.param, folder, progress, manifest, open_engines(manifest, repository, Device()))
+
+
+def to_tensor(photo):
+    return torch.from_numpy(photo).permute(2, 0, 1)[None] / 127.5 - 1
+
+
+def to_pixels(tensor):
+    return ((tensor[0].permute(1, 2, 0).clamp(-1, 1) + 1) * 127.5).round().byte().numpy()
+
+
+def through(engines, graph, name, tensor, tile):
+    calls, outputs = run_vae(graph, name, tensor, tile), None
+    try:
+        while True:
+            (outputs,) = run_batch(engines[graph], [calls.send(outputs)])
+    except StopIteration as end:
+        return end.value
+
+
+@torch.inference_mode()
+def round_trip(engines, tile=None):
+    moments = through(engines, "vae_encoder", "pixels", to_tensor(PHOTO), tile)
+    return to_pixels(through(engines, "vae_decoder", "latents", moments[:, :4], tile and tile // 8))
+
+
+@torch.inference_mode()
+def test_export_finds_by_measurement_just_the_vae_that_truly_overflows(exported):
+    vae, corner = AutoencoderKL.from_pretrained(exported.folder), to_tensor(PHOTO[100:164, 150:214])
+    latents = vae.encode(corner).latent_dist.mode()
+    outputs = vae.half().encode(corner.half()).latent_dist.parameters, vae.decode(latents.half()).sample
+    overflows = [not output.isfinite().all() for output in outputs]
+    findings = [line for line in exported.progress.splitlines() if "since its values reach" in line]
+    print(f"{exported.name}: NaN in fp16 on the photo (encoder, decoder): {overflows}", *findings, sep="\n")
+
+    precisions = {exported.manifest.graphs[graph].precision for graph in ("vae_encoder", "vae_decoder")}
+    if exported.name == "sdxl-vae":
+        assert any(overflows) and precisions == {"fp32"} and len(findings) == 2
+    else:
+        assert not any(overflows) and precisions == {"fp16"}
+
+
+def test_a_photo_survives_the_round_trip_whole_and_in_tiles(exported):
+    whole, tiled = round_trip(exported.engines), round_trip(exported.engines, TILE)
+    # A seam would be a column that is much further from the whole picture than the others are.
+    by_column = np.abs(tiled.astype(float) - whole).mean(axis=(0, 2))
+    seam = np.abs(np.diff(by_column)).max()
+    print(
+        f"{exported.name}: {psnr(whole, PHOTO):.1f} dB whole, {psnr(tiled, PHOTO):.1f} dB in tiles; seam {seam:.2f}/255"
+    )
+    assert psnr(whole, PHOTO) > 28 and psnr(tiled, PHOTO) > psnr(whole, PHOTO) - 2
+    assert 0 < seam < 1
