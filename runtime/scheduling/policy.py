@@ -10,7 +10,7 @@ from .tickets import Ticket, end_times, goes_before
 
 # A picture joins a batch if it adds no more than this share of what a call of its own would take.
 _WORTH_BATCHING = 0.8
-# One call in so many is batched though that is not expected to pay, so that a wrong cost is found out.
+# One call in so many takes one picture more than is expected to pay, so that a wrong cost is found out.
 _CALLS_BETWEEN_TRIALS = 25
 # How long calls stay small after one ran out of memory.
 _SECONDS_OF_CAUTION = 600
@@ -158,8 +158,9 @@ class Policy(Generic[T]):
             added = cost.seconds(rows + step.rows, area) - cost.seconds(rows, area)
             longer = delay + pace * (added * min(job.steps_left, leader.steps_left) + job.other_seconds)
             pays = added <= _WORTH_BATCHING * cost.seconds(step.rows, area)
-            if (pays or (is_trial and len(batch) == 1)) and longer <= slack and (rows + step.rows) * area <= room:
+            if (pays or is_trial) and longer <= slack and (rows + step.rows) * area <= room:
                 batch, rows, delay = [*batch, job], rows + step.rows, longer
+                is_trial = is_trial and pays
         return batch
 
     def _room_for(self, call: Call, now: float) -> float | None:

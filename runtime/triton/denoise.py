@@ -22,10 +22,13 @@ from .worker_setup import open_own_worker, open_stock_worker
 
 # A batch is drawn from this many requests at the head of the queue, for each picture that it can hold.
 _LOOKAHEAD = 12
+# After a fault, for the errors to reach their callers.
+_SECONDS_TO_ANSWER = 1
 
 
 class Denoise(Stage):
     _step_loop: StepLoop | None = None
+    _has_reported_fault = False
 
     def load(self) -> None:
         super().load()
@@ -73,10 +76,12 @@ class Denoise(Stage):
                 self._queue.report(news, saved)
         for ticket, progress in news.items():
             self._requests[ticket].reported_step = progress.step
-        if steps.fault and self._is_supervised:
-            # CUDA can't be used again in this process. Its end has `ops serve` start another.
+        if steps.fault and not self._has_reported_fault:
+            self._has_reported_fault = True
             log_error(steps.fault)
-            os._exit(1)
+            if self._is_supervised:
+                # CUDA can't be used again in this process. Its end has `ops serve` start another.
+                asyncio.get_running_loop().call_later(_SECONDS_TO_ANSWER, os._exit, 1)
 
     async def _start(self) -> StepLoop:
         async with self._starting:

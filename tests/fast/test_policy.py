@@ -64,7 +64,10 @@ def test_where_batches_do_not_pay_jobs_go_one_by_one_but_for_a_rare_trial():
 
 def test_a_batch_grows_only_as_far_as_it_pays():
     cost = Cost([0.08, 0.01, 0, 0], by_rows={"6": 0.7})
-    assert len(step(*line_up([Job() for _ in range(4)], cost))) == 2
+    policy, queue = line_up([Job() for _ in range(4)], cost)
+    sizes = [len(step(policy, queue)) for _ in range(25)]
+    # The trial takes the third, and the fourth pays from there.
+    assert sizes == [2] * 24 + [4]
 
 
 def test_no_job_is_taken_from_behind_one_that_it_would_make_late():
