@@ -20,9 +20,8 @@ from .export import export
 from .options import tell
 
 # Those of export's flags that a first start may need. For the rest there is `ops export`.
-EXPORT_OPTIONS = [
-    option for option in export.params if option.name in ("name", "target", "engine", "precision", "max_size")
-]
+_PASSED_ON = ("name", "target", "engine", "precision", "max_size", "gpu_memory")
+EXPORT_OPTIONS = [option for option in export.params if option.name in _PASSED_ON]
 # Beside the manifest. It goes when `ops export` replaces the pipeline.
 _ORIGIN_FILE = "served-from.json"
 
@@ -132,6 +131,9 @@ def _unmet_flags(flags: Flags, manifest: Manifest, repository: Path) -> str:
         "--precision": manifest.precision,
         "--max-size": _as_typed((manifest.limits.max_width, manifest.limits.max_height)),
     }
+    budget = flags.get("--gpu-memory")
+    if budget and manifest.memory and 0 < manifest.memory.gpu_bytes <= float(budget) * 1e9:
+        has["--gpu-memory"] = budget
     asked: Flags = {}
     if origin := _read_origin(repository, manifest.name):
         asked = origin.flags

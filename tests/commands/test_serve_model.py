@@ -89,6 +89,13 @@ def test_what_ops_export_made_is_served_but_not_exported_again(demo_repository, 
     assert not commands
 
 
+def test_a_pipeline_within_the_gpu_memory_is_kept(cuda_repository, commands):
+    assert ensure_exported("demo", cuda_repository, {"--gpu-memory": "12.0"}) == "sd"
+    with pytest.raises(SdtritonError, match=r"but not with --gpu-memory 0\.1"):
+        ensure_exported("demo", cuda_repository, {"--gpu-memory": "0.1"})
+    assert not commands
+
+
 def test_other_flags_export_its_own_pipeline_again_once(tmp_path, commands):
     for flags in ({}, {}, {"--max-size": "96x96"}, {"--max-size": "96x96"}, {}):
         ensure_exported("demo", tmp_path, flags)
