@@ -60,11 +60,19 @@ def write_onnx(graph: GraphModule, path: Path) -> None:
         dynamic_shapes=shapes.dynamic_shapes(graph, inputs),
         opset_version=_OPSET,
         verbose=False,
+        optimize=False,
     )
+    # Optimising replaces some weights, so they are listed before it and after.
+    weights = list(program.model.graph.initializers.values())
+    program.optimize()
+    weights += program.model.graph.initializers.values()
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths in them.
     path.parent.mkdir(parents=True)
     program.save(path, external_data=True)
+    # onnxscript's rewrite rules keep the last graph that they saw, which would keep all the weights in memory.
+    for value in weights:
+        value.const_value = None
 
 
 def check_graph(name: str, engine: Engine, references: list[Reference], precision: str = "fp32") -> float:

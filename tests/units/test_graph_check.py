@@ -1,9 +1,12 @@
+import gc
+
 import numpy as np
 import pytest
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from sdtriton.export.errors import ExportError
 from sdtriton.export.graphs import load_graph
-from sdtriton.export.onnx_files import check_graph, compute_references
+from sdtriton.export.onnx_files import check_graph, compute_references, write_onnx
 from sdtriton.export.sources import open_source
 from sdtriton.pipeline.engines.opening import open_on_cpu
 from sdtriton.pipeline.spec.manifest import Manifest
@@ -21,3 +24,12 @@ def test_a_graph_that_differs_from_pytorch_fails_the_export(demo_repository):
     unet.model.conv_out.weight *= 1.01
     with pytest.raises(ExportError, match="unet differs from PyTorch"):
         check_graph("unet", engine, compute_references(unet))
+
+
+def test_no_weights_stay_in_memory_once_a_graph_is_written(demo, tmp_path):
+    module = load_graph("text_encoder", open_source("demo"), demo.manifest.architecture).half()
+    weights = {name: StorageWeakRef(each.untyped_storage()) for name, each in module.named_parameters() if each.ndim > 1}
+    write_onnx(module, tmp_path / "graph/model.onnx")
+    del module
+    gc.collect()
+    assert weights and [name for name, storage in weights.items() if not storage.expired()] == []
