@@ -10,14 +10,15 @@ from .memory.plan import MemoryPlan
 from .memory.report import describe_plan, explain_choices, explain_misfit, gigabytes
 from .planning import plan_build
 from .repository import changing_pipeline
-from .staging import Staging
+from .staging import open_staging
 from .target import Report, target_of
 
 
 def build_pipeline(repository: Path, name: str, report: Report, retry: bool = False) -> Manifest:
     """With `retry`, builds that failed here before are tried again."""
-    with explaining_build(repository, name), changing_pipeline(repository, name, without=(PLAN_FILE.name,)) as folder:
-        manifest, staging = Manifest.read(repository, name), Staging(folder, repository, name)
+    changing = changing_pipeline(repository, name, without=(PLAN_FILE.name,))
+    with explaining_build(repository, name), open_staging(changing, repository, name, report) as staging:
+        manifest, folder = Manifest.read(repository, name), staging.folder
         staging.forgets_failures = retry
         target, plan = target_of(manifest), plan_build(manifest, repository, staging.exported)
         if plan:
@@ -25,7 +26,6 @@ def build_pipeline(repository: Path, name: str, report: Report, retry: bool = Fa
         manifest = target.build(replace(manifest, plans={}), plan, staging, report)
         write_models(folder, manifest, target)
         manifest.write(folder)
-    staging.forget_finished()
     return manifest
 
 

@@ -19,7 +19,7 @@ from .progress import about_graph
 from .repository import replacing_pipeline
 from .settings import Settings
 from .sources.source import Source
-from .staging import Staging
+from .staging import Staging, open_staging
 from .target import Report
 from .tuning import Tuning, read_tuning
 from .weights import store_weights
@@ -31,9 +31,9 @@ def export_pipeline(
 ) -> Manifest:
     with (
         explaining(repository, f"export {source.label}", "check that it loads in diffusers"),
-        replacing_pipeline(repository, name) as folder,
+        open_staging(replacing_pipeline(repository, name), repository, name, report) as staging,
     ):
-        staging, tuning = Staging(folder, repository, name), read_tuning(repository, name)
+        folder, tuning = staging.folder, read_tuning(repository, name)
         manifest = _with_tuning(describe_pipeline(source, name, settings, folder), tuning, report)
         architecture, defaults = manifest.architecture, manifest.defaults
         report(
@@ -41,6 +41,10 @@ def export_pipeline(
             f"{architecture.native_height}, {defaults.steps} steps, guidance {defaults.guidance_scale:g}"
         )
         fingerprints = Fingerprints(source, architecture, settings)
+        # These get no ONNX files, so a later change of plan must leave them with PyTorch.
+        plan = plan.wishing(
+            on_torch=frozenset(graph for graph, engine in plan.layout.engines.items() if engine == TORCH)
+        )
         for model in traced_graphs(architecture):
             engine = plan.layout.engines[model]
             fingerprint = fingerprints.of_graph(model, engine)
@@ -61,7 +65,6 @@ def export_pipeline(
         if tuning:
             tuning.write(folder / name)
         manifest.write(folder)
-    staging.forget_finished()
     return manifest
 
 

@@ -7,7 +7,7 @@ The latter are kept as links in a hidden folder, each beside its record, until a
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from ..pipeline.spec.manifest import (
 )
 from .repository import exported_pipelines, link_or_copy
 from .sources.source import sha256_of
+from .target import Report
 
 _FINISHED = ".finished"
 _RECORD_FILE, _FILES = "record.json", "files"
@@ -37,6 +38,10 @@ class Staging:
         self.exported = exported_pipelines(repository, name)
         self.forgets_failures = False
         self._finished = repository / _FINISHED / name
+
+    @property
+    def has_finished_work(self) -> bool:
+        return self._finished.exists()
 
     def model_folder(self, graph: str) -> Path:
         return self.folder / model_name(self._name, graph)
@@ -111,6 +116,22 @@ class Staging:
             except (OSError, ValueError, TypeError):
                 continue
             yield record, folder / _FILES
+
+
+@contextmanager
+def open_staging(
+    replacing: AbstractContextManager[Path], repository: Path, name: str, report: Report
+) -> Iterator[Staging]:
+    """`replacing` is one of repository.py's two ways to replace a pipeline."""
+    with replacing as folder:
+        staging = Staging(folder, repository, name)
+        try:
+            yield staging
+        except BaseException:
+            if staging.has_finished_work:
+                report(f"What is finished is kept in {repository / _FINISHED}. The same command goes on from there.")
+            raise
+    staging.forget_finished()
 
 
 def describe_files(folder: Path) -> dict[str, dict[str, Any]]:

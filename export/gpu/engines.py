@@ -32,8 +32,6 @@ from ..timing import describe_int8_speed, time_graph
 from .builder import build_plan, input_ranges
 from .check import check_engine, open_reference
 
-_GO_ON = "What is finished has been kept, so the same command will go on from there"
-
 
 class EngineBuilder:
     """A pipeline of format 1 has no memory plan and no PyTorch weights, so there a failure ends the build."""
@@ -169,7 +167,7 @@ class EngineBuilder:
             if free < min(need + CONTEXT_BYTES, self._plan.budget.room - CONTEXT_BYTES):
                 raise ExportError(
                     f"{reason}. The GPU has only {gigabytes(free)} free; stop what else uses it, or if that is a "
-                    f"server, run `ops deploy unload`. {_GO_ON}"
+                    "server, run `ops deploy unload`"
                 )
         self._fall_back(graph, reason)
         if not has_faulted:
@@ -179,7 +177,7 @@ class EngineBuilder:
                 del module
         self._staging.keep_failure(graph, self._manifest.graphs[graph])
         if has_faulted:
-            raise ExportError(f"{reason}, and this process can use the GPU no more. {_GO_ON}")
+            raise ExportError(f"{reason}, and this process can use the GPU no more; run the same command again")
 
     def _fall_back(self, graph: str, reason: str) -> None:
         assert self._plan

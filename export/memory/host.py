@@ -9,19 +9,18 @@ from .sizes import ModelSizes
 _EXPORT_BYTES = 2_000_000_000
 # CUDA's libraries, once they have been used.
 _CUDA_BYTES = 1_500_000_000
-# How many times over a graph's weights are held, as it is traced and checked for each kind of target, and in a build.
-_COPIES_FOR_GPU, _COPIES_FOR_CPU, _COPIES_IN_BUILD = 2.0, 2.8, 2.0
+# How many times over a graph's weights are held, as it is traced and checked, and as TensorRT builds it.
+_COPIES_IN_EXPORT, _COPIES_IN_BUILD = 2.0, 2.0
 # A plan also holds its kernels.
 _PLAN_FILE_FACTOR = 1.1
 
 
 def export_host_bytes(sizes: ModelSizes, layout: Layout, on_gpu: bool) -> int:
-    """At the peak. The graphs are made one at a time."""
+    """At the peak. The graphs are made one at a time. Trying OpenVINO takes more, but only where more is free."""
     needs = []
     for graph, engine in layout.engines.items():
         weights = _graph_bytes(sizes, layout, graph, on_gpu)
-        copies = _COPIES_FOR_GPU if on_gpu or engine == TORCH else _COPIES_FOR_CPU
-        needs.append(_EXPORT_BYTES + copies * weights)
+        needs.append(_EXPORT_BYTES + _COPIES_IN_EXPORT * weights)
         if engine == TENSORRT:
             needs.append(_EXPORT_BYTES + _CUDA_BYTES + _COPIES_IN_BUILD * weights)
     return int(max(needs))

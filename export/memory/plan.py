@@ -90,7 +90,7 @@ class MemoryPlan:
         engine = self.layout.engines[graph]
         if engine == self.wishes.engine:
             return replace(record, engine=engine, fallback_reason=None, failed_build=None)
-        if graph in self.wishes.on_torch:
+        if graph in self.wishes.on_torch and record.fallback_reason:
             return replace(record, engine=engine)
         reason = f"{ENGINE_TITLES[self.wishes.engine]} would not fit in {self.budget.total / 1e9:.1f} GB"
         return replace(record, engine=engine, fallback_reason=reason, failed_build=None)

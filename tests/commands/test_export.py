@@ -64,7 +64,7 @@ def export_under_way(model, repository):
 
 def test_what_is_written(demo_repository):
     manifest = manifest_of(demo_repository)
-    assert (manifest["format_version"], manifest["source"], manifest["target"]) == (1, "demo", "cpu")
+    assert (manifest["format_version"], manifest["source"], manifest["target"]) == (2, "demo", "cpu")
     for graph, record in manifest["graphs"].items():
         assert record["error"] < 1e-4
         # Weights lie beside the graph, so one past 2 GB is no different.
@@ -164,7 +164,9 @@ def test_a_hugging_face_id(repository, tmp_path):
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
     offline = {"env": {**os.environ, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}}
-    assert ops("export", "--model", "someone/shapes", "--repository", repository, **offline).stderr.count("up to") == 5
+    assert (
+        ops("export", "--model", "someone/shapes", "--repository", repository, **offline).stderr.count("to date") == 5
+    )
     assert manifest_of(repository)["source"] == "someone/shapes"
     assert "could not be downloaded" in error_of("export", "--model", "someone/absent", cwd=tmp_path, **offline)
 

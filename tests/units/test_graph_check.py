@@ -28,7 +28,9 @@ def test_a_graph_that_differs_from_pytorch_fails_the_export(demo_repository):
 
 def test_no_weights_stay_in_memory_once_a_graph_is_written(demo, tmp_path):
     module = load_graph("text_encoder", open_source("demo"), demo.manifest.architecture).half()
-    weights = {name: StorageWeakRef(each.untyped_storage()) for name, each in module.named_parameters() if each.ndim > 1}
+    weights = {
+        name: StorageWeakRef(each.untyped_storage()) for name, each in module.named_parameters() if each.ndim > 1
+    }
     write_onnx(module, tmp_path / "graph/model.onnx")
     del module
     gc.collect()
