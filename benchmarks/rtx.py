@@ -1,6 +1,6 @@
 """Holds the memory plan to TensorRT-RTX's own log, for the true architectures with random weights. It needs no GPU.
 
-SDXL takes about half an hour, 19 GB of memory and 30 GB of disk.
+SDXL takes about half an hour, 16 GB of memory and 30 GB of disk.
 """
 
 import json

@@ -84,13 +84,14 @@ def test_export_finds_by_measurement_just_the_vae_that_truly_overflows(exported)
         assert not any(overflows) and precisions == {"fp16"}
 
 
+@torch.inference_mode()
 def test_a_photo_survives_the_round_trip_whole_and_in_tiles(exported):
     whole, tiled = round_trip(exported.engines), round_trip(exported.engines, TILE)
-    # A seam would be a column that is much further from the whole picture than the others are.
-    by_column = np.abs(tiled.astype(float) - whole).mean(axis=(0, 2))
-    seam = np.abs(np.diff(by_column)).max()
-    print(
-        f"{exported.name}: {psnr(whole, PHOTO):.1f} dB whole, {psnr(tiled, PHOTO):.1f} dB in tiles; seam {seam:.2f}/255"
-    )
-    assert psnr(whole, PHOTO) > 28 and psnr(tiled, PHOTO) > psnr(whole, PHOTO) - 2
-    assert 0 < seam < 1
+    vae = AutoencoderKL.from_pretrained(exported.folder)
+    vae.enable_tiling()
+    vae.tile_sample_min_size, vae.tile_latent_min_size = TILE, TILE // 8
+    expected = to_pixels(vae.decode(vae.encode(to_tensor(PHOTO)).latent_dist.mode()).sample)
+    ratios = psnr(whole, PHOTO), psnr(tiled, PHOTO), psnr(tiled, expected)
+    print("{}: {:.1f} dB whole, {:.1f} in tiles, and {:.1f} from diffusers' tiles".format(exported.name, *ratios))
+    assert ratios[0] > 28 and ratios[1] > ratios[0] - 2 and ratios[2] > 40
+    assert not np.array_equal(tiled, whole)
