@@ -3,9 +3,8 @@
 FROM nvcr.io/nvidia/tritonserver:26.07-py3
 
 USER root
-# torch.compile needs the compiler and Python's headers.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ python3-dev python3-venv \
+    && apt-get install --yes --no-install-recommends python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
 # From the image's Python, which is the one that Triton's Python backend embeds.

@@ -25,7 +25,7 @@ from .serving import PROMPT, Figures, export, serving
 _ROUNDS = 3
 # An idle UNet gives its memory back, and its first two steps take that again. So those are timed apart.
 _FIRST_STEPS, _LATER_STEPS = 2, 2
-_OVERHEAD_STEPS = 7
+_OVERHEAD_STEPS, _STAND_IN_STEPS = 6, 100
 
 
 def measure_step(folder: Path, peer: str) -> Figures:
@@ -60,16 +60,21 @@ def measure_step(folder: Path, peer: str) -> Figures:
 
 
 def measure_overhead(folder: Path) -> Figures:
-    """From the end of one call to the denoiser to the start of the next, at 512 px."""
+    """From the end of one call to the denoiser to the start of the next, at 512 px.
+
+    The real graph leaves the CPU's caches cold. So it is measured again with a stand-in that sleeps, as beside a GPU.
+    """
     repository, figures = export(sd15.ensure(folder), folder / "models"), {}
     with _stopwatch() as take_calls, serving(repository) as client:
-        for interval in (1, 3):
-            take_calls()
-            client.generate(
-                PROMPT, width=512, height=512, steps=_OVERHEAD_STEPS, scheduler="euler", cache_interval=interval
-            )
-            gaps = [later[0] - earlier[1] for earlier, later in pairwise(take_calls())]
-            figures[f"serving, ms a step, cache_interval {interval}"] = 1000 * median(gaps)
+        stand_in = Path(os.environ[stopwatch.LOG_VARIABLE] + stopwatch.STAND_IN_SUFFIX)
+        for graph, steps in (("the real graph", _OVERHEAD_STEPS), ("a stand-in", _STAND_IN_STEPS)):
+            for interval in (1, 3):
+                take_calls()
+                client.generate(PROMPT, width=512, height=512, steps=steps, scheduler="euler", cache_interval=interval)
+                gaps = [later[0] - earlier[1] for earlier, later in pairwise(take_calls())]
+                figures[f"serving, ms a step with {graph}, cache_interval {interval}"] = 1000 * median(gaps)
+            stand_in.touch()
+        stand_in.unlink()
     return figures
 
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 _SCHEMA = """
@@ -27,9 +28,10 @@ CREATE TABLE IF NOT EXISTS timings (id INTEGER PRIMARY KEY, pipeline, seconds);
 class Ledger:
     """Threads may share one. Readers never wait."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, one_connection: bool = False) -> None:
+        """Each thread has a connection of its own. With `one_connection` they share one, and must take turns."""
         self._folder = folder
-        self._local = threading.local()
+        self._local: Any = SimpleNamespace() if one_connection else threading.local()
         with self._locked():
             self._connection.execute("PRAGMA journal_mode = WAL")
             self._connection.executescript(_SCHEMA)
@@ -56,7 +58,7 @@ class Ledger:
         return json.loads(self._connection.execute(query, values).fetchall()[0][0])
 
     def has_changed(self) -> bool:
-        """By another thread or process, since this thread last asked."""
+        """By another connection, since this one last asked."""
         version = self._connection.execute("PRAGMA data_version").fetchall()
         changed, self._local.version = version != getattr(self._local, "version", None), version
         return changed
@@ -74,7 +76,9 @@ class Ledger:
     @property
     def _connection(self) -> sqlite3.Connection:
         if not hasattr(self._local, "connection"):
-            self._local.connection = sqlite3.connect(self._folder / "ledger.db", timeout=60, isolation_level=None)
+            self._local.connection = sqlite3.connect(
+                self._folder / "ledger.db", timeout=60, isolation_level=None, check_same_thread=False
+            )
             # It is of no use after a crash.
             self._local.connection.execute("PRAGMA synchronous = OFF")
         return self._local.connection

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import threading
 from collections.abc import Collection
 
 from ...client.errors import ServerConnectionError, UnavailableError
@@ -12,7 +11,7 @@ from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, split_model_name, worker_parts
 from ..numpy_check import require_numpy_1
 from ..run_folder import REPOSITORY_LINK, find_run_folder
-from ..scheduling.tickets import Ticket
+from ..scheduling.queue_snapshot import QueueSnapshot
 from ..worker.active_job import ActiveJob
 from ..worker.request import ActiveRequest
 from ..worker.step_loop import StepLoop
@@ -43,7 +42,9 @@ class Denoise(Stage):
             on_gpu = ON_GPU_PARAMETER in self.parameters
             self._worker = open_stock_worker(self.manifest, self.folder.parent, on_gpu, self.tally)
         self._requests: dict[int, ActiveRequest] = {}
-        self._seen = threading.local()
+        # The step loop reads it before every call, which is how a cancel takes effect within a step.
+        length = _LOOKAHEAD * self.manifest.limits.max_batch
+        self._snapshot = QueueSnapshot(find_run_folder(), self._queue.device, self.manifest.name, length)
         self._starting = asyncio.Lock()
 
     async def answer(self, inputs: Arrays, sender: object) -> Arrays:
@@ -76,6 +77,8 @@ class Denoise(Stage):
                 self._queue.report(news, saved)
         for ticket, progress in news.items():
             self._requests[ticket].reported_step = progress.step
+        # Now, so that what was just written costs the step loop nothing between two steps.
+        self._snapshot.read()
         if steps.fault and not self._has_reported_fault:
             self._has_reported_fault = True
             log_error(steps.fault)
@@ -88,7 +91,7 @@ class Denoise(Stage):
             if not self._step_loop:
                 if not self._costs.are_measured:
                     self._costs.store_calibration(await asyncio.to_thread(self._worker.calibrate))
-                self._step_loop = self._worker.start(self._costs.read_calibration(), self._read_queue)
+                self._step_loop = self._worker.start(self._costs.read_calibration(), self._snapshot.read)
                 self.tally.flush()
         return self._step_loop
 
@@ -134,10 +137,3 @@ class Denoise(Stage):
         finally:
             for job in jobs:
                 steps.remove(job)
-
-    def _read_queue(self) -> tuple[list[Ticket], float]:
-        """Before every call, which is how a cancel takes effect within a step."""
-        if self.ledger.has_changed():
-            count = _LOOKAHEAD * self.manifest.limits.max_batch
-            self._seen.queue = self._queue.next_for_workers(count), self._queue.pace.safe
-        return self._seen.queue
