@@ -25,7 +25,11 @@ def run(tmp_path):
         return result.stdout
 
     # A copy, since building writes into the tree.
-    ignored = shutil.ignore_patterns(".*", "build", "models", "*.egg-info", "__pycache__")
+    def ignored(folder, names):
+        # The root's `models` is a repository, while `pipeline/models` is source.
+        at_root = ("build", "models") if Path(folder) == ROOT else ()
+        return shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", *at_root)(folder, names)
+
     shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", "source")
     shutil.rmtree(tmp_path / "source")
