@@ -25,7 +25,7 @@ from .serving import PROMPT, Figures, export, serving
 _ROUNDS = 3
 # An idle UNet gives its memory back, and its first two steps take that again. So those are timed apart.
 _FIRST_STEPS, _LATER_STEPS = 2, 2
-_OVERHEAD_STEPS, _STAND_IN_STEPS = 6, 100
+_OVERHEAD_STEPS, _STAND_IN_STEPS = 4, 300
 
 
 def measure_step(folder: Path, peer: str) -> Figures:
@@ -62,7 +62,7 @@ def measure_step(folder: Path, peer: str) -> Figures:
 def measure_overhead(folder: Path) -> Figures:
     """From the end of one call to the denoiser to the start of the next, at 512 px.
 
-    The real graph leaves the CPU's caches cold. So it is measured again with a stand-in that sleeps, as beside a GPU.
+    The real graph leaves the CPU's caches cold. So it is measured again with a stand-in that answers at once.
     """
     repository, figures = export(sd15.ensure(folder), folder / "models"), {}
     with _stopwatch() as take_calls, serving(repository) as client:
