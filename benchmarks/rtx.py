@@ -79,9 +79,9 @@ def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
     from safetensors.torch import save_file
 
     from sdtriton.export.describe import describe_pipeline
-    from sdtriton.export.memory.sizes import outline
     from sdtriton.export.settings import Settings
     from sdtriton.export.sources import open_outline
+    from sdtriton.export.sources.empty_models import empty_model
     from sdtriton.export.targets import cpu
 
     shutil.copytree(architectures / model, folder, copy_function=shutil.copyfile)
@@ -94,7 +94,7 @@ def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
     architecture = describe_pipeline(source, "sd", Settings(cpu.TARGET, "torch", "fp32")).architecture
     torch.manual_seed(0)
     for component, part in source.parts.items():
-        layers, weights = outline(architecture.component_class(component, part.config), part.config), {}
+        layers, weights = empty_model(architecture.component_class(component, part.config), part.config), {}
         for name, weight in layers.named_parameters():
             spread = 0.02 if weight.ndim < 2 else 0.5 / weight[0].numel() ** 0.5
             # A vector that is a weight is a norm's gain.

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from accelerate import init_empty_weights
-
 from ...pipeline.models.architecture import Architecture
+from ..sources.empty_models import empty_model
 from ..sources.source import Config
 from .unet import UnetSize, cached_layers, measure_unet
 
@@ -21,7 +20,7 @@ class ModelSizes:
 
 def measure_sizes(architecture: Architecture, configs: dict[str, Config]) -> ModelSizes:
     """`configs` has each component's."""
-    models = {name: outline(architecture.component_class(name, config), config) for name, config in configs.items()}
+    models = {name: empty_model(architecture.component_class(name, config), config) for name, config in configs.items()}
     components = {name: _count([model]) for name, model in models.items()}
     graphs = {}
     for graph in architecture.graphs:
@@ -34,15 +33,6 @@ def measure_sizes(architecture: Architecture, configs: dict[str, Config]) -> Mod
             used = [models["vae"].decoder]
         graphs[graph] = _count(used)
     return ModelSizes(architecture, components, graphs, measure_unet(models["unet"]))
-
-
-def outline(model_class: Any, config: Config) -> Any:
-    """The model's layers, with weights that take no memory."""
-    with init_empty_weights():
-        if hasattr(model_class, "config_class"):
-            # Named, since a config may name an attention kernel on the hub, which is code.
-            return model_class(model_class.config_class.from_dict(config, attn_implementation="eager"))
-        return model_class.from_config(config)
 
 
 def _count(layers: list[Any]) -> int:

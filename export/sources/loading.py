@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from diffusers.loaders import single_file_utils as original_names
-from transformers import CLIPTextConfig
 
 from ...pipeline.models.sd_modules import component_class
 from ..errors import ExportError
 from .checkpoints import PREFIXES
+from .empty_models import empty_model
 from .source import TEXT_ENCODERS, Part
 from .weight_files import read_halved, read_tensors
 
@@ -38,12 +37,7 @@ def load_part(name: str, part: Part, half: bool = False) -> Any:
 
 def outline(name: str, part: Part) -> Any:
     """The model's layers, with weights that take no memory."""
-    with init_empty_weights():
-        if name in TEXT_ENCODERS:
-            return component_class(name, part.config)(
-                CLIPTextConfig.from_dict(part.config, attn_implementation=_ATTENTION[name])
-            )
-        return component_class(name, part.config).from_config(part.config)
+    return empty_model(component_class(name, part.config), part.config, _ATTENTION.get(name, "eager"))
 
 
 def _from_tensors(name: str, part: Part, half: bool) -> tuple[Any, list[str]]:
