@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -39,6 +40,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("server"))
         elif {"paced", "roomy"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("paced"))
+
+
+@pytest.fixture(autouse=True)
+def logging_enabled():
+    """Export turns warnings off for its whole process, and some tests and fixtures run it in this one."""
+    logging.disable(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
