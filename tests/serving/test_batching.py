@@ -2,6 +2,9 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+from sdtriton.client import Client
+from support import engines
+from support.commands import serving
 from support.engines import calls_by_rows, graph_calls
 from support.pictures import TOLERANCE, difference
 
@@ -22,12 +25,17 @@ def test_under_light_load_nothing_waits_for_a_batch(server, client):
     assert calls_during(server, lambda: client.generate("a circle", steps=9, scheduler="euler")) == {2: 9}
 
 
-def test_under_heavy_load_requests_share_unet_calls_up_to_the_limit(server, client):
+def test_under_heavy_load_requests_share_unet_calls_up_to_the_limit(demo_repository):
     def draw(steps):
         return client.generate("a circle", steps=steps, width=32, height=32)
 
-    with ThreadPoolExecutor(24) as pool:
-        calls = calls_during(server, lambda: list(pool.map(draw, range(100, 124))))
+    # The server batches by its own timings, and on a busy CPU the bare UNet's are too close to call.
+    with (
+        serving(demo_repository, env=engines.wrapped_by(engines.parallel)) as server,
+        Client(server.url("grpc")) as client,
+        ThreadPoolExecutor(24) as pool,
+    ):
+        calls = calls_during(server, lambda: list(pool.map(draw, range(20, 44))))
     assert max(calls) == 8
     assert 8 * calls[8] > sum(rows * count for rows, count in calls.items()) / 2
 

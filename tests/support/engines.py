@@ -50,20 +50,30 @@ def _around(ending, work):
     return wrap
 
 
-def paced(model, engine, device):
-    """The real UNet, held to the pace of a device that does one picture at a time. It leaves the cores to others."""
+def _held_to(seconds_for_rows):
+    """The real UNet, one call at a time, held to a steady pace. It leaves the cores to others."""
     one_at_a_time = threading.Lock()
 
     def work(run, sample, inputs):
         with one_at_a_time:
             while os.path.exists("stalled"):
                 time.sleep(0.01)
-            until = time.monotonic() + STEP_SECONDS * len(sample) / 2
+            until = time.monotonic() + seconds_for_rows(len(sample))
             outputs = run()
             time.sleep(max(0, until - time.monotonic()))
             return outputs
 
-    return _around("_unet", work)(model, engine, device)
+    return _around("_unet", work)
+
+
+def paced(model, engine, device):
+    """A device that does one picture at a time, so that a batch never pays."""
+    return _held_to(lambda rows: STEP_SECONDS * rows / 2)(model, engine, device)
+
+
+def parallel(model, engine, device):
+    """A device that does a batch as quickly as one picture, so that a batch always pays."""
+    return _held_to(lambda rows: STEP_SECONDS)(model, engine, device)
 
 
 def slow_at_first(model, engine, device):
