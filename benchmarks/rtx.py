@@ -3,7 +3,6 @@
 SDXL takes about half an hour, 16 GB of memory and 30 GB of disk.
 """
 
-import json
 import re
 import resource
 import shutil
@@ -128,17 +127,13 @@ def _planned(repository: Path) -> tuple[float, float]:
     """The GB of what the log tells of; and with the inputs, outputs and CUDA's own, which it doesn't."""
     from sdtriton.export.memory.gpu import gpu_memory
     from sdtriton.export.memory.layout import Layout
-    from sdtriton.export.memory.sizes import measure_sizes
+    from sdtriton.export.planning import stored_sizes
 
     manifest = Manifest.read(repository, "sd")
-    configs = {
-        name: json.loads((manifest.weights_folder(repository, name) / "config.json").read_text())
-        for name in manifest.weights
-    }
     engines = {graph: record.engine for graph, record in manifest.graphs.items()}
     precisions = {graph: record.precision for graph, record in manifest.graphs.items()}
     layout = Layout(manifest.limits, engines, precisions, manifest.profiles)
-    memory = gpu_memory(measure_sizes(manifest.architecture, configs), layout)
+    memory = gpu_memory(stored_sizes(manifest, repository), layout)
     return (memory.weights + memory.scratch) / 1e9, manifest.gpu_bytes / 1e9
 
 

@@ -12,7 +12,7 @@ from .memory.host import disk_bytes, export_host_bytes
 from .memory.plan import MemoryPlan
 from .memory.planner import Wishes
 from .memory.report import describe_plan, explain_choices, explain_misfit, gigabytes
-from .memory.sizes import measure_sizes
+from .memory.sizes import ModelSizes, measure_sizes
 from .precision import expected_precisions
 from .repository import exported_pipelines
 from .settings import Settings
@@ -43,10 +43,6 @@ def plan_build(manifest: Manifest, repository: Path, pipelines: list[Manifest]) 
     memory, limits = manifest.memory, manifest.limits
     if not memory:
         return None
-    configs = {
-        component: read_config(manifest.name, manifest.weights_folder(repository, component), "config.json")
-        for component in manifest.weights
-    }
     wishes = Wishes(
         memory.engine,
         {graph: record.precision for graph, record in manifest.graphs.items()},
@@ -59,8 +55,17 @@ def plan_build(manifest: Manifest, repository: Path, pipelines: list[Manifest]) 
     budget = card_budget(*target_of(manifest).gpu_memory(), manifest.name, pipelines)
     if budget.room >= memory.room_bytes:
         budget = _as_exported(memory)
-    plan = MemoryPlan(measure_sizes(manifest.architecture, configs), wishes, budget, on_gpu=True)
+    plan = MemoryPlan(stored_sizes(manifest, repository), wishes, budget, on_gpu=True)
     return plan.without([flag for flag in plan.flags if flag not in memory.flags])
+
+
+def stored_sizes(manifest: Manifest, repository: Path) -> ModelSizes:
+    """Of an exported pipeline, from the configs beside its PyTorch weights."""
+    configs = {
+        component: read_config(manifest.name, manifest.weights_folder(repository, component), "config.json")
+        for component in manifest.weights
+    }
+    return measure_sizes(manifest.architecture, configs)
 
 
 def revise(plan: MemoryPlan, revised: MemoryPlan, cause: str, report: Report) -> MemoryPlan:

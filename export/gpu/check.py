@@ -1,6 +1,5 @@
 """Checks a graph's engine against the model that the graph was made from: PyTorch's, in fp32 on the CPU."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 from ...pipeline.engines import OUTPUT, Engine, Tensors
 from ...pipeline.engines.device import Device
 from ...pipeline.engines.opening import run_arrays
+from ...pipeline.engines.torch_engine import load_stored_component
 from ...pipeline.spec.graph_inputs import output_shapes, sample_inputs
 from ...pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
 from ...pipeline.spec.profiles import Shape
@@ -31,16 +31,10 @@ class _StoredModel:
     def __init__(self, graph: str, manifest: Manifest, repository: Path) -> None:
         architecture, components = manifest.architecture, {}
         for name in architecture.components_of(graph):
-            folder = manifest.weights_folder(repository, name)
-            config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
             # Only a denoiser is too large to hold in fp32.
             half = graph in architecture.denoisers and manifest.weights[name].precision == "fp16"
-            components[name] = architecture.component_class(name, config).from_pretrained(
-                folder,
-                torch_dtype=torch.float16 if half else torch.float32,
-                use_safetensors=True,
-                local_files_only=True,
-            )
+            dtype = torch.float16 if half else torch.float32
+            components[name] = load_stored_component(manifest, repository, name, dtype)
         self._module = architecture.make_module(graph, components)
 
     def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:

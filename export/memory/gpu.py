@@ -1,12 +1,10 @@
 """What a pipeline takes on a GPU, in bytes. TensorRT's figures are fitted to its log, and PyTorch's are counted."""
 
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ...pipeline.engines import ONNXRUNTIME, TENSORRT, TORCH
-from ...pipeline.models.architecture import VAE_GRAPHS, Architecture, Shapes
-from ...pipeline.spec.graph_inputs import input_shapes, output_shapes
+from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
+from ...pipeline.spec.graph_inputs import ShapesOf, buffer_lengths, input_shapes, output_shapes
 from ...pipeline.spec.profiles import Shape
 from .layout import VALUE_BYTES, Layout
 from .sizes import ModelSizes
@@ -95,8 +93,7 @@ def _working_bytes(sizes: ModelSizes, layout: Layout, graph: str) -> float:
     architecture, limits, value_bytes = sizes.architecture, layout.limits, VALUE_BYTES[layout.precisions[graph]]
     largest = [profile.largest for profile in layout.profiles[graph]]
     if graph in VAE_GRAPHS:
-        pixels = min(limits.max_area, (limits.vae_tile or limits.max_side) ** 2)
-        live = pixels * architecture.vae_channels * _VAE_TORCH_VALUES * value_bytes
+        live = limits.max_vae_area * architecture.vae_channels * _VAE_TORCH_VALUES * value_bytes
     elif graph in architecture.denoisers:
         has_controlnet = "controlnet" in architecture.components_of(graph)
         # A profile's corner may be larger than any picture that is admitted.
@@ -132,9 +129,8 @@ def _onnxruntime_bytes(sizes: ModelSizes, layout: Layout, graphs: list[str]) -> 
 
 
 def _buffer_bytes(architecture: Architecture, layout: Layout) -> int:
-    def largest(graph: str, shapes_of: Callable[[str, Shape, Architecture], Shapes]) -> int:
-        by_profile = [shapes_of(graph, profile.largest, architecture) for profile in layout.profiles[graph]]
-        return 4 * sum(max(math.prod(shapes[name]) for shapes in by_profile) for name in by_profile[0])
+    def largest(graph: str, shapes_of: ShapesOf) -> int:
+        return 4 * sum(buffer_lengths(shapes_of, graph, layout.profiles[graph], architecture).values())
 
     staged = [graph for graph, engine in layout.engines.items() if engine != TORCH or graph in architecture.denoisers]
     outputs = [largest(graph, output_shapes) for graph in staged]

@@ -12,7 +12,7 @@ import torch
 
 from ...client.errors import ServerError
 from ..models.architecture import Architecture, Shapes
-from ..spec.graph_inputs import INTEGER_INPUTS, input_shapes, output_shapes, shape_of
+from ..spec.graph_inputs import INTEGER_INPUTS, ShapesOf, buffer_lengths, input_shapes, output_shapes, shape_of
 from ..spec.profiles import Profile, Shape
 from . import OUTPUT, Binder, Tensors
 from .device import Device
@@ -77,17 +77,13 @@ class StagedEngine:
         outputs = _views(self._output_buffers, output_shapes(self._graph, shape, self._architecture))
         return _Binding(inputs, outputs, self.binder.bind(inputs, outputs))
 
-    def _allocate(self, shapes_of: Callable[[str, Shape, Architecture], Shapes]) -> Tensors:
+    def _allocate(self, shapes_of: ShapesOf) -> Tensors:
         """A flat buffer for each tensor, with room for it in any profile."""
-        largest = [shapes_of(self._graph, profile.largest, self._architecture) for profile in self._profiles]
-        return {
-            name: torch.empty(
-                max(math.prod(shapes[name]) for shapes in largest),
-                dtype=getattr(torch, INTEGER_INPUTS.get(name, "float32")),
-                device=self._device.torch_device,
-            )
-            for name in largest[0]
-        }
+        buffers = {}
+        for name, length in buffer_lengths(shapes_of, self._graph, self._profiles, self._architecture).items():
+            dtype = getattr(torch, INTEGER_INPUTS.get(name, "float32"))
+            buffers[name] = torch.empty(length, dtype=dtype, device=self._device.torch_device)
+        return buffers
 
 
 def _views(buffers: Tensors, shapes: Shapes) -> Tensors:

@@ -51,10 +51,15 @@ class StoredModules:
 
     def _component(self, name: str, dtype: torch.dtype) -> Any:
         if (name, dtype) not in self._loaded:
-            folder = self._manifest.weights_folder(self._repository, name)
-            config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-            model = self._manifest.architecture.component_class(name, config).from_pretrained(
-                folder, torch_dtype=dtype, use_safetensors=True, local_files_only=True
-            )
+            model = load_stored_component(self._manifest, self._repository, name, dtype)
             self._loaded[name, dtype] = model.to(self._device.torch_device).requires_grad_(False)
         return self._loaded[name, dtype]
+
+
+def load_stored_component(manifest: Manifest, repository: Path, name: str, dtype: torch.dtype) -> Any:
+    """On the host."""
+    folder = manifest.weights_folder(repository, name)
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    return manifest.architecture.component_class(name, config).from_pretrained(
+        folder, torch_dtype=dtype, use_safetensors=True, local_files_only=True
+    )

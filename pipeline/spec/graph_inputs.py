@@ -1,16 +1,20 @@
 """The shapes of each graph's tensors, and random inputs for checking and timing it."""
 
+import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..models.architecture import Architecture, Shapes
-from .profiles import Shape
+from .profiles import Profile, Shape
 
 if TYPE_CHECKING:
     from ..engines import Tensors
 
 Arrays = dict[str, np.ndarray]
+# `input_shapes` or `output_shapes`.
+ShapesOf = Callable[[str, Shape, Architecture], Shapes]
 
 # Every other tensor is fp32.
 INTEGER_INPUTS = {"token_ids": "int64", "control": "uint8"}
@@ -42,6 +46,14 @@ def output_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shape
         "safety_checker": (screen.special_concepts + screen.concepts if screen else 0,),
     }
     return {"output": (rows, *dims[graph])}
+
+
+def buffer_lengths(
+    shapes_of: ShapesOf, graph: str, profiles: list[Profile], architecture: Architecture
+) -> dict[str, int]:
+    """By tensor: the most values that it has in any of the profiles."""
+    largest = [shapes_of(graph, profile.largest, architecture) for profile in profiles]
+    return {name: max(math.prod(shapes[name]) for shapes in largest) for name in largest[0]}
 
 
 def shape_of(graph: str, inputs: "Tensors", architecture: Architecture) -> Shape:

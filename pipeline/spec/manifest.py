@@ -79,6 +79,11 @@ class Limits:
         """The most pixels in one call on a CPU, so that a batch needs no more memory than one large picture."""
         return max(self.max_area, 1024 * 1024)
 
+    @property
+    def max_vae_area(self) -> int:
+        """The most pixels in one call to the VAE: a whole picture, or a tile."""
+        return min(self.max_area, (self.vae_tile or self.max_side) ** 2)
+
 
 @dataclass(frozen=True)
 class GraphRecord:
