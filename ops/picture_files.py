@@ -21,10 +21,11 @@ _FORMAT_OF_SUFFIX = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "w
 class Destination:
     """What `-o` means. The only file that is ever overwritten is one that it names, for a single picture."""
 
-    def __init__(self, output: str | None, total: int, numbered: bool) -> None:
+    def __init__(self, output: str | None, total: int, numbered: bool, with_settings: bool) -> None:
         self._path = Path(output or ".").expanduser()
         self._total = total
         self._numbered = numbered
+        self._with_settings = with_settings
         self._is_folder = not output or output.endswith(("/", os.sep)) or self._path.is_dir() or not self._path.suffix
         self._format = None if self._is_folder else format_of(self._path)
         check_writable(self._path, self._is_folder)
@@ -34,7 +35,9 @@ class Destination:
             raise click.UsageError(f"{self._path} is not a name for a {values['output_format']} file.")
 
     def save(self, number: int, result: Result) -> Path:
-        content = _with_settings(result)
+        content = result.data
+        if self._with_settings:
+            content = _with_settings(result)
         counter = str(number).zfill(len(str(self._total)))
         if self._is_folder:
             prefix = f"{counter}-" if self._numbered else ""

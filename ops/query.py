@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 from tqdm import tqdm
+from webencodings import Encoding
 
 from ..client import AsyncClient, InvalidRequestError, SdtritonError, ServerError, UnavailableError
 from ..client.errors import without_row
@@ -17,7 +18,9 @@ from .input_flags import EXISTING_FILE, given_inputs, input_flags
 from .options import json_option, name_option, url_option
 from .picture_files import Destination
 from .progress_bar import ProgressBar
-from .prompt_files import Entry, read_prompts
+from .prompt_files import Entry, encoding_option, read_prompts
+
+_FLAGGED = "the safety checker flagged the picture with seed {seed}, so it is not saved; try another prompt or seed"
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,13 @@ class _Order:
 
 @click.command()
 @click.argument("prompt", required=False)
-@click.option("--prompts", type=EXISTING_FILE, help="A prompt a line, or CSV or TSV whose header names inputs.")
+@click.option("--prompts", type=EXISTING_FILE, help="A prompt a line, or CSV, TSV or JSON Lines that names inputs.")
+@encoding_option
 @click.option("-o", "--output", metavar="PATH", help="A file, or a folder/. By default, named after prompt and seed.")
 @click.option(
     "-n", "count", type=click.IntRange(1, 10_000), metavar="N", default=1, help="Pictures a prompt, with rising seeds."
 )
+@click.option("--no-metadata", is_flag=True, help="Save PNGs without their prompt and settings.")
 @input_flags()
 @click.option(
     "--concurrency", type=click.IntRange(1, 64), metavar="N", default=8, show_default=True, help="Requests in flight."
@@ -54,8 +59,10 @@ class _Order:
 def query(
     prompt: str | None,
     prompts: Path | None,
+    encoding: Encoding | None,
     output: str | None,
     count: int,
+    no_metadata: bool,
     concurrency: int,
     retries: int,
     url: str,
@@ -68,15 +75,19 @@ def query(
     if (prompt is None) == (prompts is None):
         raise click.UsageError("Give either a PROMPT or --prompts FILE.")
     client = AsyncClient(url, name, retries=retries)
-    entries = read_prompts(prompts, _warn) if prompts else [Entry(0, {"prompt": prompt})]
+    entries = read_prompts(prompts, _warn, encoding) if prompts else [Entry(0, {"prompt": prompt})]
     total = len(entries) * count
-    destination = Destination(output, total, numbered=prompts is not None)
+    destination = Destination(output, total, numbered=prompts is not None, with_settings=not no_metadata)
     for values in (flags, *(entry.values for entry in entries)):
         destination.settle_format(values)
 
     reports: dict[int, dict[str, Any]] = {}
-    failures: list[SdtritonError] = []
     progress = ProgressBar(total)
+
+    def report_failure(order: _Order, message: str, **details: Any) -> None:
+        reports[order.number] = {"line": order.line, "error": message, **details}
+        if total > 1:
+            tqdm.write(f"Failed: {message}", sys.stderr)
 
     async def work(orders: Iterator[_Order]) -> None:
         for order in orders:
@@ -89,11 +100,12 @@ def query(
                 failure = type(error)(place + without_row(error))
                 if not prompts:
                     raise failure from error
-                failures.append(failure)
-                reports[order.number] = {"line": order.line, "error": str(failure)}
-                tqdm.write(f"Failed: {failure}", sys.stderr)
+                report_failure(order, str(failure))
             else:
                 progress.end_job()
+                if result.info["flagged"]:
+                    report_failure(order, place + _FLAGGED.format(seed=result.info["seed"]), info=result.info)
+                    continue
                 path = destination.save(order.number, result)
                 reports[order.number] = {"file": str(path), "info": result.info}
                 for warning in result.info["warnings"]:
@@ -117,6 +129,9 @@ def query(
         asyncio.run(work_concurrently())
     if as_json:
         click.echo(json.dumps([reports[number] for number in sorted(reports)], indent=2))
+    failures = [report["error"] for report in reports.values() if "error" in report]
+    if failures and total == 1:
+        raise SdtritonError(failures[0])
     if failures:
         raise SdtritonError(f"{len(failures)} of {total} pictures failed, as listed above; the others are saved")
 

@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import TypeVar
 
 import click
+from webencodings import Encoding
 
 from ..client.fields import Values
 from .input_flags import EXISTING_FILE, Command
 from .options import tell
 from .photo_folder import list_photos
-from .prompt_files import read_prompts
+from .prompt_files import encoding_option, read_prompts
 
 T = TypeVar("T")
 
@@ -21,17 +22,21 @@ _DEFAULT_PROMPT = "a red circle on a blue background"
 def workload_options(command: Command) -> Command:
     folder = click.Path(exists=True, file_okay=False, path_type=Path)
     command = click.option("--photos", type=folder, help="A folder of photos, for image-to-image.")(command)
+    command = encoding_option(command)
     command = click.option("--prompts", type=EXISTING_FILE, help="A file of prompts, as for `ops query`.")(command)
     return click.argument("prompt", required=False)(command)
 
 
-def gather_inputs(prompt: str | None, prompts: Path | None, photos: Path | None, flags: Values) -> list[Values]:
+def gather_inputs(
+    prompt: str | None, prompts: Path | None, encoding: Encoding | None, photos: Path | None, flags: Values
+) -> list[Values]:
     """Prompts and photos are paired in turn, and the shorter list starts again."""
     if prompt is not None and prompts:
         raise click.UsageError("Give either a PROMPT or --prompts FILE.")
     texts = [{"prompt": _DEFAULT_PROMPT if prompt is None else prompt}]
     if prompts:
-        texts = [entry.values for entry in read_prompts(prompts, lambda warning: tell(f"Warning: {warning}"))]
+        entries = read_prompts(prompts, lambda warning: tell(f"Warning: {warning}"), encoding)
+        texts = [entry.values for entry in entries]
     pictures = [{"init_image": photo} for photo in list_photos(photos)] if photos else [{}]
     if max(len(texts), len(pictures)) > MAX_INPUTS:
         tell(f"Using {MAX_INPUTS} of the inputs, evenly spread")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from webencodings import Encoding
 
 from ...client import Client, InvalidRequestError, SdtritonError
 from ...client.errors import without_row
@@ -19,8 +20,9 @@ from ..options import json_option, name_option, parse_rates, tell, url_option
 from ..picture_files import check_writable, write_over
 from ..workload import gather_inputs, workload_options
 from .binary import find_perf_analyzer
-from .input_data import to_input_data
+from .input_data import to_input_data, with_blank_photos
 from .levels import Level, measure, perf_analyzer_command
+from .nameless_files import nameless_file
 from .report import draw_plot, format_table
 
 _DEFAULT_CALLERS = (1, 2, 4, 8)
@@ -55,6 +57,7 @@ def parse_callers(text: str) -> list[Level]:
 def bench(
     prompt: str | None,
     prompts: Path | None,
+    encoding: Encoding | None,
     photos: Path | None,
     concurrency: list[Level] | None,
     rate: list[float] | None,
@@ -71,11 +74,11 @@ def bench(
     if concurrency and rate:
         raise click.UsageError("Give either --concurrency or --rate.")
     address = Address.parse(url)
-    inputs = gather_inputs(prompt, prompts, photos, given_inputs(flags))
+    inputs = gather_inputs(prompt, prompts, encoding, photos, given_inputs(flags))
     input_data = to_input_data(inputs)
     binary = find_perf_analyzer(perf_analyzer, fetch, tell)
 
-    with Client(url, name) as client:
+    with Client(url, name) as client, nameless_file() as input_file:
         tell("Trying one request")
         try:
             alone = sum(client.generate(**inputs[0]).info["timings"].values())
@@ -83,14 +86,17 @@ def bench(
             raise InvalidRequestError(without_row(error)) from error
         folder = output or _unused_folder()
         check_writable(folder, is_folder=True)
-        input_file = write_over(folder / "input.json", json.dumps(input_data).encode())
+        input_file.write_text(json.dumps(input_data))
+        # Results get passed around, so the copy that is kept has none of the photos.
+        kept_file = write_over(folder / "input.json", json.dumps(with_blank_photos(input_data)).encode())
         results = []
         levels = concurrency or [Level(rate=a_minute) for a_minute in rate or ()]
         for level in levels or [Level(callers=callers) for callers in _DEFAULT_CALLERS]:
             count = requests or _default_count(level, alone)
             command = perf_analyzer_command(address, name, input_file, level, count)
             tell(f"{level.label}: {count} requests")
-            results.append({**measure(binary, command, level), "command": shlex.join(["perf_analyzer", *command])})
+            to_repeat = shlex.join(["perf_analyzer", *perf_analyzer_command(address, name, kept_file, level, count)])
+            results.append({**measure(binary, command, level), "command": to_repeat})
             if results[-1]["refused"]:
                 _wait_until_idle(client, name)
 

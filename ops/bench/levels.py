@@ -2,7 +2,6 @@
 
 import json
 import re
-import tempfile
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 from ...client.errors import SdtritonError, without_row
 from ...client.transport import Address
 from .binary import PerfAnalyzer
+from .nameless_files import nameless_pipe
 
 
 class Level(NamedTuple):
@@ -42,18 +42,16 @@ def perf_analyzer_command(address: Address, name: str, input_file: Path, level: 
 def measure(binary: PerfAnalyzer, command: list[str], level: Level) -> dict[str, Any]:
     """From each request's own times. perf_analyzer's summary rounds the run up to whole seconds."""
     head = {"level": level.label, "concurrency": level.callers or None, "rate_a_minute": level.rate or None}
-    with tempfile.TemporaryDirectory(prefix="sdtriton-bench-") as folder:
-        export = Path(folder, "export.json")
-        run = binary.run(*command, "--profile-export-file", export)
-        if run.returncode or not export.exists():
-            error = re.search(r"had error: (?:in ensemble '[^']*', )?(.*)", run.stdout)
-            cause = error[1] if error else (run.stdout.strip().splitlines() or [f"status {run.returncode}"])[-1]
-            if "retry after" not in cause and "deadline passed" not in cause:
-                raise SdtritonError(f"perf_analyzer failed at {level.label}: {without_row(cause[:300])}")
-            # It stops at the first error.
-            return {**head, "refused": cause}
-        with export.open(encoding="utf-8", errors="replace") as file:
-            requests = json.load(file, object_hook=_without_pictures)["experiments"][0]["requests"]
+    with nameless_pipe() as (path, export):
+        run = binary.run(*command, "--profile-export-file", path)
+    if run.returncode or not export.result():
+        error = re.search(r"had error: (?:in ensemble '[^']*', )?(.*)", run.stdout)
+        cause = error[1] if error else (run.stdout.strip().splitlines() or [f"status {run.returncode}"])[-1]
+        if "retry after" not in cause and "deadline passed" not in cause:
+            raise SdtritonError(f"perf_analyzer failed at {level.label}: {without_row(cause[:300])}")
+        # It stops at the first error.
+        return {**head, "refused": cause}
+    requests = json.loads(export.result(), object_hook=_without_pictures)["experiments"][0]["requests"]
     sent = np.array([request["timestamp"] for request in requests])
     answered = np.array([request["response_timestamps"][-1] for request in requests])
     latencies = (answered - sent) / 1e9

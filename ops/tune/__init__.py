@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from webencodings import Encoding
 
 from ...client.errors import SdtritonError
 from ...client.fields import SCHEDULERS
@@ -82,6 +83,7 @@ def parse_rate(text: str) -> float:
 def tune(
     prompt: str | None,
     prompts: Path | None,
+    encoding: Encoding | None,
     photos: Path | None,
     rate: float | None,
     p95: float | None,
@@ -123,7 +125,7 @@ def tune(
         read_tuning(repository, name)
     full = Choice(scheduler or manifest.untuned_defaults.scheduler, steps or manifest.untuned_defaults.steps)
     untuned = replace(manifest, defaults=replace(manifest.defaults, **full._asdict()))
-    inputs = gather_inputs(prompt, prompts, photos, given_inputs(flags))
+    inputs = gather_inputs(prompt, prompts, encoding, photos, given_inputs(flags))
     brief = Brief(choose_samples(inputs, untuned, samples), full, Goal(rate, p95), min_psnr, search_time)
 
     tell("Starting Triton")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ...client.errors import SdtritonError
 from ...export.target import Report
 from .choices import Choice, choices_within, with_most_steps
 from .figures import figure
@@ -118,8 +119,14 @@ class Search:
     async def _judge(self, choice: Choice, indices: list[int]) -> Quality:
         qualities = []
         for index in indices:
-            picture, reference = [(await self._trials.draw(each, index)).result.image for each in (choice, self._full)]
-            qualities.append(compare(picture, reference))
+            picture, reference = [(await self._trials.draw(each, index)).result for each in (choice, self._full)]
+            # It is black, and any settings whose picture is flagged too would match it perfectly.
+            if reference.info["flagged"]:
+                raise SdtritonError(
+                    f"The safety checker flagged the picture for {self._trials.samples[index].label[:80]!r}, so its "
+                    "quality can't be judged; leave that input out, or pass another --seed"
+                )
+            qualities.append(compare(picture.image, reference.image))
         quality, share = mean_quality(qualities), self._trials.work(choice) / self._trials.work(self._full)
         if choice not in self._tried or self._tried[choice].pictures < len(indices):
             self._tried[choice] = Tried(quality, len(indices), share)

@@ -1,11 +1,13 @@
 """`ops bench`, with the real perf_analyzer. The first test to need it fetches NVIDIA's wheel."""
 
+import base64
+import io
 import json
 import os
 import shlex
 
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from sdtriton.ops.bench import parse_callers
 from sdtriton.ops.bench.binary import find_perf_analyzer
@@ -33,7 +35,10 @@ def bench(perf_analyzer, *flags, run=ops, **options):
 
 def test_by_concurrency_over_grpc_on_the_users_prompts_and_photos(server, perf_analyzer, tmp_path):
     (tmp_path / "my photos").mkdir()
-    make_photo(40, 24).save(tmp_path / "my photos/a.JPG")
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    exif.get_ifd(ExifTags.IFD.GPSInfo)[ExifTags.GPS.GPSLatitude] = (48.0, 51.0, 30.0)
+    make_photo(40, 24).save(tmp_path / "my photos/a.JPG", exif=exif)
     make_photo(24, 56).save(tmp_path / "my photos/b.png")
     (tmp_path / "my photos/._a.JPG").write_bytes(b"not a photo")
     (tmp_path / "prompts.csv").write_text('prompt,seed\n"a ""red"" é",1\nblue,\ngreen,3\n', encoding="utf-8")
@@ -50,10 +55,34 @@ def test_by_concurrency_over_grpc_on_the_users_prompts_and_photos(server, perf_a
         assert level["pictures_a_minute"] > 0 and 0 < level["latency"]["p50"] <= level["latency"]["p99"]
     assert Image.open(tmp_path / "bench-2/plot.png").width > 500
 
+    # Of the photos, only their upright sizes are kept.
+    rows = json.loads((tmp_path / "bench-2/input.json").read_text())["data"]
+    kept = [Image.open(io.BytesIO(base64.b64decode(row["init_image"][0]))) for row in rows]
+    assert [photo.size for photo in kept] == [(24, 40), (24, 56), (24, 40)]
+    assert all(len(photo.getcolors()) == 1 and not photo.getexif() for photo in kept)
+
     # The line that it records works as it stands.
     bare = shlex.split(report["levels"][0]["command"])[1:]
     bare[bare.index("--input-data") + 1] = tmp_path / "bench-2/input.json"
     assert "Throughput" in find_perf_analyzer(perf_analyzer, False, print).run(*bare).stdout
+
+
+def test_a_run_that_is_killed_leaves_no_photo_behind(server, tmp_path):
+    """What stands in for perf_analyzer copies its input to its export, as the real one does, and kills `ops`."""
+    binary, photo, scratch = tmp_path / "perf_analyzer", tmp_path / "a.jpg", tmp_path / "scratch"
+    binary.write_text(
+        '#!/bin/sh\n[ "$1" = --version ] && echo Perf Analyzer Version 1 && exit\n'
+        'for last; do [ "$before" = --input-data ] && input=$last; before=$last; done\n'
+        'grep init_image "$input" > "$last" && kill -KILL $PPID\n'
+    )
+    binary.chmod(0o755)
+    make_photo(40, 24).save(photo)
+    scratch.mkdir()
+    flags = ("--perf-analyzer", binary, "--image", photo, "--steps", 2, "--url", server.url("http"))
+    ops("bench", *flags, status=-9, cwd=scratch, env={**os.environ, "TMPDIR": str(scratch)})
+    left = [path for path in scratch.rglob("*") if path.is_file() and not path.is_symlink()]
+    assert left == [scratch / "bench/input.json"]
+    assert base64.b64encode(photo.read_bytes())[-100:] not in left[0].read_bytes()
 
 
 def test_a_level_that_the_server_refuses(paced, perf_analyzer, tmp_path):

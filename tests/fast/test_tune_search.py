@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
+from sdtriton.client import SdtritonError
 from sdtriton.ops.tune.choices import Choice
 from sdtriton.ops.tune.quality import compare
 from sdtriton.ops.tune.queueing import Goal, Speed, devices_needed, predict_p95
@@ -20,10 +21,10 @@ FULL = Choice("default", 30)
 class Device:
     """6 s a picture at full quality. Fewer steps cost more quality than shortcuts do, and least with dpmpp_2m."""
 
-    samples = (None,) * 3
+    samples = tuple(SimpleNamespace(label=label) for label in ("a circle", "a square", "a star"))
 
-    def __init__(self, hidden_seconds=0.0, slower_in_traffic=1.0):
-        self.hidden_seconds, self.slower_in_traffic = hidden_seconds, slower_in_traffic
+    def __init__(self, hidden_seconds=0.0, slower_in_traffic=1.0, flagged=()):
+        self.hidden_seconds, self.slower_in_traffic, self.flagged = hidden_seconds, slower_in_traffic, flagged
 
     def work(self, choice):
         return 0.1 * choice.steps * (1 + choice.guidance_cutoff) * (0.1 + 0.9 / choice.cache_interval)
@@ -35,7 +36,10 @@ class Device:
         loss = (30 - choice.steps) * (1 if choice.scheduler == "dpmpp_2m" else 2) + (choice.scheduler != "default")
         loss += 8 * (1 - choice.guidance_cutoff) + 2 * (choice.cache_interval - 1) ** 2
         picture = Image.new("RGB", (8, 8), (round(loss),) * 3)
-        return Drawn(SimpleNamespace(image=picture), self.work(choice) + self.hidden_seconds)
+        return Drawn(
+            SimpleNamespace(image=picture, info={"flagged": index in self.flagged}),
+            self.work(choice) + self.hidden_seconds,
+        )
 
     async def draw_all(self, choice):
         return [await self.draw(choice, 0)] * 3
@@ -51,6 +55,11 @@ class Device:
 
 def search(goal, min_psnr=20, **device):
     return asyncio.run(Search(Device(**device), FULL, goal, min_psnr, 60, print).run())
+
+
+def test_a_black_picture_is_no_measure_of_quality():
+    with pytest.raises(SdtritonError, match="flagged the picture for 'a square'"):
+        search(Goal(20, 30), flagged=[1])
 
 
 def test_the_simulated_queue_agrees_with_erlangs_for_fixed_times():
