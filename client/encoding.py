@@ -8,14 +8,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from .errors import InvalidRequestError
-from .fields import FIELDS, MAX_PHOTO_BYTES, Field, Values
+from .fields import FIELDS, MAX_PHOTO_BYTES, Field, Values, not_an_input
 
 _PNG_MODES = {"1", "L", "LA", "I;16", "P", "RGB", "RGBA"}
 
 
 def encode_inputs(values: Values) -> dict[str, np.ndarray]:
     if unknown := sorted(values.keys() - FIELDS.keys()):
-        raise InvalidRequestError(f"{unknown[0]} is not an input; the inputs are {', '.join(FIELDS)}")
+        raise not_an_input(unknown[0])
     return {name: _encode(FIELDS[name], value) for name, value in values.items() if value is not None}
 
 

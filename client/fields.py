@@ -1,11 +1,15 @@
 """A request's inputs, declared once. The tensors, their checks, the flags and the reference derive from this."""
 
+import difflib
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 
 from PIL import Image
+
+from .errors import InvalidRequestError
 
 NAME_PATTERN = re.compile(r"[a-z0-9-]{1,64}")
 DEFAULT_NAME = "sd"
@@ -13,8 +17,11 @@ MAX_ROWS = 8
 DEFAULT_PRIORITY = 5
 DEFAULT_MAX_WAIT = 60
 MAX_PROMPT_CHARACTERS = 10_000
-MAX_PHOTO_BYTES = 32 * 2**20
+# A phone's 200 megapixel JPEG is 30 to 50 MB.
+MAX_PHOTO_BYTES = 60 * 2**20
 MAX_PHOTO_PIXELS = 100_000_000
+# For JPEG and HEIF as phones save them, which can be decoded at a reduced size.
+MAX_PHONE_PHOTO_PIXELS = 210_000_000
 SCHEDULERS = (
     "default",
     "ddim",
@@ -30,6 +37,9 @@ SCHEDULERS = (
 )
 # The parameter of a pipeline's Triton config that describes it to clients, as JSON.
 DESCRIPTION_PARAMETER = "sdtriton"
+# The parameters that a gateway adds to a request. The first is the same for all the pictures of one of its own
+# requests. The second is how long ago that reached the gateway, in milliseconds.
+GROUP_PARAMETER, AGE_PARAMETER = "group", "age_ms"
 
 Photo = Image.Image | bytes | str | os.PathLike
 
@@ -56,7 +66,10 @@ class Field:
         if self.kind == "text":
             return f"UTF-8 text of at most {self.max_characters:,} characters"
         if self.kind == "photo":
-            return f"an image of at most {MAX_PHOTO_BYTES >> 20} MB and {MAX_PHOTO_PIXELS // 10**6} megapixels"
+            return (
+                f"an image of at most {MAX_PHOTO_BYTES >> 20} MB and {MAX_PHOTO_PIXELS // 10**6} megapixels, "
+                f"or {MAX_PHONE_PHOTO_PIXELS // 10**6} for a phone's JPEG or HEIC"
+            )
         return "within the pipeline's size limits"
 
 
@@ -64,16 +77,22 @@ class Settings(TypedDict, total=False):
     """The keywords of `generate`. `None` means not given."""
 
     negative_prompt: Annotated[str | None, Field("text", "What to steer away from.")]
-    prompt_syntax: Annotated[str | None, Field("text", "`a1111` reads weights and BREAK.", choices=("plain", "a1111"))]
+    prompt_syntax: Annotated[
+        str | None, Field("text", "`a1111` reads weights, BREAK and prompt editing.", choices=("plain", "a1111"))
+    ]
     init_image: Annotated[Photo | None, Field("photo", "A photo to start from (image-to-image).")]
-    mask_image: Annotated[Photo | None, Field("photo", "Where to repaint the photo: white is repainted.")]
+    mask_image: Annotated[Photo | None, Field("photo", "Where to repaint the photo: its white, or its holes.")]
     mask_format: Annotated[
-        str | None, Field("text", "With `alpha`, what is transparent is repainted.", choices=("white", "alpha"))
+        str | None,
+        Field("text", "What is repainted, if the mask leaves that in doubt.", choices=("white", "alpha", "openai")),
     ]
     control_image: Annotated[Photo | None, Field("photo", "What the ControlNet follows, such as edges or a pose.")]
     control_scale: Annotated[float | None, Field("number", "How hard to follow the control image; 0 is off.", (0, 10))]
     width: Annotated[int | None, Field("integer", "The picture's width in pixels.")]
     height: Annotated[int | None, Field("integer", "The picture's height in pixels.")]
+    resize_mode: Annotated[
+        str | None, Field("text", "How a photo meets a size of another shape.", choices=("crop", "pad", "stretch"))
+    ]
     steps: Annotated[int | None, Field("integer", "Denoising steps; a photo runs steps x strength.", (1, 500))]
     guidance_scale: Annotated[float | None, Field("number", "How hard to follow the prompt; up to 1 is off.", (0, 100))]
     image_guidance_scale: Annotated[
@@ -101,3 +120,26 @@ FIELDS: dict[str, Field] = {
 JOB_ACTIONS = Field("text", "What `<name>_jobs` does.", choices=("progress", "cancel", "load"), name="action")
 
 Values = dict[str, Any]
+
+# What diffusers and AUTOMATIC1111 call our inputs.
+_OTHER_NAMES = {
+    "num_inference_steps": "steps",
+    "cfg_scale": "guidance_scale",
+    "denoising_strength": "strength",
+    "sampler": "scheduler",
+    "sampler_name": "scheduler",
+    "controlnet_conditioning_scale": "control_scale",
+    "num_images_per_prompt": "n",
+}
+
+
+def find_meant_name(unknown: str, known: Collection[str]) -> str | None:
+    if _OTHER_NAMES.get(unknown) in known:
+        return _OTHER_NAMES[unknown]
+    return next(iter(difflib.get_close_matches(unknown[:40], known, 1)), None)
+
+
+def not_an_input(name: str) -> InvalidRequestError:
+    if meant := find_meant_name(name, FIELDS):
+        return InvalidRequestError(f"{name[:40]} is not an input; did you mean {meant}?")
+    return InvalidRequestError(f"{name[:40]} is not an input; the inputs are {', '.join(FIELDS)}")

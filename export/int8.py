@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
+from ..client.picture_files import encode_picture
 from ..pipeline.drawing import drawing_calls
 from ..pipeline.engines import ONNXRUNTIME
 from ..pipeline.engines.device import Device
 from ..pipeline.engines.onnx_runtime import OnnxEngine
 from ..pipeline.engines.opening import open_on_cpu, run_arrays
-from ..pipeline.images.pictures import encode_file
 from ..pipeline.models.architecture import INSTRUCT, Architecture
 from ..pipeline.request.rows import check_row, make_job
 from ..pipeline.sampling.sampler import Sampler
@@ -62,13 +63,13 @@ def _denoise(
     unet: Callable[[Arrays], Arrays], staging: Path, manifest: Manifest, prompt: str, seed: int
 ) -> Iterator[Reference]:
     architecture = manifest.architecture
-    tokenizer = PromptTokenizer(staging / model_name(manifest.name, "prepare"), architecture)
+    tokenizer = PromptTokenizer(staging / model_name(manifest.name, "prepare"), manifest)
     text_encoder = open_on_cpu(ONNXRUNTIME, "text_encoder", staging / model_name(manifest.name, "text_encoder"))
     side = min(architecture.native_width, _LARGEST_SIDE, int(manifest.limits.max_area**0.5))
     cells = {"prompt": prompt.encode(), "width": side, "height": side, "seed": seed, "scheduler": b"euler"}
     cells |= {"steps": min(_STEPS, manifest.untuned_defaults.steps), "guidance_cutoff": 1, "cache_interval": 1}
     if architecture.task == INSTRUCT:
-        cells["init_image"] = encode_file(np.zeros((8, 8, 3), np.uint8), "png")
+        cells["init_image"] = encode_picture(Image.new("RGB", (8, 8)), "png")
     job = make_job(check_row(cells, manifest), manifest, tokenizer)
     calls = drawing_calls(job, Sampler(job.plan, manifest, Device()), manifest, Device())
     call = next(calls)

@@ -15,6 +15,7 @@ from .images.tiles import tile_for
 from .images.tiling import run_vae
 from .request.job import Job
 from .sampling.sampler import Sampler
+from .sampling.schedulers import count_denoiser_calls
 from .sampling.tasks import MASKED_PHOTO, PHOTO
 from .spec.manifest import Manifest
 
@@ -28,12 +29,19 @@ def drawing_calls(job: Job, sampler: Sampler, manifest: Manifest, device: Device
     token_ids = torch.from_numpy(job.token_ids).flatten(0, 1)
     text = (yield GraphCall("text_encoder", {"token_ids": token_ids}))["output"]
 
-    mask = None if job.mask is None else upload_padded(job.mask[..., None], plan.padded_size, device)
+    mask = None
+    if job.mask is not None:
+        mask = _grow_to_latents(upload_padded(job.mask[..., None], plan.padded_size, device), scale)
     encoded = yield from _encode_photos(job, sampler.task.photos_to_encode, mask, tile, device)
     latent_mask = None if mask is None else mask[..., ::scale, ::scale].float()
 
-    sampler.start(architecture.conditioning(job, text, device), encoded, latent_mask)
+    sampler.start(encoded, latent_mask)
+    versions, version = _prompt_version_by_call(job, manifest), -1
+    texts = text.chunk(max(job.prompt_versions, default=0) + 1)
     while sampler.steps_left:
+        if (wanted := versions.get(sampler.steps_done, version)) != version:
+            version = wanted
+            sampler.conditioning = architecture.conditioning(job.with_prompt_version(version), texts[version], device)
         sampler.advance((yield sampler.next_call()))
 
     latents = architecture.from_latents(sampler.latents)
@@ -52,6 +60,18 @@ def draw(job: Job, manifest: Manifest, engines: Mapping[str, Engine], device: De
         calls = drawing_calls(job, Sampler(job.plan, manifest, device), manifest, device)
         job = replace(job, pixels=run_alone(calls, engines, device))
     return paste_back(job)
+
+
+def _prompt_version_by_call(job: Job, manifest: Manifest) -> dict[int, int]:
+    """By each step's first call to the denoiser, since some schedulers make several a step."""
+    versions = enumerate(job.prompt_versions or [0])
+    return {count_denoiser_calls(job.plan, manifest, step): version for step, version in versions}
+
+
+def _grow_to_latents(mask: torch.Tensor, scale: int) -> torch.Tensor:
+    """Out to every latent that it touches. diffusers looks at one pixel of each, and so misses a thin stroke."""
+    touched = torch.nn.functional.max_pool2d(mask.float(), scale) > 0
+    return touched.repeat_interleave(scale, 2).repeat_interleave(scale, 3)
 
 
 def _encode_photos(

@@ -95,7 +95,7 @@ class LocalWorker:
     """Requests are served in the order that they came."""
 
     def __init__(self, manifest: Manifest, engines: Mapping[str, Engine], device: Device, folder: Path) -> None:
-        self._manifest, self._tokenizer = manifest, PromptTokenizer(folder, manifest.architecture)
+        self._manifest, self._tokenizer = manifest, PromptTokenizer(folder, manifest)
         self.worker = Worker(manifest, engines, device, Tally(Ledger(folder), manifest.name))
         self._tickets: dict[int, Ticket] = {}
         self._numbers = itertools.count(1)

@@ -9,10 +9,14 @@ import math
 
 from ...client.fields import MAX_ROWS
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
-from ...pipeline.spec.manifest import MAX_CHUNKS, TEXT_ROWS, TILE_STEP, Limits
+from ...pipeline.spec.manifest import TEXT_ROWS, TILE_STEP, Limits
 from ...pipeline.spec.profiles import Profile, Shape
 
 _SMALLEST = Shape(1, 1, 1, 1)
+# Of a prompt. To CLIP, 4,000 characters of English are about 900 tokens as sentences, and 1,400 as a list of tags.
+_MOST_CHUNKS = 20
+# TensorRT sets scratch memory aside for every token of every row, so a picture with a longer prompt runs alone.
+_MOST_CHUNKS_IN_A_BATCH = 8
 
 
 def usual_side(architecture: Architecture) -> int:
@@ -52,11 +56,11 @@ def plan_profiles(
         return [wide, _profile(Shape(1, side + 1, 1, 1), upright, Shape(rows, longest, side, chunks))]
 
     # The kernels are tuned for one picture, as on a quiet server, and for a full batch, as on a busy one.
-    denoiser = one_picture(architecture.guided_rows, MAX_CHUNKS, long)
+    denoiser = one_picture(architecture.guided_rows, _MOST_CHUNKS, long)
     if limits.max_batch > 1:
         rows = architecture.guided_rows * limits.max_batch
         side = min(latent(batch_side or usual_side(architecture)), short * 9 // 8, long)
-        denoiser.append(_profile(_SMALLEST, Shape(rows, *native, 1), Shape(rows, side, side, MAX_CHUNKS)))
+        denoiser.append(_profile(_SMALLEST, Shape(rows, *native, 1), Shape(rows, side, side, _MOST_CHUNKS_IN_A_BATCH)))
 
     vae_sides = [latent(side) for side in (limits.vae_tile, vae_side) if side]
     profiles = {

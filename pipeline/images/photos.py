@@ -6,21 +6,21 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from ...client.errors import InvalidRequestError
-from ...client.fields import FIELDS, MAX_PHOTO_BYTES, MAX_PHOTO_PIXELS
+from ...client.fields import FIELDS, MAX_PHONE_PHOTO_PIXELS, MAX_PHOTO_BYTES
+from .decoders import decode_pixels, most_pixels
 
-# The server always has it. A notebook or a benchmark can do without HEIF.
-with suppress(ModuleNotFoundError):
-    import pillow_heif
+# Editors keep their whole history in a PNG's text, and a printer's colour profile can have several MB.
+_MAX_PNG_METADATA_BYTES = 64 * 2**20
 
-    pillow_heif.register_heif_opener()
 Image.init()
-Image.MAX_IMAGE_PIXELS = MAX_PHOTO_PIXELS
+Image.MAX_IMAGE_PIXELS = MAX_PHONE_PHOTO_PIXELS
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MAX_PNG_METADATA_BYTES
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 # Not all that Pillow knows: for EPS, say, it runs Ghostscript.
@@ -46,24 +46,31 @@ class Photo:
     def __init__(self, name: str, payload: bytes) -> None:
         self._name = name
         self.warnings: list[str] = []
-        self._file = self._unwrap(payload)
+        self.file = self._unwrap(payload)
         with self._open() as image:
             self.pixels = image.width * image.height
             # Asked for its EXIF, a PNG would be decoded whole.
             is_turned = image.format in ("JPEG", "MPO", "WEBP", "AVIF") and _turn(image) in _QUARTER_TURNS
+            # Upright. Decoding corrects it, where the header didn't say that the photo is turned.
             self.likely_size = image.size[::-1] if is_turned else image.size
-        if self.pixels > MAX_PHOTO_PIXELS:
+            limit = most_pixels(image)
+        if self.pixels > limit:
             raise self._too_large(f"this one is {image.width}x{image.height}")
 
     def decode(self, background: str) -> Image.Image:
-        """The photo in RGB, with any transparency laid on `background`."""
+        """The photo in RGB, with any transparency laid on `background`. A phone's largest come out reduced."""
         return self.decode_with_alpha(background)[0]
 
     def decode_with_alpha(self, background: str) -> tuple[Image.Image, Image.Image | None]:
         with self._open() as image:
+            stored_size = image.size
             _match_transparent_colour_to_pixels(image)
-            image.load()
+            image = decode_pixels(image, self.file)
             turn = _turn(image)
+            if image.format != "TIFF":  # Pillow turns those itself.
+                self.likely_size = stored_size[::-1] if turn in _QUARTER_TURNS else stored_size
+            else:
+                self.likely_size = image.size
             colour, alpha = _split_alpha(image)
             flat = self._to_srgb(colour, image.info.get("icc_profile"))
             if alpha is not None:
@@ -88,7 +95,7 @@ class Photo:
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
         try:
-            yield Image.open(io.BytesIO(self._file), formats=_FORMATS)
+            yield Image.open(io.BytesIO(self.file), formats=_FORMATS)
         except Image.DecompressionBombError:
             raise self._too_large("this one has more pixels") from None
         except UnidentifiedImageError:
@@ -96,6 +103,9 @@ class Photo:
         except MemoryError:
             raise
         except Exception as error:  # Pillow's codecs raise nearly every kind of error on a damaged file.
+            if "MAX_TEXT" in str(error):
+                most = _MAX_PNG_METADATA_BYTES >> 20
+                raise InvalidRequestError(f"{self._name} may hold at most {most} MB of text, uncompressed") from None
             raise InvalidRequestError(f"{self._name} is truncated or damaged; send the whole file") from error
 
     def _to_srgb(self, image: Image.Image, profile: bytes | None) -> Image.Image:

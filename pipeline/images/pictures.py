@@ -1,28 +1,9 @@
-"""Fitting photos and masks to a picture's size, and from pictures to files."""
-
-import io
-from typing import Any
+"""From what was drawn to the final picture."""
 
 import numpy as np
-from PIL import Image
 
 from ..models.architecture import Size
 from ..request.job import Job
-
-_SAVE_OPTIONS: dict[str, dict[str, Any]] = {
-    "png": {"compress_level": 3},
-    "jpeg": {"quality": 95, "subsampling": 0},
-    "webp": {"quality": 95},
-}
-
-
-def fit_photo(photo: Image.Image, size: Size) -> np.ndarray:
-    return np.asarray(photo.resize(size, Image.Resampling.LANCZOS))
-
-
-def fit_mask(mask: Image.Image, size: Size) -> np.ndarray:
-    """True where the picture is repainted."""
-    return np.asarray(mask.convert("L").resize(size, Image.Resampling.LANCZOS)) >= 128
 
 
 def repeat_edges(pixels: np.ndarray, size: Size) -> np.ndarray:
@@ -39,10 +20,3 @@ def paste_back(job: Job) -> np.ndarray:
     if job.mask is None or job.photo is None:
         return job.pixels
     return np.where(job.mask[..., None], job.pixels, job.photo)
-
-
-def encode_file(pixels: np.ndarray, file_format: str) -> bytes:
-    """Made from bare pixels, so none of the photo's metadata can follow."""
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, file_format, **_SAVE_OPTIONS[file_format])
-    return file.getvalue()

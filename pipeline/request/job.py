@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
@@ -24,6 +24,7 @@ class Plan:
     # The size that the graphs work at.
     padded_width: int
     padded_height: int
+    resize_mode: str
     steps: int
     guidance_scale: float
     strength: float | None  # None unless it starts from a photo.
@@ -96,6 +97,8 @@ class Job:
     # [prompts, chunks, encoders x text length]. A negative prompt comes first. With no weights, all are 1.
     token_ids: np.ndarray | None = None
     token_weights: np.ndarray | None = None
+    # With prompt editing, those two hold the prompts once for each of their versions. This has each step's version.
+    prompt_versions: list[int] = field(default_factory=list)
     # What the worker drew, as `photo` is laid out.
     pixels: np.ndarray | None = None
     # The final picture as the safety checker takes it, and the checker's answer.
@@ -106,6 +109,13 @@ class Job:
     def text_chunks(self) -> int:
         assert self.token_ids is not None
         return self.token_ids.shape[1]
+
+    def with_prompt_version(self, version: int) -> "Job":
+        """As if it had only that version of its prompts."""
+        assert self.token_ids is not None
+        count = max(self.prompt_versions, default=0) + 1
+        weights = None if self.token_weights is None else np.split(self.token_weights, count)[version]
+        return replace(self, token_ids=np.split(self.token_ids, count)[version], token_weights=weights)
 
     def end_stage(self, stage: str) -> None:
         now = time.monotonic()

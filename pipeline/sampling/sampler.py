@@ -16,7 +16,7 @@ from ..request.job import Plan
 from ..spec.manifest import Manifest
 from .denoiser_calls import DenoiserCall, plan_denoiser_calls
 from .host_coefficients import HostCoefficients
-from .schedulers import make_scheduler
+from .schedulers import make_scheduler, set_timesteps
 from .tasks import task_of
 
 
@@ -37,6 +37,8 @@ class Sampler:
         self._timesteps = self._choose_timesteps()
         self.calls = plan_denoiser_calls(plan, manifest, len(self._timesteps))
         self.steps_done = 0
+        # The denoiser's inputs that come from the prompts. Set them before the first call, and whenever they change.
+        self.conditioning: Tensors = {}
         self._features: Tensor | None = None
 
     @property
@@ -47,8 +49,7 @@ class Sampler:
     def calls_left(self) -> list[DenoiserCall]:
         return self.calls[self.steps_done :]
 
-    def start(self, conditioning: Tensors, encoded_photos: Tensors, latent_mask: Tensor | None) -> None:
-        self._conditioning = conditioning
+    def start(self, encoded_photos: Tensors, latent_mask: Tensor | None) -> None:
         self._start = start = self.task.start(encoded_photos, latent_mask, self._draw_noise)
         if start.origin is None:
             self.latents = start.noise * self._scheduler.init_noise_sigma
@@ -62,8 +63,8 @@ class Sampler:
         if channels := self._start.channels:
             sample = torch.cat([sample, *(each[-rows:].expand(rows, -1, -1, -1) for each in channels)], dim=1)
         if rows < self._plan.guided_rows:
-            self._conditioning = {name: tensor[-rows:] for name, tensor in self._conditioning.items()}
-        inputs = self._architecture.step_inputs(sample, float(timestep)) | self._conditioning
+            self.conditioning = {name: tensor[-rows:] for name, tensor in self.conditioning.items()}
+        inputs = self._architecture.step_inputs(sample, float(timestep)) | self.conditioning
         if graph not in self._architecture.cached_denoisers:
             assert self._features is not None
             inputs["features"] = self._features[-rows:]
@@ -87,7 +88,7 @@ class Sampler:
         self.latents = latents
         if not self.steps_left:
             # They are large, and the VAE is about to need the room.
-            self._features, self._conditioning = None, {}
+            self._features, self.conditioning = None, {}
 
     def _wants_features(self) -> bool:
         is_whole = self.calls[self.steps_done].graph in self._architecture.cached_denoisers
@@ -97,7 +98,7 @@ class Sampler:
         """They stay on the host, where a scheduler can look at one without a wait."""
         plan, scheduler = self._plan, self._scheduler
         try:
-            scheduler.set_timesteps(plan.steps, **({"strength": plan.strength} if plan.runs_all_steps else {}))
+            set_timesteps(scheduler, plan.steps, **({"strength": plan.strength} if plan.runs_all_steps else {}))
         except ValueError as error:
             raise InvalidRequestError(
                 f"steps of {plan.steps} don't suit the scheduler {plan.scheduler}; change one of them"

@@ -1,6 +1,7 @@
 """What each scheduler's name means in diffusers."""
 
 import json
+import math
 from copy import deepcopy
 from functools import cache
 from typing import Any
@@ -27,6 +28,24 @@ def make_scheduler(name: str, manifest: Manifest) -> Any:
     class_name, overrides = _meaning(name, manifest)
     # A scheduler keeps state. Copying an unused one takes a fifth of the time that reading its config does.
     return deepcopy(_unused(class_name, json.dumps(manifest.scheduler_config), json.dumps(overrides)))
+
+
+def set_timesteps(scheduler: Any, steps: int, **options: Any) -> None:
+    """With trailing spacing, diffusers counts down from the last timestep in strides of `timesteps / steps`.
+
+    Where that division rounds down, as for 61 steps of 1,000, one stride too many fits, and it lands on timestep -1.
+    """
+    total = scheduler.config.num_train_timesteps
+    if scheduler.config.get("timestep_spacing") == "trailing" and math.ceil(total / (total / steps)) > steps:
+        steps = _DivisorThatRoundsUp(steps)
+    scheduler.set_timesteps(steps, **options)
+
+
+class _DivisorThatRoundsUp(int):
+    """It mends the stride inside any scheduler. Each derives other tables from its timesteps, in its own way."""
+
+    def __rtruediv__(self, dividend: int) -> float:
+        return math.nextafter(dividend / int(self), math.inf)
 
 
 def max_steps(name: str, manifest: Manifest) -> int | None:

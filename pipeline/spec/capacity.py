@@ -5,6 +5,15 @@ from ..models.architecture import Size
 from .manifest import TEXT_ROWS, Manifest
 from .profiles import Shape
 
+# It takes any 4,000 characters of English, even with a vocabulary that spells each word out.
+_MOST_CHUNKS_WITHOUT_PROFILES = 54
+
+
+def max_text_chunks(manifest: Manifest) -> int:
+    """In one prompt."""
+    profiles = manifest.profiles.get(manifest.architecture.denoisers[0], [])
+    return max((profile.largest.text_chunks for profile in profiles), default=_MOST_CHUNKS_WITHOUT_PROFILES)
+
 
 def graph_rows(graph: str, manifest: Manifest) -> int:
     """The most rows in one call."""

@@ -18,10 +18,8 @@ PROFILE_FILE = "tuning.json"
 STAGES = ("prepare", "denoise", "finish")
 # The public models beside the ensemble.
 FRONTS = ("jobs", "stream")
-# Of CLIP's text length, in one prompt.
-MAX_CHUNKS = 8
-# In one call to the text encoder: two pictures' prompts and negative prompts, at their longest.
-TEXT_ROWS = 4 * MAX_CHUNKS
+# The chunks of prompts in one call to the text encoder.
+TEXT_ROWS = 32
 # A tile of the VAE is a multiple of this, so that a quarter of it is whole latents.
 TILE_STEP = 32
 # Parameters in the stages' Triton configs. The first is in a GPU's pipeline for stock Triton. `ops serve` sets the

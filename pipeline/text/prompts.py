@@ -2,21 +2,26 @@
 
 import re
 from collections.abc import Iterator
-from itertools import accumulate, count, takewhile
+from itertools import count, takewhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
-from ..models.architecture import Architecture
+from ...client.errors import InvalidRequestError
+from ..spec.capacity import max_text_chunks
 from ..spec.graph_inputs import Arrays
-from ..spec.manifest import MAX_CHUNKS, TOKENIZER_FILES
+from ..spec.manifest import TOKENIZER_FILES, Manifest
+from .editing import EditedPrompt
 from .emphasis import Phrase, read_emphasis
 
 # A token's id and weight.
 Tokens = list[tuple[int, float]]
 
 _NETWORK_TAG = re.compile(r"<(?:lora|lyco|hypernet):")
+# Each is encoded at the start, and stays on the device.
+_MOST_CHUNKS_IN_ALL_VERSIONS = 128
 
 
 class _Vocabulary:
@@ -40,19 +45,53 @@ class _Vocabulary:
         ]
 
 
+def check_prompt(name: str, text: str, syntax: str) -> None:
+    """Refuses what would otherwise be drawn as words, though it was meant as an instruction."""
+    if _NETWORK_TAG.search(text):
+        raise InvalidRequestError(
+            f"{name} has a tag such as <lora:...>, which the server can't apply; "
+            "remove it, and fuse the file with export's --lora"
+        )
+    if syntax == "a1111":
+        read_emphasis(name, text)
+        EditedPrompt(name, text)
+        if re.search(r"\bAND\b", text):
+            raise InvalidRequestError(f"{name} has AND, and the server can't combine prompts; write and, or BREAK")
+
+
 class PromptTokenizer:
     """Keeps nothing between calls, so threads may share it."""
 
-    def __init__(self, model_folder: Path, architecture: Architecture) -> None:
+    def __init__(self, model_folder: Path, manifest: Manifest) -> None:
+        self._architecture = architecture = manifest.architecture
         files = TOKENIZER_FILES[: len(architecture.pad_tokens)]
         self._vocabularies = [_Vocabulary(model_folder / file) for file in files]
-        self._architecture, self._room = architecture, architecture.text_length - 2
+        self._room, self._most_chunks = architecture.text_length - 2, max_text_chunks(manifest)
 
-    def tokenize(self, prompts: dict[str, str], syntax: str = "plain") -> tuple[Arrays, list[str]]:
-        """`token_ids` and any `token_weights`, shaped [prompts, chunks, encoders x text length]; and warnings."""
-        clip, warnings = self._architecture, []
-        chunked = [list(self._chunks(name, text, syntax)) for name, text in prompts.items()]
-        shape = (len(prompts), min(MAX_CHUNKS, max(map(len, chunked))), len(clip.pad_tokens), clip.text_length)
+    def tokenize(self, prompts: dict[str, str], syntax: str = "plain", steps: int = 1) -> dict[str, Any]:
+        """A job's `token_ids`, and any `token_weights` and `prompt_versions`."""
+        by_step = [tuple(prompts.values())]
+        if syntax == "a1111":
+            by_step = list(zip(*(EditedPrompt(*each).by_step(steps) for each in prompts.items()), strict=True))
+        versions = list(dict.fromkeys(by_step))
+        chunked, most = [], 0
+        for version in versions:
+            chunked += [self._whole(name, text, syntax) for name, text in zip(prompts, version, strict=True)]
+            most = max(map(len, chunked))
+            if len(versions) * most > _MOST_CHUNKS_IN_ALL_VERSIONS:
+                raise InvalidRequestError(
+                    f"prompt editing may make at most {_MOST_CHUNKS_IN_ALL_VERSIONS} chunks of {self._room} tokens, "
+                    f"and this makes {len(versions)} versions of {most}; edit it in fewer places"
+                )
+        arrays = self._frame(chunked, most)
+        if len(versions) > 1:
+            return {**arrays, "prompt_versions": [versions.index(each) for each in by_step]}
+        return arrays
+
+    def _frame(self, chunked: list[list[list[Tokens]]], chunks: int) -> Arrays:
+        """Each prompt gets that many chunks, and each chunk its start, end and padding."""
+        clip = self._architecture
+        shape = (len(chunked), chunks, len(clip.pad_tokens), clip.text_length)
         ids, weights = np.empty(shape, np.int64), np.ones(shape, np.float32)
         ids[:] = np.array(clip.pad_tokens)[:, None]
         for row, chunk, encoder in np.ndindex(shape[:3]):
@@ -60,16 +99,17 @@ class PromptTokenizer:
             framed = [(clip.start_token, 1), *tokens, (clip.end_token, 1)]
             ids[row, chunk, encoder, : len(framed)] = [number for number, _ in framed]
             weights[row, chunk, encoder, : len(framed)] = [weight for _, weight in framed]
-        for (name, text), chunks in zip(prompts.items(), chunked, strict=True):
-            if len(chunks) > MAX_CHUNKS:
-                counts = list(accumulate(max(map(len, chunk)) for chunk in chunks))
-                warnings.append(
-                    f"{name} has {counts[-1]} tokens, and only the first {counts[MAX_CHUNKS - 1]} were used"
-                )
-            if _NETWORK_TAG.search(text):
-                warnings.append(f"{name} has a tag such as <lora:...>, which was read as words; use export's --lora")
         arrays: Arrays = {"token_ids": ids, **({"token_weights": weights} if (weights != 1).any() else {})}
-        return {name: array.reshape(*shape[:2], -1) for name, array in arrays.items()}, warnings
+        return {name: array.reshape(*shape[:2], -1) for name, array in arrays.items()}
+
+    def _whole(self, name: str, text: str, syntax: str) -> list[list[Tokens]]:
+        chunks = list(self._chunks(name, text, syntax))
+        if len(chunks) > self._most_chunks:
+            raise InvalidRequestError(
+                f"{name} must fit in {self._most_chunks} chunks of {self._room} tokens "
+                f"({self._most_chunks * self._room:,} tokens), and this one takes {len(chunks)}; shorten it"
+            )
+        return chunks
 
     def _chunks(self, name: str, text: str, syntax: str) -> Iterator[list[Tokens]]:
         """Each has the tokens for every encoder. Their vocabularies split a few words differently."""

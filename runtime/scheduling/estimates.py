@@ -9,7 +9,7 @@ from ...pipeline.images.tiles import vae_call_areas
 from ...pipeline.request.job import Plan
 from ...pipeline.sampling.denoiser_calls import DenoiserCall, plan_denoiser_calls
 from ...pipeline.sampling.tasks import task_of
-from ...pipeline.spec.manifest import MAX_CHUNKS, Manifest
+from ...pipeline.spec.manifest import Manifest
 from .calibration import Calibration
 from .costs import Cost
 from .ledger import Ledger
@@ -71,7 +71,7 @@ class Costs:
             return Work(reading, 0, 0, 0, finishing)
         prompts = 2 if plan.guided else 1
         characters = max(len(plan.prompt), len(plan.negative_prompt), 1)
-        chunks = min(MAX_CHUNKS, math.ceil(characters / _CHARACTERS_A_CHUNK))
+        chunks = math.ceil(characters / _CHARACTERS_A_CHUNK)
         encoding = self.of("text_encoder").seconds(prompts * chunks, 0)
         if photos := len(task_of(plan, architecture).photos_to_encode):
             encoding += photos * self._vae_seconds("vae_encoder", plan)

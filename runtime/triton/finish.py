@@ -5,9 +5,11 @@ import base64
 import json
 
 import numpy as np
+from PIL import Image
 
 from ...client.fields import FIELDS, MAX_ROWS
-from ...pipeline.images.pictures import encode_file, paste_back
+from ...client.picture_files import encode_picture
+from ...pipeline.images.pictures import paste_back
 from ...pipeline.images.screening import is_flagged, to_checker_input
 from ...pipeline.models.architecture import Screen
 from ...pipeline.request.job import Job
@@ -25,7 +27,10 @@ class Finish(Stage):
         # Their own threads, since they mostly wait for a worker, which screens in one call all that it is sent.
         self._screeners = Threads(MAX_ROWS)
         for file_format in FIELDS["output_format"].choices:
-            encode_file(np.zeros((8, 8, 3), np.uint8), file_format)
+            encode_picture(Image.new("RGB", (8, 8)), file_format)
+
+    def is_stuck(self) -> bool:
+        return self._encoders.is_stuck
 
     async def handle(self, inputs: Arrays) -> Arrays:
         jobs = unpack_jobs(inputs)
@@ -60,7 +65,7 @@ class Finish(Stage):
 
 
 def _encode(job: Job, pixels: np.ndarray) -> bytes:
-    file = encode_file(pixels, job.plan.output_format)
+    file = encode_picture(Image.fromarray(pixels), job.plan.output_format)
     return base64.b64encode(file) if job.plan.output_encoding == "base64" else file
 
 

@@ -94,7 +94,7 @@ def test_a_checkpoints_distillation_is_told_by_name_or_flag(configs, label, lora
 def test_token_ids_are_diffusers_on_all_of_partiprompts(configs, test_data, tmp_path, name):
     """SDXL's first tokenizer is SD 1.x's."""
     source = configs(name)
-    ours = PromptTokenizer(tmp_path / "sd_prepare", describe(source, tmp_path).architecture)
+    ours = PromptTokenizer(tmp_path / "sd_prepare", describe(source, tmp_path))
     rows = (test_data / "prompts/PartiPrompts.tsv").read_text("utf-8").splitlines()[1:]
     prompts = [row.partition("\t")[0] for row in rows]
     assert len(prompts) == 1632
@@ -102,6 +102,6 @@ def test_token_ids_are_diffusers_on_all_of_partiprompts(configs, test_data, tmp_
         CLIPTokenizer.from_pretrained(folder)(prompts, padding="max_length", max_length=77, truncation=True).input_ids
         for folder in sorted(source.folder.glob("tokenizer*"))
     ]
-    found = [ours.tokenize({"prompt": prompt})[0]["token_ids"][0] for prompt in prompts]
+    found = [ours.tokenize({"prompt": prompt})["token_ids"][0] for prompt in prompts]
     assert np.array_equal([chunks[0] for chunks in found], np.concatenate(theirs, axis=1))
     assert any(len(chunks) > 1 for chunks in found)

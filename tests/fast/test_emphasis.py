@@ -44,11 +44,9 @@ def test_chunks_and_their_weights(demo):
     tokenizer = demo.tokenizer
 
     def ids(prompt):
-        return tokenizer.tokenize({"prompt": prompt})[0]["token_ids"][0, 0]
+        return tokenizer.tokenize({"prompt": prompt})["token_ids"][0, 0]
 
-    arrays, warnings = tokenizer.tokenize({"negative_prompt": "", "prompt": "a (red:2) BREAK [blue]"}, "a1111")
-    assert np.array_equal(arrays["token_ids"], [[ids(""), ids("")], [ids("a red"), ids("blue")]]) and not warnings
+    arrays = tokenizer.tokenize({"negative_prompt": "", "prompt": "a (red:2) BREAK [blue]"}, "a1111")
+    assert np.array_equal(arrays["token_ids"], [[ids(""), ids("")], [ids("a red"), ids("blue")]])
     assert arrays["token_weights"][1, :, :4].ravel() == pytest.approx([1, 1, 2, 1, 1, 1 / 1.1, 1, 1])
-    assert "token_weights" not in tokenizer.tokenize({"prompt": "a (red:2)"})[0]
-    _, warnings = tokenizer.tokenize({"prompt": "red BREAK " * 9 + "<lora:x:1>"}, "a1111")
-    assert "only the first 8 were used" in warnings[0] and "--lora" in warnings[1]
+    assert "token_weights" not in tokenizer.tokenize({"prompt": "a (red:2)"})

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from . import families
-from .oracle import SCHEDULERS
+from .oracle import SCHEDULERS, grow_to_latents
 from .pictures import make_mask, make_photo
 
 PHOTO, MASK, CONTROL = make_photo(72, 56), make_mask(72, 56), make_photo(72, 56, seed=1)
@@ -111,7 +111,8 @@ class Prepared:
             task = "InstructPix2Pix"
         elif mask_image:
             task, usual = "Inpaint", 0.99 if channels == 9 and self._is_xl else 1.0
-            settings = {"strength": usual, **settings, "mask_image": mask_image, **_TEXT}
+            grown = grow_to_latents(mask_image, self.pipeline.vae_scale_factor)
+            settings = {"strength": usual, **settings, "mask_image": grown, **_TEXT}
         if control_image:
             task, parts["controlnet"] = f"ControlNet{task}", self._controlnet
             settings["control_image" if init_image else "image"] = control_image

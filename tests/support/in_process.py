@@ -37,7 +37,7 @@ def load_in_process(model="demo", extras=None, overrides=None):
     settings = Settings(cpu.TARGET, "torch", "fp32", overrides=overrides or Overrides())
     with tempfile.TemporaryDirectory() as folder:
         manifest = describe_pipeline(source, "sd", settings, Path(folder))
-        tokenizer = PromptTokenizer(Path(folder, "sd_prepare"), manifest.architecture)
+        tokenizer = PromptTokenizer(Path(folder, "sd_prepare"), manifest)
     architecture = manifest.architecture
     components = {name: load_component(name, source) for name in source.parts}
     engines = {graph: TorchEngine(architecture.make_module(graph, components)) for graph in architecture.graphs}

@@ -23,6 +23,16 @@ SCHEDULERS = {
 }
 
 
+def grow_to_latents(mask, scale):
+    """diffusers looks at one pixel of each latent, and so leaves part of a mask unpainted."""
+    return (
+        mask.point(lambda level: 255 * (level >= 128))
+        .reduce(scale)
+        .point(lambda level: 255 * (level > 0))
+        .resize(mask.size, Image.Resampling.NEAREST)
+    )
+
+
 class Oracle:
     def __init__(self, folder, **components):
         self.pipeline = diffusers.StableDiffusionPipeline.from_pretrained(folder, **components)
@@ -54,7 +64,8 @@ class Oracle:
         pipeline_class = diffusers.StableDiffusionPipeline
         if mask_image:
             pipeline_class = diffusers.StableDiffusionInpaintPipeline
-            settings.update(image=init_image, mask_image=mask_image, width=init_image.width, height=init_image.height)
+            settings.update(image=init_image, width=init_image.width, height=init_image.height)
+            settings.update(mask_image=grow_to_latents(mask_image, self.pipeline.vae_scale_factor))
         elif init_image:
             pipeline_class = diffusers.StableDiffusionImg2ImgPipeline
             settings.update(image=init_image)

@@ -1,0 +1,92 @@
+"""Decodes an opened file's pixels, where Pillow's own `load` would refuse it or take too much memory."""
+
+import io
+import math
+import threading
+from contextlib import suppress
+
+import numpy as np
+from PIL import Image, JpegImagePlugin
+
+from ...client.fields import MAX_PHONE_PHOTO_PIXELS, MAX_PHOTO_PIXELS
+
+# The server always has it. A notebook or a benchmark can do without HEIF.
+with suppress(ModuleNotFoundError):
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+
+# A phone's photo with more pixels is decoded at a half or a quarter of its sides. That leaves at least 12 million.
+_MOST_PIXELS_DECODED_WHOLE = 50_000_000
+_JPEG_END = b"\xff\xd9"
+# Any bytes but 0xff, which would start a marker.
+_JPEG_NOISE = bytes(range(1, 255))
+# Reducing a HEIF or a progressive JPEG still takes up to 0.9 GB for a moment.
+_one_at_a_time = threading.Lock()
+
+
+def most_pixels(image: Image.Image) -> int:
+    return MAX_PHONE_PHOTO_PIXELS if _can_be_reduced(image) else MAX_PHOTO_PIXELS
+
+
+def decode_pixels(image: Image.Image, file: bytes) -> Image.Image:
+    """`image` is `file`, opened. The result has its EXIF block and colour profile."""
+    excess = image.width * image.height / _MOST_PIXELS_DECODED_WHOLE
+    if excess <= 1 or not _can_be_reduced(image):
+        return _decode(image, file, 1)
+    with _one_at_a_time:
+        return _decode(image, file, 2 if excess <= 3 else 4)
+
+
+def _can_be_reduced(image: Image.Image) -> bool:
+    """In under 1 GB. These two decoders hold a whole photo's samples, so its colours must be subsampled."""
+    if image.format == "HEIF":
+        return image.mode == "RGB" and (image.info.get("bit_depth"), image.info.get("chroma")) == (8, 420)
+    if isinstance(image, JpegImagePlugin.JpegImageFile):
+        return not image.info.get("progressive") or JpegImagePlugin.get_sampling(image) == 2
+    return False
+
+
+def _decode(image: Image.Image, file: bytes, reduction: int) -> Image.Image:
+    if isinstance(image, JpegImagePlugin.JpegImageFile):
+        return _decode_jpeg(file, reduction)
+    if reduction > 1:
+        reduced = _reduce_heif(file, reduction)
+        reduced.info = image.info
+        return reduced
+    image.load()
+    return image
+
+
+def _decode_jpeg(file: bytes, reduction: int) -> Image.Image:
+    """Some cameras and apps leave the end marker out.
+
+    Once it is added, the decoder would also fill in whatever pixels a file lacks. But if none is lacking, it makes no
+    difference what comes before the marker.
+    """
+
+    def decode(data: bytes) -> Image.Image:
+        image = Image.open(io.BytesIO(data), formats=["JPEG"])
+        image.draft(None, (max(1, image.width // reduction), max(1, image.height // reduction)))
+        image.load()
+        return image
+
+    try:
+        return decode(file)
+    except OSError:
+        start = file.removesuffix(b"\xff")
+        image = decode(start + _JPEG_END)
+        if image.tobytes() != decode(start + _JPEG_NOISE + _JPEG_END).tobytes():
+            raise
+        return image
+
+
+def _reduce_heif(file: bytes, reduction: int) -> Image.Image:
+    """A strip at a time, since Pillow's copy of the whole would take 4 bytes a pixel more."""
+    pixels = np.asarray(pillow_heif.open_heif(file))
+    height, width, _ = pixels.shape
+    reduced = Image.new("RGB", (math.ceil(width / reduction), math.ceil(height / reduction)))
+    strip = 64 * reduction
+    for top in range(0, height, strip):
+        reduced.paste(Image.fromarray(pixels[top : top + strip]).reduce(reduction), (0, top // reduction))
+    return reduced

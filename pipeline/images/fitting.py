@@ -1,0 +1,56 @@
+"""Brings a photo, and its mask with it, to a picture's size."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from ..models.architecture import Size
+
+DEFAULT_RESIZE_MODE = "crop"
+# Shapes this close are simply scaled. Nobody sees that, and nothing is cut off.
+_UNSEEN_STRETCH = 1.05
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """Which part of a photo goes where in the picture."""
+
+    size: Size
+    # The part that is kept, as shares of the photo's width and height, about its centre.
+    kept: tuple[float, float]
+    # What that part is scaled to. The rest of the picture is padding.
+    scaled_size: Size
+
+    @classmethod
+    def choose(cls, photo: Size, size: Size, mode: str) -> "Fitting":
+        # Above 1 if the photo is the wider.
+        ratio = photo[0] * size[1] / (photo[1] * size[0])
+        if mode == "stretch" or 1 / _UNSEEN_STRETCH <= ratio <= _UNSEEN_STRETCH:
+            return cls(size, (1, 1), size)
+        if mode == "crop":
+            return cls(size, (min(1, 1 / ratio), min(1, ratio)), size)
+        return cls(size, (1, 1), (max(1, round(size[0] * min(1, ratio))), max(1, round(size[1] / max(1, ratio)))))
+
+    def fit_photo(self, photo: Image.Image, pad_with_black: bool = False) -> np.ndarray:
+        """Otherwise its edges are repeated, which a model carries on more naturally than it does a bar."""
+        return self._pad(self._scale(photo, Image.Resampling.LANCZOS), pad_with_black)
+
+    def fit_mask(self, mask: Image.Image) -> np.ndarray:
+        """From white to true. Whatever its size, a mask covers the whole photo."""
+        width, height = self.scaled_size
+        if mask.width * self.kept[0] <= width and mask.height * self.kept[1] <= height:
+            return self._pad(self._scale(mask, Image.Resampling.LANCZOS) >= 128)
+        # Any pixel that it touches, or a thin stroke on a large photo would vanish.
+        return self._pad(self._scale(mask.point(lambda level: 255 * (level >= 128)), Image.Resampling.BOX) > 0)
+
+    def _scale(self, image: Image.Image, method: Image.Resampling) -> np.ndarray:
+        left, top = (side * (1 - share) / 2 for side, share in zip(image.size, self.kept, strict=True))
+        return np.asarray(image.resize(self.scaled_size, method, (left, top, image.width - left, image.height - top)))
+
+    def _pad(self, pixels: np.ndarray, with_black: bool = False) -> np.ndarray:
+        if self.scaled_size == self.size:
+            return pixels
+        across, down = (whole - part for whole, part in zip(self.size, self.scaled_size, strict=True))
+        margins = [(down // 2, down - down // 2), (across // 2, across - across // 2), (0, 0)][: pixels.ndim]
+        return np.pad(pixels, margins, "constant") if with_black else np.pad(pixels, margins, "edge")
