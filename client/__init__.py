@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .errors import (
+    AccessDeniedError,
     InvalidRequestError,
     PipelineNotFoundError,
     SdtritonError,
@@ -28,6 +29,7 @@ else:
 
 
 __all__ = [
+    "AccessDeniedError",
     "AsyncClient",
     "Client",
     "InvalidRequestError",

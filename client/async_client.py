@@ -3,6 +3,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import json
+import math
 import numbers
 import random
 import time
@@ -11,13 +12,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from .encoding import encode_inputs, encode_text
 from .errors import InvalidRequestError, PipelineNotFoundError, SdtritonError, ServerConnectionError, UnavailableError
 from .fields import DEFAULT_NAME, DESCRIPTION_PARAMETER, NAME_PATTERN, Settings, Values
 from .result import Result
-from .transport import DEFAULT_URL, Address, NoAnswerInTimeError, Transport
+from .transport import DEFAULT_URL, KEY_PATTERN, Address, NoAnswerInTimeError, Tensors, Transport
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -25,9 +24,11 @@ if TYPE_CHECKING:
 OnProgress = Callable[[dict[str, Any]], object]
 
 DEFAULT_RETRIES = 3
-_PROGRESS_SECONDS = 0.25
+PROGRESS_SECONDS = 0.25
 _LONGEST_BACKOFF = 8
 _CANCELLING_SECONDS = 3
+# The server ends a request at its deadline, unless it has paused or hung.
+_SECONDS_PAST_DEADLINE = 1
 
 
 class AsyncClient:
@@ -35,6 +36,7 @@ class AsyncClient:
 
     `timeout` is in seconds a try. By default a call waits as long as its picture takes.
     `retries` is how often a request is sent again when the server asks for that.
+    `api_key` is for a gateway that has a key.
     """
 
     def __init__(
@@ -44,10 +46,13 @@ class AsyncClient:
         *,
         timeout: float | None = None,
         retries: int = DEFAULT_RETRIES,
+        api_key: str | None = None,
     ) -> None:
         if not NAME_PATTERN.fullmatch(name):
             raise InvalidRequestError(f"{name!r} is not a pipeline's name; names match {NAME_PATTERN.pattern}")
-        self._address = Address.parse(url)
+        if api_key and not KEY_PATTERN.fullmatch(api_key.strip()):
+            raise InvalidRequestError("api_key must be ASCII with no spaces, since it travels in a header")
+        self._address, self._api_key = Address.parse(url), api_key and api_key.strip()
         self._name = name
         self._timeout = timeout
         self._retries = retries
@@ -69,7 +74,8 @@ class AsyncClient:
         tries = 0
         while True:
             try:
-                image, info = await self._try(tensors, job_id, on_progress)
+                outputs = await self.send(tensors, job_id, due, on_progress)
+                image, info = outputs["image"][0, 0], outputs["info"][0, 0]
                 return Result(base64.b64decode(image) if encoding == "base64" else image, json.loads(info))
             except (UnavailableError, ServerConnectionError) as error:
                 wait = _seconds_before_retry(error, tries)
@@ -97,7 +103,7 @@ class AsyncClient:
     async def status(self) -> dict[str, Any]:
         """Whether the server is ready, and each pipeline's source, defaults, limits and load."""
         transport = self._connect()
-        version, ready, pipelines = await transport.version(), await transport.is_ready(), {}
+        version, ready, pipelines = (await transport.server_metadata())["version"], await transport.is_ready(), {}
         for name, description in (await self._pipelines()).items():
             # It may have been unloaded since it was listed.
             with suppress(PipelineNotFoundError):
@@ -119,19 +125,36 @@ class AsyncClient:
 
     def _connect(self) -> Transport:
         if self._transport is None:
-            self._transport = Transport(self._address, self._timeout)
+            self._transport = Transport(self._address, self._timeout, self._api_key)
         return self._transport
 
-    async def _try(self, tensors: dict[str, np.ndarray], job_id: str, on_progress: OnProgress | None) -> list[bytes]:
-        call = asyncio.ensure_future(self._connect().infer(self._name, tensors, ("image", "info")))
-        try:
-            while on_progress and not (await asyncio.wait([call], timeout=_PROGRESS_SECONDS))[0]:
+    async def send(
+        self,
+        tensors: Tensors,
+        job_id: str,
+        due: float = math.inf,
+        on_progress: OnProgress | None = None,
+        parameters: dict[str, str | int] | None = None,
+        progress_seconds: float = PROGRESS_SECONDS,
+    ) -> Tensors:
+        """One try, for the gateway too. `tensors` holds `job_id`, and `due` is its deadline on the monotonic clock."""
+
+        async def follow() -> Tensors:
+            while on_progress and not (await asyncio.wait([call], timeout=progress_seconds))[0]:
                 progress = {}
                 with suppress(SdtritonError):
                     progress = await self.progress(job_id)
                 if "step" in progress:
                     on_progress(progress)
             return await asyncio.shield(call)
+
+        call = asyncio.ensure_future(self._connect().infer(self._name, tensors, parameters))
+        patience = None if due == math.inf else max(0, due - time.monotonic()) + _SECONDS_PAST_DEADLINE
+        try:
+            try:
+                return await asyncio.wait_for(follow(), patience)
+            except asyncio.TimeoutError:
+                raise UnavailableError("deadline passed") from None
         except PipelineNotFoundError as error:
             raise await self._not_found() from error
         except BaseException as error:
@@ -142,7 +165,7 @@ class AsyncClient:
                 cancelling.add_done_callback(self._cancellations.discard)
             raise
 
-    async def _abandon(self, call: asyncio.Future[list[bytes]], job_id: str) -> None:
+    async def _abandon(self, call: asyncio.Future[Tensors], job_id: str) -> None:
         """Triton lets a job run on when its caller hangs up, so the job is cancelled by name."""
 
         async def insist() -> None:
@@ -158,7 +181,7 @@ class AsyncClient:
     async def _ask_jobs(self, name: str, action: str, job_id: str | None = None) -> dict[str, Any]:
         tensors = {**encode_inputs({"job_id": job_id}), "action": encode_text(action)}
         try:
-            return json.loads(*await self._connect().infer(f"{name}_jobs", tensors, ("info",)))
+            return json.loads((await self._connect().infer(f"{name}_jobs", tensors))["info"][0, 0])
         except PipelineNotFoundError as error:
             raise await self._not_found() from error
 
@@ -169,10 +192,12 @@ class AsyncClient:
     async def _pipelines(self) -> dict[str, Any]:
         transport = self._connect()
         pipelines = {}
-        for model in filter(NAME_PATTERN.fullmatch, await transport.ready_models()):
+        # From the statistics, since `ops serve` closes the repository's API.
+        models = {model["name"] for model in (await transport.statistics()).get("model_stats", [])}
+        for model in sorted(filter(NAME_PATTERN.fullmatch, models)):
             with suppress(PipelineNotFoundError):
-                if description := (await transport.parameters(model)).get(DESCRIPTION_PARAMETER):
-                    pipelines[model] = json.loads(description)
+                if description := (await transport.config(model)).get("parameters", {}).get(DESCRIPTION_PARAMETER):
+                    pipelines[model] = json.loads(description["string_value"])
         return pipelines
 
 

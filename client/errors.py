@@ -27,6 +27,10 @@ class ServerConnectionError(SdtritonError):
     """The server could not be reached, hung up, or did not answer within the client's timeout."""
 
 
+class AccessDeniedError(SdtritonError):
+    """The server wants a key that it wasn't given, or doesn't answer to this host name (HTTP 401 or 403)."""
+
+
 class ServerError(SdtritonError):
     """The server failed while working on a valid request."""
 

@@ -31,9 +31,10 @@ class Client:
         *,
         timeout: float | None = None,
         retries: int = DEFAULT_RETRIES,
+        api_key: str | None = None,
     ) -> None:
         # tritonclient's own blocking HTTP client is bound to the thread that made it.
-        self._client = AsyncClient(url, name, timeout=timeout, retries=retries)
+        self._client = AsyncClient(url, name, timeout=timeout, retries=retries, api_key=api_key)
         self._loop = asyncio.new_event_loop()
         self._calls: set[asyncio.Task[Any]] = set()
         arguments = self._loop, self._client, self._calls

@@ -12,6 +12,7 @@ import numpy as np
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from .errors import (
+    AccessDeniedError,
     InvalidRequestError,
     PipelineNotFoundError,
     SdtritonError,
@@ -19,10 +20,13 @@ from .errors import (
     ServerError,
     UnavailableError,
 )
+from .protobuf_json import as_json
 
 T = TypeVar("T")
+Tensors = dict[str, np.ndarray]
 
 DEFAULT_URL = "http://localhost:8000"
+KEY_PATTERN = re.compile("[!-~]*")
 _DEFAULT_PORTS = {"http": 8000, "https": 443, "grpc": 8001, "grpcs": 443}
 _GRPC_OPTIONS = [
     ("grpc.max_send_message_length", -1),
@@ -34,6 +38,10 @@ _GRPC_OPTIONS = [
 
 class NoAnswerInTimeError(ServerConnectionError):
     """The client's timeout passed."""
+
+
+class NotConnectedError(ServerConnectionError):
+    """No connection could be made, so the server has seen nothing of the request."""
 
 
 @dataclass(frozen=True)
@@ -75,16 +83,18 @@ def local_url(scheme: str, bound_host: str, port: int) -> str:
 class Transport:
     """One connection pool. Make it inside the event loop that will use it."""
 
-    def __init__(self, address: Address, timeout: float | None) -> None:
+    def __init__(self, address: Address, timeout: float | None, api_key: str | None = None) -> None:
         self._address = address
+        self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._timeout = timeout
         self._protocol: Any
         # Each protocol takes a while to import, and most programs need one.
         if address.grpc:
             import tritonclient.grpc.aio as grpc
 
-            self._protocol, self._as_json = grpc, {"as_json": True}
+            self._protocol = grpc
             self._network_errors: tuple[type[Exception], ...] = (OSError,)
+            self._connecting_errors: tuple[type[Exception], ...] = ()
             # It would send even a call to this machine through the environment's proxy.
             options = [*_GRPC_OPTIONS, ("grpc.enable_http_proxy", not is_loopback(address.target.rpartition(":")[0]))]
             self._triton = grpc.InferenceServerClient(address.target, ssl=address.tls, channel_args=options)
@@ -92,41 +102,44 @@ class Transport:
             import aiohttp
             import tritonclient.http.aio as http
 
-            self._protocol, self._as_json = http, {}
+            self._protocol = http
             self._network_errors = (OSError, aiohttp.ClientError)
+            self._connecting_errors = (aiohttp.ClientConnectorError,)
             # By default it gives a whole request 60 s, and a picture may take longer. And with its 100 connections
             # taken, a cancel would wait for the very jobs that it is to end.
             self._triton = http.InferenceServerClient(address.target, conn_limit=0, conn_timeout=None, ssl=address.tls)
 
-    async def infer(self, model: str, tensors: dict[str, np.ndarray], outputs: tuple[str, ...]) -> list[bytes]:
-        """The first row of each output."""
-        return [output[0, 0] for output in await self.infer_rows(model, tensors, outputs)]
-
-    async def infer_rows(
-        self, model: str, tensors: dict[str, np.ndarray], outputs: tuple[str, ...]
-    ) -> list[np.ndarray]:
+    async def infer(self, model: str, tensors: Tensors, parameters: dict[str, str | int] | None = None) -> Tensors:
         inputs = []
         for name, tensor in tensors.items():
             inputs.append(self._protocol.InferInput(name, list(tensor.shape), np_to_triton_dtype(tensor.dtype)))
             inputs[-1].set_data_from_numpy(tensor)
-        answer = await self._call(self._triton.infer(model, inputs))
-        return [answer.as_numpy(name) for name in outputs]
+        answer = await self._call(self._triton.infer(model, inputs, headers=dict(self._headers), parameters=parameters))
+        response = answer.get_response()
+        if self._address.grpc:
+            return {output.name: answer.as_numpy(output.name) for output in response.outputs}
+        return {output["name"]: answer.as_numpy(output["name"]) for output in response["outputs"]}
 
     async def is_ready(self) -> bool:
-        return await self._call(self._triton.is_server_ready())
+        return await self._call(self._triton.is_server_ready(headers=self._headers))
 
-    async def version(self) -> str:
-        return (await self._call(self._triton.get_server_metadata(**self._as_json)))["version"]
+    async def is_model_ready(self, model: str) -> bool:
+        return await self._call(self._triton.is_model_ready(model, headers=self._headers))
 
-    async def ready_models(self) -> list[str]:
-        """From the statistics, since `ops serve` closes the repository's API."""
-        statistics = await self._call(self._triton.get_inference_statistics(**self._as_json))
-        return sorted({model["name"] for model in statistics.get("model_stats", [])})
+    # These four give what Triton's HTTP routes do, over either protocol.
 
-    async def parameters(self, model: str) -> dict[str, str]:
-        config = await self._call(self._triton.get_model_config(model, **self._as_json))
-        parameters = config.get("config", config).get("parameters", {})
-        return {key: value["string_value"] for key, value in parameters.items()}
+    async def server_metadata(self) -> dict[str, Any]:
+        return as_json(await self._call(self._triton.get_server_metadata(headers=self._headers)))
+
+    async def model_metadata(self, model: str) -> dict[str, Any]:
+        return as_json(await self._call(self._triton.get_model_metadata(model, headers=self._headers)))
+
+    async def statistics(self, model: str = "") -> dict[str, Any]:
+        return as_json(await self._call(self._triton.get_inference_statistics(model, headers=self._headers)))
+
+    async def config(self, model: str) -> dict[str, Any]:
+        config = as_json(await self._call(self._triton.get_model_config(model, headers=self._headers)))
+        return config.get("config", config)
 
     async def close(self) -> None:
         await self._triton.close()
@@ -139,26 +152,29 @@ class Transport:
         except InferenceServerException as error:
             raise self._typed(error) from error
         except self._network_errors as error:
-            raise self._unreachable() from error
+            raise self._unreachable(was_connected=not isinstance(error, self._connecting_errors)) from error
 
     def _typed(self, error: InferenceServerException) -> SdtritonError:
         status = str(error.status()).removeprefix("StatusCode.")
-        message = re.sub(r"^in ensemble '[^']*', ", "", error.message() or status)
+        message = re.sub(r"^in ensemble '[^']*', ", "", str(error.message() or status))
         if "unknown model" in message[:40] or re.fullmatch(r"model '[^']*'.* is not ready", message):
             return PipelineNotFoundError(message)
         if status in ("400", "413", "INVALID_ARGUMENT"):
             return InvalidRequestError(message)
+        if status in ("401", "403"):
+            return AccessDeniedError(message)
         # gRPC has one status for a broken connection and a busy server.
         if status == "UNAVAILABLE" and re.search(r"connect|socket|resol|DNS|stream|GOAWAY|Cancelling", message, re.I):
-            return self._unreachable()
+            return self._unreachable(was_connected=not re.search("failed to connect|resol|DNS", message))
         if status in ("503", "UNAVAILABLE"):
             return UnavailableError(message)
         if status in ("404", "405", "501", "UNIMPLEMENTED"):
             return ServerConnectionError(f"What answers at {self._address.url} is not Triton; check the port")
         return ServerError(message)
 
-    def _unreachable(self) -> ServerConnectionError:
+    def _unreachable(self, was_connected: bool) -> ServerConnectionError:
+        kind = ServerConnectionError if was_connected else NotConnectedError
         protocol = "gRPC" if self._address.grpc else "HTTP"
-        return ServerConnectionError(
+        return kind(
             f"No answer from {self._address.url}; check that `ops serve` is running and this is its {protocol} port"
         )

@@ -1,24 +1,27 @@
 """Answers an order, whole or as server-sent events, for as long as its caller is there."""
 
-import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from typing import Any
 
 import pybase64
 from pydantic import BaseModel
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from ..client import InvalidRequestError, Result
 from .bodies import Bodies
 from .drawing import News, draw
 from .errors import as_api_error
+from .finishing import Finishing
+from .hang_ups import answer_unless_hung_up
 from .links import Links
 from .orders import Order, choose_pipeline, read_order
+from .parsing import Fields, read_fields
+from .proxies import public_url
 from .replicas import Replicas
 
 # Progress is sent when it changes, and something this often besides, so that no proxy gives up.
@@ -31,22 +34,21 @@ _NO_USAGE = {
 
 
 class Answers:
-    def __init__(self, replicas: Replicas, links: Links) -> None:
-        self._replicas, self._links, self._bodies = replicas, links, Bodies()
+    def __init__(self, replicas: Replicas, bodies: Bodies, links: Links) -> None:
+        self._replicas, self._bodies, self._links = replicas, bodies, links
 
     def to(self, request: Request, shape: type[BaseModel]) -> Response:
-        async def answer(send: Send) -> None:
-            with suppress(ClientDisconnect):
-                async with self._bodies.holding(request) as fields:
-                    await _until_hung_up(self._carry_out(read_order(fields, shape), request, send), request.receive)
+        async def answer(fields: Fields, send: Send) -> None:
+            await self._carry_out(read_order(fields, shape), request, send)
 
-        return _Deferred(answer)
+        return answer_unless_hung_up(request, self._bodies, read_fields, answer)
 
     async def _carry_out(self, order: Order, request: Request, send: Send) -> None:
-        pipelines = await self._replicas.pipelines(wanted=lambda served: choose_pipeline(order.model, served))
+        arrival = time.monotonic()
+        pipelines = await self._replicas.wait_for_pipelines(lambda served: choose_pipeline(order.model, served))
         name = choose_pipeline(order.model, pipelines)
         try:
-            async with aclosing(draw(self._replicas, name, order.inputs, follow=order.is_streamed)) as news:
+            async with aclosing(self._draw(order, name, pipelines[name], arrival)) as news:
                 if order.is_streamed:
                     # A refusal needs its status, so nothing is sent until there is news.
                     events = _as_events(order, name, await anext(news), news)
@@ -63,36 +65,26 @@ class Answers:
         body = b"".join([*parts, b"]}"])
         await Response(body, media_type="application/json")(request.scope, request.receive, send)
 
+    async def _draw(self, order: Order, name: str, details: Fields, arrival: float) -> AsyncGenerator[News, None]:
+        finishing = Finishing.plan(order, details)
+        async with aclosing(draw(self._replicas, name, finishing.inputs, arrival, order.is_streamed)) as news:
+            async for number, item in news:
+                if isinstance(item, Result):
+                    item.info["warnings"] += order.warnings
+                    item = await finishing.finish(item)
+                yield number, item
+
     def _as_picture(self, result: Result, order: Order, request: Request) -> list[bytes]:
-        if not order.as_urls:
+        """With no format named it has both, since LangChain reads `url` whatever the model."""
+        # Open WebUI, which calls with aiohttp, would then prefer the link, and it fetches none from a private address.
+        is_open_webui = "aiohttp" in request.headers.get("user-agent", "")
+        if order.response_format == "b64_json" or (not order.response_format and is_open_webui):
             return _with_file({}, result)
-        name = self._links.keep(result.data, result.info["output_format"])
-        return [json.dumps({"url": str(request.url_for("picture", name=name)), "info": result.info}).encode()]
-
-
-class _Deferred(Response):
-    """Does a route's work while it is being sent, so that one block spans the body, the jobs and the last event."""
-
-    def __init__(self, answer: Callable[[Send], Awaitable[None]]) -> None:
-        super().__init__()
-        self._answer = answer
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._answer(send)
-
-
-async def _until_hung_up(work: Awaitable[None], receive: Receive) -> None:
-    async def hang_up() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    tasks = [asyncio.ensure_future(each) for each in (work, hang_up())]
-    try:
-        for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-            task.result()
-    finally:
-        for task in tasks:
-            task.cancel()
+        name = self._links.keep(result.data, result.info["output_format"], was_asked_for=bool(order.response_format))
+        link = {"url": f"{public_url(request.headers)}/pictures/{name}"}
+        if order.response_format == "url":
+            return [json.dumps({**link, "info": result.info}).encode()]
+        return _with_file(link, result)
 
 
 async def _as_events(order: Order, pipeline: str, first: News, rest: AsyncIterator[News]) -> AsyncIterator[bytes]:

@@ -1,29 +1,26 @@
 """The routes."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
-from fastapi.responses import FileResponse, Response
+from fastapi.responses import Response
 from fastapi.security import HTTPBearer
-from fastapi.staticfiles import StaticFiles
-from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from ..client import SdtritonError, UnavailableError
 from .answers import Answers
-from .errors import ApiError, as_api_error, json_response
-from .guard import Access, Guard
+from .bodies import Bodies
+from .errors import ApiError, json_response
+from .guard import Access, Guard, error_response
 from .links import LIFE_SECONDS, Links
 from .orders import choose_pipeline
+from .pages import add_pages
 from .replicas import Replicas
 from .schema import IGNORED, Edit, Failure, Generation, Model, Models, Pictures, describe_body
+from .triton_api.routes import triton_routes
 
-_PAGE = Path(__file__).parent / "page"
 _FAILURES: dict[int | str, Any] = {
     "4XX": {"model": Failure, "description": "A wrong request; or with 429, a full server. See `Retry-After`."},
     "5XX": {"model": Failure, "description": "With 503, the server is starting or stopping. See `Retry-After`."},
@@ -34,32 +31,36 @@ _PICTURES: dict[int | str, Any] = {
 _ABOUT = f"OpenAI's images API, with a pipeline's own inputs as extra fields. These are ignored: {', '.join(IGNORED)}."
 
 
-def make_app(replicas: Replicas, access: Access) -> FastAPI:
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        yield
-        await replicas.close()
-
-    async def answer_error(request: Request, error: Exception) -> Response:
-        return as_api_error(error).response()
-
-    app = FastAPIOffline(
-        title="sdtriton",
-        version=version("sdtriton"),
-        description=_ABOUT,
-        redoc_url=None,
-        swagger_ui_parameters={"validatorUrl": None},
-        lifespan=lifespan,
-        exception_handlers=dict.fromkeys((ApiError, SdtritonError, HTTPException, Exception), answer_error),
-    )
-    app.add_middleware(Guard, access=access)
-    links = Links()
+def make_app(replicas: Replicas, bodies: Bodies, access: Access) -> FastAPI:
+    """Every route."""
+    # Relative, so that it holds under a proxy's prefix.
+    about = {"title": "sdtriton", "version": version("sdtriton"), "description": _ABOUT, "servers": [{"url": "."}]}
+    app, links = _guarded_app(access, **about), Links()
     # The guard checks the key. This only has the OpenAPI page ask for it.
     keyed = [Depends(HTTPBearer(auto_error=False))]
-    for router in (_image_routes(Answers(replicas, links)), _model_routes(replicas), _job_routes(replicas)):
+    for router in (_image_routes(Answers(replicas, bodies, links)), _model_routes(replicas), _job_routes(replicas)):
         app.include_router(router, prefix="/v1", dependencies=keyed, responses=_FAILURES)
+    app.include_router(triton_routes(replicas, bodies))
     app.include_router(_open_routes(replicas, links), responses=_FAILURES)
-    app.mount("/page", StaticFiles(directory=_PAGE))
+    add_pages(app)
+    return app
+
+
+def make_triton_app(replicas: Replicas, bodies: Bodies, access: Access) -> FastAPI:
+    """Only Triton's routes, for its HTTP port."""
+    app = _guarded_app(access, openapi_url=None)
+    app.include_router(triton_routes(replicas, bodies))
+    return app
+
+
+def _guarded_app(access: Access, **options: Any) -> FastAPI:
+    async def answer_error(request: Request, error: Exception) -> Response:
+        return error_response(request.scope["path"], error)
+
+    handlers: Any = dict.fromkeys((ApiError, SdtritonError, HTTPException, Exception), answer_error)
+    # A redirect would name the gateway's own address, and not a proxy's.
+    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False, exception_handlers=handlers, **options)
+    app.add_middleware(Guard, access=access)
     return app
 
 
@@ -139,9 +140,5 @@ def _open_routes(replicas: Replicas, links: Links) -> APIRouter:
         if (file := links.find(name)) is None:
             raise ApiError(404, "picture_gone", f"No such picture; a link lasts {LIFE_SECONDS // 60} minutes at most")
         return Response(file, media_type=f"image/{name.rpartition('.')[2]}", headers={"Cache-Control": "private"})
-
-    @router.get("/", include_in_schema=False)
-    async def page() -> Response:
-        return FileResponse(_PAGE / "index.html")
 
     return router

@@ -32,6 +32,8 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.headers = status, headers
         kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+        if code == "moderation_blocked":
+            kind = "image_generation_user_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
     def response(self) -> Response:

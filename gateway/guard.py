@@ -7,15 +7,19 @@ import re
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .bodies import MAX_BODY_BYTES, too_large
-from .errors import ApiError
+from .errors import ApiError, as_api_error
+from .proxies import path_prefix, public_host
+from .triton_api.errors import as_triton_error, is_triton_route
 
 # Nobody can register a name under these.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa", ".svc")
-_POLICY = "default-src 'self'; img-src 'self' blob: data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
-_DOCS_POLICY = f"{_POLICY}; script-src 'self' 'unsafe-inline'; style-src 'self' 'unsafe-inline'"
+# All else needs the key. These say nothing of the server's work, but for a picture's link, which can't be guessed.
+_OPEN_ROUTES = re.compile(r"/(health/(live|ready)|docs|openapi\.json|(page|docs-files|pictures)/[\w.-]+)?")
+POLICY = "default-src 'self'; img-src 'self' blob: data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,11 @@ class Access:
     key: str | None = field(default=None, repr=False)
     # Public names by which a gateway without a key may be called.
     host_names: tuple[str, ...] = ()
+
+
+def error_response(path: str, error: Exception) -> Response:
+    """In the shape that the callers of that route expect."""
+    return (as_triton_error if is_triton_route(path) else as_api_error)(error).response()
 
 
 class Guard:
@@ -33,11 +42,12 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
+        scope = _as_routed(scope, headers)
 
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
                 reply = MutableHeaders(scope=message)
-                reply["Content-Security-Policy"] = _DOCS_POLICY if scope["path"] == "/docs" else _POLICY
+                reply.setdefault("Content-Security-Policy", POLICY)
                 reply["X-Content-Type-Options"] = "nosniff"
                 reply.setdefault("Cache-Control", "no-cache")
                 if message["status"] >= 400 and "transfer-encoding" in headers:
@@ -46,21 +56,21 @@ class Guard:
             await send(message)
 
         refusal = self._find_refusal(scope, headers)
-        await (refusal.response() if refusal else self._app)(scope, receive, send_with_policy)
+        await (error_response(scope["path"], refusal) if refusal else self._app)(scope, receive, send_with_policy)
 
     def _find_refusal(self, scope: Scope, headers: Headers) -> ApiError | None:
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return too_large()
-        if scope["method"] not in ("GET", "HEAD") and _is_from_another_site(headers):
+        if scope["method"] != "GET" and _is_from_another_site(headers):
             return ApiError(403, "cross_site", "Another site's page may not use this server; call it from your backend")
         if self._access.key:
-            if scope["path"].startswith("/v1/") and not _has_key(headers, self._access.key):
+            if not _OPEN_ROUTES.fullmatch(scope["path"]) and not _has_key(headers, self._access.key):
                 message = (
                     "The key is missing or wrong; send the server's SDTRITON_API_KEY as `Authorization: Bearer KEY`"
                 )
                 return ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
         elif not self._is_own_name(headers.get("host", "")):
-            message = "The server doesn't know this host name; set SDTRITON_API_KEY, or name it with --allow-host"
+            message = "The server doesn't know this host name; name it with --allow-host, or use a gateway with a key"
             return ApiError(403, "unknown_host", message)
         return None
 
@@ -74,11 +84,19 @@ class Guard:
         return True
 
 
+def _as_routed(scope: Scope, headers: Headers) -> Scope:
+    """HEAD is a GET, whose body uvicorn leaves out. And a proxy may have left its prefix in the path."""
+    path, prefix = scope["path"], path_prefix(headers)
+    if prefix and f"{path}/".startswith(f"{prefix}/"):
+        path = path.removeprefix(prefix) or "/"
+    return {**scope, "path": path, "method": "GET" if scope["method"] == "HEAD" else scope["method"]}
+
+
 def _is_from_another_site(headers: Headers) -> bool:
     """A browser sends the first only over TLS or to loopback, and other programs send neither."""
     if site := headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
-    return "origin" in headers and headers["origin"].partition("://")[2].lower() != headers.get("host", "").lower()
+    return "origin" in headers and headers["origin"].partition("://")[2].lower() != public_host(headers).lower()
 
 
 def _has_key(headers: Headers, key: str) -> bool:

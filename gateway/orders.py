@@ -1,21 +1,20 @@
 """From a request's fields to a pipeline and its inputs."""
 
-import difflib
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from pydantic import BaseModel, ValidationError
 
 from ..client.errors import PipelineNotFoundError
-from ..client.fields import DEFAULT_NAME, Values
-from .bodies import Fields
+from ..client.fields import DEFAULT_NAME, Values, find_meant_name
 from .errors import ApiError, invalid
+from .parsing import Fields
 from .schema import IGNORED, INPUTS, Edit
 
 _OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image")
-_OPENAI_SIZES = ((256, 256), (512, 512), (1024, 1024), (1536, 1024), (1024, 1536), (1792, 1024), (1024, 1792))
+OPENAI_SIZES = ((256, 256), (512, 512), (1024, 1024), (1536, 1024), (1024, 1536), (1792, 1024), (1024, 1792))
 _PHOTO_NAMES = {"image": "init_image", "mask": "mask_image"}
 
 
@@ -25,11 +24,14 @@ class Order:
     # For each picture.
     inputs: list[Values]
     is_edit: bool
-    as_urls: bool
+    # None if the caller didn't say, and the model's name doesn't either.
+    response_format: str | None
+    compression: int | None
     is_streamed: bool
     wants_progress: bool
     # By input, the field that it came in, where the two differ.
     sent_as: dict[str, str]
+    warnings: list[str]
 
     def in_its_words(self, error: ApiError, details: dict[str, Any]) -> ApiError:
         """A pipeline's complaint about one of its inputs, in terms of the field that the caller sent."""
@@ -42,6 +44,8 @@ class Order:
 
 
 def read_order(fields: Fields, shape: type[BaseModel]) -> Order:
+    photos = fields.get("image", fields.get("images"))
+    notes = [f"the model takes one photo, so of {len(photos)} it used the first"] if _is_several(photos) else []
     given = {name: value for name, value in fields.items() if name not in IGNORED and not _is_unset(name, value)}
     request = _validate(_unwrap_photos(given) if shape is Edit else given, shape)
     values = {name: request[name] for name in INPUTS if request[name] is not None}
@@ -58,16 +62,18 @@ def read_order(fields: Fields, shape: type[BaseModel]) -> Order:
     if shape is Edit and "init_image" not in values:
         raise invalid("image is required: the photo to edit", "image")
     if "mask_image" in sent_as or ("init_image" in sent_as and "mask_image" not in values):
-        values.setdefault("mask_format", "alpha")
-    usual_format = "url" if (request["model"] or "").startswith("dall-e") else "b64_json"
+        values.setdefault("mask_format", "openai")
+    usual_format = "url" if (request["model"] or "").startswith("dall-e") else None
     return Order(
         model=request["model"],
         inputs=_for_each_picture(values, request["n"]),
         is_edit=shape is Edit,
-        as_urls=(request["response_format"] or usual_format) == "url" and not request["stream"],
+        response_format=request["response_format"] or usual_format,
+        compression=request["output_compression"],
         is_streamed=request["stream"],
         wants_progress=request["progress"],
         sent_as=sent_as,
+        warnings=notes,
     )
 
 
@@ -86,14 +92,19 @@ def _is_unset(name: str, value: object) -> bool:
     return value is None or (value == "" and name != "prompt") or (is_number and value in (-1, "-1"))
 
 
+def _is_several(value: object) -> TypeGuard[list[Any]]:
+    return isinstance(value, list) and len(value) > 1
+
+
 def _unwrap_photos(fields: Fields) -> Fields:
     """In JSON, OpenAI's clients send `images: [{image_url}]` and `mask: {image_url}`."""
     if "images" in fields and "image" not in fields:
         fields["image"] = fields.pop("images")
     for name in fields.keys() & _PHOTO_NAMES.keys():
         if isinstance(fields[name], list):
-            if len(fields[name]) != 1:
+            if not fields[name] or (name == "mask" and _is_several(fields[name])):
                 raise invalid(f"The server takes one {name}, not {len(fields[name])}", name)
+            # Open WebUI sends a chat's photos from the latest back. OpenAI lays a mask on the first, too.
             fields[name] = fields[name][0]
         if isinstance(fields[name], dict):
             if not fields[name].get("image_url"):
@@ -104,8 +115,11 @@ def _unwrap_photos(fields: Fields) -> Fields:
 
 def _validate(fields: Fields, shape: type[BaseModel]) -> Fields:
     for name in fields.keys() - shape.model_fields.keys():
-        near = [f"; did you mean {word}?" for word in difflib.get_close_matches(name[:40], shape.model_fields, 1)]
-        hint = "; send it to /v1/images/edits" if name in _PHOTO_NAMES else near[0] if near else "; /docs lists them"
+        hint = "; /docs lists them"
+        if name in _PHOTO_NAMES:
+            hint = "; send it to /v1/images/edits"
+        elif meant := find_meant_name(name, shape.model_fields):
+            hint = f"; did you mean {meant}?"
         raise ApiError(400, "unknown_parameter", f"{name[:40]!r} is not a field here{hint}", name[:40])
     try:
         return dict(shape.model_validate(fields))
@@ -114,6 +128,8 @@ def _validate(fields: Fields, shape: type[BaseModel]) -> Fields:
     name = str(problem["loc"][0])
     if problem["type"] == "missing":
         raise invalid(f"{name} is required", name)
+    if _is_several(fields[name]):
+        raise invalid(f"{name} was sent {len(fields[name])} times, and the server takes one", name)
     if name == "size":
         raise invalid("size must be auto or WIDTHxHEIGHT, such as 512x512", name)
     raise invalid(f"{name}: {problem['msg']}", name)
@@ -130,7 +146,6 @@ def _for_each_picture(values: Values, count: int) -> list[Values]:
 
 
 def _list_sizes(details: dict[str, Any]) -> str:
-    width, height = details["max_size"]
-    usual = [tuple(details["native_size"]), (width, height), *_OPENAI_SIZES]
-    fitting = sorted({size for size in usual if size[0] * size[1] <= width * height})
-    return ", ".join(["auto", *("{}x{}".format(*size) for size in fitting)]) + ", and any smaller"
+    sizes = sorted({tuple(details["native_size"]), tuple(details["max_size"]), *OPENAI_SIZES})
+    listed = ", ".join(["auto", *("{}x{}".format(*size) for size in sizes)])
+    return "{}, and any with no more pixels than {}x{}".format(listed, *details["max_size"])

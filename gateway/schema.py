@@ -7,15 +7,15 @@ from pydantic import BaseModel, ConfigDict
 from pydantic import Field as Described
 
 from ..client.fields import FIELDS, Field
-from .bodies import MAX_PICTURES
+from .parsing import MAX_PICTURES
 
 SIZE_PATTERN = r"^(auto|[0-9]{1,6}x[0-9]{1,6})$"
-# Clients send these by habit, and Stable Diffusion has nothing like them.
+# Clients send these by habit, and Stable Diffusion has nothing like them. LiteLLM sends `extra_headers` by mistake.
 IGNORED = (
     "complexity",
+    "extra_headers",
     "input_fidelity",
     "moderation",
-    "output_compression",
     "partial_images",
     "quality",
     "safety_identifier",
@@ -33,7 +33,8 @@ class _OpenAiFields(BaseModel):
     model: str | None = Described(None, max_length=200, description="A pipeline. OpenAI's names mean the default one.")
     n: int = Described(1, ge=1, le=MAX_PICTURES, description="How many pictures, with seeds `seed`, `seed + 1`...")
     size: str = Described("auto", pattern=SIZE_PATTERN, description="WIDTHxHEIGHT. `auto` is the photo's, or native.")
-    response_format: Literal["b64_json", "url"] | None = Described(None, description="Unset: `url` only for dall-e.")
+    response_format: Literal["b64_json", "url"] | None = Described(None, description="Unset: both, or dall-e's url.")
+    output_compression: int | None = Described(None, ge=0, le=100, description="The quality of a JPEG or WebP.")
     background: Literal["auto", "opaque"] = Described("auto", description="Pictures are never transparent.")
     stream: bool = Described(False, description="Answer with server-sent events.")
     progress: bool = Described(False, description="Add progress events to the stream.")
@@ -57,7 +58,7 @@ Edit = pydantic.create_model(
     "Edit",
     __base__=Generation,
     image=(bytes | None, Described(None, description="The photo. Required, unless it is sent as `init_image`.")),
-    mask=(bytes | None, Described(None, description="Where it is transparent, the photo is repainted.")),
+    mask=(bytes | None, Described(None, description="Its holes are repainted, or with none, its white.")),
 )
 
 

@@ -1,6 +1,5 @@
 """`ops gateway`, and the gateway's flags, which `ops serve` has too."""
 
-import os
 import re
 import socket
 import time
@@ -12,14 +11,13 @@ from typing import TYPE_CHECKING
 import click
 
 from ..client.transport import is_loopback, local_url
-from .options import PORT, tell
+from .options import KEY_VARIABLE, PORT, read_key, tell
 from .requirements import require_server_extra
 from .server.ports import listen
 
 if TYPE_CHECKING:
     from ..gateway.server import Gateway
 
-KEY_VARIABLE = "SDTRITON_API_KEY"
 _OPTIONS = (
     click.option(
         "--host",
@@ -31,7 +29,7 @@ _OPTIONS = (
     click.option("--api-port", type=PORT, metavar="PORT", default=8080, show_default=True, help="0 picks a free one."),
     click.option("--no-auth", is_flag=True, help="Listen beyond loopback even with no key. A key that is set holds."),
     click.option(
-        "--allow-host", metavar="NAME", multiple=True, help="With no key: a public name to answer to. Repeatable."
+        "--allow-host", metavar="NAME", multiple=True, help="A public name to answer to without a key. Repeatable."
     ),
 )
 
@@ -58,18 +56,21 @@ class Door:
         return f"  Page     {self.url}\n  OpenAI   {self.url}/v1{', with your key' if read_key() else ''}"
 
     def gateway(self, urls: Sequence[str], service: str | None = None) -> "Gateway":
+        from ..gateway.app import make_app
         from ..gateway.guard import Access
         from ..gateway.replicas import Replicas
         from ..gateway.server import Gateway
 
-        return Gateway(self.listener, Replicas(urls, service), Access(read_key(), self.host_names))
+        return Gateway(self.listener, make_app, Replicas(urls, service), Access(read_key(), self.host_names))
 
+    def triton_http(self, listener: socket.socket, url: str) -> "Gateway":
+        """Triton's own HTTP port. It has the gateway's checks and limits, but no key."""
+        from ..gateway.app import make_triton_app
+        from ..gateway.guard import Access
+        from ..gateway.replicas import Replicas
+        from ..gateway.server import Gateway
 
-def read_key() -> str | None:
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    if not re.fullmatch("[!-~]*", key):
-        raise click.UsageError(f"{KEY_VARIABLE} must be ASCII with no spaces, since it travels in a header.")
-    return key or None
+        return Gateway(listener, make_triton_app, Replicas([url], reruns=False), Access(None, self.host_names))
 
 
 def open_door(host: str, port: int, no_auth: bool, allowed: Sequence[str]) -> Door:

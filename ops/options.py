@@ -7,10 +7,11 @@ from pathlib import Path
 import click
 
 from ..client.fields import DEFAULT_NAME, NAME_PATTERN
-from ..client.transport import DEFAULT_URL
+from ..client.transport import DEFAULT_URL, KEY_PATTERN
 from ..export.target import find_targets
 from ..pipeline.spec.manifest import Manifest
 
+KEY_VARIABLE = "SDTRITON_API_KEY"
 PORT = click.IntRange(0, 65535)
 _MOST_PER_MINUTE = 600_000
 
@@ -65,9 +66,20 @@ target_option = click.option(
     help="The hardware. `auto` takes the fastest that is here, and says why.",
 )
 url_option = click.option(
-    "--url", metavar="URL", default=DEFAULT_URL, show_default=True, help="http://HOST:PORT or grpc://HOST:PORT."
+    "--url",
+    metavar="URL",
+    default=DEFAULT_URL,
+    show_default=True,
+    help=f"http://HOST:PORT or grpc://HOST:PORT. A gateway's key is read from {KEY_VARIABLE}.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
+
+
+def read_key() -> str | None:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not KEY_PATTERN.fullmatch(key):
+        raise click.UsageError(f"{KEY_VARIABLE} must be ASCII with no spaces, since it travels in a header.")
+    return key or None
 
 
 def cache_folder() -> Path:

@@ -15,7 +15,7 @@ from ..client import AsyncClient, InvalidRequestError, SdtritonError, ServerErro
 from ..client.errors import without_row
 from ..client.fields import Values
 from .input_flags import EXISTING_FILE, given_inputs, input_flags
-from .options import json_option, name_option, url_option
+from .options import json_option, name_option, read_key, url_option
 from .picture_files import Destination
 from .progress_bar import ProgressBar
 from .prompt_files import Entry, encoding_option, read_prompts
@@ -74,7 +74,7 @@ def query(
     flags = given_inputs(inputs)
     if (prompt is None) == (prompts is None):
         raise click.UsageError("Give either a PROMPT or --prompts FILE.")
-    client = AsyncClient(url, name, retries=retries)
+    client = AsyncClient(url, name, retries=retries, api_key=read_key())
     entries = read_prompts(prompts, _warn, encoding) if prompts else [Entry(0, {"prompt": prompt})]
     total = len(entries) * count
     destination = Destination(output, total, numbered=prompts is not None, with_settings=not no_metadata)

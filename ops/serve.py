@@ -1,3 +1,4 @@
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -5,14 +6,14 @@ from typing import Any
 import click
 
 from ..client.fields import DEFAULT_MAX_WAIT, DEFAULT_NAME
-from ..client.transport import is_loopback
+from ..client.transport import is_loopback, local_url
 from ..export.target import Report
 from .gateway import gateway_options, open_door
 from .options import PORT, parse_seconds, repository_option, tell
 from .requirements import require_server_extra
 from .serve_model import EXPORT_OPTIONS, ensure_exported, typed_flags
 from .server import control
-from .server.ports import claim_ports
+from .server.ports import claim_ports, listen
 
 
 @click.command()
@@ -28,7 +29,7 @@ from .server.ports import claim_ports
     metavar="HOST",
     default="127.0.0.1",
     show_default=True,
-    help="Where Triton itself listens, with no key and no limits.",
+    help="Where Triton's own ports listen, with no key.",
 )
 @click.option("--http-port", type=PORT, metavar="PORT", default=8000, show_default=True, help="0 picks a free one.")
 @click.option("--grpc-port", type=PORT, metavar="PORT", default=8001, show_default=True, help="0 picks a free one.")
@@ -70,8 +71,10 @@ def serve(
     from .server.installation import find_triton
     from .server.triton_server import TritonServer
 
-    door = open_door(host, api_port, no_auth, allow_host)
-    ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
+    door = open_door(host, api_port, no_auth, (*allow_host, triton_host))
+    http_listener = listen(triton_host, http_port, "--triton-host", "--http-port")
+    http_url = local_url("http", triton_host, http_listener.getsockname()[1])
+    ports = {"grpc": grpc_port, "metrics": metrics_port}
     wanted = None
     if model:
         # What would stop the server is named before an export of many minutes.
@@ -81,7 +84,7 @@ def serve(
         wanted = ensure_exported(model, repository, export_flags)
     server = TritonServer(repository, triton_host, ports, tell, verbose, allow_cpu, max_wait)
     if not is_loopback(triton_host):
-        tell(f"Warning: Triton has no access control or body limit, and anyone who reaches {triton_host} can stop it.")
+        tell(f"Warning: Triton's ports have no key, so anyone who reaches {triton_host} can use or stop it.")
     tell(f"Starting {server.triton.description}")
     for pipeline in server.first_pipelines:
         tell(f"Loading and warming {pipeline.manifest.name}, run by {pipeline.placement.description}")
@@ -95,24 +98,30 @@ def serve(
 
     with (
         suppress(KeyboardInterrupt),
-        door.gateway([server.url("grpc")]),
+        door.gateway([server.url("grpc")]) as gateway,
+        door.triton_http(http_listener, server.url("grpc")) as triton_http,
         server,
         control.listening(repository, carry_out),
     ):
         first = next(each.manifest for each in server.first_pipelines if wanted in (None, each.manifest.name))
         prompt = "a red circle on a blue background" if first.source == "demo" else "a lighthouse at dawn"
         name = "" if first.name == DEFAULT_NAME else f" --name {first.name}"
+        gateway.replicas.restarts.are_supervised = True
         click.echo(
             f"Ready.\n"
             f"{door.addresses}\n"
-            f"  HTTP     {server.url('http')}\n"
+            f"  HTTP     {http_url}\n"
             f"  gRPC     {server.url('grpc')}\n"
             f"  Metrics  {server.url('metrics')}/metrics\n"
-            f'Try: ops query "{prompt}" --url {server.url("http")}{name}'
+            f'Try: ops query "{prompt}" --url {http_url}{name}'
         )
-        with suppress(KeyboardInterrupt):
-            server.watch()
-        server.drain()
+        try:
+            with suppress(KeyboardInterrupt):
+                server.watch()
+        finally:
+            gateway.replicas.restarts.are_supervised = False
+        closed_at = time.monotonic()
+        server.drain(lambda: gateway.is_answering(closed_at) or triton_http.is_answering(closed_at))
 
 
 serve.params.extend(EXPORT_OPTIONS)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..client import Client, SdtritonError, UnavailableError
-from .options import json_option, url_option
+from .options import json_option, read_key, url_option
 
 _SHORTCUTS = ("guidance_cutoff", "cache_interval")
 
@@ -18,7 +18,7 @@ _SHORTCUTS = ("guidance_cutoff", "cache_interval")
 @json_option
 def status(url: str, watch: bool, as_json: bool) -> None:
     """Show whether a server is ready, and each pipeline's defaults, limits, load and bottleneck."""
-    with Client(url, timeout=10) as client:
+    with Client(url, timeout=10, api_key=read_key()) as client:
         if watch:
             with suppress(KeyboardInterrupt):
                 _watch(client, url, as_json)

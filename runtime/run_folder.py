@@ -12,6 +12,8 @@ from ..client.errors import ServerError
 RUN_FOLDER_VARIABLE = "SDTRITON_RUN_FOLDER"
 # What `ops serve` shows to its own model in Triton, to have other models loaded.
 CONTROL_KEY_VARIABLE = "SDTRITON_CONTROL_KEY"
+# Where the models can call their own Triton.
+TRITON_URL_VARIABLE = "SDTRITON_TRITON_URL"
 # A link in that folder to the repository, for the workers that `ops serve` starts.
 REPOSITORY_LINK = "repository"
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ _OPS = str(Path(sys.executable).with_name("ops"))
 class Running(NamedTuple):
     process: subprocess.Popen[str]
     page: str
+    # Triton's own port, which `ops gateway` lacks.
+    http: str | None
 
 
 @contextmanager
@@ -25,8 +28,9 @@ def running(*arguments: object, core: int | None = None) -> Iterator[Running]:
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:
             assert process.stdout
-            page = next(filter(None, (re.search(r"Page +(\S+)", text) for text in process.stdout)))[1]
-            yield Running(process, page)
+            banner = "".join(takewhile(lambda line: not line.startswith("Try:"), process.stdout))
+            addresses = dict(re.findall(r"(Page|HTTP) +(\S+)", banner))
+            yield Running(process, addresses["Page"], addresses.get("HTTP"))
         finally:
             process.terminate()
 

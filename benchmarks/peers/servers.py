@@ -15,11 +15,10 @@ import click
 import psutil
 
 from sdtriton.client.fields import FIELDS, Values
-from sdtriton.ops.options import tell
 from sdtriton.ops.server.ports import claim_ports
-from sdtriton.ops.server.triton_server import TritonServer
 
 from ..environments import install
+from ..gateway.servers import running, serve_command
 from .setups import Setup
 from .traffic import Endpoint, Order, send_one
 
@@ -38,8 +37,8 @@ def running_sdtriton(repository: Path, max_wait: float) -> Iterator[Endpoint]:
         outputs = {output["name"]: output["data"][0] for output in json.loads(body)["outputs"]}
         return outputs["image"], json.loads(outputs["info"])
 
-    with TritonServer(repository, log=tell, max_wait=max_wait) as server:
-        yield Endpoint(f"{server.url('http')}/v2/models/sd/infer", encode, decode)
+    with running(*serve_command(repository, 0), "--max-wait", max_wait) as server:
+        yield Endpoint(f"{server.http}/v2/models/sd/infer", encode, decode)
 
 
 @contextmanager

@@ -23,7 +23,7 @@ export class Mask {
     canvas.addEventListener("keydown", (event) => this.#press(event));
   }
 
-  // The server stretches a mask to the picture, so it need not be as large as the photo.
+  // The server stretches a mask over the photo, so it need not be as large as the photo.
   fit(width, height) {
     const scale = LONGEST_SIDE / Math.max(width, height);
     this.canvas.width = Math.max(1, Math.round(width * scale));

@@ -1,6 +1,6 @@
 """The Triton servers behind the gateway."""
 
+from .job import Job
 from .pool import Replicas
-from .replica import Job
 
 __all__ = ["Job", "Replicas"]

@@ -1,22 +1,24 @@
-"""Sends each job where its wait is least, and elsewhere when a replica refuses it or dies."""
+"""Sends each job where its wait is least; and elsewhere, or again, when a replica refuses it or dies."""
 
 import asyncio
+import json
 import math
-from collections.abc import Callable, Collection, Sequence
+import random
+import time
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from ...client import (
-    InvalidRequestError,
-    PipelineNotFoundError,
-    Result,
-    SdtritonError,
-    ServerConnectionError,
-    UnavailableError,
-)
+import numpy as np
+
+from ...client import InvalidRequestError, PipelineNotFoundError, SdtritonError, ServerConnectionError, UnavailableError
+from ...client.transport import NotConnectedError, Tensors, Transport
 from ..errors import is_full
 from .directory import Directory
-from .replica import Job, Replica
+from .job import Job
+from .replica import Replica
+from .restarts import Restarts, is_death
 from .shared_answer import SharedAnswer
 
 T = TypeVar("T")
@@ -27,28 +29,71 @@ _LOAD_SECONDS, _STATUS_SECONDS, _PIPELINES_SECONDS = 0.1, 0.5, 5
 _PATIENCE_SECONDS = 1
 # The job itself may be what kills them.
 _MAX_DEATHS = 2
+# Between two looks at a server that is restarting.
+_RESTART_POLL_SECONDS = 0.5
+_LONGEST_WAIT_FOR_ROOM = 600
 
 
 class Replicas:
-    def __init__(self, urls: Sequence[str], service: str | None = None) -> None:
-        self._directory = Directory(urls, service)
+    def __init__(self, urls: Sequence[str], service: str | None = None, reruns: bool = True) -> None:
+        """Without `reruns`, a job fails as it would in Triton itself when a process dies."""
+        self._directory, self._reruns = Directory(urls, service), reruns
+        self.restarts = Restarts()
 
-    async def generate(self, job: Job) -> Result:
-        replicas = [each for each in await self._directory.listed() if each.url not in job.lost_on]
-        failures: list[SdtritonError] = []
-        while replica := await self._choose(replicas, job.pipeline, failures):
-            replicas.remove(replica)
+    async def generate(self, job: Job, is_any_accepted: Callable[[], bool] = lambda: False) -> Tensors:
+        """Once the job or another of its request has been accepted, it waits for room: it may be in its own way."""
+        while True:
             try:
-                return await replica.generate(job)
-            except (UnavailableError, ServerConnectionError, PipelineNotFoundError) as error:
-                if isinstance(error, ServerConnectionError) or "send the request again" in str(error):
-                    job.lost_on.add(replica.url)
-                if len(job.lost_on) >= _MAX_DEATHS or any(
-                    word in str(error) for word in ("cancelled", "deadline passed")
-                ):
+                return await self._try_each(job)
+            except (UnavailableError, ServerConnectionError) as error:
+                job.is_refused = is_full(error)
+                seconds = self._seconds_before_retry(job, error, is_any_accepted())
+                if seconds is None:
                     raise
-                failures.append(error)
-        raise min(failures, key=_least_hopeless, default=ServerConnectionError("There is no replica"))
+            await asyncio.sleep(min(seconds, job.due - time.monotonic()))
+            if time.monotonic() >= job.due:
+                raise UnavailableError("deadline passed")
+            job.is_refused = False
+
+    async def wait_for_pipelines(self, wanted: Callable[[Collection[str]], object]) -> dict[str, dict[str, Any]]:
+        """As `pipelines`, but it waits out a restart."""
+        while True:
+            try:
+                return await self.pipelines(wanted)
+            except ServerConnectionError as error:
+                if not (self._reruns and self.restarts.may_end(error)):
+                    raise
+            await asyncio.sleep(_RESTART_POLL_SECONDS)
+
+    async def ask(self, question: Callable[[Transport], Awaitable[T]]) -> T:
+        """The first replica's answer that is neither a failure nor false."""
+        replicas = await self._directory.listed()
+        if len(replicas) > 1:
+            reports = await _ask_all([replica.status for replica in replicas], _STATUS_SECONDS)
+            answering = [each for each, report in zip(replicas, reports, strict=True) if isinstance(report, dict)]
+            replicas = answering or replicas[:1]
+        for replica in replicas[:-1]:
+            with suppress(ServerConnectionError, PipelineNotFoundError):
+                if answer := await replica.ask(question):
+                    return answer
+        if not replicas:
+            raise NotConnectedError("There is no replica")
+        return await replicas[-1].ask(question)
+
+    async def ask_jobs(self, pipeline: str, tensors: Tensors) -> Tensors:
+        """A request to `<name>_jobs`. Each row gets the most telling of the replicas' answers."""
+        await self._directory.listed()
+        questions = [
+            SharedAnswer(partial(replica.ask, lambda triton: triton.infer(f"{pipeline}_jobs", tensors)))
+            for replica in self._directory.known
+        ]
+        answers = await _ask_all(questions, 0)
+        infos = [answer["info"][:, 0] for answer in answers if isinstance(answer, dict)]
+        if not infos:
+            failures = [answer for answer in answers if isinstance(answer, SdtritonError)]
+            raise min(failures, key=_is_unreachable, default=NotConnectedError("There is no replica"))
+        rows = [min(row, key=lambda info: _most_telling(json.loads(info))) for row in zip(*infos, strict=True)]
+        return {"info": np.array(rows, object)[:, None]}
 
     async def pipelines(self, wanted: Callable[[Collection[str]], object] | None = None) -> dict[str, dict[str, Any]]:
         """Each one's description. If `wanted` accepts the names that were last seen, nobody is waited for."""
@@ -61,7 +106,7 @@ class Replicas:
                 return pipelines
         reports = await _ask_all([replica.status for replica in replicas], _STATUS_SECONDS)
         if not (pipelines := _pipelines_of(replicas)) and all(isinstance(each, SdtritonError) for each in reports):
-            raise ServerConnectionError("No replica answers")
+            raise NotConnectedError("No replica answers")
         return pipelines
 
     async def status(self) -> dict[str, Any]:
@@ -103,9 +148,38 @@ class Replicas:
     async def close(self) -> None:
         await asyncio.gather(*(replica.close() for replica in self._directory.known))
 
+    async def _try_each(self, job: Job) -> Tensors:
+        replicas = await self._directory.listed()
+        failures: list[SdtritonError] = []
+        # A lone replica is asked nothing first, unless it may be on its way down and would take the job along again.
+        is_alone = len(replicas) == 1 and not job.deaths
+        replica = replicas[0] if is_alone else await self._choose(replicas, job.pipeline, failures)
+        while replica:
+            replicas.remove(replica)
+            try:
+                return await replica.generate(job)
+            except (UnavailableError, ServerConnectionError, PipelineNotFoundError) as error:
+                self.restarts.note(error)
+                job.deaths += is_death(error)
+                if job.deaths >= _MAX_DEATHS or any(word in str(error) for word in ("cancelled", "deadline passed")):
+                    raise
+                failures.append(error)
+            replica = await self._choose(replicas, job.pipeline, failures)
+        raise min(failures, key=_least_hopeless, default=NotConnectedError("There is no replica"))
+
+    def _seconds_before_retry(self, job: Job, error: SdtritonError, is_any_accepted: bool) -> float | None:
+        """None if the job has failed."""
+        if not self._reruns or job.deaths >= _MAX_DEATHS:
+            return None
+        if self.restarts.may_end(error):
+            return _RESTART_POLL_SECONDS
+        if isinstance(error, UnavailableError) and is_full(error) and (job.deaths or is_any_accepted):
+            seconds = (error.retry_after or 1) * random.uniform(1, 1.25)
+            if time.monotonic() + seconds < min(job.arrival + _LONGEST_WAIT_FOR_ROOM, job.due):
+                return seconds
+        return None
+
     async def _choose(self, replicas: list[Replica], pipeline: str, failures: list[SdtritonError]) -> Replica | None:
-        if len(replicas) == 1 and not failures:
-            return replicas[0]
         waits = {}
         loads = await _ask_all([replica.load(pipeline) for replica in replicas], _LOAD_SECONDS)
         for replica, load in zip(replicas, loads, strict=True):
@@ -135,11 +209,17 @@ def _pipelines_of(replicas: list[Replica]) -> dict[str, dict[str, Any]]:
     return {name: details for replica in replicas for name, details in replica.pipelines.items()}
 
 
+def _is_unreachable(error: SdtritonError) -> bool:
+    return isinstance(error, ServerConnectionError)
+
+
 def _least_hopeless(error: SdtritonError) -> tuple[bool, bool, float]:
     seconds = error.retry_after if isinstance(error, UnavailableError) else None
     return not is_full(error), isinstance(error, PipelineNotFoundError), seconds or math.inf
 
 
-def _most_telling(progress: dict[str, Any]) -> tuple[bool, ...]:
-    """A job that was sent on is known to two replicas."""
+def _most_telling(progress: dict[str, Any]) -> tuple[float, ...]:
+    """A job that was sent on is known to two replicas. Of their loads, it is the least of those that are open."""
+    if "state" not in progress:
+        return bool(progress["closed"]), progress["backlog_seconds"]
     return "step" not in progress, progress["state"] == "unknown", progress["state"] == "failed"

@@ -1,38 +1,23 @@
 """One Triton server: its connections, its load, and the jobs that were sent to it."""
 
 import asyncio
-import math
 import time
-from collections.abc import Awaitable
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from ...client import AsyncClient, Result
-from ...client.async_client import OnProgress
-from ...client.fields import DEFAULT_NAME, Values
-from ...client.transport import NoAnswerInTimeError
+from ...client import AsyncClient
+from ...client.fields import DEFAULT_NAME
+from ...client.transport import Address, NoAnswerInTimeError, Tensors, Transport
+from .job import Job
 from .shared_answer import SharedAnswer
 
 T = TypeVar("T")
 
 # A machine that vanishes closes no connection. So a replica with jobs is asked this often, and has this long to answer.
-_PING_SECONDS, _SILENT_SECONDS = 5, 15
+# That is longer than its own `ops serve` takes to notice a hang.
+_PING_SECONDS, _SILENT_SECONDS = 5, 20
 # A job that was sent this shortly before a reading may be missing from it.
 _ADMISSION_SECONDS = 0.05
-
-
-@dataclass
-class Job:
-    pipeline: str
-    inputs: Values
-    on_progress: OnProgress | None = None
-    arrival: float = field(default_factory=time.monotonic)
-    # The replicas that died while they had it.
-    lost_on: set[str] = field(default_factory=set)
-
-    @property
-    def due(self) -> float:
-        return self.arrival + self.inputs.get("deadline", math.inf)
 
 
 class Replica:
@@ -41,6 +26,7 @@ class Replica:
         self.status = SharedAnswer(self._read_status)
         # As it last described them.
         self.pipelines: dict[str, dict[str, Any]] = {}
+        self._transport: Transport | None = None
         self._clients: dict[str, AsyncClient] = {}
         self._loads: dict[str, SharedAnswer[dict[str, Any]]] = {}
         self._sent_at: dict[object, float] = {}
@@ -61,9 +47,12 @@ class Replica:
         usual = load["backlog_seconds"] / load["queued"] if load["queued"] else lately
         return load["backlog_seconds"] + unseen * (usual or 1)
 
-    async def generate(self, job: Job) -> Result:
-        inputs = {**job.inputs, "deadline": max(0, job.due - time.monotonic()) if job.due < math.inf else None}
-        call = asyncio.ensure_future(self._client(job.pipeline).generate(**inputs, on_progress=job.on_progress))
+    async def generate(self, job: Job) -> Tensors:
+        call = asyncio.ensure_future(
+            self._client(job.pipeline).send(
+                job.tensors_now(), job.job_id, job.due, job.on_progress, job.parameters_now(), job.progress_seconds
+            )
+        )
         self._sent_at[call] = time.monotonic()
         try:
             while not (await asyncio.wait([call], timeout=_PING_SECONDS))[0]:
@@ -82,7 +71,14 @@ class Replica:
             await self._in_time(self._client(pipeline).cancel(job_id))
         return await self._in_time(self._client(pipeline).progress(job_id))
 
+    async def ask(self, question: Callable[[Transport], Awaitable[T]]) -> T:
+        """For a quick call, in Triton's own terms."""
+        self._transport = self._transport or Transport(Address.parse(self.url), timeout=None)
+        return await self._in_time(question(self._transport))
+
     async def close(self) -> None:
+        if self._transport:
+            await self._transport.close()
         await asyncio.gather(*(client.close() for client in self._clients.values()))
 
     def _client(self, pipeline: str) -> AsyncClient:

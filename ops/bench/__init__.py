@@ -12,11 +12,11 @@ from typing import Any
 import click
 from webencodings import Encoding
 
-from ...client import Client, InvalidRequestError, SdtritonError
+from ...client import AccessDeniedError, Client, InvalidRequestError, SdtritonError
 from ...client.errors import without_row
 from ...client.transport import Address
 from ..input_flags import EXISTING_FILE, given_inputs, input_flags
-from ..options import json_option, name_option, parse_rates, tell, url_option
+from ..options import json_option, name_option, parse_rates, read_key, tell, url_option
 from ..picture_files import check_writable, write_over
 from ..workload import gather_inputs, workload_options
 from .binary import find_perf_analyzer
@@ -78,7 +78,8 @@ def bench(
     input_data = to_input_data(inputs)
     binary = find_perf_analyzer(perf_analyzer, fetch, tell)
 
-    with Client(url, name) as client, nameless_file() as input_file:
+    key = _key_if_needed(url)
+    with Client(url, name, api_key=key) as client, nameless_file() as input_file:
         tell("Trying one request")
         try:
             alone = sum(client.generate(**inputs[0]).info["timings"].values())
@@ -94,6 +95,8 @@ def bench(
         for level in levels or [Level(callers=callers) for callers in _DEFAULT_CALLERS]:
             count = requests or _default_count(level, alone)
             command = perf_analyzer_command(address, name, input_file, level, count)
+            if key:
+                command += ["-H", f"Authorization: Bearer {key}"]
             tell(f"{level.label}: {count} requests")
             to_repeat = shlex.join(["perf_analyzer", *perf_analyzer_command(address, name, kept_file, level, count)])
             results.append({**measure(binary, command, level), "command": to_repeat})
@@ -110,6 +113,16 @@ def bench(
     tell(f"Saved {' and '.join(map(str, saved))}")
     if all(result["refused"] for result in results):
         raise SdtritonError("The server refused at every level; ask for less, or raise its --max-wait")
+
+
+def _key_if_needed(url: str) -> str | None:
+    """perf_analyzer takes it only on its command line, which this machine's other users can read."""
+    try:
+        with Client(url) as client:
+            client.status()
+    except AccessDeniedError:
+        return read_key()
+    return None
 
 
 def _default_count(level: Level, seconds_alone: float) -> int:

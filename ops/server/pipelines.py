@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -77,15 +78,21 @@ class Pipelines:
         pipeline = self.served.pop(name)
         self._process.unload(pipeline.models(pipeline.stages))
 
-    def wait_for_requests(self, say: Report, name: str | None = None, generation: str | None = None) -> None:
+    def wait_for_requests(
+        self,
+        say: Report,
+        name: str | None = None,
+        generation: str | None = None,
+        more_will_come: Callable[[], bool] = lambda: False,
+    ) -> None:
         if count := count_requests(self._process.ledger, name, generation):
             say(f"Waiting for {count} accepted request{'s' * (count > 1)} to end")
         busy_at = time.monotonic()
         while time.monotonic() < busy_at + _SETTLING_SECONDS:
-            if dead := self._process.find_dead():
-                raise SdtritonError(f"The process of {dead} died meanwhile; see the server's log")
+            if fault := self._process.find_fault():
+                raise SdtritonError(f"{fault} meanwhile; see the server's log")
             time.sleep(0.1)
-            if count_requests(self._process.ledger, name, generation):
+            if more_will_come() or count_requests(self._process.ledger, name, generation):
                 busy_at = time.monotonic()
 
     def _measure(self, pipeline: Served) -> None:

@@ -3,11 +3,13 @@
 So a repository of any age gets today's worker. Its own configs are for stock Triton, and are not read.
 """
 
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...export.configs import ensemble_config, stage_config, write_ensemble, write_model
 from ...export.target import Placement
+from ...model_repository import TEMPLATES
 from ...pipeline.spec.manifest import (
     DEVICES_PARAMETER,
     FRONTS,
@@ -52,6 +54,8 @@ class Served:
             config.name = name
             config.parameters[DEVICES_PARAMETER].string_value = ",".join(self.placement.devices)
             write_model(models, template, config)
+            (models / name / "1/model.py").rename(models / name / "1/inner.py")
+            shutil.copyfile(TEMPLATES / "guarded/1/model.py", models / name / "1/model.py")
             # A file, so that Python writes no cache. Triton would take that for a change, and load the model again.
             (models / name / "1/__pycache__").touch()
         for file in TOKENIZER_FILES[: len(manifest.architecture.text_widths)]:

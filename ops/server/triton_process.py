@@ -1,10 +1,9 @@
 """One run of the `tritonserver` binary, from its start to its end."""
 
-import http.client
-import json
 import re
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,29 +11,41 @@ import threading
 import time
 from collections import deque
 from collections.abc import Collection
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import psutil
+import tritonclient.grpc as grpc
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from ...client.errors import SdtritonError
 from ...export.target import Report
 from ...hardware import gpus
 from ...model_repository import TEMPLATES
-from ...runtime.run_folder import CONTROL_KEY_VARIABLE, REPOSITORY_LINK, RUN_FOLDER_VARIABLE
-from ...runtime.scheduling.controls import hearing_of_load_failure
+from ...runtime.monitoring.heartbeat import BEAT_SECONDS, Heartbeat
+from ...runtime.run_folder import CONTROL_KEY_VARIABLE, REPOSITORY_LINK, RUN_FOLDER_VARIABLE, TRITON_URL_VARIABLE
 from ...runtime.scheduling.ledger import Ledger
 from . import installation, keeper
+from .health_flag import HealthFlag
 from .ports import Listener
+from .watchdog import Watchdog
 
 _SERVER_MODEL = "_server"
-# No request can carry this header, since neither protocol allows a line break in one.
+_TRITON = "Triton"
+# No request can carry this header, since gRPC allows no line break in one.
 _CLOSED_API = "model-repository,shared-memory,logging,trace:closed by ops serve=no\nkey"
 # What Triton says on any machine without a GPU.
 _NO_GPU_NOTICE = re.compile(
     r"CUDA driver|pinned (system )?memory|CUDA memory pool|number of CUDA devices|CudaDriverHelper"
 )
+_CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", False),
+    # A connection of its own, which is tried often while Triton starts.
+    ("grpc.use_local_subchannel_pool", True),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 100),
+]
 _LOG_PREFIX = re.compile(r"^[IWE]\d{4} [\d:.]+ \d+ \S+\] ")
 
 
@@ -50,18 +61,20 @@ class TritonProcess:
         self.ledger = Ledger(self._folder)
         self._key = secrets.token_hex()
         self._keeper: subprocess.Popen[str] | None = None
-        # Each with the model that it runs, or else its own name.
-        self._watched: dict[psutil.Process, str] = {}
+        self._client = grpc.InferenceServerClient(
+            listener.url("grpc").removeprefix("grpc://"), channel_args=_CHANNEL_OPTIONS
+        )
+        self._watchdog = Watchdog(self._folder)
         self._ready = False
         self._errors: deque[str] = deque(maxlen=200)
 
     @property
     def processes(self) -> list[psutil.Process]:
-        return list(self._watched)
+        return self._watchdog.processes
 
     @property
     def is_serving(self) -> bool:
-        return self._ready and not self.find_dead()
+        return self._ready and not self.find_fault()
 
     def start(self, repository: Path, has_gpu: bool) -> None:
         """Returns once every model is loaded."""
@@ -70,7 +83,12 @@ class TritonProcess:
         self._keeper = subprocess.Popen(
             [sys.executable, "-I", keeper.__file__, self._folder, *self._command(has_gpu)],
             cwd=self._folder,
-            env={**installation.environment(), RUN_FOLDER_VARIABLE: str(self._folder), CONTROL_KEY_VARIABLE: self._key},
+            env={
+                **installation.environment(),
+                RUN_FOLDER_VARIABLE: str(self._folder),
+                CONTROL_KEY_VARIABLE: self._key,
+                TRITON_URL_VARIABLE: self._listener.url("grpc"),
+            },
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -80,55 +98,77 @@ class TritonProcess:
         )
         log_reader = threading.Thread(target=self._read_log, daemon=True)
         log_reader.start()
-        while not self._answers_ready():
-            if self._keeper.poll() is not None:
+        while True:
+            is_ready, cause = self._answers_ready(), self._find_load_failure("*")
+            if not cause and self._keeper.poll() is not None:
                 log_reader.join(5)
                 cause = self._errors[0][:300] if self._errors else f"exit status {self._keeper.returncode}"
+            if cause:
                 raise SdtritonError(f"Triton could not start: {cause}\n`ops serve --verbose` shows its whole log.")
+            if is_ready:
+                break
             time.sleep(0.1)
         parent = psutil.Process(self._keeper.pid)
-        self._watched = {parent: "Triton's parent", **dict.fromkeys(parent.children(), "Triton")}
+        self._watchdog.add("Triton's parent", parent, beats=False)
+        for triton in parent.children():
+            self._watchdog.add(_TRITON, triton)
         self._watch([path.name for path in self.models.iterdir()])
         self._ready = True
+        threading.Thread(target=self._keep_probing, name="probe", daemon=True).start()
 
-    def find_dead(self) -> str | None:
-        """Triton itself stays "ready" when a model's process dies, and that model's requests hang."""
-        return next((name for process, name in self._watched.items() if not _is_alive(process)), None)
+    def find_fault(self) -> str | None:
+        """Which process has died or hung, as the start of a sentence."""
+        return self._watchdog.find_fault()
 
     def load(self, model: str) -> None:
-        with hearing_of_load_failure(self.ledger, model):
+        # Its Python threads all stand still while it waits for Triton.
+        with self._watchdog.excusing(_SERVER_MODEL):
             self.call(_SERVER_MODEL, key=self._key, action="load", model=model)
-            self._watch([model])
+        if cause := self._find_load_failure(model):
+            (self._folder / f"{model}.failed").unlink()
+            raise SdtritonError(cause)
+        self._watch([model])
 
     def unload(self, models: Collection[str]) -> None:
         """Returns once their processes have ended, which Triton puts off while any request may still need them."""
-        leaving = [process for process, name in self._watched.items() if name in models]
-        self._watched = {process: name for process, name in self._watched.items() if name not in models}
+        self._watchdog.remove(models)
+        leaving = self._find_stubs(models).values()
         for model in models:
             self.call(_SERVER_MODEL, key=self._key, action="unload", model=model)
         psutil.wait_procs(leaving, timeout=60)
         for model in models:
             shutil.rmtree(self.models / model, ignore_errors=True)
 
-    def call(self, name: str, /, **inputs: Any) -> None:
+    def call(self, name: str, /, **inputs: str | bool) -> None:
+        tensors = []
+        for key, value in inputs.items():
+            cell = np.array([value], object if isinstance(value, str) else bool)
+            array = cell if name == _SERVER_MODEL else cell[None]
+            tensors.append(
+                grpc.InferInput(key, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+            )
         try:
-            status, body = self._request("POST", f"/v2/models/{name}/generate", json.dumps(inputs))
-        except (OSError, http.client.HTTPException) as error:
-            raise SdtritonError("Triton ended meanwhile; see the server's log") from error
-        if status != 200:
-            raise SdtritonError(json.loads(body)["error"].partition("\n")[0][:300])
+            self._client.infer(name, tensors)
+        except (InferenceServerException, ValueError) as error:
+            if isinstance(error, ValueError) or not self._answers_ready():
+                raise SdtritonError("Triton ended meanwhile; see the server's log") from error
+            raise SdtritonError(error.message().partition("\n")[0][:300]) from error
 
     def stop(self, at_once: bool = False) -> None:
-        self._ready = False
+        self._ready, processes = False, self.processes
+        self._watchdog.stop()
         if self._keeper:
             assert self._keeper.stdin
             # The keeper tidies up, unless it is what died.
             if at_once or self._keeper.poll() is not None:
-                for process in self.processes[1:]:
+                for process in processes[1:]:
                     with suppress(psutil.NoSuchProcess):
                         process.kill()
             self._keeper.stdin.close()
+            # It may be what was paused.
+            self._keeper.send_signal(signal.SIGCONT)
             self._keeper.wait()
+        self._client.close()
         keeper.remove_leavings(self._folder)
 
     def _command(self, has_gpu: bool) -> list[str]:
@@ -139,13 +179,13 @@ class TritonProcess:
             "--disable-auto-complete-config",
             "--model-control-mode=explicit",
             "--load-model=*",
-            f"--http-restricted-api={_CLOSED_API}",
+            # Its HTTP server has no limits, and serves any web page. The gateway answers on that port instead.
+            "--allow-http=false",
             f"--grpc-restricted-protocol={_CLOSED_API}",
             # Otherwise the whole server is "not ready" while a reload's models load. At the start no port is open.
             "--strict-readiness=false",
             f"--backend-directory={self._triton.backend_directory(self._folder)}",
             f"--backend-config=python,shm-region-prefix-name={self._folder.name}",
-            f"--http-address={listener.host}",
             f"--grpc-address={listener.bracketed_host}",
             f"--metrics-address={listener.host}",
             *(f"--{protocol}-port={port}" for protocol, port in listener.ports.items()),
@@ -158,15 +198,39 @@ class TritonProcess:
         ]
 
     def _watch(self, models: list[str]) -> None:
-        found = {}
+        for model, stub in self._find_stubs(models).items():
+            health_flag = None
+            try:
+                health_flag = HealthFlag(stub.cmdline())
+            except (ValueError, psutil.Error) as error:
+                self._log(f"Warning: with this Triton, a pause of {model} will be taken for its death ({error}).")
+            self._watchdog.add(model, stub, health_flag)
+
+    def _find_stubs(self, models: Collection[str]) -> dict[str, psutil.Process]:
+        """Triton's word for a Python model's process."""
+        assert self._keeper
+        found: dict[str, psutil.Process] = {}
         with suppress(psutil.NoSuchProcess):
-            for process in self.processes[0].children(recursive=True):
-                with suppress(psutil.Error):
-                    command = " ".join(process.cmdline())
-                    if model := next((model for model in models if f"{self.models / model}/" in command), None):
-                        found[process] = model
-        # A new dict, since another thread may be reading the old.
-        self._watched = self._watched | found
+            for triton in psutil.Process(self._keeper.pid).children():
+                for process in triton.children():
+                    with suppress(psutil.Error):
+                        command = " ".join(process.cmdline())
+                        found |= {model: process for model in models if f"{self.models / model}/" in command}
+        return found
+
+    def _find_load_failure(self, pattern: str) -> str | None:
+        """As `model_repository/guarded` reports one."""
+        for report in sorted(self._folder.glob(f"{pattern}.failed")):
+            return report.read_text("utf-8").partition("\n")[0][:300]
+        return None
+
+    def _keep_probing(self) -> None:
+        """Triton has no heartbeat of its own, so each of its answers counts as one."""
+        heartbeat = Heartbeat(self._folder, _TRITON)
+        while self._ready:
+            if self._answers_ready():
+                heartbeat.beat()
+            time.sleep(BEAT_SECONDS)
 
     def _read_log(self) -> None:
         assert self._keeper and self._keeper.stdout
@@ -179,20 +243,7 @@ class TritonProcess:
 
     def _answers_ready(self) -> bool:
         try:
-            return self._request("GET", "/v2/health/ready", timeout=2)[0] == 200
-        except (OSError, http.client.HTTPException):
+            return self._client.is_server_ready(client_timeout=5)
+        # The second is gRPC's for a client that has been closed.
+        except (InferenceServerException, ValueError):
             return False
-
-    def _request(self, method: str, path: str, body: str = "", timeout: float | None = None) -> tuple[int, bytes]:
-        address = self._listener.url("http").removeprefix("http://")
-        with closing(http.client.HTTPConnection(address, timeout=timeout)) as connection:
-            connection.request(method, path, body)
-            response = connection.getresponse()
-            return response.status, response.read()
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -1,7 +1,9 @@
-"""Keeps Triton serving a repository: checks it first, restarts it when a process dies, and drains it at the end."""
+"""Keeps Triton serving a repository: checks it first, restarts it if a process dies or hangs, and drains it."""
 
+import sqlite3
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,8 +16,9 @@ from ...export.target import Report
 from ...pipeline.spec.manifest import Manifest
 from ...runtime.monitoring.tally import Tally
 from ...runtime.numpy_check import require_numpy_1
-from ...runtime.scheduling.controls import set_closed, set_starting, stop_all
+from ...runtime.scheduling.controls import RESTARTING, set_closed, set_starting, start_draining, stop_all
 from ...runtime.scheduling.estimates import Costs
+from ...runtime.scheduling.ledger import Ledger
 from . import installation
 from .memory import fit_host_memory, require_gpu_memory
 from .pipelines import Pipelines
@@ -25,7 +28,7 @@ from .served_models import Served
 from .shared_memory import check_shared_memory
 from .triton_process import TritonProcess
 
-_FREE_PORTS = {"http": 0, "grpc": 0, "metrics": 0}
+_FREE_PORTS = {"grpc": 0, "metrics": 0}
 _WATCH_SECONDS = 0.2
 # The pauses before each try at a restart.
 _RESTART_DELAYS = (0, 1, 2, 4, 8)
@@ -79,25 +82,25 @@ class TritonServer:
 
     def require_alive(self) -> None:
         """For a caller that doesn't `watch`."""
-        if dead := self._process.find_dead():
-            raise SdtritonError(f"The process of {dead} died; check for memory (dmesg), and try again")
+        if fault := self._process.find_fault():
+            raise SdtritonError(f"{fault}; check for memory (dmesg), and try again")
 
     def watch(self) -> None:
         """Blocks until interrupted, or until Triton can't be restarted."""
         while True:
             time.sleep(_WATCH_SECONDS)
-            if dead := self._process.find_dead():
-                self._log(
-                    f"The process of {dead} died, so Triton is restarting; if this recurs, check for memory (dmesg)"
-                )
+            if fault := self._process.find_fault():
+                self._log(f"{fault}, so Triton is restarting; if this recurs, check for memory (dmesg)")
                 self._restart()
                 self._log("Ready again.")
 
-    def drain(self) -> None:
-        """Refuses new requests, and returns once the accepted ones have been answered."""
+    def drain(self, gateway_is_busy: Callable[[], bool]) -> None:
+        """Refuses new requests, and returns once the accepted ones, and those open in the gateway, are answered."""
         if self._process.is_serving:
-            set_closed(self._process.ledger, "the server is shutting down; retry after 5 s")
-            self._pipelines.wait_for_requests(lambda news: self._log(f"{news}; interrupt again to stop at once"))
+            start_draining(self._process.ledger)
+            self._pipelines.wait_for_requests(
+                lambda news: self._log(f"{news}; interrupt again to stop at once"), more_will_come=gateway_is_busy
+            )
 
     def reload(self, name: str | None, say: Report) -> None:
         """With no name: each pipeline that is new or has changed, but for those that were unloaded."""
@@ -153,12 +156,10 @@ class TritonServer:
         """All of Triton, since only its end frees the callers of a model that has died."""
         ledger = self._process.ledger
         costs = ledger.facts("costs/")
-        # The folder is gone if it was Triton that died.
-        with suppress(OSError):
-            set_closed(ledger, "the server is restarting; retry after 5 s")
-            stop_all(ledger, "one of the server's processes died, and it is restarting; send the request again")
-            # The stages that live answer their requests with that.
-            time.sleep(0.3)
+        # On a thread, since a process that has hung may hold the ledger locked.
+        telling = threading.Thread(target=_tell_callers_of_restart, args=(ledger,), daemon=True)
+        telling.start()
+        telling.join(1)
         self._process.stop(at_once=True)
         self._restarts += 1
         with self._changing:
@@ -168,7 +169,16 @@ class TritonServer:
                 try:
                     manifests = [each for each in open_repository(self._repository) if each.name in names]
                     return self._start(self._place(manifests, self._log), costs)
-                except SdtritonError as error:
+                except (SdtritonError, OSError) as error:
                     if delay == _RESTART_DELAYS[-1]:
                         raise
                     self._log(f"{error}\nTrying again.")
+
+
+def _tell_callers_of_restart(ledger: Ledger) -> None:
+    # The folder is gone if it was Triton that died.
+    with suppress(OSError, sqlite3.Error):
+        set_closed(ledger, RESTARTING)
+        stop_all(ledger, "one of the server's processes died, and it is restarting; send the request again")
+        # The stages that live answer their requests with that.
+        time.sleep(0.3)

@@ -1,12 +1,11 @@
 """What `ops serve` does to the queues from outside Triton."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from ...client.errors import ServerError
-from .device_queue import IS_LIVE
+from .device_queue import MAY_BE_LIVE, SHUTTING_DOWN
 from .ledger import Ledger
+
+RESTARTING = "the server is restarting; retry after 5 s"
 
 
 def set_closed(ledger: Ledger, reason: str | None, pipeline: str = "") -> None:
@@ -19,23 +18,11 @@ def set_starting(ledger: Ledger, is_starting: bool) -> None:
     ledger.set_fact("starting", "the server is starting; retry after 5 s" if is_starting else None)
 
 
-@contextmanager
-def hearing_of_load_failure(ledger: Ledger, model: str) -> Iterator[None]:
-    """Around a load. Raises ServerError if the model claimed a failure meanwhile."""
-    ledger.set_fact(f"loading/{model}", "")
-    try:
-        yield
-        if cause := ledger.fact(f"loading/{model}"):
-            raise ServerError(cause.partition("\n")[0][:300])
-    finally:
-        ledger.set_fact(f"loading/{model}", None)
-
-
-def claim_load_failure(ledger: Ledger, model: str, cause: str) -> bool:
-    """From inside the model. False if nobody is listening, as at Triton's start."""
-    if (known := ledger.fact(f"loading/{model}")) == "":
-        ledger.set_fact(f"loading/{model}", cause)
-    return known is not None
+def start_draining(ledger: Ledger) -> None:
+    """Closes the server, but to the rest of the requests that a gateway already has."""
+    with ledger.writing():
+        set_closed(ledger, SHUTTING_DOWN)
+        ledger.set_fact("draining_since", time.monotonic())
 
 
 def stop_all(ledger: Ledger, reason: str) -> None:
@@ -44,5 +31,5 @@ def stop_all(ledger: Ledger, reason: str) -> None:
 
 def count_requests(ledger: Ledger, pipeline: str | None = None, generation: str | None = None) -> int:
     """Those accepted and not yet ended. None means any."""
-    rest = f"tickets WHERE {IS_LIVE} AND pipeline = ifnull(?, pipeline) AND generation = ifnull(?, generation)"
+    rest = f"tickets WHERE {MAY_BE_LIVE} AND pipeline = ifnull(?, pipeline) AND generation = ifnull(?, generation)"
     return ledger.read(["count(*)"], rest, time.monotonic(), pipeline, generation)[0][0]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...client.errors import InvalidRequestError, UnavailableError
 from ...client.fields import DEFAULT_MAX_WAIT
+from ..monitoring.heartbeat import HANG_SECONDS
 from .admission import Admission, Admissions, Applicant
 from .ledger import Ledger
 from .pace import Pace
@@ -13,6 +14,7 @@ from .tickets import Ticket
 
 CANCELLED = "cancelled"
 DEADLINE_PASSED = "deadline passed"
+SHUTTING_DOWN = "the server is shutting down; retry after 5 s"
 # Triton drops a request between two stages if its gRPC caller has gone, and tells no one.
 # So a ticket that no stage has taken up stops counting, and much later is forgotten.
 _LAPSES_AFTER = 3
@@ -20,6 +22,8 @@ _FORGOTTEN_AFTER = 600
 _REMEMBERED_REQUESTS = 10_000
 # A condition on `tickets`. It takes the time.
 IS_LIVE = f"(handed_at IS NULL OR handed_at > ? - {_LAPSES_AFTER})"
+# Likewise. The next stage may only have paused, so nothing is given up on before that would count as a hang.
+MAY_BE_LIVE = f"(handed_at IS NULL OR handed_at > ? - {HANG_SECONDS})"
 
 
 class StoppedError(UnavailableError):
@@ -69,11 +73,16 @@ class DeviceQueue:
     def is_alone(self) -> bool:
         return self._count_and_mean(time.monotonic())[0] <= 1
 
-    def book(self, applicant: Applicant, arrival: float, steps: int, job_ids: Collection[str]) -> Booking:
-        """Raises UnavailableError to refuse. The applicant's deadline counts from its arrival."""
+    def book(
+        self, applicant: Applicant, arrival: float, steps: int, job_ids: Collection[str], age: float = 0
+    ) -> Booking:
+        """Raises UnavailableError to refuse. The deadline counts from arrival. `age` is its time in a gateway."""
         with self.ledger.writing():
             now = time.monotonic()
-            if reason := self.why_closed:
+            reason = self.why_closed
+            if reason == SHUTTING_DOWN and arrival - age < self.ledger.fact("draining_since"):
+                reason = None
+            if reason:
                 raise UnavailableError(reason)
             self._require_unused(job_ids, now)
             queue, pace, key = self.tickets(), self.pace, f"admissions/{self.device}"

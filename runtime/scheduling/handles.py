@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from .device_queue import CANCELLED, IS_LIVE, DeviceQueue
+from .device_queue import CANCELLED, MAY_BE_LIVE, DeviceQueue
 from .tickets import end_times
 
 
@@ -20,7 +20,7 @@ class Progresses:
 
     def of(self, job_id: str) -> dict[str, Any]:
         rows = self._queue.ledger.read(
-            ["ticket", "outcome", "stage", "step", "steps", "stopped", f"id NOTNULL AND {IS_LIVE}"],
+            ["ticket", "outcome", "stage", "step", "steps", "stopped", f"id NOTNULL AND {MAY_BE_LIVE}"],
             "handles LEFT JOIN tickets ON id = ticket WHERE handles.pipeline = ? AND job_id = ?",
             time.monotonic(),
             self._queue.pipeline,

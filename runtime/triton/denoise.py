@@ -11,6 +11,7 @@ from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, split_model_name, worker_parts
 from ..numpy_check import require_numpy_1
 from ..run_folder import REPOSITORY_LINK, find_run_folder
+from ..scheduling.controls import RESTARTING, set_closed
 from ..scheduling.queue_snapshot import QueueSnapshot
 from ..worker.active_job import ActiveJob
 from ..worker.request import ActiveRequest
@@ -63,6 +64,9 @@ class Denoise(Stage):
         if self._step_loop:
             await asyncio.to_thread(self._step_loop.close)
 
+    def is_stuck(self) -> bool:
+        return bool(self._step_loop and self._step_loop.is_stuck)
+
     def tick(self) -> None:
         super().tick()
         if not (steps := self._step_loop):
@@ -83,6 +87,7 @@ class Denoise(Stage):
             self._has_reported_fault = True
             log_error(steps.fault)
             if self._is_supervised:
+                set_closed(self.ledger, RESTARTING)
                 # CUDA can't be used again in this process. Its end has `ops serve` start another.
                 asyncio.get_running_loop().call_later(_SECONDS_TO_ANSWER, os._exit, 1)
 
@@ -98,10 +103,9 @@ class Denoise(Stage):
     async def _pass_on(self, inputs: Arrays, worker: int) -> Arrays:
         """An ensemble's step names one model, so the first worker gets the others' jobs too."""
         try:
-            (jobs,) = await self.triton.infer_rows(self.worker_model(worker), inputs, ("job",))
+            return await self.triton.infer(self.worker_model(worker), inputs)
         except ServerConnectionError as error:
-            raise UnavailableError("the server is restarting; retry after 5 s") from error
-        return {"job": jobs}
+            raise UnavailableError(RESTARTING) from error
 
     async def _screen(self, job: Job) -> Arrays:
         screening = self._worker.screening(job)

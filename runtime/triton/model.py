@@ -18,10 +18,10 @@ import triton_python_backend_utils as pb_utils
 from ...client.transport import Address, Transport, local_url
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, Manifest, split_model_name
-from ..run_folder import find_run_folder
+from ..monitoring.heartbeat import BEAT_SECONDS, Heartbeat
+from ..run_folder import TRITON_URL_VARIABLE, find_run_folder
 from ..scheduling.device_queue import DeviceQueue
 from ..scheduling.ledger import Ledger
-from .loading import reporting_failure
 from .responses import error_response, log_error, read_inputs, send_last, to_tensors
 
 
@@ -34,6 +34,13 @@ class AsyncModel:
     async def close(self) -> None:
         """Lets go of what `load` or the requests opened."""
 
+    def is_stuck(self) -> bool:
+        """Whether one of its threads has hung. Its heartbeat then stops, and `ops serve` restarts it."""
+        return False
+
+    def read(self, request: Any) -> Arrays:
+        return read_inputs(request)
+
     async def handle(self, inputs: Arrays) -> Arrays:
         raise NotImplementedError
 
@@ -42,10 +49,6 @@ class AsyncModel:
         return await self.handle(inputs)
 
     def initialize(self, args: dict[str, str]) -> None:
-        with reporting_failure(args["model_name"]):
-            self._set_up(args)
-
-    def _set_up(self, args: dict[str, str]) -> None:
         self.name = args["model_name"]
         pipeline, _, self.generation = split_model_name(self.name)
         self.folder = Path(args["model_repository"])
@@ -67,10 +70,11 @@ class AsyncModel:
         gc.enable()
         self._thread = threading.Thread(target=self._loop.run_forever, name="model", daemon=True)
         self._thread.start()
+        self.start(self._keep_beating())
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            self.start(self._respond(read_inputs(request), request.get_response_sender()))
+            self.start(self._respond(self.read(request), request.get_response_sender()))
 
     def finalize(self) -> None:
         """A thread that calls into Triton while Python shuts down would crash the process."""
@@ -86,11 +90,15 @@ class AsyncModel:
 
     @cached_property
     def triton(self) -> Transport:
-        """Triton's own HTTP port, for long calls. Each BLS call holds one of 32 threads, which responses need too."""
-        command = " ".join(psutil.Process(os.getppid()).cmdline())
-        flags = dict(re.findall(r"--http-(address|port)[= ](\S+)", command))
-        url = local_url("http", flags.get("address", "0.0.0.0"), int(flags.get("port", 8000)))
-        return Transport(Address.parse(url), timeout=None)
+        """Triton's own port, for long calls. Each BLS call holds one of 32 threads, which responses need too."""
+        return Transport(Address.parse(os.environ.get(TRITON_URL_VARIABLE) or _find_stock_triton()), timeout=None)
+
+    async def _keep_beating(self) -> None:
+        heartbeat = Heartbeat(find_run_folder(), self.name)
+        while True:
+            if not self.is_stuck():
+                heartbeat.beat()
+            await asyncio.sleep(BEAT_SECONDS)
 
     async def _wind_up(self) -> None:
         for task in self._tasks:
@@ -116,3 +124,9 @@ class AsyncModel:
         except Exception as error:
             response = error_response(self.name, error)
         send_last(sender, response)
+
+
+def _find_stock_triton() -> str:
+    command = " ".join(psutil.Process(os.getppid()).cmdline())
+    flags = dict(re.findall(r"--http-(address|port)[= ](\S+)", command))
+    return local_url("http", flags.get("address", "0.0.0.0"), int(flags.get("port", 8000)))

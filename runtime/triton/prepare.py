@@ -1,14 +1,17 @@
 """The first stage: checks a request, admits or refuses it, picks its worker, reads its photos and tokenises."""
 
 import asyncio
+import json
 import math
 import time
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from ...client.fields import DEFAULT_PRIORITY, Values
+from ...client.fields import AGE_PARAMETER, DEFAULT_PRIORITY, GROUP_PARAMETER, Values
+from ...client.picture_files import encode_picture
 from ...pipeline.images.photos import Photo
-from ...pipeline.images.pictures import encode_file
 from ...pipeline.request.cells import naming_row
 from ...pipeline.request.job import Job, Plan
 from ...pipeline.request.rows import check_row, foresee_plan, make_job
@@ -20,6 +23,7 @@ from ..scheduling.device_queue import Progress
 from ..scheduling.estimates import Work
 from .bls import call_model
 from .responses import column
+from .shared_photos import SharedPhotos
 from .stage import CALIBRATE, Stage, pack_jobs
 from .threads import Threads
 
@@ -31,7 +35,8 @@ _SMALL_REQUEST_BYTES = 100_000
 class Prepare(Stage):
     def load(self) -> None:
         super().load()
-        self._tokenizer = PromptTokenizer(self.folder, self.manifest.architecture)
+        self._tokenizer = PromptTokenizer(self.folder, self.manifest)
+        self._photos = SharedPhotos(self.manifest)
         # Their own threads, so that a refusal doesn't wait for photos to be decoded.
         self._checkers = Threads(2)
         self._readers = Threads(4)
@@ -39,10 +44,17 @@ class Prepare(Stage):
         self._huge_photo_readers = Threads(2)
         self._measuring = asyncio.Lock()
         self._is_measured = False
-        sample = {"prompt": b"warm", "init_image": encode_file(np.zeros((8, 8, 3), np.uint8), "jpeg")}
+        sample = {"prompt": b"warm", "init_image": encode_picture(Image.new("RGB", (8, 8)), "jpeg")}
         make_job(check_row(sample, self.manifest), self.manifest, self._tokenizer)
 
+    def is_stuck(self) -> bool:
+        return any(threads.is_stuck for threads in (self._checkers, self._readers, self._huge_photo_readers))
+
+    def read(self, request: Any) -> Arrays:
+        return {**super().read(request), "parameters": np.array(request.parameters(), object)}
+
     async def handle(self, inputs: Arrays) -> Arrays:
+        group, age = _read_parameters(inputs.pop("parameters").item())
         await self._measure_once()
         if "measure_only" in inputs:
             return {"job": column([b""] * len(inputs["prompt"]))}
@@ -62,11 +74,13 @@ class Prepare(Stage):
             priority=min(row.get("priority", DEFAULT_PRIORITY) for row in rows),
             deadline=min(row.get("deadline", math.inf) for row in rows),
         )
-        booking = queue.book(applicant, arrival, steps, {row["job_id"] for row in rows if "job_id" in row})
+        booking = queue.book(applicant, arrival, steps, {row["job_id"] for row in rows if "job_id" in row}, age)
+        if len(rows) > 1:
+            group = group or f"ticket {booking.ticket}"
 
         with self.holding(queue, booking.ticket):
             readers = self._huge_photo_readers if sum(pixels) > _HUGE_PHOTO_PIXELS else self._readers
-            jobs = await readers.run(self._make_jobs, rows, place=booking.place)
+            jobs = await readers.run(self._make_jobs, rows, group, place=booking.place)
             if any(job.plan.steps_run != plan.steps_run for job, plan in zip(jobs, plans, strict=True)):
                 # A photo has turned out to be its own mask.
                 works, steps = self._foresee_work(worker, [job.plan for job in jobs], pixels)
@@ -87,7 +101,7 @@ class Prepare(Stage):
         async with self._measuring:
             # One at a time, or each would time the others' use of the host.
             for worker in range(len(self.devices)):
-                await self._readers.run(call_model, self.worker_model(worker), {"job": column([CALIBRATE])}, ["job"])
+                await asyncio.to_thread(call_model, self.worker_model(worker), {"job": column([CALIBRATE])}, ["job"])
             self._is_measured = True
 
     def _choose_worker(self) -> int:
@@ -107,9 +121,18 @@ class Prepare(Stage):
         steps = sum(count_denoiser_calls(plan, self.manifest) for plan in plans)
         return list(map(self.costs[worker].estimate, plans, pixels)), steps
 
-    def _make_jobs(self, rows: list[Values]) -> list[Job]:
+    def _make_jobs(self, rows: list[Values], group: str | None) -> list[Job]:
         jobs = []
         for row, values in enumerate(rows):
             with naming_row(row):
-                jobs.append(make_job(values, self.manifest, self._tokenizer))
+                jobs.append(make_job(values, self.manifest, self._tokenizer, self._photos.fit(values, group)))
         return jobs
+
+
+def _read_parameters(text: str) -> tuple[str | None, float]:
+    """The request's group, and its age in seconds."""
+    try:
+        parameters = json.loads(text)
+        return str(parameters.get(GROUP_PARAMETER, ""))[:200] or None, int(parameters.get(AGE_PARAMETER, 0)) / 1000
+    except ValueError:
+        return None, 0

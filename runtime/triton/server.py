@@ -12,6 +12,7 @@ import triton_python_backend_utils as pb_utils
 
 from ...client.errors import InvalidRequestError, ServerError
 from ...pipeline.spec.graph_inputs import Arrays
+from ..monitoring.heartbeat import Heartbeat
 from ..run_folder import CONTROL_KEY_VARIABLE, find_run_folder
 from ..scheduling.ledger import Ledger
 from .metrics import Metrics
@@ -23,6 +24,7 @@ _PUBLISH_SECONDS = 0.25
 class Server:
     def initialize(self, args: dict[str, str]) -> None:
         self._metrics = Metrics(Ledger(find_run_folder()))
+        self._heartbeat = Heartbeat(find_run_folder(), args["model_name"])
         self._stopping = threading.Event()
         self._publisher = threading.Thread(target=self._keep_publishing, daemon=True)
         self._publisher.start()
@@ -50,6 +52,7 @@ class Server:
 
     def _keep_publishing(self) -> None:
         while not self._stopping.wait(_PUBLISH_SECONDS):
+            self._heartbeat.beat()
             try:
                 self._metrics.publish()
             except Exception as error:

@@ -21,23 +21,26 @@ _HEARTBEAT_SECONDS = 1
 
 class Stream(AsyncModel):
     def load(self) -> None:
-        import tritonclient.http.aio  # noqa: F401  Now, and not while the first caller waits.
-
+        self.start(self._connect())
         self._progresses, self._read_at = Progresses(self.queues), 0.0
+
+    async def _connect(self) -> None:
+        """Now, since that imports a protocol's libraries, for which the first caller should not wait."""
+        _ = self.triton
 
     async def answer(self, inputs: Arrays, sender: Any) -> Arrays:
         job_id = (inputs["job_id"][0, 0] if "job_id" in inputs else b"") or uuid.uuid4().hex.encode()
         inputs = {**inputs, "job_id": column([job_id])}
-        call = asyncio.ensure_future(self.triton.infer(self.manifest.name, inputs, ("image", "info")))
+        call = asyncio.ensure_future(self.triton.infer(self.manifest.name, inputs))
         await self._follow(call, job_id.decode(errors="replace"), sender)
         try:
-            image, info = await call
+            outputs = await call
         except (PipelineNotFoundError, ServerConnectionError) as error:
             raise UnavailableError(f"the pipeline {self.manifest.name} is not being served; retry after 5 s") from error
         done = _as_tensor({"job_id": job_id.decode(), "state": "done"})
-        return {"progress": done, "image": column([image]), "info": column([info])}
+        return {"progress": done, **outputs}
 
-    async def _follow(self, call: "asyncio.Future[list[bytes]]", job_id: str, sender: Any) -> None:
+    async def _follow(self, call: "asyncio.Future[Arrays]", job_id: str, sender: Any) -> None:
         # If the id is another request's, this one is about to be refused, and must not touch that one.
         is_taken = "step" in self._progress_of(job_id)
         last, sent_at = None, 0.0

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -7,6 +8,9 @@ from queue import PriorityQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+# Decoding eight of the largest photos takes well under a minute.
+_STUCK_SECONDS = 300
 
 
 class Threads:
@@ -16,6 +20,11 @@ class Threads:
         self._pool = ThreadPoolExecutor(count)
         self._waiting: PriorityQueue[tuple[int, int, Future[Any], Callable[[], Any]]] = PriorityQueue()
         self._numbers = itertools.count()
+        self._started_at: dict[Future[Any], float] = {}
+
+    @property
+    def is_stuck(self) -> bool:
+        return any(start + _STUCK_SECONDS < time.monotonic() for start in list(self._started_at.values()))
 
     async def run(self, work: Callable[..., T], *arguments: Any, place: int = 0) -> T:
         """Of the work that waits, the lowest `place` goes first. Work that is cancelled meanwhile never runs."""
@@ -29,7 +38,9 @@ class Threads:
     def _run_first(self) -> None:
         *_, future, work = self._waiting.get()
         if future.set_running_or_notify_cancel():
+            self._started_at[future] = time.monotonic()
             try:
                 future.set_result(work())
             except BaseException as error:
                 future.set_exception(error)
+            del self._started_at[future]

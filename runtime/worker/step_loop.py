@@ -20,6 +20,8 @@ from .active_job import DENOISE, ActiveJob
 
 # Nothing wakes a lane when another pipeline's turn ends.
 _POLL_SECONDS = 0.01
+# A call has hung once it has taken both of these: so long, and so many times what was predicted.
+_STUCK_SECONDS, _STUCK_FACTOR = 120, 30
 
 
 @dataclass
@@ -59,12 +61,18 @@ class StepLoop:
         # The error that the device's fault first showed in.
         self.fault: Exception | None = None
         self._is_closed = False
+        # By lane, while it has calls on the device: when they will count as hung.
+        self._stuck_at: dict[int, float] = {}
         # Guards the policy, the costs and the jobs' results.
         self._changed = threading.Condition()
         count = max(lanes.devices, lanes.most)
         self._threads = [threading.Thread(target=self._run_lane, name="step-loop", daemon=True) for _ in range(count)]
         for thread in self._threads:
             thread.start()
+
+    @property
+    def is_stuck(self) -> bool:
+        return any(when < time.monotonic() for when in list(self._stuck_at.values()))
 
     def add(self, *jobs: ActiveJob) -> None:
         """Each one's `ended` gets its result."""
@@ -97,13 +105,21 @@ class StepLoop:
         queued: deque[_QueuedCall] = deque()
         while not self._is_closed:
             batch = self._next_batch(may_wait=not queued)
+            self._expect(batch, queued)
             if batch and (call := self._enqueue(batch)):
                 queued.append(call)
             # With nothing more to queue, there is no reason to stay ahead.
             if len(queued) > (self._device.calls_ahead if batch else 0):
                 self._settle(queued.popleft())
+            del self._stuck_at[threading.get_ident()]
             # Or an idle lane would keep its last jobs' tensors.
             batch, call = [], None
+
+    def _expect(self, batch: list[ActiveJob], queued: deque[_QueuedCall]) -> None:
+        calls = [(call.graph, sum(call.rows.values()), call.area) for call in queued]
+        calls += [(job.next_call.graph, job.next_call.rows, job.next_call.area) for job in batch]
+        predicted = sum(self._costs[graph].seconds(rows, area) for graph, rows, area in calls)
+        self._stuck_at[threading.get_ident()] = time.monotonic() + max(_STUCK_SECONDS, _STUCK_FACTOR * predicted)
 
     def _next_batch(self, may_wait: bool) -> list[ActiveJob]:
         with self._changed:

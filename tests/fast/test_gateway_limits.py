@@ -1,5 +1,7 @@
 import asyncio
+import gzip
 import json
+import zlib
 
 import pytest
 from hypothesis import given
@@ -7,9 +9,10 @@ from hypothesis import strategies as st
 from starlette.requests import Request
 
 from sdtriton.gateway import bodies
-from sdtriton.gateway.bodies import Bodies, JsonOutline
+from sdtriton.gateway.bodies import Bodies
 from sdtriton.gateway.errors import ApiError
 from sdtriton.gateway.links import Links
+from sdtriton.gateway.parsing import JsonOutline, read_fields
 
 AWKWARD = st.text('"\\[]{}n:9 é', max_size=12)
 
@@ -38,31 +41,81 @@ def test_a_flood_of_small_values_is_refused_and_a_long_string_is_not():
     assert not is_refused(json.dumps({"image": '\\"[' * 10**6}), 2**16)
 
 
-def test_open_requests_share_a_budget_and_a_stalled_one_gives_its_share_back(monkeypatch):
-    def request(is_whole=True):
-        messages = [{"type": "http.request", "body": b'{"prompt": "abcdef"}', "more_body": not is_whole}]
+class Upload:
+    """A request whose body arrives as the test says."""
 
-        async def receive():
-            return messages.pop() if messages else await asyncio.Future()
+    def __init__(self, held, **headers):
+        self.messages, self.answered = asyncio.Queue(), asyncio.Event()
+        headers = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
+        self.status = asyncio.ensure_future(
+            self.read(held, Request({"type": "http", "headers": headers}, self.messages.get))
+        )
 
-        return Request({"type": "http", "headers": []}, receive)
-
-    async def status_of(held, request):
+    async def read(self, held, request):
         try:
-            async with held.holding(request):
+            async with held.holding(request, read_fields):
+                await self.answered.wait()
                 return 200
         except ApiError as error:
             return error.status
 
+    async def send(self, body, is_all=True):
+        self.messages.put_nowait({"type": "http.request", "body": body, "more_body": not is_all})
+        await asyncio.wait([self.status], timeout=0.05)
+        return self
+
+    async def answer(self):
+        self.answered.set()
+        return await self.status
+
+
+def body_of(size):
+    return b'{"image": "' + b"x" * (size - 13) + b'"}'
+
+
+def test_open_requests_share_a_budget_but_for_those_with_no_photo(monkeypatch):
     async def statuses():
         held = Bodies()
-        async with held.holding(request()):
-            beside = await status_of(held, request())
-        return beside, await status_of(held, request(is_whole=False)), await status_of(held, request())
+        first, second, third, small = [await Upload(held).send(body_of(size)) for size in (200_000,) * 3 + (100_000,)]
+        found = [await each.answer() for each in (first, second, third, small)]
+        return *found, await (await Upload(held).send(body_of(400_000))).answer()
 
-    monkeypatch.setattr(bodies, "_MAX_HELD_BYTES", 30)
-    monkeypatch.setattr(bodies, "_SILENT_SECONDS", 0.5)
-    assert asyncio.run(statuses()) == (429, 408, 200)
+    monkeypatch.setattr(bodies, "_MAX_HELD_BYTES", 400_000)
+    assert asyncio.run(statuses()) == (200, 200, 429, 200, 200)
+
+
+def test_the_slowest_upload_makes_room_for_a_quick_one(monkeypatch):
+    async def statuses():
+        held = Bodies()
+        slowest, slow = [await Upload(held).send(body_of(size)[:-2], is_all=False) for size in (150_000, 250_000)]
+        quick = await Upload(held).send(body_of(200_000))
+        await slow.send(b'"}')
+        return [await each.answer() for each in (slowest, slow, quick)]
+
+    monkeypatch.setattr(bodies, "_MAX_HELD_BYTES", 500_000)
+    assert asyncio.run(statuses()) == [429, 200, 200]
+
+
+@pytest.mark.parametrize("trickle", [b"", b"x"])
+def test_an_upload_that_stalls_or_trickles_is_ended(monkeypatch, trickle):
+    async def status():
+        upload = await Upload(Bodies()).send(b'{"prompt": "', is_all=False)
+        while trickle and not upload.status.done():
+            await upload.send(trickle, is_all=False)
+        return await upload.status
+
+    monkeypatch.setattr(bodies, "_SILENT_SECONDS", 0.3)
+    assert asyncio.run(status()) == 408
+
+
+@pytest.mark.parametrize(("extra", "status"), [(0, 200), (1, 413)])
+@pytest.mark.parametrize("encoding", ["identity", "gzip", "deflate"])
+def test_the_largest_body_however_it_is_packed(encoding, extra, status):
+    async def send(body):
+        return await (await Upload(Bodies(), content_encoding=encoding).send(body)).answer()
+
+    pack = {"identity": bytes, "gzip": gzip.compress, "deflate": zlib.compress}[encoding]
+    assert asyncio.run(send(pack(body_of(64 * 2**20 + extra)))) == status
 
 
 @pytest.mark.parametrize(("life", "kept"), [(60, [None, b"two", b"six"]), (0, [None] * 3)])

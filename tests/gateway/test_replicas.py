@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sdtriton.client import Client, ServerConnectionError
+from sdtriton.client.encoding import encode_inputs
 from sdtriton.gateway.replicas import Job, Replicas, directory, replica
 from support import engines
 from support.commands import serving
@@ -16,6 +17,14 @@ from support.pictures import TOLERANCE, difference
 from support.stock import open_base64
 
 ORDER = {"prompt": PROMPT, **SMALL}
+
+
+def quick_job():
+    return Job("sd", encode_inputs({**ORDER, "steps": 2, "job_id": "quick"}))
+
+
+def size_of(outputs):
+    return open_base64(outputs["image"][0, 0]).size
 
 
 def test_jobs_go_where_the_wait_is_least_and_outlive_their_replica(roomy, demo_repository, tmp_path, oracle):
@@ -106,7 +115,7 @@ def test_a_services_name_is_looked_up_again(server, monkeypatch):
         with pytest.raises(ServerConnectionError):
             await replicas.pipelines()
         addresses.append("127.0.0.1")
-        result = await replicas.generate(Job("sd", {**ORDER, "steps": 2}))
+        result = await replicas.generate(quick_job())
         addresses.clear()
         await asyncio.sleep(0.6)
         status = await replicas.status()
@@ -117,21 +126,21 @@ def test_a_services_name_is_looked_up_again(server, monkeypatch):
     monkeypatch.setattr(directory, "_LOOKUP_SECONDS", 0.1)
     result, status = asyncio.run(follow())
     # A failed lookup keeps the replicas that were last seen.
-    assert result.image.size == (32, 32) and [each["url"] for each in status["replicas"]] == [server.url("grpc")]
+    assert size_of(result) == (32, 32) and [each["url"] for each in status["replicas"]] == [server.url("grpc")]
 
 
 def test_a_replica_that_falls_silent_fails_its_jobs_and_is_passed_over(server, monkeypatch):
     async def draw(*urls):
         replicas = Replicas(urls)
         try:
-            return await replicas.generate(Job("sd", {**ORDER, "steps": 2}))
+            return await replicas.generate(quick_job())
         finally:
             await replicas.close()
 
     # It accepts connections, and says nothing.
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"grpc://127.0.0.1:{silent.getsockname()[1]}"
-        assert asyncio.run(draw(url, server.url("grpc"))).image.size == (32, 32)
+        assert size_of(asyncio.run(draw(url, server.url("grpc")))) == (32, 32)
         monkeypatch.setattr(replica, "_PING_SECONDS", 0.1)
         monkeypatch.setattr(replica, "_SILENT_SECONDS", 0.2)
         with pytest.raises(ServerConnectionError, match="did not answer"):

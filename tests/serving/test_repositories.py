@@ -131,4 +131,4 @@ def test_pytorch_on_two_devices(oracle, tmp_path, monkeypatch):
             with pytest.raises(UnavailableError, match=r"^cancelled$"):
                 job.result()
         wait_until(lambda: client.load()["requests"]["cancelled"] == 2)
-        assert "with torch on cpu" in ops("status", "--url", server.url("http")).stdout
+        assert "with torch on cpu" in ops("status", "--url", server.url("grpc")).stdout
