@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
 import numpy as np
+import openai
 import pytest
 import torch
 
@@ -15,6 +16,7 @@ from support.cases import CONTROL, PHOTO, Prepared
 from support.commands import ops, serving
 from support.engines import calls_by_rows
 from support.families import add_safety_checker
+from support.gateway import sdk
 from support.load import load_of, start_job
 from support.pictures import TOLERANCE, difference
 
@@ -96,6 +98,13 @@ def test_the_safety_checker_flags_what_diffusers_flags(both, screened):
         assert difference(result.image, expected.images[0]) <= TOLERANCE
         assert np.asarray(result.image).any() != is_flagged
     assert sd.generate("", init_image=PHOTO.resize((256, 1)), strength=0).image.size == (256, 1)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_openais_callers_get_an_error_and_no_black_picture(both, stream):
+    with sdk(both[0]) as openais, pytest.raises(openai.APIError) as refusal:
+        list(openais.images.generate(prompt=FLAGGED, stream=stream, extra_body=SETTINGS))
+    assert (refusal.value.code, refusal.value.type) == ("moderation_blocked", "image_generation_user_error")
 
 
 def test_the_safety_checker_can_be_turned_off(repository, screened, tmp_path):

@@ -16,7 +16,9 @@ from sdtriton.runtime.scheduling.calibration import Calibration
 from sdtriton.runtime.scheduling.costs import Cost
 from sdtriton.runtime.scheduling.ledger import Ledger
 from sdtriton.runtime.scheduling.tickets import Ticket
+from sdtriton.runtime.worker import step_loop
 from sdtriton.runtime.worker.worker import Worker
+from support.load import wait_until
 from support.pictures import TOLERANCE, difference, make_mask, make_photo
 
 SMALL = {"width": 32, "height": 32, "steps": 3, "scheduler": "euler", "seed": 1}
@@ -94,6 +96,7 @@ def test_a_mixed_batch_gives_each_its_own_picture(demo, run_all, device):
         {**SMALL, "prompt": "a white square", "scheduler": "euler_a", "guidance_scale": 1, "cache_interval": 2},
         {**SMALL, "prompt": "a green circle", **photo, "scheduler": "unipc", "guidance_cutoff": 0.5},
         {**SMALL, "prompt": "a (blue:1.5) circle", "prompt_syntax": "a1111", "width": 40, "cache_interval": 3},
+        {**SMALL, "prompt": "a [red|green] circle", "prompt_syntax": "a1111", "guidance_cutoff": 0.3},
     ]
     with run_all(requests, device()) as run:
         pictures = [end.result(30) for end in run.ends]
@@ -172,3 +175,14 @@ def test_a_fault_that_shows_late_fails_every_picture_and_is_reported(run_all):
     with run_all([SMALL, {**SMALL, "width": 40}], device, vae_decoder=break_device) as run:
         assert all(isinstance(end.exception(30), DeviceFaultError) for end in run.ends)
         assert "illegal memory access" in str(run.loop.fault)
+
+
+def test_a_call_that_never_ends_counts_as_a_hang(run_all, monkeypatch):
+    monkeypatch.setattr(step_loop, "_STUCK_SECONDS", 0.2)
+    monkeypatch.setattr(step_loop, "_STUCK_FACTOR", 0)
+    released = threading.Event()
+    with run_all([SMALL], unet=lambda *_: released.wait(30)) as run:
+        wait_until(lambda: run.loop.is_stuck, 30)
+        released.set()
+        run.ends[0].result(30)
+        wait_until(lambda: not run.loop.is_stuck, 30)

@@ -34,7 +34,7 @@ def test_a_caller_who_hangs_up_cancels_within_a_step(roomy, direct, stream):
         return sorted(direct.progress(f"gone-{stream}-{number}")["state"] for number in (1, 2))
 
     with stalled(roomy):
-        with half_sent(roomy, {"Content-Length": len(body)}, body):
+        with half_sent(roomy.gateway, {"Content-Length": len(body)}, body):
             wait_until(lambda: "unknown" not in states())
         wait_until(lambda: states() == ["cancelled"] * 2)
     direct.generate("", steps=1, **SMALL)

@@ -60,9 +60,7 @@ def test_what_clients_send_by_habit(images):
     [picture] = images.generate(prompt="", model="gpt-image-1", moderation="low", background="auto", **habits).data
     assert open_base64(picture.b64_json).size == (64, 64)
     assert images.generate(prompt="", model="dall-e-3", style="vivid", **habits).data[0].url
-    with pytest.raises(openai.BadRequestError, match="These sizes fit: auto, 64x64, 128x128") as refusal:
-        images.generate(prompt=PROMPT, model="dall-e-3", size="1024x1024")
-    assert refusal.value.param == "size"
+    assert images.generate(prompt=PROMPT, model="dall-e-3", size="1024x1024", extra_body=SETTINGS).size == "1024x1024"
 
 
 def test_models(server):
@@ -76,7 +74,12 @@ def test_models(server):
 
 @pytest.mark.parametrize(
     "mask",
-    [with_holes(PHOTO), with_holes(MASK).convert("LA"), with_holes(Image.new("RGB", MASK.size)).quantize(), MASK],
+    [
+        with_holes(PHOTO),
+        with_holes(MASK).convert("LA"),
+        with_holes(Image.new("RGB", MASK.size)).quantize(),
+        MASK.convert("RGBA"),
+    ],
 )
 def test_a_masks_holes_are_repainted_or_with_none_its_white(images, client, mask):
     [picture] = images.edit(image=file_of(PHOTO), mask=file_of(mask), prompt=PROMPT, extra_body=SETTINGS).data
@@ -100,8 +103,8 @@ def test_an_opaque_photo_is_redrawn_whole_however_it_is_sent(images, client):
     for photo in ({"image": file}, {"image": [('é ".png', file)]}, {"images": [{"image_url": data_url}]}):
         [picture] = images.edit(prompt=PROMPT, extra_body=SETTINGS, **photo).data
         assert difference(open_base64(picture.b64_json), expected) <= TOLERANCE
-    with pytest.raises(openai.BadRequestError, match="takes one"):
-        images.edit(prompt=PROMPT, image=[file, file])
+    with pytest.raises(openai.BadRequestError, match="mask has no white"):
+        images.edit(prompt=PROMPT, image=file, mask=file_of(Image.new("RGBA", PHOTO.size, "black")))
 
 
 def test_it_streams(images):

@@ -159,6 +159,26 @@ def test_the_openapi_page_needs_no_other_site(server, visit):
         keep_screenshot(page, "openapi")
 
 
+def test_both_pages_work_under_a_proxys_prefix(server, visit):
+    def forward(route):
+        """As a proxy that strips its prefix, tells the gateway nothing, and serves nothing else."""
+        path = route.request.url.removeprefix(server.gateway)
+        if path.split("/")[1] != "sd":
+            return route.abort()
+        route.continue_(url=server.gateway + (path.removeprefix("/sd") or "/"))
+
+    with visit(server, "/health/live") as page:
+        page.route("**/*", forward)
+        page.goto(f"{server.gateway}/sd", wait_until="commit")
+        assert generate(page, prompt=PROMPT, steps=2).size == (64, 64)
+        page.get_by_role("link", name="API").click()
+        page.get_by_text("/health/live").click()
+        page.get_by_role("button", name="Try it out").click()
+        with page.expect_response("**/health/live") as answer:
+            page.get_by_role("button", name="Execute").click()
+        assert answer.value.json() == {"live": True}
+
+
 def test_queue_position_progress_and_cancel(roomy, visit):
     with visit(roomy) as page, Client(roomy.url("grpc")) as client, ThreadPoolExecutor() as pool:
         cancels, status = load_of(client)["requests"]["cancelled"], page.get_by_role("status")

@@ -34,6 +34,9 @@ KEY = "correct-horse"
         ({"output_format": "svg"}, "output_format", "webp"),
         ({"background": "transparent"}, "background", "opaque"),
         ({"guidence_scale": 3}, "guidence_scale", "did you mean guidance_scale"),
+        ({"num_inference_steps": 3}, "num_inference_steps", "did you mean steps"),
+        ({"output_compression": 101}, "output_compression", "100"),
+        ({"size": "1000x1000"}, "size", "1792x1024, and any with no more pixels than 128x128"),
         ({"image": "x"}, "image", "/v1/images/edits"),
     ],
 )
@@ -86,7 +89,7 @@ def test_no_link_is_fetched_and_no_path_is_read(api, tmp_path):
     ],
 )
 def test_limits_apply_before_the_body_has_arrived(server, headers, start, answer):
-    with half_sent(server, headers, start) as connection:
+    with half_sent(server.gateway, headers, start) as connection:
         received = b""
         while answer not in received:
             more = connection.recv(4096)
@@ -100,7 +103,7 @@ def test_a_gigabyte_and_deep_nesting_leave_memory_flat_and_the_server_well(serve
 
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
     before, sent = psutil.Process(server.process.pid).memory_info().rss, 0
-    with half_sent(server, {"Transfer-Encoding": "chunked"}, b'b\r\n{"prompt":"\r\n') as connection:
+    with half_sent(server.gateway, {"Transfer-Encoding": "chunked"}, b'b\r\n{"prompt":"\r\n') as connection:
         with suppress(ConnectionError):
             while sent < 1000:
                 connection.sendall(b"100000\r\n" + b"x" * 2**20 + b"\r\n")
@@ -131,9 +134,20 @@ def test_a_key(server):
             for path in ("/v1/models", "/v1/status", "/v1/jobs/x", "/%76%31/models"):
                 assert problem_of(api.get(path, headers={"Authorization": given}), 401)["code"] == "invalid_api_key"
         assert problem_of(api.post(GENERATIONS, json=QUICK), 401)
+        for path in ("/v2", "/v2/health/ready", "/unknown", "/page/../v1/models", "/pictures/a/b"):
+            assert api.get(path).status_code == api.head(path).status_code == 401
+        assert api.get("/health/v1/models", headers={"X-Forwarded-Prefix": "/health"}).status_code == 401
         right = {"Authorization": f"bearer {KEY}"}
         link = api.post(GENERATIONS, json={**QUICK, "response_format": "url"}, headers=right).json()["data"][0]["url"]
-        for path in (link, "/", "/docs", "/health/live", "/health/ready"):
+        for path in (
+            link,
+            "/",
+            "/page/main.js",
+            "/docs",
+            "/docs-files/swagger-ui.css",
+            "/health/live",
+            "/health/ready",
+        ):
             assert api.get(path, headers={"Host": "example.com"}).status_code == 200
 
 

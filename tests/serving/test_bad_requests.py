@@ -31,6 +31,8 @@ def truncated(file_format):
 CASES = {
     "long prompt": ("prompt", "a" * 10_001, "10,000 characters"),
     "long negative": ("negative_prompt", "é" * 1_000_000, "10,000 characters"),
+    "many tokens": ("prompt", "a " * 4051, "4,050 tokens"),
+    "lora tag": ("prompt", "<lora:fur:1>", "--lora"),
     "not utf-8": ("prompt", b"caf\xe9", "UTF-8"),
     "nan": ("guidance_scale", float("nan"), "from 0 to 100"),
     "nan strength": ("strength", float("nan"), "from 0 to 1"),
@@ -50,7 +52,7 @@ CASES = {
     "pdf": ("init_image", b"%PDF-1.7\n" + bytes(100), "not an image"),
     "eps": ("init_image", file_of(make_photo(8, 8), "EPS"), "not an image"),
     "empty data url": ("init_image", "data:image/png;base64,", "not an image"),
-    "33 MB": ("init_image", PHOTO + bytes(33 * 2**20), "32 MB"),
+    "past 60 MB": ("init_image", PHOTO.ljust(60 * 2**20 + 1, b"\0"), "60 MB"),
     "101 megapixels": ("init_image", png_that_claims(10_100, 10_000), "100 megapixels"),
     "4 gigapixels": ("init_image", png_that_claims(65_000, 65_000), "100 megapixels"),
     "cut base64": ("init_image", base64.b64encode(PHOTO)[:1000], "truncated"),
@@ -107,10 +109,6 @@ def test_as_plain_json(server, values, words):
     assert words in body["error"]
 
 
-def test_no_prompt(server):
-    assert post_json(server, steps=3)[0] == 400
-
-
 @pytest.mark.parametrize("rows", [0, 9])
 def test_too_few_or_too_many_rows(server, rows):
     prompts = {"name": "prompt", "shape": [rows, 1], "datatype": "BYTES", "data": [""] * rows}
@@ -118,5 +116,6 @@ def test_too_few_or_too_many_rows(server, rows):
 
 
 def test_the_limits_themselves_are_allowed(client):
-    result = client.generate("🙂" * 10_000, init_image=PHOTO.ljust(32 * 2**20, b"\0"), steps=1, guidance_scale=100)
+    prompt, photo = ("a " * 4050).ljust(10_000, "\u3000"), PHOTO.ljust(60 * 2**20, b"\0")
+    result = client.generate(prompt, init_image=photo, steps=1, guidance_scale=100)
     assert result.image.size == (64, 64)

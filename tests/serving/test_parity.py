@@ -123,7 +123,6 @@ def test_long_prompts_are_encoded_in_chunks(tiny_client, tiny_oracle):
     result = tiny_client.generate(prompt, negative_prompt="blue", **request)
     assert difference(result.image, expected) <= TOLERANCE
     assert result.info["warnings"] == []
-    assert "first 600" in tiny_client.generate("red " * 601, **request).info["warnings"][0]
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)

@@ -8,6 +8,7 @@ import png
 import pytest
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
+from sdtriton.client import InvalidRequestError
 from support.pictures import difference, file_of, make_mask, make_photo, mean_difference
 
 pillow_heif.register_heif_opener()
@@ -58,15 +59,9 @@ def test_a_mask_is_laid_on_black_resized_and_cut_at_128(tiny_client):
     mask = Image.new("RGBA", (400, 10))
     for quarter, colour in enumerate([(255, 255, 255, 0), (127, 127, 127, 255), (128, 128, 128, 255), (255,) * 4]):
         mask.paste(colour, (100 * quarter, 0, 100 * quarter + 100, 10))
-    picture = tiny_client.generate("", init_image=UPRIGHT, mask_image=mask, steps=2, seed=1).image
+    picture = tiny_client.generate("", init_image=UPRIGHT, mask_image=mask, mask_format="white", steps=2, seed=1).image
     changed = (np.asarray(picture) != np.asarray(UPRIGHT)).any(axis=(0, 2))
     assert list(changed[[9, 27, 45, 63]]) == [False, False, True, True]
-
-
-def test_a_black_mask_returns_the_photo_with_a_warning(client):
-    result = client.generate("", init_image=UPRIGHT, mask_image=Image.new("1", (5, 5)), steps=1)
-    assert difference(result.image, UPRIGHT) == 0
-    assert "no white" in result.info["warnings"][0]
 
 
 @pytest.mark.parametrize(
@@ -122,8 +117,13 @@ def test_every_public_picture_works_as_photo_and_as_mask(client, test_data):
     paths = sorted(path for path in (test_data / "images").rglob("*") if path.is_file())
     assert len(paths) > 150
     for path in paths:
-        result = client.generate("", init_image=path, mask_image=path, steps=1, guidance_scale=1)
-        assert result.image.size == (result.info["width"], result.info["height"]), path.name
+        try:
+            result = client.generate("", init_image=path, mask_image=path, steps=1, guidance_scale=1)
+        except InvalidRequestError as error:
+            assert "mask_image has no white" in str(error), path.name
+            assert np.asarray(client.generate("", init_image=path, strength=0).image.convert("L")).max() < 128
+        else:
+            assert result.image.size == (result.info["width"], result.info["height"]), path.name
 
 
 def test_every_exif_orientation_gives_the_same_landscape(read, test_data):

@@ -13,7 +13,8 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
-from sdtriton.client import Client, UnavailableError
+from sdtriton.client import Client, SdtritonError, UnavailableError
+from sdtriton.export import configs
 from sdtriton.export.target import Placement
 from sdtriton.export.tuning import read_tuning
 from sdtriton.ops.server import installation, keeper, triton_server
@@ -132,3 +133,12 @@ def test_pytorch_on_two_devices(oracle, tmp_path, monkeypatch):
                 job.result()
         wait_until(lambda: client.load()["requests"]["cancelled"] == 2)
         assert "with torch on cpu" in ops("status", "--url", server.url("grpc")).stdout
+
+        # As when the package is broken by an upgrade while the server runs.
+        templates, processes = shutil.copytree(configs.TEMPLATES, tmp_path / "templates"), server.processes
+        (templates / "prepare/1/model.py").write_text("import a_library_that_is_gone")
+        monkeypatch.setattr(configs, "TEMPLATES", templates)
+        with pytest.raises(SdtritonError, match=r"ModuleNotFoundError.*a_library_that_is_gone.*\nThe old one still"):
+            server.reload("sd", lambda news: None)
+        server.require_alive()
+        assert client.generate(PROMPT, steps=1) and server.processes == processes

@@ -17,9 +17,14 @@ def test_with_no_size_a_photo_keeps_its_own(tiny_client, size):
 
 
 @pytest.mark.parametrize(
-    ("given", "size"), [({"width": 30}, (30, 20)), ({"height": 80}, (120, 80)), ({"width": 50, "height": 70}, (50, 70))]
+    ("given", "size"),
+    [
+        ({"width": 30}, (30, 20)),
+        ({"height": 80}, (120, 80)),
+        ({"width": 50, "height": 70, "resize_mode": "stretch"}, (50, 70)),
+    ],
 )
-def test_a_photo_is_stretched_to_the_sides_given(client, given, size):
+def test_a_photo_is_scaled_to_the_sides_given(client, given, size):
     photo = make_photo(300, 200)
     picture = client.generate("", init_image=photo, strength=0, **given).image
     assert difference(picture, photo.resize(size, Image.Resampling.LANCZOS)) == 0

@@ -1,5 +1,9 @@
-"""`make soak`: 10,000 mixed requests, a tenth bad and a tenth cancelled, while each process is killed once."""
+"""`make soak`: 10,000 mixed requests, a tenth bad and a tenth cancelled, amid silent connections.
 
+Each process is paused once and killed once, and three hang. No valid request to the gateway may fail.
+"""
+
+import base64
 import os
 import random
 import re
@@ -7,9 +11,11 @@ import subprocess
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from statistics import median
+from types import SimpleNamespace
 
 import psutil
 
@@ -17,15 +23,18 @@ from sdtriton.client import Client, InvalidRequestError, SdtritonError, ServerCo
 from sdtriton.export.demo.scenes import SCENES
 from sdtriton.pipeline.spec.manifest import model_names
 from support.commands import serving
-from support.load import is_ready, load_of, wait_until
+from support.gateway import GENERATIONS, http
+from support.load import allow_1024_files, is_ready, load_of, paused, silent_connections, wait_until
 from support.oracle import SCHEDULERS
 from support.pictures import TOLERANCE, difference, file_of, make_mask, make_photo
+from support.stock import open_base64
 
 REQUESTS = int(os.environ.get("SOAK_REQUESTS", 10_000))
 CALLERS = 16
 KINDS_OF_PICTURE = 300
-# A restart would hide a leak, so the kills come early, and memory is watched after the last.
-SHARE_WITH_KILLS = 0.2
+# A restart would hide a leak, so the faults come early, and memory is watched after the last.
+SHARE_WITH_FAULTS = 0.3
+PAUSE_SECONDS = 5
 BAD = [
     {"steps": 0},
     {"width": 5000},
@@ -35,7 +44,7 @@ BAD = [
     {"init_image": file_of(make_photo(64, 64))[:200]},
     {"mask_image": make_mask(64, 64)},
 ]
-CLEAR = re.compile(r"^cancelled$|is restarting|too busy|No answer from")
+CLEAR = re.compile(r"^cancelled$|restarting|too busy|No answer from")
 
 
 def make_order(chance, seed):
@@ -58,6 +67,27 @@ def make_order(chance, seed):
     }
 
 
+class OpenAiCaller:
+    """Calls the gateway's OpenAI routes, and answers as our client does."""
+
+    def __init__(self, api):
+        self.api = api
+
+    def generate(self, **order):
+        def as_text(photo):
+            return base64.b64encode(photo if isinstance(photo, bytes) else file_of(photo)).decode()
+
+        fields = {name: as_text(value) if value and "image" in name else value for name, value in order.items()}
+        response = self.api.post(GENERATIONS, json={**fields, "response_format": "b64_json"})
+        if response.status_code == 200:
+            return SimpleNamespace(image=open_base64(response.json()["data"][0]["b64_json"]))
+        message = response.json()["error"]["message"]
+        raise InvalidRequestError(f"row 0: {message}") if response.status_code == 400 else UnavailableError(message)
+
+    def cancel(self, job_id):
+        self.api.post(f"/v1/jobs/{job_id}/cancel")
+
+
 def test_soak(demo_repository, oracle):
     def send(number):
         chance = random.Random(number)
@@ -77,15 +107,19 @@ def test_soak(demo_repository, oracle):
         except (UnavailableError, ServerConnectionError) as error:
             assert CLEAR.search(str(error)) and (fate == 1 or str(error) != "cancelled"), error
             outcome = (
-                "cancelled" if str(error) == "cancelled" else "refused" if "busy" in str(error) else "lost to a kill"
+                "cancelled"
+                if str(error) == "cancelled"
+                else "refused"
+                if "busy" in str(error)
+                else "lost on Triton's own ports"
             )
         else:
             assert fate > 1 and difference(result.image, pictures[kind]) <= TOLERANCE, number
             outcome = "its own right picture"
         if fate == 1:
             ended.set()
-        if outcome == "lost to a kill":
-            assert not kills_are_over.is_set(), number
+        if outcome == "lost on Triton's own ports":
+            assert client in direct and not faults_are_over.is_set() and not is_pausing.is_set(), number
             # A caller who came straight back would use up the requests on refusals, and on gRPC's reconnecting.
             time.sleep(1)
             wait_until(lambda: is_ready(server))
@@ -112,40 +146,53 @@ def test_soak(demo_repository, oracle):
     chance = random.Random(0)
     orders = [make_order(chance, seed) for seed in range(KINDS_OF_PICTURE)]
     pictures = [oracle.draw(**order) for order in orders]
-    outcomes, counting, kills_are_over = Counter(), threading.Lock(), threading.Event()
+    outcomes, counting, faults_are_over = Counter(), threading.Lock(), threading.Event()
+    is_pausing = threading.Event()
     with (
-        serving(demo_repository, stderr=subprocess.PIPE) as server,
-        Client(server.url("http"), timeout=120, retries=0) as http,
+        serving(demo_repository, stderr=subprocess.PIPE, preexec_fn=allow_1024_files) as server,
+        Client(server.url("http"), timeout=120, retries=0) as plain,
+        Client(server.gateway, timeout=120, retries=0) as through_gateway,
+        http(server) as api,
         Client(server.url("grpc"), timeout=120, retries=0) as grpc,
         ThreadPoolExecutor(CALLERS) as cancellers,
         ThreadPoolExecutor(CALLERS) as callers,
     ):
-        clients = [http, grpc]
-        victims = [
-            lambda model=model: server.stub_of(model) for model in [*model_names("sd", graphs=())[:-1], "_server"]
-        ]
-        victims += [server.triton, lambda: server.descendants()[0]]
-        sent = [callers.submit(send, number) for number in range(REQUESTS)]
-        for kills, victim in enumerate(victims, 1):
-            sent[int(kills / len(victims) * SHARE_WITH_KILLS * REQUESTS)].exception()
-            victim().kill()
-            assert any("Ready again" in line for line in server.process.stderr)
-            assert restarts() == kills
+        direct = [plain, grpc]
+        clients = [*direct, through_gateway, OpenAiCaller(api)]
+        stubs = {name: partial(server.stub_of, name) for name in [*model_names("sd", graphs=())[:-1], "_server"]}
+        victims = [*stubs.values(), server.triton, lambda: server.descendants()[0]]
+        faults = [("pause", victim) for victim in victims] + [("kill", victim) for victim in victims]
+        faults += [("hang", victim) for victim in (stubs["sd_prepare"], stubs["sd_denoise"], server.triton)]
+        sent, expected_restarts = [callers.submit(send, number) for number in range(REQUESTS)], 0
+        for number, (fault, victim) in enumerate(faults, 1):
+            # So that no request meets two faults.
+            wait(sent[: int(number / len(faults) * SHARE_WITH_FAULTS * REQUESTS)])
+            with silent_connections(server, 1050):
+                if fault == "pause":
+                    is_pausing.set()
+                    with paused(victim()):
+                        time.sleep(PAUSE_SECONDS)
+                else:
+                    is_pausing.clear()
+                    victim().kill() if fault == "kill" else victim().suspend()
+                    expected_restarts += 1
+                    assert any("Ready again" in line for line in server.process.stderr)
+            assert wait_until(lambda: restarts() is not None) and restarts() == expected_restarts
         # gRPC takes a while to reconnect.
-        sent[int(1.5 * SHARE_WITH_KILLS * REQUESTS)].exception()
-        kills_are_over.set()
+        sent[int(1.5 * SHARE_WITH_FAULTS * REQUESTS)].exception()
+        faults_are_over.set()
         megabytes = []
         while not sent[-1].done():
             megabytes.append(memory())
             time.sleep(2)
         for request in sent:
             request.result()
-        assert restarts() == len(victims) and not load_of(http)["queued"]
+        assert restarts() == expected_restarts and not load_of(plain)["queued"]
 
     tenth = max(1, len(megabytes) // 10)
     first, last = median(megabytes[:tenth]), median(megabytes[-tenth:])
     print(
-        f"\n{len(victims)} kills; {dict(outcomes)}\nPSS {first:.0f} MB, then {last:.0f}, at most {max(megabytes):.0f}"
+        f"\n{dict(Counter(fault for fault, _ in faults))}; {dict(outcomes)}\nPSS {first:.0f} MB, then {last:.0f}, at most {max(megabytes):.0f}"
     )
     assert outcomes.total() == REQUESTS and outcomes["its own right picture"] > 0.75 * REQUESTS
     assert max(megabytes) <= 1.1 * first

@@ -39,10 +39,10 @@ def events_of(response):
 
 
 @contextmanager
-def half_sent(server, headers, start=b""):
+def half_sent(url, headers, start=b"", path=GENERATIONS):
     """A request whose body has only begun. Yields the connection."""
-    address = urlsplit(server.gateway)
+    address = urlsplit(url)
     with socket.create_connection((address.hostname, address.port), timeout=60) as connection:
         lines = "".join(f"{name}: {value}\r\n" for name, value in {"Host": address.netloc, **headers}.items())
-        connection.sendall(f"POST {GENERATIONS} HTTP/1.1\r\n{lines}\r\n".encode() + start)
+        connection.sendall(f"POST {path} HTTP/1.1\r\n{lines}\r\n".encode() + start)
         yield connection

@@ -1,11 +1,14 @@
 """A server under load, and ways to watch it."""
 
 import json
+import resource
+import socket
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 MAX_WAIT = 6
@@ -22,6 +25,32 @@ def stalled(server):
         yield
     finally:
         flag.unlink(missing_ok=True)
+
+
+@contextmanager
+def paused(process):
+    process.suspend()
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
+@contextmanager
+def silent_connections(server, count):
+    """So many on the gateway, and as many on Triton's HTTP port."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with ExitStack() as connections:
+        for label in ("Page", "HTTP"):
+            host, port = server.address(label).split(":")
+            for _ in range(count):
+                connections.enter_context(socket.create_connection((host, port)))
+        yield
+
+
+def allow_1024_files():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 
 
 def wait_until(condition, seconds=120):
