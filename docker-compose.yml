@@ -41,8 +41,8 @@ x-serve: &serve
   shm_size: 2gb
   # So that one that can never start stops, with its reason at the end of its log.
   restart: on-failure:3
-  # The server answers what it has accepted first, which takes up to --max-wait.
-  stop_grace_period: 90s
+  # The server answers what it has accepted first: --max-wait, and ten minutes for a request of several pictures.
+  stop_grace_period: 11m
   healthcheck:
     test: [CMD, ops, status]
     interval: 15s

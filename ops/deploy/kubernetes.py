@@ -2,14 +2,17 @@
 
 import os
 import re
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ..gateway import KEY_VARIABLE, read_key
+from ...export.repository import open_repository
+from ..gateway import read_key
 from ..options import repository_option, target_option, tell
-from .release import Release
+from .dry_run import show_objects
+from .release import Installed, Release, UnwritableVolumeError
 from .targets import target_of_repository
 from .upload import fingerprint, upload
 
@@ -31,7 +34,7 @@ def _parse_label(text: str) -> str:
 @click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One of the chart's values. Repeatable.")
 @click.option("--values", type=click.Path(exists=True, dir_okay=False), multiple=True, help="A file of such values.")
 @click.option("--no-wait", is_flag=True, help="Return without waiting for the replicas to be ready.")
-@click.option("--dry-run", is_flag=True, help="Print the objects, and change nothing.")
+@click.option("--dry-run", is_flag=True, help="Print the objects that it would apply, and change nothing.")
 def kubernetes(
     repository: Path,
     model: str | None,
@@ -48,28 +51,63 @@ def kubernetes(
     """Serve a repository on the cluster that kubectl points to, with Helm."""
     chosen = _describe_source(repository, model, target)
     chosen |= {"image": image} if image else {}
-    chosen |= {"triton": {"replicas": replicas}} if replicas else {}
+    chosen |= _describe_replicas(replicas, settings)
     helm = Release(release, namespace, [*(f"--values={file}" for file in values), *(f"--set={s}" for s in settings)])
+    with_secrets = _add_secrets(chosen)
     if dry_run:
-        if read_key():
-            tell(f"{KEY_VARIABLE} is left out of what is printed, and a random key stands in its place.")
-        click.echo(helm.render(chosen), nl=False)
+        click.echo(show_objects(helm, chosen, with_secrets), nl=False)
         return
-    chosen |= {"apiKey": {"value": key}} if (key := read_key()) else {}
-    chosen["export"] |= {"hfToken": token} if model and (token := os.environ.get("HF_TOKEN")) else {}
-    installed = helm.install(chosen)
-    if not model:
-        upload(repository, helm, installed.job)
-    if not no_wait:
-        helm.wait_until_ready(installed.job)
+
+    def carry_out(installed: Installed) -> None:
+        if not model:
+            upload(repository, helm, installed.export_job)
+        if not no_wait:
+            helm.wait_until_ready(installed.jobs)
+
+    installed = helm.install(with_secrets)
+    try:
+        carry_out(installed)
+    except UnwritableVolumeError:
+        # A claim of the user's may be a share that others write to.
+        if not installed.has_own_volume:
+            raise
+        tell("The volume's driver doesn't apply fsGroup, so a container will run as root to give it to user 1000")
+        carry_out(helm.install({**with_secrets, "models": {"takeOwnership": True}}))
     click.echo(f"{'Applied' if no_wait else 'Ready'}.\n{installed.notes}")
+
+
+def _describe_replicas(replicas: int | None, settings: tuple[str, ...]) -> dict[str, Any]:
+    """A count that is asked for now overrules `kubectl scale`, even if it is the one that was asked for before."""
+    asked_now = {"replicasSetAt": datetime.now(timezone.utc).isoformat()}
+    parts = re.findall(r"(?:^|,)(triton|gateway)\.replicas=", ",".join(settings))
+    described: dict[str, Any] = dict.fromkeys(parts, asked_now)
+    if replicas:
+        described["triton"] = {**asked_now, "replicas": replicas}
+    return described
+
+
+def _add_secrets(chosen: dict[str, Any]) -> dict[str, Any]:
+    values = dict(chosen)
+    if key := read_key():
+        values["apiKey"] = {"value": key}
+    if "model" in chosen["export"] and (token := os.environ.get("HF_TOKEN")):
+        values["export"] = {**chosen["export"], "hfToken": token}
+    return values
 
 
 def _describe_source(repository: Path, model: str | None, target: str) -> dict[str, Any]:
     if not model:
-        return {"target": target_of_repository(repository, target), "export": {"upload": fingerprint(repository)}}
+        names = [manifest.name for manifest in open_repository(repository)]
+        return {
+            "target": target_of_repository(repository, target),
+            "export": {"upload": fingerprint(repository)},
+            "autoscaling": {"pipelines": names if len(names) > 1 else []},
+        }
     if model != "demo" and Path(model).expanduser().exists():
         message = "the cluster can't read this machine's files; run `ops export` here, and leave --model out"
         raise click.BadParameter(message, param_hint="--model")
+    source: dict[str, Any] = {"export": {"model": model, "upload": ""}, "autoscaling": {"pipelines": []}}
     # This machine's hardware says nothing about the cluster's.
-    return {"export": {"model": model, "upload": ""}, **({} if target == "auto" else {"target": target})}
+    if target != "auto":
+        source["target"] = target
+    return source

@@ -1,12 +1,15 @@
 """One Helm release of the chart, through the user's own `helm` and `kubectl`."""
 
 import json
+import os
 import shutil
 import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import yaml
 
 from ...client.errors import SdtritonError
 from ..options import tell
@@ -16,8 +19,15 @@ _POLL_SECONDS = 2
 _HINT_SECONDS = 120
 
 
+class UnwritableVolumeError(SdtritonError):
+    pass
+
+
 class Installed(NamedTuple):
-    job: str
+    export_job: str
+    # With the one that resumes a paused rollout, if there is one.
+    jobs: list[str]
+    has_own_volume: bool
     notes: str
 
 
@@ -29,14 +39,23 @@ class Release:
     flags: list[str]
 
     def render(self, values: dict[str, Any]) -> str:
+        """The objects of a first install. No cluster is asked."""
         return self._helm(["template"], values)
+
+    def rehearse(self, values: dict[str, Any]) -> str:
+        """The objects that `install` would apply now, secrets included."""
+        return self._upgrade(values, "--dry-run=server")["manifest"]
 
     def install(self, values: dict[str, Any]) -> Installed:
         _require("kubectl")
-        # What an earlier run set still holds, so that a change of --replicas needs no --image.
-        upgrade = ["upgrade", "--install", "--create-namespace", "--reset-then-reuse-values", "--output=json"]
-        release = json.loads(self._helm(upgrade, values))
-        return Installed(f"{self.name}-export-{release['version']}", release["info"]["notes"].strip())
+        release = self._upgrade(values)
+        objects = [(each["kind"], each["metadata"]["name"]) for each in yaml.safe_load_all(release["manifest"])]
+        return Installed(
+            export_job=f"{self.name}-export-{release['version']}",
+            jobs=sorted(name for kind, name in objects if kind == "Job"),
+            has_own_volume=any(kind == "PersistentVolumeClaim" for kind, _ in objects),
+            notes=release["info"]["notes"].strip(),
+        )
 
     def kubectl(self, *arguments: str) -> list[str]:
         return ["kubectl", f"--namespace={self.namespace}", *arguments]
@@ -48,8 +67,16 @@ class Release:
         """Until one of these counts of its pods is above 0."""
         hint_at = time.monotonic() + _HINT_SECONDS
         while not any(map((found := self.read("job", job))["status"].get, counts)):
-            if any(each["type"] == "Failed" for each in found["status"].get("conditions", [])):
-                raise SdtritonError(f"The export failed; see `{' '.join(self.kubectl('logs', f'job/{job}'))}`")
+            failures = [each for each in found["status"].get("conditions", []) if each["type"] == "Failed"]
+            # The export job's policy has this one rule.
+            if any(failure.get("reason") == "PodFailurePolicy" for failure in failures):
+                raise UnwritableVolumeError(
+                    "User 1000 can't write to the models' volume, since its driver doesn't apply fsGroup;\n"
+                    "give its folder to that user on the storage's server, or pass --set models.takeOwnership=true"
+                )
+            if failures:
+                logs = " ".join(self.kubectl("logs", "--all-containers", f"job/{job}"))
+                raise SdtritonError(f"The job {job} failed; see `{logs}`")
             if time.monotonic() > hint_at and not found["status"].get("ready"):
                 hint_at = float("inf")
                 tell(f"Its pod has not started. `{' '.join(self.kubectl('get', 'events'))}` says what it waits for.")
@@ -61,17 +88,34 @@ class Release:
         time.sleep(3 * _POLL_SECONDS)
         return bool(self.read("job", job)["status"].get("succeeded"))
 
-    def wait_until_ready(self, job: str) -> None:
-        tell(f"Waiting for the job {job}. Ctrl-C stops only the waiting.")
-        self.wait_for_job(job, "succeeded")
+    def wait_until_ready(self, jobs: list[str]) -> None:
+        for job in jobs:
+            tell(f"Waiting for the job {job}. Ctrl-C stops only the waiting.")
+            self.wait_for_job(job, "succeeded")
         for part in ("gateway", "triton"):
             tell(f"Waiting for {self.name}-{part}. `{' '.join(self.kubectl('get', 'pods'))}` shows how it goes.")
             _run(self.kubectl("rollout", "status", f"deployment/{self.name}-{part}"))
+
+    def _upgrade(self, values: dict[str, Any], *flags: str) -> dict[str, Any]:
+        # What an earlier run set still holds, so that a change of --replicas needs no --image.
+        upgrade = ["upgrade", "--install", "--create-namespace", "--reset-then-reuse-values", "--output=json", *flags]
+        # Helm 4 otherwise refuses to change a field that `kubectl scale` or an autoscaler has written.
+        if not _run(["helm", "version", "--short"]).startswith("v3."):
+            upgrade += ["--server-side=true", "--force-conflicts"]
+        return json.loads(self._helm(upgrade, values))
 
     def _helm(self, action: list[str], values: dict[str, Any]) -> str:
         # On standard input, since they hold the key.
         command = ["helm", *action, self.name, str(CHART), f"--namespace={self.namespace}", *self.flags, "--values=-"]
         return _run(command, json.dumps(values))
+
+
+def has_cluster() -> bool:
+    """Whether kubectl points to one, by its configuration or from inside a pod."""
+    if not shutil.which("kubectl"):
+        return False
+    context = subprocess.run(["kubectl", "config", "current-context"], capture_output=True)
+    return context.returncode == 0 or "KUBERNETES_SERVICE_HOST" in os.environ
 
 
 def _require(program: str) -> None:

@@ -5,11 +5,12 @@ import subprocess
 
 import pytest
 
+from support.chart import Namespace
 from support.load import wait_until
 from support.programs import daemon, free_ports, need, run
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     """A real kube-apiserver with etcd, on loopback. It has no nodes, so no pod runs. Yields its users' environment."""
     need("helm", "kubectl", "kube-apiserver", "etcd", "openssl")
@@ -28,6 +29,7 @@ def cluster(tmp_path_factory):
     (folder / "config").write_text(json.dumps({"apiVersion": "v1", "kind": "Config", **config}))
     (folder / "config").chmod(0o600)
     environment = {"PATH": os.environ["PATH"], "HOME": str(folder), "KUBECONFIG": str(folder / "config")}
+    environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
     etcd_flags = [f"--{flag}-urls={etcd}" for flag in ("listen-client", "advertise-client")]
     etcd_flags += [f"--{flag}-urls={peers}" for flag in ("listen-peer", "initial-advertise-peer")]
     api_flags = (
@@ -57,3 +59,8 @@ def cluster(tmp_path_factory):
 
         wait_until(is_ready)
         yield environment
+
+
+@pytest.fixture
+def namespace(cluster):
+    return Namespace(f"test-{secrets.token_hex(4)}", cluster)

@@ -9,17 +9,16 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
 from sdtriton.export.repository import open_repository
 from sdtriton.ops.cli import ops as group
 from sdtriton.ops.deploy.release import CHART
+from support.chart import DEPLOY, NO_CLUSTER, here, objects_of, pod_of, render, write_program
 from support.commands import OPS, error_of, ops
 from support.load import wait_until
 from support.programs import need, run
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
-DEPLOY = ("deploy", "kubernetes")
 EVERYTHING = {
     "imagePullSecrets": [{"name": "mine"}],
     "export": {"flags": ["--max-batch", 8], "hfToken": "token"},
@@ -31,36 +30,9 @@ EVERYTHING = {
         "runtimeClassName": "nvidia",
         "nodeSelector": {"a": "b"},
     },
-    "gateway": {"serviceType": "LoadBalancer"},
+    "gateway": {"serviceType": "LoadBalancer", "nodeSelector": {"a": "c"}, "tolerations": [{"operator": "Exists"}]},
     "autoscaling": {"kind": "hpa"},
 }
-
-
-def render(*flags, **options):
-    need("helm")
-    return ops(*DEPLOY, "--dry-run", *flags, **options).stdout
-
-
-def objects_of(text):
-    return {
-        (each["kind"], each["metadata"]["name"].removeprefix("sdtriton-")): each for each in yaml.safe_load_all(text)
-    }
-
-
-def pod_of(workload):
-    return workload["spec"]["template"]["spec"]
-
-
-def here(container, folder):
-    """Its command as Kubernetes reads it, with its volumes in this folder."""
-    (folder / "pod").mkdir(exist_ok=True)
-    return [word.replace("$$", "$").replace("/srv/", f"{folder}/") for word in container["command"]]
-
-
-def write_program(path, script):
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{script}\n")
-    path.chmod(0o755)
 
 
 def test_helm_lint():
@@ -150,7 +122,7 @@ def test_one_export_is_built_once_for_each_kind_of_gpu(tmp_path):
 
 
 def test_only_the_gateway_reaches_triton_and_keda_asks_it_with_the_key():
-    environment = os.environ | {"SDTRITON_API_KEY": "not-for-logs"}
+    environment = NO_CLUSTER | {"SDTRITON_API_KEY": "not-for-logs"}
     objects = objects_of(render("--model", "demo", "--set", "autoscaling.kind=keda", env=environment))
     labels = {
         name: objects["Deployment", name]["spec"]["template"]["metadata"]["labels"] for name in ("triton", "gateway")
@@ -164,10 +136,38 @@ def test_only_the_gateway_reaches_triton_and_keda_asks_it_with_the_key():
     assert base64.b64decode(objects["Secret", "key"]["data"]["api-key"]) != b"not-for-logs"
 
 
+@pytest.mark.parametrize("target", ["cuda", "cpu"])
+def test_each_pod_can_be_placed(target):
+    def places(*parts):
+        settings = [f"--set={part}.nodeSelector.pool={part},{part}.tolerations[0].key={part}" for part in parts]
+        objects = objects_of(render("--model", "demo", "--target", target, *settings))
+        pods = map(pod_of, (objects["Deployment", "gateway"], objects["Job", "export-1"]))
+        return [[*pod["nodeSelector"].values(), *(each["key"] for each in pod["tolerations"])] for pod in pods]
+
+    assert places("triton", "gateway", "export") == [["gateway"] * 2, ["export"] * 2]
+    assert places("triton") == [[], {"cpu": ["triton"] * 2, "cuda": []}[target]]
+
+
+def test_the_hpa_counts_a_shared_backlog_once(demo_repository, tmp_path):
+    repository = shutil.copytree(demo_repository, tmp_path / "models")
+    for folder in list(repository.glob("sd*")):
+        shutil.copytree(folder, folder.with_name("other" + folder.name.removeprefix("sd")))
+    manifest = repository / "other/manifest.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "name": "other"}))
+
+    def selectors(folder):
+        objects = objects_of(render("--repository", folder, "--set", "autoscaling.kind=hpa"))
+        metrics = objects["HorizontalPodAutoscaler", "triton"]["spec"]["metrics"]
+        return [each["pods"]["metric"].get("selector") for each in metrics]
+
+    assert selectors(repository) == [{"matchLabels": {"pipeline": name}} for name in ("other", "sd")]
+    assert selectors(demo_repository) == [None]
+
+
 def test_wrong_calls(tmp_path):
     need("helm")
     assert "does not exist" in error_of(*DEPLOY, "--dry-run", cwd=tmp_path)
     assert "run `ops export` here" in error_of(*DEPLOY, "--model", tmp_path, "--dry-run", status=2)
-    assert "replcas" in error_of(*DEPLOY, "--model", "demo", "--set", "triton.replcas=3", "--dry-run")
+    assert "replcas" in error_of(*DEPLOY, "--model", "demo", "--set", "triton.replcas=3", "--dry-run", env=NO_CLUSTER)
     bare = {"PATH": str(Path(OPS).parent)}
     assert "`helm` is not installed" in error_of(*DEPLOY, "--model", "demo", "--dry-run", env=bare)

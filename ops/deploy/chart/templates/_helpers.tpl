@@ -68,3 +68,17 @@ securityContext:
 {{- define "sdtriton.grace" -}}
 terminationGracePeriodSeconds: {{ add (int .Values.triton.maxWait) 600 }}
 {{- end }}
+
+{{/* For a CPU, export picks each graph's engine by timing them, so by default it runs where they will. */}}
+{{- define "sdtriton.exportNodes" -}}
+{{- $otherwise := ternary .Values.triton (dict "nodeSelector" dict "tolerations" list) (eq .Values.target "cpu") -}}
+nodeSelector: {{ .Values.export.nodeSelector | default $otherwise.nodeSelector | toJson }}
+tolerations: {{ .Values.export.tolerations | default $otherwise.tolerations | toJson }}
+{{- end }}
+
+{{/* A namespace with a quota takes no container without them. */}}
+{{- define "sdtriton.smallResources" -}}
+resources:
+  requests: {cpu: 10m, memory: 32Mi}
+  limits: {cpu: 500m, memory: 256Mi}
+{{- end }}

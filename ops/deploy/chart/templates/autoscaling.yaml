@@ -13,10 +13,18 @@ spec:
   maxReplicas: {{ $most }}
   behavior: {{ toJson $behavior }}
   metrics:
+    {{- /* Each pipeline reports its device's whole backlog. An adapter would add them up, and an HPA takes the largest. */}}
+    {{- range $scaling.pipelines | default (list "") }}
     - type: Pods
       pods:
-        metric: {name: sdtriton_backlog_seconds}
+        metric:
+          name: sdtriton_backlog_seconds
+          {{- with . }}
+          selector:
+            matchLabels: {pipeline: {{ quote . }}}
+          {{- end }}
         target: {type: AverageValue, averageValue: {{ quote $scaling.backlogSeconds }}}
+    {{- end }}
 {{- else if eq $scaling.kind "keda" }}
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject

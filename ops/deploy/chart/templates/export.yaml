@@ -13,6 +13,11 @@ metadata:
     {{- include "sdtriton.selector" (list . "export") | nindent 4 }}
 spec:
   backoffLimit: 1
+  # `ops deploy kubernetes` knows by this that the volume can't be written to.
+  podFailurePolicy:
+    rules:
+      - action: FailJob
+        onExitCodes: {containerName: check-volume, operator: In, values: [77]}
   template:
     metadata:
       labels:
@@ -20,11 +25,35 @@ spec:
     spec:
       {{- include "sdtriton.pod" . | nindent 6 }}
       restartPolicy: Never
-      {{- if eq .Values.target "cpu" }}
-      # For a CPU it picks each graph's engine by timing them.
-      nodeSelector: {{ toJson .Values.triton.nodeSelector }}
-      tolerations: {{ toJson .Values.triton.tolerations }}
-      {{- end }}
+      {{- include "sdtriton.exportNodes" . | nindent 6 }}
+      initContainers:
+        {{- if .Values.models.takeOwnership }}
+        - name: take-ownership
+          image: {{ .Values.image | quote }}
+          # If the storage refuses even root, the next container says what to do.
+          command: [sh, -c, chown 1000:1000 /srv/volume || true]
+          securityContext:
+            runAsUser: 0
+            runAsNonRoot: false
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [CHOWN]}
+          {{- include "sdtriton.smallResources" . | nindent 10 }}
+          volumeMounts:
+            - {name: models, mountPath: /srv/volume}
+        {{- end }}
+        {{- /* Where the cluster can't be asked what is in use, the time is 0, and nothing is removed. */}}
+        {{- $time := ternary (now | unixEpoch) "0" (ne (include "sdtriton.live" (list . "triton")) "{}") }}
+        {{- $prune := list "prune" "/srv/volume" (print .Release.Namespace "." .Release.Name) $time }}
+        {{- $prune = concat $prune (include "sdtriton.exportsInUse" . | fromJsonArray) }}
+        {{- range $words := list (list "check-volume" "/srv/volume") $prune }}
+        - name: {{ first $words }}
+          {{- include "sdtriton.container" $ | nindent 10 }}
+          {{- $script := $.Files.Get (printf "scripts/%s.sh" (first $words)) }}
+          command: {{ include "sdtriton.command" (concat (list "sh" "-c" $script) $words) }}
+          {{- include "sdtriton.smallResources" $ | nindent 10 }}
+          volumeMounts:
+            - {name: models, mountPath: /srv/volume}
+        {{- end }}
       containers:
         - name: export
           {{- include "sdtriton.container" . | nindent 10 }}

@@ -2,8 +2,10 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "sdtriton.metadata" (list . "gateway") | nindent 2 }}
+  annotations:
+    sdtriton/replicas: {{ include "sdtriton.askedReplicas" (list . "gateway") | quote }}
 spec:
-  replicas: {{ .Values.gateway.replicas }}
+  replicas: {{ include "sdtriton.replicas" (list . "gateway") }}
   progressDeadlineSeconds: 7200
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
@@ -16,10 +18,16 @@ spec:
         {{- include "sdtriton.selector" (list . "gateway") | nindent 8 }}
       annotations:
         # A pod reads the key when it starts.
-        checksum/key: {{ sha256sum .Values.apiKey.value | trunc 8 | quote }}
+        {{- $key := .Values.apiKey.value }}
+        {{- with .Values.apiKey.existingSecret }}
+        {{- $key = dig "data" "api-key" "" (lookup "v1" "Secret" $.Release.Namespace .) }}
+        {{- end }}
+        checksum/key: {{ sha256sum $key | trunc 8 | quote }}
     spec:
       {{- include "sdtriton.pod" . | nindent 6 }}
       {{- include "sdtriton.grace" . | nindent 6 }}
+      nodeSelector: {{ toJson .Values.gateway.nodeSelector }}
+      tolerations: {{ toJson .Values.gateway.tolerations }}
       containers:
         - name: gateway
           {{- include "sdtriton.container" . | nindent 10 }}
@@ -51,8 +59,7 @@ metadata:
   {{- include "sdtriton.metadata" (list . "gateway") | nindent 2 }}
 spec:
   type: {{ .Values.gateway.serviceType }}
-  # A link to a picture works only on the pod that made it.
-  sessionAffinity: ClientIP
+  sessionAffinity: {{ include "sdtriton.sessionAffinity" . }}
   selector:
     {{- include "sdtriton.selector" (list . "gateway") | nindent 4 }}
   ports:

@@ -9,10 +9,18 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "sdtriton.metadata" (list . "triton") | nindent 2 }}
+  annotations:
+    sdtriton/replicas: {{ include "sdtriton.askedReplicas" (list . "triton") | quote }}
+    sdtriton/export: {{ include "sdtriton.folder" . | base | quote }}
 spec:
-  {{- if eq .Values.autoscaling.kind "none" }}
-  replicas: {{ $triton.replicas }}
+  {{- with include "sdtriton.replicas" (list . "triton") }}
+  replicas: {{ . }}
   {{- end }}
+  {{- if include "sdtriton.paused" . }}
+  paused: true
+  {{- end }}
+  # Each keeps its export on the volume.
+  revisionHistoryLimit: 2
   # A first rollout waits for a download, an export and a build.
   progressDeadlineSeconds: 7200
   strategy:
