@@ -17,6 +17,7 @@ from .guard import Access, Guard, error_response
 from .links import LIFE_SECONDS, Links
 from .orders import choose_pipeline
 from .pages import add_pages
+from .peers import FROM_PEER_HEADER, Peers
 from .replicas import Replicas
 from .schema import IGNORED, Edit, Failure, Generation, Model, Models, Pictures, describe_body
 from .triton_api.routes import triton_routes
@@ -31,7 +32,7 @@ _PICTURES: dict[int | str, Any] = {
 _ABOUT = f"OpenAI's images API, with a pipeline's own inputs as extra fields. These are ignored: {', '.join(IGNORED)}."
 
 
-def make_app(replicas: Replicas, bodies: Bodies, access: Access) -> FastAPI:
+def make_app(replicas: Replicas, bodies: Bodies, access: Access, peers: Peers | None = None) -> FastAPI:
     """Every route."""
     # Relative, so that it holds under a proxy's prefix.
     about = {"title": "sdtriton", "version": version("sdtriton"), "description": _ABOUT, "servers": [{"url": "."}]}
@@ -41,7 +42,7 @@ def make_app(replicas: Replicas, bodies: Bodies, access: Access) -> FastAPI:
     for router in (_image_routes(Answers(replicas, bodies, links)), _model_routes(replicas), _job_routes(replicas)):
         app.include_router(router, prefix="/v1", dependencies=keyed, responses=_FAILURES)
     app.include_router(triton_routes(replicas, bodies))
-    app.include_router(_open_routes(replicas, links), responses=_FAILURES)
+    app.include_router(_open_routes(replicas, links, peers), responses=_FAILURES)
     add_pages(app)
     return app
 
@@ -119,7 +120,7 @@ def _job_routes(replicas: Replicas) -> APIRouter:
     return router
 
 
-def _open_routes(replicas: Replicas, links: Links) -> APIRouter:
+def _open_routes(replicas: Replicas, links: Links, peers: Peers | None) -> APIRouter:
     router = APIRouter(tags=["Without a key"])
 
     @router.get("/health/live")
@@ -135,9 +136,12 @@ def _open_routes(replicas: Replicas, links: Links) -> APIRouter:
         return json_response({"ready": True})
 
     @router.get("/pictures/{name}", response_class=Response, responses={200: {"content": {"image/*": {}}}})
-    async def picture(name: str) -> Response:
+    async def picture(name: str, request: Request) -> Response:
         """Where `response_format=url` points."""
-        if (file := links.find(name)) is None:
+        file = links.find(name)
+        if file is None and peers and FROM_PEER_HEADER not in request.headers:
+            file = await peers.find_picture(name)
+        if file is None:
             raise ApiError(404, "picture_gone", f"No such picture; a link lasts {LIFE_SECONDS // 60} minutes at most")
         return Response(file, media_type=f"image/{name.rpartition('.')[2]}", headers={"Cache-Control": "private"})
 

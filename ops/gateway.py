@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import click
@@ -55,13 +56,15 @@ class Door:
     def addresses(self) -> str:
         return f"  Page     {self.url}\n  OpenAI   {self.url}/v1{', with your key' if read_key() else ''}"
 
-    def gateway(self, urls: Sequence[str], service: str | None = None) -> "Gateway":
+    def gateway(self, urls: Sequence[str], service: str | None = None, peers: str | None = None) -> "Gateway":
         from ..gateway.app import make_app
         from ..gateway.guard import Access
+        from ..gateway.peers import Peers
         from ..gateway.replicas import Replicas
         from ..gateway.server import Gateway
 
-        return Gateway(self.listener, make_app, Replicas(urls, service), Access(read_key(), self.host_names))
+        with_peers = partial(make_app, peers=Peers(peers) if peers else None)
+        return Gateway(self.listener, with_peers, Replicas(urls, service), Access(read_key(), self.host_names))
 
     def triton_http(self, listener: socket.socket, url: str) -> "Gateway":
         """Triton's own HTTP port. It has the gateway's checks and limits, but no key."""
@@ -84,18 +87,31 @@ def open_door(host: str, port: int, no_auth: bool, allowed: Sequence[str]) -> Do
 @click.command()
 @click.option("--url", "urls", metavar="URL", multiple=True, help="A replica, as grpc://HOST:PORT. Repeatable.")
 @click.option("--service", metavar="URL", help="As grpc://NAME:PORT: each address of that name is a replica.")
+@click.option(
+    "--peers",
+    metavar="URL",
+    help="As http://NAME:PORT: each address of that name is a gateway to ask for pictures.",
+)
 @gateway_options
 def gateway(
-    urls: tuple[str, ...], service: str | None, host: str, api_port: int, no_auth: bool, allow_host: tuple[str, ...]
+    urls: tuple[str, ...],
+    service: str | None,
+    peers: str | None,
+    host: str,
+    api_port: int,
+    no_auth: bool,
+    allow_host: tuple[str, ...],
 ) -> None:
     """Serve the OpenAI API and the web page in front of several servers, until Ctrl-C."""
     if not urls and not service:
         raise click.UsageError("Name the servers with --url or --service.")
     if service and not service.startswith(("grpc://", "http://")):
         raise click.BadParameter("write grpc://NAME:PORT or http://NAME:PORT", param_hint="--service")
+    if peers and not peers.startswith("http://"):
+        raise click.BadParameter("write http://NAME:PORT", param_hint="--peers")
     require_server_extra()
     door = open_door(host, api_port, no_auth, allow_host)
-    with suppress(KeyboardInterrupt), door.gateway(urls, service) as running:
+    with suppress(KeyboardInterrupt), door.gateway(urls, service, peers) as running:
         click.echo(f"Ready.\n{door.addresses}\nTry: curl {door.url}/health/ready")
         with suppress(KeyboardInterrupt):
             while True:

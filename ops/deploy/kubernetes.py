@@ -9,8 +9,7 @@ from typing import Any
 import click
 
 from ...export.repository import open_repository
-from ..gateway import read_key
-from ..options import repository_option, target_option, tell
+from ..options import read_key, repository_option, target_option, tell
 from .dry_run import show_objects
 from .release import Installed, Release, UnwritableVolumeError
 from .targets import target_of_repository

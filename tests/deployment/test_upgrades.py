@@ -11,9 +11,9 @@ import yaml
 
 from sdtriton.ops.deploy.release import CHART
 from support.chart import DEPLOY, here, objects_of, pod_of
-from support.commands import OPS, error_of
+from support.commands import OPS
 from support.load import wait_until
-from support.programs import daemon, need, run
+from support.programs import daemon, need
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 TRITON, GATEWAY = "deployment/sdtriton-triton", "deployment/sdtriton-gateway"
@@ -79,21 +79,6 @@ def test_the_volume_outlives_the_release(namespace):
     namespace.deploy()
     claim = namespace.read("pvc/sdtriton-models")["metadata"]
     assert claim["uid"] == before and "deletionTimestamp" not in claim
-
-
-@pytest.mark.slow
-def test_a_load_balancer_gets_no_affinity_and_loses_no_links(namespace):
-    def affinity():
-        return namespace.read("service/sdtriton-gateway")["spec"]["sessionAffinity"]
-
-    namespace.deploy()
-    assert affinity() == "ClientIP"
-    namespace.deploy("--set", "gateway.serviceType=LoadBalancer")
-    assert (affinity(), replicas(namespace, GATEWAY)) == ("None", 1)
-    several = (*DEPLOY, "--namespace", namespace.name, "--model", "demo", "--no-wait", "--set", "gateway.replicas=2")
-    assert "gateway.sessionAffinity=None" in error_of(*several, env=namespace.environment)
-    namespace.deploy("--set", "gateway.replicas=2,gateway.sessionAffinity=ClientIP")
-    assert (affinity(), replicas(namespace, GATEWAY)) == ("ClientIP", 2)
 
 
 @pytest.mark.slow
@@ -188,31 +173,6 @@ def test_with_no_spare_device_no_replica_stops_before_the_export_exists(namespac
     wait_until(lambda: replica_sets(namespace) == {"old": 1, "new": 1})
 
 
-@pytest.mark.slow
-def test_only_exports_that_nothing_uses_are_removed(namespace, controllers, tmp_path):
-    volume, names, prunes = tmp_path / "volume", [], []
-    (volume / "downloads").mkdir(parents=True)
-    for revision in (1, 2, 3):
-        namespace.deploy("--image", f"mine:{revision}")
-        wait_until(lambda revision=revision: f"mine:{revision}" in replica_sets(namespace))
-        names.append(export_name(namespace))
-        prunes.append(here(init_container(namespace, revision, "prune"), tmp_path))
-        run(*prunes[-1])
-    # The job of a `helm rollback` knows of no later export.
-    run(*prunes[1])
-    assert {path.name for path in volume.glob("*/")} == {"downloads", *names}
-
-    # As Kubernetes does with old ones. Another release uses the second export too.
-    for each in namespace.read("replicasets")["items"]:
-        if pod_of(each)["containers"][0]["image"] != "mine:3":
-            namespace.kubectl("delete", "replicaset", each["metadata"]["name"])
-    (volume / names[1] / "used-by/another.release").touch()
-    (volume / f"pruned-by-{namespace.name}.sdtriton").write_text("1")
-    namespace.deploy()
-    run(*here(init_container(namespace, 4, "prune"), tmp_path))
-    assert {path.name for path in volume.glob("*/")} == {"downloads", *names[1:]}
-
-
 @pytest.mark.parametrize("claim", ["", "mine"])
 @pytest.mark.slow
 def test_a_volume_that_user_1000_cannot_write_to(namespace, tmp_path, claim):
@@ -257,6 +217,9 @@ def test_a_release_of_the_first_chart_upgrades(namespace, tmp_path, server_side)
     new_key, new_triton, gateway = namespace.read(*kept)["items"]
     assert new_key["data"] == key["data"] and new_triton["spec"]["template"] == triton["spec"]["template"]
     assert (new_triton["spec"]["replicas"], gateway["spec"]["replicas"]) == (6, 3)
-    assert namespace.read("service/sdtriton-gateway")["spec"]["sessionAffinity"] == "ClientIP"
+    assert namespace.read("service/sdtriton-gateway")["spec"]["sessionAffinity"] == "None"
+    peers = namespace.read("service/sdtriton-peers")["spec"]
+    assert (peers["clusterIP"], peers["selector"]) == ("None", gateway["spec"]["template"]["metadata"]["labels"])
+    assert "--peers=http://sdtriton-peers:8080" in pod_of(gateway)["containers"][0]["command"]
     namespace.deploy("--set", "autoscaling.kind=none", "--replicas", 2)
     assert replicas(namespace) == 2

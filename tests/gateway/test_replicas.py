@@ -1,6 +1,7 @@
 """Two real Tritons behind one gateway."""
 
 import asyncio
+import base64
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -100,6 +101,19 @@ def test_a_job_that_one_replica_refuses_goes_to_the_other(paced, roomy):
         slower.cancel("longer")
         assert answer.result().status_code == 200
         wait_until(lambda: full.load()["requests"]["refused"] == refusals + 1)
+
+
+def test_a_link_works_on_a_gateway_that_did_not_make_it(server):
+    with (
+        gateway_over("--url", server.url("grpc"), "--peers", server.gateway) as other,
+        http(server) as maker,
+        http(other) as api,
+    ):
+        [picture] = maker.post(GENERATIONS, json={**ORDER, "steps": 2}).json()["data"]
+        path = picture["url"].removeprefix(server.gateway)
+        assert api.get(path).content == base64.b64decode(picture["b64_json"])
+        assert api.get(path, headers={"X-From-Peer": "1"}).status_code == 404
+        assert api.get(f"/pictures/{'0' * 32}.png").status_code == 404
 
 
 def test_a_services_name_is_looked_up_again(server, monkeypatch):

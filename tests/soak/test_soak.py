@@ -192,7 +192,8 @@ def test_soak(demo_repository, oracle):
     tenth = max(1, len(megabytes) // 10)
     first, last = median(megabytes[:tenth]), median(megabytes[-tenth:])
     print(
-        f"\n{dict(Counter(fault for fault, _ in faults))}; {dict(outcomes)}\nPSS {first:.0f} MB, then {last:.0f}, at most {max(megabytes):.0f}"
+        f"\n{dict(Counter(fault for fault, _ in faults))}; {dict(outcomes)}\n"
+        f"PSS {first:.0f} MB, then {last:.0f}, at most {max(megabytes):.0f}"
     )
     assert outcomes.total() == REQUESTS and outcomes["its own right picture"] > 0.75 * REQUESTS
     assert max(megabytes) <= 1.1 * first

@@ -49,12 +49,9 @@ triton:
   runtimeClassName: ""
 
 gateway:
-  # A link to a picture works only on the gateway that made it. More are for callers who take b64_json.
-  replicas: 1
+  replicas: 2
   replicasSetAt: ""
   serviceType: ClusterIP
-  # ClientIP or None. `auto` is ClientIP, but not for a new LoadBalancer, since AWS rejects it.
-  sessionAffinity: auto
   resources:
     requests: {cpu: 200m, memory: 512Mi}
   nodeSelector: {}

@@ -36,33 +36,3 @@ even under an autoscaler, since a field that Helm stops giving goes back to its 
 {{- define "sdtriton.paused" -}}
 {{- if and (not .Values.triton.spareDevice) (include "sdtriton.live" (list . "triton") | fromJson) }}true{{ end }}
 {{- end }}
-
-{{/* As JSON: this export, those that pods use now, and those that `kubectl rollout undo` could go back to. */}}
-{{- define "sdtriton.exportsInUse" -}}
-{{- $specs := list (include "sdtriton.folder" .) (include "sdtriton.live" (list . "triton") | fromJson).spec -}}
-{{- range (lookup "apps/v1" "ReplicaSet" .Release.Namespace "").items -}}
-  {{- if eq (dig "metadata" "labels" "app.kubernetes.io/instance" "" .) $.Release.Name -}}
-    {{- $specs = append $specs .spec -}}
-  {{- end -}}
-{{- end -}}
-{{- regexFindAll "/srv/volume/[0-9a-f]{12}" (toJson $specs) -1 | uniq | toJson | replace "/srv/volume/" "" }}
-{{- end }}
-
-{{/*
-A link to a picture works only on the gateway that made it, so a caller is kept to one pod. AWS makes no load balancer
-for a service that asks for that, and with one pod there is no need.
-*/}}
-{{- define "sdtriton.sessionAffinity" -}}
-{{- $gateway := .Values.gateway -}}
-{{- $live := lookup "v1" "Service" .Release.Namespace (print .Release.Name "-gateway") -}}
-{{- $accepted := and (eq (dig "spec" "sessionAffinity" "" $live) "ClientIP") (dig "status" "loadBalancer" "ingress" "" $live) -}}
-{{- if ne $gateway.sessionAffinity "auto" -}}
-  {{- $gateway.sessionAffinity -}}
-{{- else if or (ne $gateway.serviceType "LoadBalancer") $accepted -}}
-  ClientIP
-{{- else if eq (include "sdtriton.replicas" (list . "gateway")) "1" -}}
-  None
-{{- else -}}
-  {{- fail "A link to a picture works only on the gateway that made it. Behind a load balancer, set gateway.replicas=1; or gateway.sessionAffinity=ClientIP, which AWS rejects; or gateway.sessionAffinity=None, if no caller asks for links" -}}
-{{- end -}}
-{{- end }}

@@ -41,19 +41,12 @@ spec:
           volumeMounts:
             - {name: models, mountPath: /srv/volume}
         {{- end }}
-        {{- /* Where the cluster can't be asked what is in use, the time is 0, and nothing is removed. */}}
-        {{- $time := ternary (now | unixEpoch) "0" (ne (include "sdtriton.live" (list . "triton")) "{}") }}
-        {{- $prune := list "prune" "/srv/volume" (print .Release.Namespace "." .Release.Name) $time }}
-        {{- $prune = concat $prune (include "sdtriton.exportsInUse" . | fromJsonArray) }}
-        {{- range $words := list (list "check-volume" "/srv/volume") $prune }}
-        - name: {{ first $words }}
-          {{- include "sdtriton.container" $ | nindent 10 }}
-          {{- $script := $.Files.Get (printf "scripts/%s.sh" (first $words)) }}
-          command: {{ include "sdtriton.command" (concat (list "sh" "-c" $script) $words) }}
-          {{- include "sdtriton.smallResources" $ | nindent 10 }}
+        - name: check-volume
+          {{- include "sdtriton.container" . | nindent 10 }}
+          command: {{ include "sdtriton.command" (list "sh" "-c" (.Files.Get "scripts/check-volume.sh") "check-volume" "/srv/volume") }}
+          {{- include "sdtriton.smallResources" . | nindent 10 }}
           volumeMounts:
             - {name: models, mountPath: /srv/volume}
-        {{- end }}
       containers:
         - name: export
           {{- include "sdtriton.container" . | nindent 10 }}

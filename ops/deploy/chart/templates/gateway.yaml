@@ -31,11 +31,14 @@ spec:
       containers:
         - name: gateway
           {{- include "sdtriton.container" . | nindent 10 }}
-          command: [ops, gateway, --host=0.0.0.0, "--service=grpc://{{ .Release.Name }}-triton:8001"]
+          command:
+            - ops
+            - gateway
+            - --host=0.0.0.0
+            - --service=grpc://{{ .Release.Name }}-triton:8001
+            - --peers=http://{{ .Release.Name }}-peers:8080
           env:
             {{- include "sdtriton.key" . | nindent 12 }}
-            # It believes an ingress that says a caller used HTTPS, which only changes the links that it gives back.
-            - {name: FORWARDED_ALLOW_IPS, value: "*"}
           ports:
             - {name: api, containerPort: 8080}
           # Even with no Triton ready, since a 503 with Retry-After serves a caller better than a closed port.
@@ -59,7 +62,20 @@ metadata:
   {{- include "sdtriton.metadata" (list . "gateway") | nindent 2 }}
 spec:
   type: {{ .Values.gateway.serviceType }}
-  sessionAffinity: {{ include "sdtriton.sessionAffinity" . }}
+  # AWS makes no load balancer for a service with any other.
+  sessionAffinity: None
+  selector:
+    {{- include "sdtriton.selector" (list . "gateway") | nindent 4 }}
+  ports:
+    - {name: api, port: 8080}
+---
+# The gateways find each other by this, so that a link to a picture works on any of them.
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "sdtriton.metadata" (list . "peers") | nindent 2 }}
+spec:
+  clusterIP: None
   selector:
     {{- include "sdtriton.selector" (list . "gateway") | nindent 4 }}
   ports:

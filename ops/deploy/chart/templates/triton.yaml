@@ -19,8 +19,6 @@ spec:
   {{- if include "sdtriton.paused" . }}
   paused: true
   {{- end }}
-  # Each keeps its export on the volume.
-  revisionHistoryLimit: 2
   # A first rollout waits for a download, an export and a build.
   progressDeadlineSeconds: 7200
   strategy:
