@@ -1,11 +1,14 @@
 """Tells a model's family, and from that its defaults and its scheduler. What it can't tell, export's flags say."""
 
-import re
+import inspect
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import diffusers
+
 from ..pipeline.models.architecture import INPAINTING, INSTRUCT, PLAIN
 from ..pipeline.spec.manifest import Defaults
+from .distillation import detect_distillation, is_makers_turbo_file
 from .settings import DISTILLATIONS, Overrides
 from .sources.source import Config, Source, decoder_widths
 
@@ -13,8 +16,8 @@ _SCHEDULERS = {"turbo": "EulerAncestralDiscreteScheduler", "lightning": "EulerDi
 _TASKS = {PLAIN: "", INPAINTING: "inpainting", INSTRUCT: "InstructPix2Pix"}
 # What diffusers' pipelines for SD 1.x and 2.x force on the scheduler that they are loaded with.
 _CORRECTIONS = {"steps_offset": 1, "clip_sample": False}
-# Only the makers' own names count for a LoRA, since one called `lightning` may well draw lightning.
-_LORA_NAMES = {"lcm": r"lcm[-_]lora", "lightning": r"lightning_\d+step"}
+# These fail on a UNet that predicts the picture itself.
+_WITHOUT_SAMPLE = ("PNDMScheduler", "EulerAncestralDiscreteScheduler")
 
 
 class Family(NamedTuple):
@@ -34,16 +37,14 @@ def detect_family(source: Source, overrides: Overrides | None = None) -> Family:
     base = "SDXL" if is_xl else "SD 2.x" if unet.get("use_linear_projection") else "SD 1.x"
     extra_channels = unet.get("in_channels", 4) - (latents := source.parts["vae"].config.get("latent_channels", 4))
     task = {0: PLAIN, latents: INSTRUCT}.get(extra_channels, INPAINTING)
-    names = " ".join([source.label, *(path.name for path, _ in source.loras)]).lower()
-    distilled, is_own = _distillation(source, overrides.distilled)
+    distilled = detect_distillation(source, overrides)
 
     defaults = Defaults(guidance_scale=5.0 if is_xl else 7.5)
     if is_xl and task == INPAINTING:
         # At 1 it leaves the repainted part duller than the rest.
         defaults = replace(defaults, strength_with_mask=0.99)
     if distilled:
-        steps = re.search(r"(?<!\d)([1-8])[-_]?step", names)
-        defaults = replace(defaults, steps=int(steps[1]) if steps else 4, guidance_scale=1.0)
+        defaults = replace(defaults, steps=distilled.steps, guidance_scale=1.0)
     if unet.get("time_cond_proj_dim"):
         defaults = replace(defaults, guidance_scale=8.0)
     chosen: dict[str, Any] = {name: getattr(overrides, name) for name in ("steps", "guidance_scale", "scheduler")}
@@ -52,34 +53,38 @@ def detect_family(source: Source, overrides: Overrides | None = None) -> Family:
     corrections = {} if is_xl or task == INSTRUCT or unet.get("time_cond_proj_dim") else _CORRECTIONS
     scheduler_class = source.class_of("scheduler") or ""
     config: Config = {key: corrections.get(key, value) for key, value in source.scheduler_config.items()}
-    if distilled and not is_own:
-        scheduler_class = _SCHEDULERS[distilled]
-        config |= {"clip_sample": False} if distilled == "lcm" else {"timestep_spacing": "trailing"}
+    if distilled and not _has_scheduler_for(distilled.kind, source):
+        scheduler_class = _SCHEDULERS[distilled.kind]
+        config |= {"clip_sample": False} if distilled.kind == "lcm" else {"timestep_spacing": "trailing"}
     if overrides.prediction_type:
         config["prediction_type"] = overrides.prediction_type
-    elif "1step_x0" in names:
+    elif distilled and distilled.predicts_sample:
         config["prediction_type"] = "sample"
+    if not _can_follow(scheduler_class, config):
+        scheduler_class = "EulerDiscreteScheduler"
     predicts_v = config.get("prediction_type") == "v_prediction"
-    words = [base, DISTILLATIONS.get(distilled or ""), _TASKS[task], "(v-prediction)" if predicts_v else ""]
+    words = [base, distilled and DISTILLATIONS[distilled.kind], _TASKS[task], "(v-prediction)" if predicts_v else ""]
     size = overrides.native_size or _native_size(source)
     return Family(" ".join(filter(None, words)), task, size, defaults, scheduler_class, config, corrections)
 
 
-def _distillation(source: Source, stated: str | None) -> tuple[str | None, bool]:
-    """Which it has had, if any, and whether the source's scheduler was made for that."""
-    unet, own = source.parts["unet"], None
-    name = f"{source.label} {str(source.index.get('_name_or_path', '')).rpartition('/')[2]}".lower()
-    if unet.config.get("time_cond_proj_dim") or source.class_of("scheduler") == "LCMScheduler":
-        own = "lcm"
-    elif named := [kind for kind in DISTILLATIONS if kind in name]:
-        own = named[0]
-    elif source.scheduler_config.get("timestep_spacing") == "trailing" and "text_encoder_2" in source.parts:
-        own = "turbo" if unet.config.get("sample_size") == 64 else None
-    # A LoRA's folder counts too, since diffusers gives them all one file name.
-    loras = [f"{path.absolute().parent.name}/{path.name}".lower() for path, scale in source.loras if scale]
-    added = [kind for kind, pattern in _LORA_NAMES.items() if any(re.search(pattern, lora) for lora in loras)]
-    kind = stated or (added[0] if added else own)
-    return None if kind == "no" else kind, kind == own and not unet.is_checkpoint
+def _has_scheduler_for(distillation: str, source: Source) -> bool:
+    """A single file has only its family's, and so may a folder that was converted from one."""
+    if source.parts["unet"].is_checkpoint:
+        return False
+    is_lcm = source.class_of("scheduler") == "LCMScheduler"
+    if distillation == "lcm":
+        return is_lcm
+    return not is_lcm and source.scheduler_config.get("timestep_spacing") == "trailing"
+
+
+def _can_follow(scheduler_class: str, config: Config) -> bool:
+    """SD 1.x's own scheduler, for one, would silently ignore zero terminal SNR."""
+    if config.get("rescale_betas_zero_snr") and hasattr(diffusers, scheduler_class):
+        settings = inspect.signature(getattr(diffusers, scheduler_class).__init__).parameters
+        if "rescale_betas_zero_snr" not in settings:
+            return False
+    return not (config.get("prediction_type") == "sample" and scheduler_class in _WITHOUT_SAMPLE)
 
 
 def _native_size(source: Source) -> tuple[int, int]:
@@ -88,8 +93,7 @@ def _native_size(source: Source) -> tuple[int, int]:
     height, width = (sample_size, sample_size) if isinstance(sample_size, int) else sample_size
     # Models saved before diffusers 0.9 often say 32 for 64, and diffusers' pipelines correct it.
     saved_by = [int(part) for part in unet.config.get("_diffusers_version", "0.9").split(".")[:2]]
-    # SDXL Turbo's own file is for 512 px, though others' Turbo models are for 1024.
-    if (height < 64 and saved_by < [0, 9]) or (unet.is_checkpoint and source.label.startswith("sd_xl_turbo")):
+    if (height < 64 and saved_by < [0, 9]) or is_makers_turbo_file(source):
         height = width = 64
     scale = 2 ** (len(decoder_widths(source.parts["vae"].config)) - 1)
     return width * scale, height * scale

@@ -7,23 +7,28 @@ from ..pipeline.engines import TENSORRT
 from ..pipeline.models.architecture import Architecture
 from ..pipeline.spec.manifest import Manifest
 from .onnx_files import RECIPE_VERSION
-from .precision import precision_of
+from .precision import is_vae_measured, precision_of
 from .settings import Settings
+from .sources.embeddings import read_embeddings
 from .sources.lora import read_lora
 from .sources.source import TEXT_ENCODERS, Source, sha256_once
 
 # Raise one when a change in passes/plain_attention.py, weights.py or gpu/builder.py should redo users' files.
 _ATTENTION_RECIPE_VERSION, _WEIGHTS_RECIPE_VERSION, _PLAN_RECIPE_VERSION = 2, 1, 1
+# Likewise for how SDXL's text encoder pools, and for how a VAE with no config of its own is measured.
+_POOLING_RECIPE_VERSION, _VAE_RECIPE_VERSION = 1, 1
 
 
 class Fingerprints:
     def __init__(self, source: Source, architecture: Architecture, settings: Settings) -> None:
         """This reads all the LoRAs, so one that doesn't fit fails before a graph is written."""
         self._source, self._architecture, self._settings = source, architecture, settings
-        self._loras: dict[str, list[tuple[str, float]]] = defaultdict(list)
-        for path, scale in source.loras:
-            for component in read_lora(path, source):
-                self._loras[component].append((sha256_once(path), scale))
+        self._loras: dict[str, list[tuple[str, float, list[float]]]] = defaultdict(list)
+        for path, strength in source.loras:
+            for component, changes in read_lora(path, source).items():
+                # PEFT keeps the scales in another file.
+                self._loras[component].append((sha256_once(path), strength, [change.scale for change in changes]))
+        self._embeddings = [sha256_once(embedding.path) for embedding in read_embeddings(source)]
 
     def of_graph(self, model: str, engine: str) -> str:
         source, precision = self._source, precision_of(model, self._settings)
@@ -33,10 +38,14 @@ class Fingerprints:
             if component in source.parts:
                 recipe += [source.digest(component), self._loras.get(component)]
             if component == "text_encoder":
-                recipe += [source.clip_skip, self._embeddings()]
+                recipe += [source.clip_skip, self._embeddings]
             if component == "vae" and precision == "fp16":
                 # SDXL's is kept in fp32.
                 recipe.append(len(source.text_encoders))
+                if is_vae_measured(source):
+                    recipe.append(_VAE_RECIPE_VERSION)
+        if model == "text_encoder" and "text_encoder_2" in source.parts:
+            recipe.append(_POOLING_RECIPE_VERSION)
         if engine == TENSORRT and model in self._architecture.denoisers:
             recipe.append(_ATTENTION_RECIPE_VERSION)
         return checksum(recipe)
@@ -44,11 +53,8 @@ class Fingerprints:
     def of_weights(self, component: str, precision: str) -> str:
         recipe = [_WEIGHTS_RECIPE_VERSION, precision, self._source.digest(component), self._loras.get(component)]
         if component in TEXT_ENCODERS:
-            recipe.append(self._embeddings())
+            recipe.append(self._embeddings)
         return checksum(recipe)
-
-    def _embeddings(self) -> list[str]:
-        return [sha256_once(path) for path, _ in self._source.embeddings]
 
 
 def plan_fingerprint(graph: str, manifest: Manifest) -> str:

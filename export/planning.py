@@ -23,12 +23,12 @@ from .target import Report, target_of
 def plan_export(
     source: Source, repository: Path, name: str, settings: Settings, is_dry_run: bool = False
 ) -> MemoryPlan:
-    """It reads no weights, and writes nothing."""
+    """It writes nothing. The only weights that it reads are those of an SDXL VAE in a file, and not in a dry run."""
     architecture = describe_pipeline(source, name, settings).architecture
     sizes = measure_sizes(architecture, {component: part.config for component, part in source.parts.items()})
     wishes = Wishes(
         settings.engine,
-        expected_precisions(source, architecture, settings),
+        expected_precisions(source, architecture, settings, reads_weights=not is_dry_run),
         settings.is_engine_fixed,
         settings.max_size,
         settings.max_batch,

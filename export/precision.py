@@ -11,6 +11,9 @@ from .settings import Settings
 from .sources.source import Source, is_tiny
 from .target import Report
 
+# By a VAE's digest: whether it overflows. The plan and both of its graphs ask, and measuring takes seconds.
+_measured_vaes: dict[str, bool] = {}
+
 
 def precision_of(model: str, settings: Settings) -> str:
     """The UNet does most of the work, and the others would lose more than they gain."""
@@ -20,12 +23,14 @@ def precision_of(model: str, settings: Settings) -> str:
     return wanted
 
 
-def expected_precisions(source: Source, architecture: Architecture, settings: Settings) -> dict[str, str]:
-    """By graph, as far as the configs tell."""
+def expected_precisions(
+    source: Source, architecture: Architecture, settings: Settings, reads_weights: bool = False
+) -> dict[str, str]:
+    """By graph, as far as the configs tell. With `reads_weights`, a VAE that has no config to tell is measured."""
     whole = {cached: graph for graph, cached in architecture.cached_denoisers.items()}
     precisions = {graph: precision_of(whole.get(graph, graph), settings) for graph in architecture.graphs}
     for graph, precision in precisions.items():
-        if precision == "fp16" and _is_known_to_overflow(graph, source, architecture):
+        if precision == "fp16" and _is_known_to_overflow(graph, source, architecture, reads_weights):
             precisions[graph] = "fp32"
     return precisions
 
@@ -42,7 +47,7 @@ def load_in_safe_precision(
     module = load_graph(graph, source, architecture, half)
     if wanted != "fp16":
         return module, wanted
-    if _is_known_to_overflow(graph, source, architecture):
+    if _is_known_to_overflow(graph, source, architecture, reads_weights=True):
         say("kept in fp32, since SDXL's VAE overflows in fp16; --vae takes one that was mended for it")
         return module, "fp32"
     peak = peak_value(module)
@@ -59,7 +64,25 @@ def load_in_safe_precision(
     return module, "fp32"
 
 
-def _is_known_to_overflow(graph: str, source: Source, architecture: Architecture) -> bool:
+def is_vae_measured(source: Source) -> bool:
+    """One from a single file has borrowed SDXL's config, which says nothing of whether it was mended for fp16."""
+    return "text_encoder_2" in source.parts and source.parts["vae"].is_checkpoint
+
+
+def _is_known_to_overflow(graph: str, source: Source, architecture: Architecture, reads_weights: bool) -> bool:
     """Every full VAE says that it fails in fp16 unless it was mended, but only SDXL's pipelines heed that."""
+    if graph not in VAE_GRAPHS or architecture.kind != "sdxl":
+        return False
+    if reads_weights and is_vae_measured(source):
+        return _vae_overflows(source, architecture)
     config = source.parts["vae"].config
-    return graph in VAE_GRAPHS and architecture.kind == "sdxl" and config.get("force_upcast", not is_tiny(config))
+    return config.get("force_upcast", not is_tiny(config))
+
+
+def _vae_overflows(source: Source, architecture: Architecture) -> bool:
+    """Either half counts for both: on the samples, SDXL's own decoder is only just past what is safe."""
+    digest = source.digest("vae")
+    if digest not in _measured_vaes:
+        peaks = (peak_value(load_graph(graph, source, architecture)) for graph in VAE_GRAPHS)
+        _measured_vaes[digest] = any(peak > FP16_SAFE_PEAK for peak in peaks)
+    return _measured_vaes[digest]

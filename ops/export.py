@@ -140,7 +140,7 @@ def _choose(flag: str, wanted: str | None, offered: tuple[str, ...], target: Tar
 def print_plan(model: str, repository: Path, name: str, settings: Settings, extras: Extras, as_json: bool) -> None:
     from ..export.sources import open_outline
 
-    source = open_outline(model, extras).source
+    source = open_outline(model, extras, settings.overrides.prediction_type).source
     _prepare_libraries()
 
     from ..export.memory.report import describe_plan, plan_as_json
@@ -162,7 +162,7 @@ def export_model(model: str, repository: Path, name: str, settings: Settings, ex
 
     from ..export.sources import open_outline
 
-    outline = open_outline(model, extras)
+    outline = open_outline(model, extras, settings.overrides.prediction_type)
     source = outline.source if outline.needs_download else outline.with_weights()
     tell(f"Exporting {source.label} as {name}")
     if source.class_of("safety_checker") and "safety_checker" not in source.parts:

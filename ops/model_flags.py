@@ -16,16 +16,15 @@ from .options import parse_size
 DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 LARGEST_SIDE = 4096
 _LARGEST_SCALE = 100
-# What diffusers calls the one file in a LoRA's folder.
-_LORA_FILE = "pytorch_lora_weights.safetensors"
 
 
 def parse_lora(text: str) -> tuple[Path, float]:
     path, scale = _split(text)
-    path = path / _LORA_FILE if path.is_dir() else path
     if not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)", scale or "1") or abs(float(scale or 1)) > _LARGEST_SCALE:
         raise ValueError(f"the scale must be a number from -{_LARGEST_SCALE} to {_LARGEST_SCALE}, not {scale!r}")
-    return _existing(path), float(scale or 1)
+    if not path.is_dir():
+        path = _existing(path)
+    return path, float(scale or 1)
 
 
 def parse_embedding(text: str) -> tuple[Path, str | None]:
@@ -64,7 +63,14 @@ _FLAGS = [
     _flag("--variant", type=click.Choice(["fp16", "bf16"]), text="Take these smaller weights, where there are both."),
     _flag("--allow-pickle", is_flag=True, text="Read .ckpt, .pt and .bin files too. Only their tensors are read."),
     _flag("--vae", metavar="M", text="Another VAE: an id, folder or file. A tiny one is much faster, and less exact."),
-    _flag("--lora", "loras", type=parse_lora, multiple=True, metavar="FILE[:SCALE]", text="Fuse a LoRA. Repeatable."),
+    _flag(
+        "--lora",
+        "loras",
+        type=parse_lora,
+        multiple=True,
+        metavar="FILE[:SCALE]",
+        text="Fuse a LoRA: its file, or the folder that its trainer wrote. Repeatable.",
+    ),
     _flag(
         "--embedding",
         "embeddings",

@@ -8,6 +8,7 @@ from ..errors import ExportError
 from ..settings import Extras
 from .checkpoints import open_checkpoint, open_controlnet_file, open_vae_file
 from .folders import Folder, find_folder, read_pipeline, with_weights
+from .lora_files import find_lora_files
 from .source import Part, Source, read_config
 from .supported import check_controlnet, check_parts, check_vae
 from .weight_files import read_shapes
@@ -37,16 +38,17 @@ class Outline:
         return replace(source, parts=source.parts | found)
 
 
-def open_source(model: str, extras: Extras | None = None) -> Source:
-    return open_outline(model, extras).with_weights()
+def open_source(model: str, extras: Extras | None = None, prediction_type: str | None = None) -> Source:
+    return open_outline(model, extras, prediction_type).with_weights()
 
 
-def open_outline(model: str, extras: Extras | None = None) -> Outline:
+def open_outline(model: str, extras: Extras | None = None, prediction_type: str | None = None) -> Outline:
     """`model` is a checkpoint file, a diffusers folder, a Hugging Face id or `demo`."""
     extras = extras or Extras()
-    for path, _ in (*extras.loras, *extras.embeddings):
+    loras = tuple((file, scale) for path, scale in extras.loras for file in find_lora_files(path))
+    for path, _ in (*loras, *extras.embeddings):
         read_shapes(path, extras.allow_pickle)
-    source, folder = _open_model(model, extras)
+    source, folder = _open_model(model, extras, prediction_type)
     places = {name: (folder, name) for name in source.parts} if folder else {}
     for name, named, open_file, check in (
         ("vae", extras.vae, open_vae_file, check_vae),
@@ -62,11 +64,11 @@ def open_outline(model: str, extras: Extras | None = None) -> Outline:
         check(source, part)
         source = replace(source, parts={**source.parts, name: part})
     check_parts(source)
-    source = replace(source, loras=extras.loras, embeddings=extras.embeddings, clip_skip=extras.clip_skip)
+    source = replace(source, loras=loras, embeddings=extras.embeddings, clip_skip=extras.clip_skip)
     return Outline(source, places, extras)
 
 
-def _open_model(model: str, extras: Extras) -> tuple[Source, Folder | None]:
+def _open_model(model: str, extras: Extras, prediction_type: str | None) -> tuple[Source, Folder | None]:
     path, folder = Path(model).expanduser(), None
     if model == "demo":
         folder = Folder(model, MODEL_FOLDER)
@@ -75,7 +77,7 @@ def _open_model(model: str, extras: Extras) -> tuple[Source, Folder | None]:
     if extras.revision and not (folder and folder.hub_id):
         raise ExportError(f"--revision is for a Hugging Face id, and {model} is on this disk; leave it out")
     if not folder:
-        return open_checkpoint(path, extras.config, extras.allow_pickle, bool(extras.vae)), None
+        return open_checkpoint(path, extras, prediction_type), None
     if extras.config:
         raise ExportError(f"--config is for a single file, and {model} has its own configs; leave it out")
     return read_pipeline(folder, extras.safety_checker), folder

@@ -7,7 +7,7 @@ from ..errors import ExportError
 from .hub import HUB_ID, download
 from .source import TEXT_ENCODERS, Part, Source, class_in, read_config
 from .supported import check_parts, check_pipeline
-from .weight_files import WEIGHT_SUFFIXES, read_shapes
+from .weight_files import WEIGHT_SUFFIXES, find_files, read_shapes
 
 _COMPONENTS = (*TEXT_ENCODERS, "unet", "vae", "safety_checker")
 _CONFIGS = [
@@ -73,7 +73,7 @@ def with_weights(part: Part, folder: Folder, subfolder: str, variant: str | None
             if suffix == "safetensors" or allow_pickle:
                 wanted = [*patterns, f"*model.{suffix}.index*.json"]
                 folder.fetch([str(Path(subfolder, pattern)) for pattern in wanted])
-            if files := sorted(file for pattern in patterns for file in (folder.path / subfolder).glob(pattern)):
+            if files := [file for pattern in patterns for file in find_files(folder.path / subfolder, pattern)]:
                 for file in files:
                     read_shapes(file, allow_pickle)
                 return replace(part, files=tuple(files), variant=each)

@@ -1,5 +1,6 @@
 """Loads a source's parts as PyTorch models."""
 
+import re
 from typing import Any
 
 import torch
@@ -7,19 +8,23 @@ from diffusers.loaders import single_file_utils as original_names
 
 from ...pipeline.models.sd_modules import component_class
 from ..errors import ExportError
-from .checkpoints import PREFIXES
+from .checkpoints import GUIDANCE_LAYER, PREFIXES
 from .empty_models import empty_model
 from .source import TEXT_ENCODERS, Part
 from .weight_files import read_halved, read_tensors
 
 # Always named, since a config may name an attention kernel on the hub, which is code.
 _ATTENTION = {**dict.fromkeys(TEXT_ENCODERS, "sdpa"), "safety_checker": "eager"}
+# The others come with tensors that no picture needs, such as a VAE's discriminator and a text encoder's projection.
+_USED_WHOLE = ("unet", "controlnet")
+# What diffusers once called the layers of a VAE's attention.
+_OLD_VAE_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
 def load_part(name: str, part: Part, half: bool = False) -> Any:
     """In fp32, or for a denoiser with `half`, in fp16 without ever holding it in fp32. SDXL's would take 10 GB."""
     if part.is_checkpoint or half:
-        model, missing = _from_tensors(name, part, half)
+        model, missing, unused = _from_tensors(name, part, half)
     else:
         model, report = component_class(name, part.config).from_pretrained(
             part.files[0].parent,
@@ -28,10 +33,15 @@ def load_part(name: str, part: Part, half: bool = False) -> Any:
             output_loading_info=True,
             **({"attn_implementation": _ATTENTION[name]} if name in _ATTENTION else {}),
         )
-        missing = sorted(report["missing_keys"])
+        missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+    cure = "download it again, or pass another --config" if part.is_checkpoint else "download it again"
     if missing:
-        cure = "download it again, or pass another --config" if part.is_checkpoint else "download it again"
         raise ExportError(f"The {name} of {part.label} lacks weights of the right shape, such as {missing[0]}; {cure}")
+    if unused and name in _USED_WHOLE:
+        raise ExportError(
+            f"The {name} of {part.label} has weights that its config has no place for, such as {unused[0]}, and would "
+            "draw wrongly without them; use the plain model, with its own configs"
+        )
     return (model.half() if half else model.float()).eval().requires_grad_(False)
 
 
@@ -40,18 +50,21 @@ def outline(name: str, part: Part) -> Any:
     return empty_model(component_class(name, part.config), part.config, _ATTENTION.get(name, "eager"))
 
 
-def _from_tensors(name: str, part: Part, half: bool) -> tuple[Any, list[str]]:
+def _from_tensors(name: str, part: Part, half: bool) -> tuple[Any, list[str], list[str]]:
+    """Returns the model, the weights that the files lack, and those that it has no place for."""
     model, read = outline(name, part), read_halved if half else read_tensors
     tensors: dict[str, Any] = {}
     for path in part.files:
         # The part may have a file to itself.
         tensors |= read(path, PREFIXES.get(name, ("",))) or read(path)
+    if name == "vae":
+        tensors = {_with_todays_vae_name(key): tensor for key, tensor in tensors.items()}
     shapes = {key: weight.shape for key, weight in model.named_parameters()}
     try:
         has_own_names = not part.is_checkpoint or shapes.keys() <= tensors.keys()
         renamed = tensors if has_own_names else _rename(name, model, tensors)
     except KeyError as error:
-        return model, [str(error)]
+        return model, [str(error)], []
     # One trainer's linear layer is another's 1x1 convolution.
     fitting = {
         key: renamed[key].reshape(shape)
@@ -60,7 +73,12 @@ def _from_tensors(name: str, part: Part, half: bool) -> tuple[Any, list[str]]:
     }
     dtype = torch.float16 if half else torch.float32
     model.load_state_dict({key: tensor.to(dtype) for key, tensor in fitting.items()}, strict=False, assign=True)
-    return model, sorted(shapes.keys() - fitting.keys())
+    unused = [key for key, tensor in renamed.items() if key not in shapes and tensor is not None]
+    return model, sorted(shapes.keys() - fitting.keys()), sorted(unused)
+
+
+def _with_todays_vae_name(key: str) -> str:
+    return re.sub(r"(?<=\.attentions\.0\.)\w+", lambda layer: _OLD_VAE_NAMES.get(layer[0], layer[0]), key)
 
 
 def _rename(name: str, model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +88,9 @@ def _rename(name: str, model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
             "vae": original_names.convert_ldm_vae_checkpoint,
             "controlnet": original_names.convert_controlnet_checkpoint,
         }
-        return convert[name](tensors, model.config)
+        # diffusers' converter leaves this layer out.
+        guidance = {f"time_embedding.{GUIDANCE_LAYER}": tensors[key] for key in tensors if key.endswith(GUIDANCE_LAYER)}
+        return convert[name](tensors, model.config) | guidance
     open_clip = "conditioner.embedders.1.model." if name == "text_encoder_2" else "cond_stage_model.model."
     if any(key.startswith(open_clip) for key in tensors):
         if (projection := tensors.get(f"{open_clip}text_projection.weight")) is not None:

@@ -1,159 +1,210 @@
-"""Reads LoRAs in kohya's format and in diffusers' three, and adds them to a model's weights.
+"""Reads LoRAs as kohya, diffusers, PEFT, ComfyUI and OneTrainer save them, and adds them to a model's weights.
 
 diffusers' own loader needs the whole pipeline in memory, and passes over layers that it can't place.
 """
 
-import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..errors import ExportError
-from .loading import outline
+from .embeddings import BUNDLE_PREFIX
+from .lora_layers import flat_name, layers_of
+from .peft_configs import PEFT_PREFIX, PeftConfig, read_peft_config
 from .source import Source
-from .weight_files import read_metadata, read_tensors
+from .weight_files import read_tensors
 
-_KEY = re.compile(
-    r"(?P<layer>.+?)(?:[._]lora(?:_linear_layer)?[._](?P<half>down|up|A|B)(?:\.default)?\.weight|\.alpha)"
-)
-_COMPONENTS = {
-    "text_encoder_2": ("lora_te2_", "text_encoder_2."),
-    "text_encoder": ("lora_te_", "lora_te1_", "text_encoder."),
-    "unet": ("lora_unet_", "unet.", "base_model.model.", ""),
+# What a tensor is to its layer, by the end of its name.
+_ROLES = {
+    "down": r"[._]lora(_linear_layer)?[._](down|A)(\.default)?\.weight",
+    "up": r"[._]lora(_linear_layer)?[._](up|B)(\.default)?\.weight",
+    "up_bias": r"\.lora_B(\.default)?\.bias",
+    "alpha": r"\.alpha",
+    "magnitude": r"\.(dora_scale|lora_magnitude_vector(\.default)?(\.weight)?)",
+    # ComfyUI stores whole differences for what is too small to split in two.
+    "weight_difference": r"\.diff",
+    "bias_difference": r"\.diff_b",
 }
-_OTHER_KINDS = {
-    "dora_scale": "DoRA",
-    "lora_magnitude": "DoRA",
-    "hada_w": "LoHa",
-    "lokr_w": "LoKr",
-    "lora_mid": "Tucker",
+_PREFIXES = {
+    "text_encoder_2": ("lora_te2_", "text_encoder_2.", "text_encoders.clip_g.transformer."),
+    "text_encoder": (
+        "lora_te_",
+        "lora_te1_",
+        "text_encoder.",
+        "text_encoders.clip_l.transformer.",
+        "text_encoders.clip_h.transformer.",
+    ),
+    "unet": ("lora_unet_", "unet.", "diffusion_model.", "model.diffusion_model."),
 }
-# The first trainers' names, which kohya's LoRAs for SDXL use.
-_ORIGINAL_NAMES = {
-    "conv_in": "input_blocks.0.0",
-    "conv_out": "out.2",
-    "time_embedding.linear_1": "time_embed.0",
-    "time_embedding.linear_2": "time_embed.2",
-    "add_embedding.linear_1": "label_emb.0.0",
-    "add_embedding.linear_2": "label_emb.0.2",
-    "mid_block.resnets.0": "middle_block.0",
-    "mid_block.attentions.0": "middle_block.1",
-    "mid_block.resnets.1": "middle_block.2",
-}
-_ORIGINAL_ENDINGS = {
-    "conv1": "in_layers.2",
-    "conv2": "out_layers.3",
-    "time_emb_proj": "emb_layers.1",
-    "conv_shortcut": "skip_connection",
-}
+# A file for one model need not say which.
+_UNNAMED = ""
+_OTHER_KINDS = {"hada_w": "LoHa", "lokr_w": "LoKr", "lora_mid": "Tucker"}
+
+# One layer's tensors, by role.
+Roles = dict[str, Tensor]
 
 
 class Change(NamedTuple):
-    """Adds `scale * up @ down` to a layer's weight."""
+    """What a LoRA does to one layer."""
 
     layer: str
-    up: Tensor
-    down: Tensor
+    tensors: Roles
+    # Of `up @ down`.
     scale: float
+
+    def to_weight(self, weight: Tensor) -> Tensor:
+        """What it adds to the layer's weight, in fp32."""
+        tensors, weight = {role: tensor.float() for role, tensor in self.tensors.items()}, weight.float()
+        added = weight.new_zeros(weight.shape)
+        if "up" in tensors:
+            added += (self.scale * tensors["up"].flatten(1) @ tensors["down"].flatten(1)).reshape(weight.shape)
+        if "weight_difference" in tensors:
+            added += tensors["weight_difference"].reshape(weight.shape)
+        if "magnitude" in tensors:
+            return _with_magnitude(weight + added, tensors["magnitude"]) - weight
+        return added
+
+    def to_bias(self) -> Tensor | None:
+        if "up_bias" in self.tensors:
+            return self.scale * self.tensors["up_bias"].float()
+        if "bias_difference" in self.tensors:
+            return self.tensors["bias_difference"].float()
+        return None
 
 
 def read_lora(path: Path, source: Source) -> dict[str, list[Change]]:
     """By component. Raises unless every tensor in the file has its place in the model."""
-    halves = _read_halves(path)
-    layers = {name: _layers_of(name, source) for name in {component for component, _ in halves} & source.parts.keys()}
-    settings, changes = json.loads(read_metadata(path).get("lora_adapter_metadata", "{}")), defaultdict(list)
-    for (component, name), tensors in halves.items():
-        if not tensors.keys() >= {"up", "down"}:
-            raise ExportError(f"{path.name} has only half of its LoRA for {name}; download it again")
-        up, down = tensors["up"].flatten(1), tensors["down"].flatten(1)
-        layer, shape = layers.get(component, {}).get(_flat(name), ("", (0,)))
-        if (len(up), down.shape[1], up.shape[1]) != (shape[0], math.prod(shape[1:]), len(down)):
-            raise ExportError(
-                f"{path.name} is for another family of models: the {component} of {source.label} has no layer "
-                f"{name} of that size; pass another --lora"
-            )
-        rank = len(down)
-        scale = float(tensors["alpha"]) / rank if "alpha" in tensors else _stated_scale(settings, component, name, rank)
-        changes[component].append(Change(layer, up, down, scale))
+    tensors = read_tensors(path)
+    by_component, config = _sort_tensors(path, tensors), read_peft_config(path, list(tensors))
+    changes = defaultdict(list)
+    for component, by_layer in by_component.items():
+        if component == _UNNAMED:
+            component = _find_component(path, by_layer, config, source)
+        layers = layers_of(component, source) if component in source.parts else {}
+        for name, roles in by_layer.items():
+            # ComfyUI's first text encoder has this layer, though no Stable Diffusion uses its output.
+            if (component, name) == ("text_encoder", "text_projection"):
+                continue
+            own_name, layer = layers.get(flat_name(name), ("", None))
+            if not _fits(roles, layer):
+                raise ExportError(
+                    f"{path.name} is for another family of models: the {component} of {source.label} has no layer "
+                    f"{name} of that size; pass another --lora"
+                )
+            changes[component].append(Change(own_name, roles, _scale(component, name, roles, config)))
     return changes
 
 
 def fuse_loras(model: nn.Module, component: str, source: Source) -> None:
+    by_layer = defaultdict(list)
     for path, strength in source.loras:
-        for layer, up, down, scale in read_lora(path, source).get(component, ()):
-            weight = model.get_submodule(layer).weight
-            weight += (strength * scale * up.float() @ down.float()).reshape(weight.shape)
+        for change in read_lora(path, source).get(component, ()):
+            by_layer[change.layer].append((change, strength))
+    for name, changes in by_layer.items():
+        layer = model.get_submodule(name)
+        # Each is worked out from the model's own weight, as it was trained, so their order makes no difference.
+        layer.weight += sum(strength * change.to_weight(layer.weight) for change, strength in changes)
+        for change, strength in changes:
+            if (added := change.to_bias()) is not None:
+                layer.bias += strength * added
 
 
-def _read_halves(path: Path) -> dict[tuple[str, str], dict[str, Tensor]]:
-    tensors = read_tensors(path)
+def _sort_tensors(path: Path, tensors: dict[str, Tensor]) -> dict[str, dict[str, Roles]]:
+    """By component, and then by the layer's name in the file."""
     for mark, kind in _OTHER_KINDS.items():
         if any(mark in key for key in tensors):
             raise ExportError(
-                f"{path.name} is a {kind}, and --lora takes plain LoRAs and LoCons; merge it in elsewhere"
+                f"{path.name} is a {kind}, and --lora takes LoRAs, LoCons and DoRAs; merge it in elsewhere"
             )
-    halves: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
+    found: dict[str, dict[str, Roles]] = defaultdict(lambda: defaultdict(dict))
     for key, tensor in tensors.items():
-        if not (match := _KEY.fullmatch(key)):
-            raise ExportError(f"{path.name} is not a LoRA that can be read: it holds {key}; pass another --lora")
-        component, prefix = next((c, p) for c, prefixes in _COMPONENTS.items() for p in prefixes if key.startswith(p))
-        half = {"A": "down", "B": "up", None: "alpha"}.get(match["half"], match["half"])
-        halves[component, match["layer"].removeprefix(prefix)][half] = tensor
-    if not halves:
-        raise ExportError(f"{path.name} holds no tensors; pass another --lora")
-    return halves
+        if not key.startswith(BUNDLE_PREFIX):
+            name, role = _split_role(path, key)
+            component, name = _split_component(name)
+            # PEFT's are for the outputs, though a convolution's are shaped as others' are for the inputs.
+            if ".lora_magnitude_vector" in key:
+                tensor = tensor.flatten()
+            found[component][name][role] = tensor
+    if not found:
+        raise ExportError(f"{path.name} holds no LoRA's tensors; pass another --lora")
+    for by_layer in found.values():
+        for name, roles in by_layer.items():
+            needs_halves = roles.keys() - {"weight_difference", "bias_difference"}
+            if needs_halves and not roles.keys() >= {"up", "down"}:
+                raise ExportError(f"{path.name} has only half of its LoRA for {name}; download it again")
+    return found
 
 
-def _stated_scale(settings: dict[str, Any], component: str, layer: str, rank: int) -> float:
-    """diffusers keeps PEFT's config in the file's metadata."""
-    patterns = settings.get(f"{component}.alpha_pattern") or {}
-    own = [alpha for ending, alpha in patterns.items() if f".{layer}".endswith(f".{ending}")]
-    alpha = own[0] if own else settings.get(f"{component}.lora_alpha", rank)
-    return alpha / (math.sqrt(rank) if settings.get(f"{component}.use_rslora") else rank)
+def _split_role(path: Path, key: str) -> tuple[str, str]:
+    for role, ending in _ROLES.items():
+        if match := re.search(f"{ending}$", key):
+            return key[: match.start()], role
+    raise ExportError(f"{path.name} is not a LoRA that can be read: it holds {key}; pass another --lora")
 
 
-def _layers_of(component: str, source: Source) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """Each layer's own name and shape, under every name that a file may give it."""
-    model = outline(component, source.parts[component])
-    blocks = dict(_original_blocks(model)) if component == "unet" else {}
-    return {
-        _flat(alias): (name, tuple(layer.weight.shape))
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d)
-        for alias in (name, *_aliases(name, blocks))
-    }
+def _split_component(name: str) -> tuple[str, str]:
+    name = name.replace(PEFT_PREFIX, "")
+    for component, prefixes in _PREFIXES.items():
+        for prefix in prefixes:
+            if name.startswith(prefix):
+                return component, name.removeprefix(prefix)
+    return _UNNAMED, name
 
 
-def _aliases(name: str, blocks: dict[str, str]) -> Iterator[str]:
-    # Before PEFT, diffusers named an attention's layers `to_q` to `to_out`, in a text encoder too.
-    yield re.sub(r"(q|k|v|out)_proj$", r"to_\1", name).replace("to_out.0", "to_out")
-    for block, original in blocks.items():
-        if f"{name}.".startswith(f"{block}."):
-            rest = name.removeprefix(block).removeprefix(".")
-            yield f"{original}.{_ORIGINAL_ENDINGS.get(rest, rest)}".removesuffix(".")
+def _find_component(path: Path, by_layer: dict[str, Roles], config: PeftConfig, source: Source) -> str:
+    """The one that has these layers. SDXL's two text encoders have the same names, at different widths."""
+    if not all(flat_name(name).startswith(("encoder_layers_", "text_projection")) for name in by_layer):
+        return "unet"
+    fitting = []
+    for encoder in source.text_encoders:
+        layers = layers_of(encoder, source)
+        if all(_fits(roles, layers.get(flat_name(name), ("", None))[1]) for name, roles in by_layer.items()):
+            fitting.append(encoder)
+    if len(fitting) < 2:
+        return next(iter(fitting), "text_encoder")
+    for encoder in fitting:
+        if config.model_class == source.class_of(encoder) or path.absolute().parent.name == encoder:
+            return encoder
+    raise ExportError(f"{path.name} fits both text encoders; put it in a folder called {' or '.join(fitting)}")
 
 
-def _original_blocks(unet: Any) -> Iterator[tuple[str, str]]:
-    yield from _ORIGINAL_NAMES.items()
-    for side, original, number in (("down", "input_blocks", 1), ("up", "output_blocks", 0)):
-        for level, block in enumerate(getattr(unet, f"{side}_blocks")):
-            name = f"{side}_blocks.{level}"
-            for layer in range(len(block.resnets)):
-                yield f"{name}.resnets.{layer}", f"{original}.{number}.0"
-                yield f"{name}.attentions.{layer}", f"{original}.{number}.1"
-                number += 1
-            if side == "up":
-                yield f"{name}.upsamplers.0", f"{original}.{number - 1}.{1 + hasattr(block, 'attentions')}"
-            else:
-                yield f"{name}.downsamplers.0.conv", f"{original}.{number}.0.op"
-                number += 1
+def _fits(roles: Roles, layer: Any) -> bool:
+    if layer is None:
+        return False
+    outputs, *inputs = layer.weight.shape
+    if "up" in roles:
+        up, down = roles["up"], roles["down"]
+        if min(up.ndim, down.ndim) < 2 or not down.numel():
+            return False
+        if (*up.flatten(1).shape, down[0].numel()) != (outputs, len(down), math.prod(inputs)):
+            return False
+    biases = 0 if getattr(layer, "bias", None) is None else outputs
+    sizes = {"alpha": 1, "weight_difference": layer.weight.numel(), "up_bias": biases, "bias_difference": biases}
+    if "magnitude" in roles:
+        sizes["magnitude"] = layer.weight.shape[_magnitude_axis(roles["magnitude"])]
+    return all(roles[role].numel() == size for role, size in sizes.items() if role in roles)
 
 
-def _flat(name: str) -> str:
-    """kohya writes dots as underscores."""
-    return name.replace(".processor", "").replace(".", "_").removeprefix("text_model_")
+def _scale(component: str, name: str, roles: Roles, config: PeftConfig) -> float:
+    if "down" not in roles:
+        return 1
+    rank = len(roles["down"])
+    if "alpha" in roles:
+        return float(roles["alpha"]) / rank
+    return config.scale(component, name, rank)
+
+
+def _with_magnitude(weight: Tensor, magnitude: Tensor) -> Tensor:
+    """A DoRA keeps only the direction of each output's or input's weights, and has learnt their length."""
+    others = [axis for axis in range(weight.ndim) if axis != _magnitude_axis(magnitude)]
+    lengths = weight.square().sum(others, keepdim=True).sqrt()
+    return weight * magnitude.reshape(lengths.shape) / lengths.clamp(min=1e-12)
+
+
+def _magnitude_axis(magnitude: Tensor) -> int:
+    """0 if there is one for each output, and 1 if there is one for each input."""
+    return int(magnitude.ndim > 1 and magnitude.shape[1] > 1)

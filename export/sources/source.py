@@ -40,6 +40,8 @@ class Source:
     embeddings: tuple[tuple[Path, str | None], ...] = ()
     clip_skip: int = 1
     index: Config = field(default_factory=dict)
+    # Of a single file: what its trainer noted in it.
+    header: dict[str, str] = field(default_factory=dict)
 
     @property
     def text_encoders(self) -> list[str]:

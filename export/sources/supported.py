@@ -29,6 +29,10 @@ _UNSERVED_KEYS = {
     "vae": ("latents_mean", "shift_factor"),
     "controlnet": ("class_embed_type", "num_class_embeds", "global_pool_conditions"),
 }
+# These have another kind of noise schedule, which no request's `scheduler` could follow.
+_OTHER_SCHEDULERS = ("EDM", "FlowMatch", "CosineDPM")
+# Their latents have one shape and different meanings. A VAE's config tells them apart by its scaling factor.
+_LATENT_SPACES = {0.18215: "SD 1.x and 2.x", 0.13025: "SDXL"}
 _SHARED_WITH_UNET = ("cross_attention_dim", "block_out_channels", "layers_per_block", "addition_embed_type")
 
 
@@ -45,6 +49,8 @@ def check_pipeline(label: str, index: Config) -> None:
         raise not_served(label, f"it is a {pipeline}{''.join(known)}")
     if class_in(index, "text_encoder_2") and not class_in(index, "text_encoder"):
         raise not_served(label, "it is SDXL's refiner")
+    if (scheduler := str(class_in(index, "scheduler"))).startswith(_OTHER_SCHEDULERS):
+        raise not_served(label, f"its scheduler is {scheduler}")
     for component, expected in _CLASSES.items():
         if (found := class_in(index, component)) not in expected:
             raise not_served(label, f"its {component} is a {found}")
@@ -76,6 +82,15 @@ def check_vae(source: Source, vae: Part) -> None:
     needed, given = latents(source.parts["vae"].config), latents(vae.config)
     if needed != given:
         raise ExportError(f"{source.label} needs latents of {needed}, and {vae.label} has {given}; pass another --vae")
+    own, other = _latent_space(source.parts["vae"].config), _latent_space(vae.config)
+    if own and other and own != other:
+        raise ExportError(f"{source.label} needs a VAE for {own}, and {vae.label} is for {other}; pass another --vae")
+
+
+def _latent_space(vae_config: Config) -> str | None:
+    if is_tiny(vae_config):
+        return None
+    return _LATENT_SPACES.get(vae_config.get("scaling_factor", 0.18215))
 
 
 def check_controlnet(source: Source, controlnet: Part) -> None:

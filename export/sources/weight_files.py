@@ -13,6 +13,7 @@ _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04")
 _OTHER_FILES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the weights; run `git lfs pull`",
     b"<": "is a web page, not the weights; download it again, signed in if the site asks for that",
+    b"\0\x05\x16\x07": "is macOS's notes on a file, not the weights; give the one without `._` in its name",
     b"GGUF": "is in GGUF, which can't be served; download the .safetensors file",
 }
 _TENSORS_AT_ONCE = 64
@@ -66,21 +67,15 @@ def read_metadata(path: Path) -> dict[str, str]:
         return file.metadata() or {}
 
 
-def _unpickle(path: Path) -> dict[str, Any]:
-    import torch
+def find_files(folder: Path, pattern: str) -> list[Path]:
+    """Without hidden ones: on a foreign disk or in an archive, macOS puts a `._` file beside each of the user's."""
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
 
-    try:
-        content = torch.load(path, "cpu", weights_only=True, mmap=_start_of(path).startswith(b"PK"))
-    except Exception as error:  # A damaged pickle can raise anything.
-        raise ExportError(
-            f"{path.name} is damaged, or holds code beside its tensors, which is never run; use a .safetensors file"
-        ) from error
-    # A trainer's checkpoint and A1111's embedding each keep their tensors a level down.
-    for holder in ("state_dict", "string_to_param"):
-        if isinstance(content, dict) and isinstance(content.get(holder), dict):
-            content = content[holder]
-    items = content.items() if isinstance(content, dict) else ()
-    return {str(name): value.detach() for name, value in items if isinstance(value, torch.Tensor)}
+
+def _unpickle(path: Path) -> dict[str, Any]:
+    from .pickles import read_pickle  # It imports torch.
+
+    return read_pickle(path)
 
 
 def _is_pickle(path: Path) -> bool:

@@ -31,9 +31,15 @@ class TextEncoder(GraphModule):
         states: list[Tensor] = []
         first_skipped = self.second.text_model.encoder.layers[-self._layers_skipped]
         with first_skipped.register_forward_pre_hook(lambda _, args: states.append(args[0])):
-            pooled = self.second(second_ids)[0]
+            last_states = self.second.text_model(second_ids)[0]
+        pooled = self.second.text_projection(self._at_first_end(last_states, second_ids))
         text = torch.cat([self.model(first_ids)[0], states[0]], dim=2)
         return torch.cat([text, functional.pad(pooled, (0, text.shape[2] - pooled.shape[1]))[:, None]], dim=1).float()
+
+    def _at_first_end(self, states: Tensor, token_ids: Tensor) -> Tensor:
+        """CLIP's own pooling takes the largest id for the end token's, but an embedding's ids are larger still."""
+        own_ids = torch.where(token_ids > self.architecture.end_token, 0, token_ids)
+        return states[torch.arange(states.shape[0], device=states.device), own_ids.int().argmax(dim=1)]
 
 
 class Unet(GraphModule):

@@ -7,9 +7,14 @@ import torch
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.graphs import load_graph, straining_inputs
 from sdtriton.export.overflow import FP16_SAFE_PEAK, peak_value
-from sdtriton.export.sources import open_source
+from sdtriton.export.planning import plan_export
+from sdtriton.export.precision import load_in_safe_precision
+from sdtriton.export.settings import Settings
+from sdtriton.export.sources import Extras, open_source
+from sdtriton.export.targets import cuda
 from sdtriton.pipeline.spec.manifest import Manifest
 from support.commands import ops
+from support.families import build_family
 
 
 @pytest.fixture
@@ -47,6 +52,19 @@ def test_a_unet_that_is_held_in_fp16_is_still_watched_in_fp32(load):
         peaks.append(peak_value(unet))
     assert {weight.dtype for weight in unet.parameters()} == {torch.float16}
     assert 65_504 < peaks[1] == pytest.approx(peaks[0], rel=0.01)
+
+
+@pytest.mark.parametrize(("factor", "precision"), [(1, "fp16"), (30_000, "fp32")])
+def test_an_sdxl_vae_in_a_file_goes_by_what_is_measured(made_once, tmp_path, factor, precision):
+    model = made_once("sdxl", lambda folder: build_family("sdxl", folder))
+    weights = safetensors.torch.load_file(model / "vae/diffusion_pytorch_model.safetensors")
+    weights["decoder.up_blocks.0.upsamplers.0.conv.weight"] *= factor
+    safetensors.torch.save_file(weights, tmp_path / "vae.safetensors")
+    source = open_source(str(model), Extras(vae=str(tmp_path / "vae.safetensors")))
+    plan = plan_export(source, tmp_path, "sd", Settings(cuda.TARGET, "tensorrt", "fp16", defer_build=True))
+    for graph in ("vae_encoder", "vae_decoder"):
+        assert plan.layout.precisions[graph] == precision
+        assert load_in_safe_precision(graph, source, plan.sizes.architecture, "fp16", print)[1] == precision
 
 
 def test_a_graph_that_overflows_is_exported_in_fp32(cuda_repository, tmp_path):

@@ -1,6 +1,6 @@
 from dataclasses import replace
-from pathlib import Path
 
+import diffusers
 import numpy as np
 import pytest
 from transformers import CLIPTokenizer
@@ -9,12 +9,13 @@ from sdtriton.export.describe import describe_pipeline
 from sdtriton.export.errors import ExportError
 from sdtriton.export.family import detect_family
 from sdtriton.export.settings import Overrides, Settings
+from sdtriton.export.sources import Extras, open_source
 from sdtriton.export.sources.folders import Folder, read_pipeline
 from sdtriton.export.sources.source import Part, read_config
-from sdtriton.export.sources.supported import check_controlnet
+from sdtriton.export.sources.supported import check_controlnet, check_pipeline, check_vae
 from sdtriton.export.targets import cpu
 from sdtriton.pipeline.text.prompts import PromptTokenizer
-from support.true_models import copy_configs
+from support.true_models import copy_configs, write_checkpoint
 
 # The title, native side, steps, guidance, the UNet's channels, the text's width, its conditions, and a safety checker.
 EXPECTED = {
@@ -63,31 +64,158 @@ def test_a_controlnet_suits_only_its_own_family(configs, test_data):
             check_controlnet(configs(name), controlnet)
 
 
+def test_a_vae_suits_only_its_own_family(configs):
+    sd1, sd2, sdxl = map(configs, ("sd15", "sd21", "sdxl-base"))
+    check_vae(sd1, sd2.parts["vae"])
+    for model, other in ((sd1, sdxl), (sdxl, sd1)):
+        with pytest.raises(ExportError, match="needs a VAE for"):
+            check_vae(model, other.parts["vae"])
+
+
+def test_a_folder_with_cosxls_noise_schedule_is_refused(configs):
+    with pytest.raises(ExportError, match="its scheduler is EDMEulerScheduler"):
+        check_pipeline("cos", configs("sdxl-base").index | {"scheduler": ["diffusers", "EDMEulerScheduler"]})
+
+
+@pytest.fixture
+def detect(test_data, tmp_path):
+    """From a single file with just enough tensors to be known by."""
+
+    def run(name="mine", family="sdxl-base", header=None, marks=(), lora=None, lora_header=None, **flags):
+        width = {"sd15": 768, "sd21": 1024, "sdxl-base": 2048}[family]
+        shapes = {
+            "model.diffusion_model.input_blocks.0.0.weight": [1, 4, 3, 3],
+            "model.diffusion_model.attn2.to_k.weight": [1, width],
+            **{f"{part}.a": [1] for part in ("first_stage_model", "cond_stage_model", "conditioner.embedders.1")},
+            **dict(marks),
+        }
+        path, loras = write_checkpoint(tmp_path / f"{name}.safetensors", shapes, metadata=header), ()
+        if lora:
+            file = tmp_path / f"{lora}.safetensors"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            loras = ((write_checkpoint(file, {"a": [1]}, metadata=lora_header), 1),)
+        extras, overrides = Extras(config=str(test_data / "architectures" / family), loras=loras), Overrides(**flags)
+        return detect_family(open_source(str(path), extras, overrides.prediction_type), overrides)
+
+    return run
+
+
+def summary(family):
+    return (
+        *(family.title, family.native_size[0], family.defaults.steps, family.defaults.guidance_scale),
+        *(family.scheduler_class.removesuffix("Scheduler"), family.scheduler_config.get("timestep_spacing")),
+    )
+
+
+PLAIN = ("SDXL", 1024, 30, 5, "EulerDiscrete", "leading")
+TURBO = ("SDXL Turbo", 512, 4, 1, "EulerAncestralDiscrete", "trailing")
+LIGHTNING = ("SDXL Lightning", 1024, 8, 1, "EulerDiscrete", "trailing")
+LCM = ("SDXL LCM", 1024, 4, 1, "LCM", "leading")
+
+
 @pytest.mark.parametrize(
-    ("label", "lora", "flags", "expected"),
+    ("given", "expected"),
     [
-        ("sdxl_lightning_8step.safetensors", None, {}, ("SDXL Lightning", 1024, 8, 1, "EulerDiscrete", "trailing")),
-        ("sd_xl_turbo_1.0_fp16.safetensors", None, {}, ("SDXL Turbo", 512, 4, 1, "EulerAncestralDiscrete", "trailing")),
-        ("mine.safetensors", "lcm-lora-sdxl/weights.safetensors", {}, ("SDXL LCM", 1024, 4, 1, "LCM", "leading")),
-        ("mine.safetensors", "lightning_bolts.safetensors", {}, ("SDXL", 1024, 30, 5, "EulerDiscrete", "leading")),
-        ("turbojet.safetensors", None, {"distilled": "no"}, ("SDXL", 1024, 30, 5, "EulerDiscrete", "leading")),
+        ({"name": "sdxl_lightning_8step"}, LIGHTNING),
+        ({"name": "juggernautXL_Lightning8Steps"}, LIGHTNING),
+        ({"lora": "sdxl_lightning_8step_lora"}, LIGHTNING),
+        ({"name": "lightning_mcqueen", "lora": "sdxl_lightning_8step_lora"}, LIGHTNING),
+        ({"name": "sd_xl_turbo_1.0_fp16"}, TURBO),
+        ({"header": {"modelspec.architecture": "stable-diffusion-xl-turbo-v1"}}, TURBO),
+        ({"name": "sd_xl_turbo_1.0", "lora": "dance_2step"}, TURBO),
+        ({"lora": "lcm-lora-sdxl/weights"}, LCM),
+        ({"lora": "LCM_LoRA_Weights_SDXL"}, LCM),
+        ({"lora": "models--latent-consistency--lcm-lora-sdxl/snapshots/1a/pytorch_lora_weights"}, LCM),
+        ({"marks": {"model.diffusion_model.time_embedding.cond_proj.weight": [1, 256]}}, (*LCM[:3], 8, *LCM[4:])),
+        ({"name": "realcmix"}, PLAIN),
+        ({"name": "hyperrealism-v2-step500", "lora": "style_1000steps"}, PLAIN),
+        ({"lora": "lcm-lora-sdxl/detail"}, PLAIN),
+        ({"lora": "lightning_bolts", "lora_header": {"ss_num_train_images": "40"}}, PLAIN),
+        ({"name": "lightning_mcqueen", "distilled": "no"}, PLAIN),
+        ({"lora": "Hyper-SDXL-8steps-lora", "distilled": "lightning"}, LIGHTNING),
+        ({"lora": "Hyper-SDXL-8steps-CFG-lora", "steps": 30}, PLAIN),
         (
-            "mine.safetensors",
-            None,
             {"distilled": "lightning", "steps": 6, "guidance_scale": 0, "native_size": (768, 768)},
             ("SDXL Lightning", 768, 6, 0, "EulerDiscrete", "trailing"),
         ),
     ],
 )
-def test_a_checkpoints_distillation_is_told_by_name_or_flag(configs, label, lora, flags, expected):
+def test_distillation_is_told_by_the_file_an_unmistakable_name_or_a_flag(detect, given, expected):
+    assert summary(detect(**given)) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "flag"),
+    [
+        ({"name": "lightning_mcqueen"}, "--distilled lightning"),
+        ({"name": "sdxl_lightning_mcqueen"}, "--distilled lightning"),
+        ({"name": "lightning_mcqueen-v2-step500"}, "--distilled lightning"),
+        ({"name": "dreamshaperXL_v21TurboDPMSDE"}, "--distilled turbo"),
+        ({"name": "dreamshaper_8LCM"}, "--distilled lcm"),
+        ({"lora": "lightning_bolts"}, "--distilled lightning"),
+        ({"lora": "sdxl_lightning"}, "--distilled lightning"),
+        ({"lora": "dmd2_sdxl_4step_lora"}, "--distilled"),
+        ({"name": "realisticVision_v51HyperVAE"}, "--distilled"),
+        ({"name": "noobaiXL_vPred10"}, "--prediction-type"),
+        ({"header": {"modelspec.prediction_type": "v", "ss_v_parameterization": "False"}}, "--prediction-type"),
+    ],
+)
+def test_a_hint_stops_the_export_and_names_the_flag(detect, given, flag):
+    with pytest.raises(ExportError, match=flag):
+        detect(**given)
+
+
+def test_a_folders_or_an_ids_name_counts_as_a_files_does(configs):
     source = configs("sdxl-base")
-    parts = {name: replace(part, is_checkpoint=True) for name, part in source.parts.items()}
-    source = replace(source, label=label, parts=parts, loras=((Path(lora), 1),) if lora else ())
-    family = detect_family(source, Overrides(**flags))
-    assert (
-        *(family.title, family.native_size[0], family.defaults.steps, family.defaults.guidance_scale),
-        *(family.scheduler_class.removesuffix("Scheduler"), family.scheduler_config["timestep_spacing"]),
-    ) == expected
+    assert summary(detect_family(replace(source, label="lightning-ai/realcmix"))) == PLAIN
+    # Its scheduler is still the base model's, as in a folder that was converted from a file.
+    assert summary(detect_family(replace(source, label="sdxl_lightning_8step"))) == LIGHTNING
+    with pytest.raises(ExportError, match="--distilled turbo"):
+        detect_family(replace(source, label="me/turbo-snail"))
+    assert summary(detect_family(replace(configs("sdxl-turbo"), label="me/turbo-snail"))) == TURBO
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"header": {"modelspec.prediction_type": "v"}}, "v_prediction"),
+        ({"header": {"modelspec.predict_key": "v"}}, "v_prediction"),
+        ({"header": {"ss_v_parameterization": "True"}}, "v_prediction"),
+        ({"header": {"modelspec.prediction_type": "epsilon"}, "marks": {"v_pred": [0]}}, "v_prediction"),
+        ({"header": {"modelspec.prediction_type": "epsilon"}, "name": "not_vpred"}, "epsilon"),
+        ({"header": {"modelspec.prediction_type": "v"}, "prediction_type": "epsilon"}, "epsilon"),
+        ({"name": "noobaiXL_vPred10", "prediction_type": "v_prediction"}, "v_prediction"),
+        ({"name": "sdxl_lightning_1step_x0"}, "sample"),
+    ],
+)
+def test_what_a_checkpoint_predicts(detect, given, expected):
+    assert detect(**given).scheduler_config["prediction_type"] == expected
+
+
+def test_a_prediction_that_is_not_known_is_refused(detect):
+    with pytest.raises(ExportError, match="prediction_type is flow"):
+        detect(header={"modelspec.prediction_type": "flow"})
+
+
+def test_the_config_beside_a_checkpoint_counts(detect, tmp_path):
+    (tmp_path / "mine.yaml").write_text('model:\n  params:\n    parameterization: "v"\n')
+    assert detect(family="sd15").title == "SD 1.x (v-prediction)"
+    (tmp_path / "mine.yaml").write_text("model:\n  params:\n    linear_start: 0.00085\n")
+    assert summary(detect(family="sd21"))[:2] == ("SD 2.x", 512)
+
+
+def test_stabilitys_own_files_of_sd2_are_known(detect):
+    assert summary(detect("v2-1_512-ema-pruned", "sd21"))[:2] == ("SD 2.x", 512)
+    assert summary(detect("v2-1_768-ema-pruned", "sd21"))[:2] == ("SD 2.x (v-prediction)", 768)
+    assert summary(detect("sd_turbo", "sd21"))[:4] == ("SD 2.x Turbo", 512, 4, 1)
+
+
+@pytest.mark.parametrize("given", [{"marks": {"ztsnr": [0]}}, {"header": {"ss_zero_terminal_snr": "True"}}])
+def test_zero_terminal_snr_gets_a_scheduler_that_starts_from_pure_noise(detect, given):
+    family = detect(family="sd15", prediction_type="v_prediction", **given)
+    scheduler = getattr(diffusers, family.scheduler_class).from_config(family.scheduler_config)
+    scheduler.set_timesteps(10)
+    assert scheduler.alphas_cumprod[int(scheduler.timesteps[0])] < 1e-6
 
 
 @pytest.mark.parametrize("name", ["sd21", "sdxl-base"])

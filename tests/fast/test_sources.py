@@ -1,9 +1,14 @@
+import argparse
+import collections
 import json
 import math
 import os
 import re
 import shutil
+import sys
+import types
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -23,6 +28,7 @@ from support.commands import error_of
 from support.true_models import copy_configs, true_shapes, write_checkpoint
 
 FIRST_LAYER = "model.diffusion_model.input_blocks.0.0.weight"
+APPLE_DOUBLE = b"\0\x05\x16\x07\0\x02\0\0Mac OS X        " + bytes(4072)
 
 
 class Trap:
@@ -56,6 +62,12 @@ def test_every_weight_is_found_under_the_true_names(test_data, tmp_path, monkeyp
     monkeypatch.setattr(loading, "read_tensors", weightless)
     counts = {name: loading.load_part(name, part).num_parameters() for name, part in source.parts.items()}
     assert (counts["unet"], counts["vae"]) == ({"sd15": 859_520_964, "sdxl-base": 2_567_463_684}[configs], 83_653_863)
+    # As in a file whose weights were scaled to fit fp8.
+    scale = "model.diffusion_model.middle_block.1.proj_in.scale_weight"
+    shapes[scale] = []
+    with pytest.raises(ExportError, match=r"no place for, such as .*scale_weight"):
+        loading.load_part("unet", source.parts["unet"])
+    del shapes[scale]
     shapes.pop(next(key for key in shapes if "middle_block.1.proj_in.weight" in key))
     with pytest.raises(ExportError, match=r"lacks weights .* mid_block\.attentions\.0\.proj_in"):
         loading.load_part("unet", source.parts["unet"])
@@ -68,11 +80,12 @@ def test_a_checkpoints_family_is_told_from_its_header(test_data, tmp_path):
         ("a", sd1, "v1-5"),
         ("a", {**sd1, FIRST_LAYER: [320, 9, 3, 3]}, "stable-diffusion-inpainting"),
         ("a", {**sd1, FIRST_LAYER: [320, 8, 3, 3]}, "instruct-pix2pix"),
-        ("v2-1_768-ema-pruned", sd2, "2-1"),
-        ("v2-1_512-ema-pruned", sd2, "2-1-base"),
         ("a", sdxl, "xl-base-1.0"),
     ):
         assert config_id(label, shapes).endswith(ending)
+    assert config_id("a", sd2, "epsilon").endswith("2-1-base") and config_id("a", sd2, "v_prediction").endswith("2-1")
+    with pytest.raises(ExportError, match=r"is SD 2, and doesn't say .* --prediction-type"):
+        config_id("database_512", sd2)
 
     extras = Extras(config=str(copy_configs(test_data, "sdxl-base", tmp_path / "configs")))
     marked = write_checkpoint(tmp_path / "a.safetensors", {**sdxl, "v_pred": [0], "ztsnr": [0]})
@@ -96,6 +109,9 @@ def test_a_checkpoints_family_is_told_from_its_header(test_data, tmp_path):
         ({"decoder.conv_in.weight": [2]}, "pass it with --vae"),
         ({"control_model.input_hint_block.0.weight": [2]}, "pass it with --controlnet"),
         ({"emb_params": [2]}, "pass it with --embedding"),
+        ({"emp_params": [2]}, "pass it with --embedding"),
+        ({FIRST_LAYER: [2, 4, 3, 3], "edm_vpred.sigma_max": []}, "it is CosXL"),
+        (APPLE_DOUBLE, "is macOS's notes on a file"),
         ({"embeddings.word_embeddings.weight": [2]}, "holds no UNet"),
         (b"", "not a whole .safetensors file"),
         (b"\n<!DOCTYPE html><html>", "is a web page"),
@@ -131,6 +147,79 @@ def test_pickles_need_consent_and_their_code_is_never_run(model, tmp_path):
     with pytest.raises(ExportError, match="never run"):
         open_source(str(tmp_path / "model.ckpt"), Extras(allow_pickle=True))
     assert not (tmp_path / "sprung").exists()
+
+
+@pytest.fixture
+def trainers_classes(monkeypatch):
+    """Of a library that is gone when the file is read."""
+    module = types.ModuleType("pytorch_lightning")
+    for name, bases in (("ModelCheckpoint", ()), ("AttributeDict", (dict,))):
+        setattr(module, name, type(name, bases, {"__module__": module.__name__}))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    return module
+
+
+def test_a_lightning_checkpoint_is_read_and_none_of_it_is_run(trainers_classes, tmp_path):
+    class Writes:
+        def __reduce__(self):
+            return shutil.copyfile, (__file__, str(tmp_path / "sprung"))
+
+    weights = safetensors.torch.load_file(MODEL_FOLDER / "vae/diffusion_pytorch_model.safetensors")
+    callback = trainers_classes.ModelCheckpoint()
+    callback.best = np.float64(0.5)
+    content = {
+        "state_dict": weights,
+        "callbacks": {trainers_classes.ModelCheckpoint: {"score": np.float32(1), "dirpath": tmp_path}},
+        "hyper_parameters": trainers_classes.AttributeDict(rate=np.ones(2), flags=argparse.Namespace(seed=1)),
+        "loops": [callback, collections.defaultdict(list, a=[1]), Writes()],
+    }
+    torch.save(content, tmp_path / "last.ckpt")
+    del sys.modules["pytorch_lightning"]
+    source = open_source("demo", Extras(vae=str(tmp_path / "last.ckpt"), allow_pickle=True))
+    loaded = loading.load_part("vae", source.parts["vae"]).state_dict()
+    assert all(loaded[key].equal(weight.float()) for key, weight in weights.items())
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_macos_files_beside_the_weights_change_nothing(model):
+    for path in list(model.rglob("*")):
+        path.with_name(f"._{path.name}").write_bytes(APPLE_DOUBLE)
+    source, clean = open_source(str(model)), open_source("demo")
+    for name, part in source.parts.items():
+        assert source.digest(name) == clean.digest(name) and loading.load_part(name, part)
+    assert load_vocabulary(source, "text_encoder").tokenizer("a red circle").input_ids
+
+
+def test_a_vae_file_with_the_old_names_of_attention(tmp_path):
+    weights, old = safetensors.torch.load_file(MODEL_FOLDER / "vae/diffusion_pytorch_model.safetensors"), {}
+    for key, weight in weights.items():
+        for today, once in (("to_q", "query"), ("to_k", "key"), ("to_v", "value"), ("to_out.0", "proj_attn")):
+            key = key.replace(today, once)
+        old[key] = weight
+    assert old.keys() != weights.keys()
+    safetensors.torch.save_file(old, tmp_path / "old.safetensors")
+    source = open_source("demo", Extras(vae=str(tmp_path / "old.safetensors")))
+    loaded = loading.load_part("vae", source.parts["vae"]).state_dict()
+    assert all(loaded[key].equal(weight.float()) for key, weight in weights.items())
+
+
+def test_weights_that_the_config_has_no_place_for_are_not_dropped(model):
+    path = next(model.glob("unet/*.safetensors"))
+    weights = safetensors.torch.load_file(path) | {"time_embedding.cond_proj.weight": torch.ones(2, 2)}
+    safetensors.torch.save_file({key: weight.clone() for key, weight in weights.items()}, path, {"format": "pt"})
+    for half in (False, True):
+        with pytest.raises(ExportError, match=r"no place for, such as time_embedding\.cond_proj"):
+            loading.load_part("unet", open_source(str(model)).parts["unet"], half)
+
+
+@pytest.mark.parametrize(
+    ("name", "mark", "words"),
+    [("control_v11e_sd15_shuffle", "a", "Shuffle"), ("canny", "difference", "only a ControlNet's difference")],
+)
+def test_a_controlnet_file_that_would_draw_wrongly_is_refused(tmp_path, name, mark, words):
+    path = write_checkpoint(tmp_path / f"{name}.safetensors", {"input_hint_block.0.weight": [2], mark: []})
+    with pytest.raises(ExportError, match=words):
+        open_source("demo", Extras(controlnet=str(path)))
 
 
 @pytest.mark.parametrize(
@@ -174,6 +263,20 @@ def test_a_lora_on_every_layer_that_kohya_names_finds_its_place(test_data, tmp_p
         read_lora(path, read_pipeline(Folder("model", test_data / "architectures/sd21")))
 
 
+@pytest.mark.parametrize(("keys", "configs"), [("sd1-ldm", "sd15"), ("sdxl-sgm", "sdxl-base")])
+def test_a_lora_that_comfyui_extracted_from_a_whole_unet_finds_its_place(test_data, tmp_path, keys, configs):
+    source, shapes = read_pipeline(Folder("model", test_data / "architectures" / configs)), {}
+    for key, shape in true_shapes(test_data, keys).items():
+        name, _, kind = key.removeprefix("model.").rpartition(".")
+        if name.startswith("diffusion_model.") and len(shape) > 1:
+            shapes |= {f"{name}.lora_down.weight": [1, *shape[1:]], f"{name}.lora_up.weight": [shape[0], 1]}
+        elif name.startswith("diffusion_model."):
+            shapes[f"{name}.diff_b" if kind == "bias" else f"{name}.diff"] = shape
+    changes = read_lora(write_checkpoint(tmp_path / "all.safetensors", shapes), source)["unet"]
+    layers = {name.rpartition(".")[0] for name, _ in loading.outline("unet", source.parts["unet"]).named_parameters()}
+    assert sorted(change.layer for change in changes) == sorted(layers)
+
+
 def test_loras_in_older_formats_and_those_that_cannot_be_fused(tmp_path):
     def read(shapes):
         return read_lora(write_checkpoint(tmp_path / "lora.safetensors", shapes), open_source("demo"))
@@ -190,20 +293,6 @@ def test_loras_in_older_formats_and_those_that_cannot_be_fused(tmp_path):
     for key, words in (("a.hada_w1_a", "is a LoHa"), ("a.lora_up.weight", "only half"), ("a.bias", "not a LoRA")):
         with pytest.raises(ExportError, match=words):
             read({key: [2, 2]})
-
-
-def test_an_embeddings_word(tmp_path):
-    def words(name, shapes, word=None):
-        extras = Extras(embeddings=((write_checkpoint(tmp_path / f"{name}.safetensors", shapes), word),))
-        return load_vocabulary(open_source("demo", extras), "text_encoder").words
-
-    assert words("learned_embeds", {"<toy>": [32]}) == ["<toy>"]
-    assert words("EasyNegative", {"emb_params": [8, 32]}) == ["EasyNegative"]
-    assert words("red", {"emb_params": [1, 32]}, "my-red") == ["my-red"]
-    with pytest.raises(ExportError, match="already knows the word 'red'"):
-        words("red", {"emb_params": [1, 32]})
-    with pytest.raises(ExportError, match="another family"):
-        words("xl", {"clip_l": [2, 32], "clip_g": [2, 32]})
 
 
 @pytest.mark.parametrize(

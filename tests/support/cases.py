@@ -146,5 +146,8 @@ class Prepared:
             end = "_2" if name == "clip_g" else ""
             encoder, tokenizer = getattr(pipeline, f"text_encoder{end}"), getattr(pipeline, f"tokenizer{end}")
             pipeline.load_textual_inversion(vectors, token=WORD, text_encoder=encoder, tokenizer=tokenizer)
+        if self._is_xl:
+            # With the config's wrong id, CLIP would pool at the embedding's token, whose id is the largest.
+            pipeline.text_encoder_2.text_model.eos_token_id = pipeline.tokenizer_2.eos_token_id
         self._without_last_layer = copy.deepcopy(pipeline.text_encoder)
         del self._without_last_layer.encoder.layers[-1]

@@ -33,8 +33,9 @@ class InProcess:
 
 
 def load_in_process(model="demo", extras=None, overrides=None):
-    source = open_source(str(model), extras)
-    settings = Settings(cpu.TARGET, "torch", "fp32", overrides=overrides or Overrides())
+    overrides = overrides or Overrides()
+    source = open_source(str(model), extras, overrides.prediction_type)
+    settings = Settings(cpu.TARGET, "torch", "fp32", overrides=overrides)
     with tempfile.TemporaryDirectory() as folder:
         manifest = describe_pipeline(source, "sd", settings, Path(folder))
         tokenizer = PromptTokenizer(Path(folder, "sd_prepare"), manifest)

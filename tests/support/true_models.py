@@ -18,21 +18,24 @@ def copy_configs(test_data, name, folder):
 
 
 def true_shapes(test_data, name):
+    """Of the plain model. The lists also have the tensors that mark its variants."""
     text = (test_data / "checkpoint-keys" / f"{name}.yaml").read_text()
     components = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))["components"]
     return {
         key: facts["shape"]
         for component, tensors in components.items()
         for key, facts in tensors.items()
-        if component != "ema" and key not in ("v_pred", "ztsnr")
+        if component != "ema" and not key.startswith(("v_pred", "ztsnr", "edm_"))
     }
 
 
-def write_checkpoint(path, shapes, values=None):
+def write_checkpoint(path, shapes, values=None, metadata=None):
     """In fp16, a tensor at a time. Without `values` it is a sparse file of zeros, which takes no disk."""
     header, end = {}, 0
     for key, shape in shapes.items():
         header[key] = {"dtype": "F16", "shape": list(shape), "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+    if metadata:
+        header["__metadata__"] = metadata
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:

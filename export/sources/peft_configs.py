@@ -1,0 +1,104 @@
+"""PEFT keeps a LoRA's alpha apart from its tensors: in a file beside them, or, through diffusers, in their header."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import ExportError
+from .source import Config
+from .weight_files import find_files, read_metadata
+
+# What PEFT puts before each tensor's name.
+PEFT_PREFIX = "base_model.model."
+_CONFIG_FILE = "adapter_config.json"
+# With these, an adapter is more than a sum with the model's own weights.
+_OTHER_METHODS = ("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "use_bdlora")
+# These change the model's weights before training starts, and the adapter fits only the changed ones.
+_CHANGING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+
+
+@dataclass(frozen=True)
+class PeftConfig:
+    # For messages.
+    label: str
+    # diffusers starts each key with its component's name, unless the file is for one model.
+    settings: Config
+
+    def scale(self, component: str, layer: str, rank: int) -> float:
+        """What the product of the layer's two halves is multiplied by."""
+        settings = self._of(component)
+        if not settings:
+            return 1
+        self._check_method(settings)
+        try:
+            alpha = float(_by_pattern(settings.get("alpha_pattern"), layer, settings["lora_alpha"]))
+            stated_rank = _by_pattern(settings.get("rank_pattern"), layer, settings.get("r", rank))
+        except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
+            raise ExportError(f"{self.label} gives no lora_alpha for {layer}; download it again") from error
+        if stated_rank != rank:
+            raise ExportError(
+                f"{self.label} is another LoRA's: it gives {layer} the rank {stated_rank}, and the tensors have "
+                f"{rank}; use the one that was saved with them"
+            )
+        if settings.get("use_rslora"):
+            return alpha / math.sqrt(rank)
+        return alpha / rank
+
+    @property
+    def model_class(self) -> str | None:
+        """Of the model that it was trained on, if it says."""
+        return (self.settings.get("auto_mapping") or {}).get("base_model_class")
+
+    def _of(self, component: str) -> Config:
+        prefix = f"{component}."
+        own = {key.removeprefix(prefix): value for key, value in self.settings.items() if key.startswith(prefix)}
+        return own or {key: value for key, value in self.settings.items() if "." not in key}
+
+    def _check_method(self, settings: Config) -> None:
+        methods = [key for key in _OTHER_METHODS if settings.get(key)]
+        if (start := str(settings.get("init_lora_weights")).lower()).startswith(_CHANGING_STARTS):
+            methods.append(f"init_lora_weights={start}")
+        if methods:
+            raise ExportError(
+                f"{self.label} has {methods[0]}, so it can't be added to a model as a plain LoRA; "
+                "merge it with PEFT, and export the merged model"
+            )
+
+
+def read_peft_config(path: Path, keys: list[str]) -> PeftConfig:
+    """For the LoRA at `path`, whose tensors are `keys`. It has no settings if PEFT had no part in the file."""
+    if in_header := read_metadata(path).get("lora_adapter_metadata"):
+        return _parse(f"The PEFT config in {path.name}", in_header)
+    needs_alpha = any(".lora_A." in key for key in keys) and not any(key.endswith(".alpha") for key in keys)
+    is_pefts = path.stem == "adapter_model" or any(PEFT_PREFIX in key for key in keys)
+    config_file = path.with_name(_CONFIG_FILE)
+    config_is_anothers = not is_pefts and find_files(path.parent, "adapter_model.*")
+    if needs_alpha and config_file.is_file() and not config_is_anothers:
+        return _parse(f"The {_CONFIG_FILE} beside {path.name}", config_file.read_bytes())
+    if needs_alpha and is_pefts:
+        raise ExportError(
+            f"{path.name} is a PEFT adapter, whose strength is the lora_alpha in its {_CONFIG_FILE}; "
+            "put that file beside it"
+        )
+    return PeftConfig(path.name, {})
+
+
+def _parse(label: str, text: str | bytes) -> PeftConfig:
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ExportError(f"{label} can't be read ({error}); download it again") from error
+    if not isinstance(settings, dict):
+        raise ExportError(f"{label} is not a JSON object; download it again")
+    return PeftConfig(label, settings)
+
+
+def _by_pattern(patterns: Config | None, layer: str, default: Any) -> Any:
+    """As in PEFT, a pattern is a regular expression for the end of a layer's name, and the first that fits counts."""
+    for pattern, value in (patterns or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", layer):
+            return value
+    return default

@@ -1,0 +1,82 @@
+"""How a single file's UNet was trained to denoise. Its weights' shapes are the same either way."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from ..errors import ExportError
+from .source import Config
+from .supported import not_served
+from .weight_files import Shapes, read_metadata
+
+EPSILON, V_PREDICTION = "epsilon", "v_prediction"
+PREDICTION_FIX = f"run `ops export` with --prediction-type {EPSILON} or --prediction-type {V_PREDICTION}"
+_PREDICTIONS = {
+    **dict.fromkeys(("epsilon", "eps"), EPSILON),
+    **dict.fromkeys(("v", "v_prediction", "v-prediction"), V_PREDICTION),
+    **dict.fromkeys(("sample", "x0"), "sample"),
+}
+# kohya's and OneTrainer's key, and ComfyUI's.
+_HEADER_KEYS = ("modelspec.prediction_type", "modelspec.predict_key")
+_ARCHITECTURES = {"stable-diffusion-v2-512": EPSILON, "stable-diffusion-v2-768-v": V_PREDICTION}
+# Stability's own files of SD 2, which have no header to say it.
+_MAKERS_FILES = {
+    r"v2-1_512-(non)?ema-pruned|512-base-ema|sd_turbo": EPSILON,
+    r"v2-1_768-(non)?ema-pruned|768-v-ema": V_PREDICTION,
+}
+
+
+def stated_prediction(path: Path, shapes: Shapes) -> str | None:
+    """What the UNet predicts, if the file or the config beside it says."""
+    # An empty tensor that is there only to say this, while a merge may carry over a parent's header.
+    if "v_pred" in shapes:
+        return V_PREDICTION
+    stated = _in_header(read_metadata(path)) | _in_config_beside(path)
+    for place, value in stated.items():
+        if value not in _PREDICTIONS:
+            raise not_served(path.name, f"its {place} is {value}")
+    predictions = {_PREDICTIONS[value] for value in stated.values()}
+    if len(predictions) > 1:
+        claims = " and ".join(f"{place} says {value}" for place, value in stated.items())
+        raise ExportError(f"For {path.name}, {claims}; {PREDICTION_FIX}")
+    if predictions:
+        return predictions.pop()
+    return next((kind for name, kind in _MAKERS_FILES.items() if re.fullmatch(name, path.stem)), None)
+
+
+def noise_schedule(path: Path, shapes: Shapes) -> Config:
+    """What its scheduler's config needs, if it was trained to start from pure noise (zero terminal SNR)."""
+    if "ztsnr" in shapes or read_metadata(path).get("ss_zero_terminal_snr", "").lower() == "true":
+        return {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+    return {}
+
+
+def _in_header(header: dict[str, str]) -> dict[str, str]:
+    stated = {key: header[key].strip().lower() for key in _HEADER_KEYS if header.get(key)}
+    if said := {"true": V_PREDICTION, "false": EPSILON}.get(header.get("ss_v_parameterization", "").lower()):
+        stated["ss_v_parameterization"] = said
+    if not stated and (said := _ARCHITECTURES.get(header.get("modelspec.architecture", ""))):
+        stated["modelspec.architecture"] = said
+    return stated
+
+
+def _in_config_beside(path: Path) -> dict[str, str]:
+    """The original trainer's, which model sites hand out under the checkpoint's own name."""
+    file = path.with_suffix(".yaml")
+    if not file.is_file():
+        return {}
+    try:
+        config = yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise ExportError(f"{file.name}, beside {path.name}, can't be read; mend it, or {PREDICTION_FIX}") from error
+    try:
+        params = config["model"]["params"]
+        # SDXL's configs name a class for it.
+        if "denoiser_config" in params:
+            scaling = params["denoiser_config"]["params"]["scaling_config"]["target"]
+            return {file.name: scaling.rpartition(".")[2].removesuffix("Scaling").lower()}
+        return {file.name: str(params.get("parameterization", "eps"))}
+    except (KeyError, TypeError, AttributeError):
+        # Some other program's notes on the model.
+        return {}
