@@ -19,8 +19,9 @@ with suppress(ModuleNotFoundError):
 # A phone's photo with more pixels is decoded at a half or a quarter of its sides. That leaves at least 12 million.
 _MOST_PIXELS_DECODED_WHOLE = 50_000_000
 _JPEG_END = b"\xff\xd9"
-# Any bytes but 0xff, which would start a marker.
-_JPEG_NOISE = bytes(range(1, 255))
+# Any bytes but 0xff, which would start a marker. A decoder may be waiting for any of the eight restart markers.
+_NOISE = bytes(97 * number % 255 for number in range(1, 256))
+_JPEG_NOISE = b"".join(_NOISE + bytes([0xFF, marker]) for marker in range(0xD0, 0xD8)) + _NOISE
 # Reducing a HEIF or a progressive JPEG still takes up to 0.9 GB for a moment.
 _one_at_a_time = threading.Lock()
 

@@ -9,6 +9,8 @@ from .photos import Photo
 _NOISE = 32
 # Of an opaque mask's pixels. With more of them in colour, it is a photo that has lost its holes.
 _MOST_COLOURED_SHARE = 0.25
+# Of a painted layer, that is white or black. With more greys than the rest, it is a photo with holes.
+_LEAST_PURE_SHARE = 0.9
 
 
 def read_mask(mask: Photo, mask_format: str | None) -> Image.Image:
@@ -40,21 +42,16 @@ def _has_white(image: Image.Image) -> bool:
 
 
 def _is_white_paint(on_black: Image.Image, holes: Image.Image) -> bool:
-    """White strokes on a transparent layer. Laid on black, those are as bright as they are opaque."""
-    painted = holes.point(lambda level: 255 * (level < 128))
-    darkest, _ = _darkest_and_brightest(on_black)
-    # Some programs store a soft edge as both grey and half transparent.
-    least = holes.point(lambda level: max(0, (255 - level) ** 2 // 255 - _NOISE))
-    return _has_white(painted) and not any(ImageChops.subtract(least, darkest).histogram(painted)[1:])
+    """White strokes on a transparent layer, and perhaps black ones that take some of them back."""
+    painted, grey = holes.point(lambda level: 255 * (level < 128)), on_black.convert("L")
+    # Laid on black, white is as bright as it is opaque. Some programs make a soft edge grey as well.
+    least_white = holes.point(lambda level: max(0, (255 - level) ** 2 // 255 - _NOISE))
+    white = ImageChops.subtract(least_white, grey).histogram(painted)[0]
+    black = sum(grey.histogram(painted)[:_NOISE])
+    return white > 0 and white + black > _LEAST_PURE_SHARE * painted.histogram()[255] and not _coloured_share(on_black)
 
 
 def _coloured_share(image: Image.Image) -> float:
-    spread = ImageChops.difference(*_darkest_and_brightest(image))
-    return sum(spread.histogram()[_NOISE:]) / (image.width * image.height)
-
-
-def _darkest_and_brightest(image: Image.Image) -> tuple[Image.Image, Image.Image]:
-    """Of each pixel's three channels."""
     red, green, blue = image.split()
-    darker, lighter = ImageChops.darker, ImageChops.lighter
-    return darker(darker(red, green), blue), lighter(lighter(red, green), blue)
+    spread = ImageChops.lighter(ImageChops.difference(red, green), ImageChops.difference(green, blue))
+    return sum(spread.histogram()[_NOISE:]) / (image.width * image.height)

@@ -65,6 +65,9 @@ def test_a_request_that_triton_drops_between_stages_stops_counting_but_a_late_on
     queue.hand_over(ticket, Progress(44, None, 10))
     assert controls.count_requests(queue.ledger) == 1
     clock[0] += 5
-    assert controls.count_requests(queue.ledger) == 0 and not queue.tickets()
+    # It is no load any more, but a reload still waits for it, since the next stage may only have paused.
+    assert controls.count_requests(queue.ledger) == 1 and not queue.tickets()
+    clock[0] += 15
+    assert controls.count_requests(queue.ledger) == 0
     queue.take_up(ticket, "denoise")
     assert [each.id for each in queue.next_for_workers(8)] == [ticket]

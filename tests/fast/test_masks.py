@@ -33,10 +33,21 @@ def strip(size, box):
         file_of(MASK.convert("RGB"), "JPEG"),
         layer(PHOTO, ImageOps.invert(MASK)),
         layer("black", ImageOps.invert(MASK)),
+        layer(PHOTO.convert("L"), ImageOps.invert(MASK)),
         layer((250, 240, 180), ImageOps.invert(MASK)),
         layer("black", ImageOps.invert(MASK)).quantize(),
     ],
-    ids=["grey", "1 bit", "opaque RGBA", "JPEG", "photo with holes", "black with holes", "pale with holes", "palette"],
+    ids=[
+        "grey",
+        "1 bit",
+        "opaque RGBA",
+        "JPEG",
+        "photo with holes",
+        "black with holes",
+        "grey photo with holes",
+        "pale with holes",
+        "palette",
+    ],
 )
 def test_a_mask_is_read_as_the_one_kind_that_it_can_be(demo, mask, mask_format):
     assert (demo.job(init_image=PHOTO, mask_image=mask, mask_format=mask_format).mask == INSIDE).all()
@@ -47,7 +58,9 @@ def test_a_mask_is_read_as_the_one_kind_that_it_can_be(demo, mask, mask_format):
 )
 def test_only_white_on_transparent_follows_the_routes_rule(demo, mask_format, is_paint):
     soft = MASK.filter(ImageFilter.GaussianBlur(1))
-    for mask in (layer("white", MASK), layer("white", soft), layer(soft, soft)):
+    corrected = layer("white", MASK)
+    corrected.paste("black", (30, 20, 60, 40))
+    for mask in (corrected, layer("white", MASK), layer("white", soft), layer(soft, soft)):
         repainted = demo.job(init_image=PHOTO, mask_image=mask, mask_format=mask_format).mask
         assert repainted[15, 20] == is_paint != repainted[50, 65]
 

@@ -42,7 +42,8 @@ def test_a_jpeg_may_lack_its_end_marker_but_no_pixels(options):
     file = file_of(noisy, "JPEG", **options)
     for lacking in (1, 2):
         assert difference(read(file[:-lacking]), read(file)) == 0
-    for lacking in (8, 30, 100, 1000):
+    at_a_restart = [len(file) - file.rindex(b"\xff\xd1")] if "restart_marker_rows" in options else []
+    for lacking in (8, 30, 100, 1000, *at_a_restart):
         with pytest.raises(InvalidRequestError, match="truncated"):
             read(file[:-lacking])
 

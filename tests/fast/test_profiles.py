@@ -77,7 +77,7 @@ def test_the_tensors_of_real_jobs_fit_in_any_batch(demo, data, native, limits):
     manifest = variant(demo, native, limits)
     width, height = data.draw(sizes_within(limits))
     job = replace(demo, manifest=manifest).job(
-        "red " * data.draw(st.sampled_from([0, 75, 76, 600, 2000])),
+        "red " * data.draw(st.sampled_from([0, 75, 76, 600, 601, 1500])),
         guidance_scale=data.draw(st.sampled_from([1.0, 7.5])),
         **{"init_image": make_photo(9, 9), "strength": 1, "steps": 2, "cache_interval": 2, "scheduler": "euler"},
         **{"width": width, "height": height},

@@ -102,8 +102,8 @@ def test_a_mixed_batch_gives_each_its_own_picture(demo, run_all, device):
         pictures = [end.result(30) for end in run.ends]
     for request, picture in zip(requests, pictures, strict=True):
         assert difference(picture, demo.draw(**request)) <= TOLERANCE
-    # Four prompts and the negative prompt that three share, in one call. Then three pictures of one size together.
-    assert run.calls[:3] == [("text_encoder", 5), ("vae_encoder", 1), ("unet", 5)]
+    # The five different prompts, the negative one among them, in one call. Then four pictures of one size together.
+    assert run.calls[:3] == [("text_encoder", 5), ("vae_encoder", 1), ("unet", 7)]
 
 
 def test_the_host_stays_one_call_ahead_of_the_device(run_all):

@@ -9,7 +9,7 @@ import pytest
 
 from sdtriton.client import Client, ServerConnectionError
 from sdtriton.client.encoding import encode_inputs
-from sdtriton.gateway.replicas import Job, Replicas, directory, replica
+from sdtriton.gateway.replicas import Job, Replicas, directory, replica, restarts
 from support import engines
 from support.commands import serving
 from support.gateway import GENERATIONS, PROMPT, gateway_over, http
@@ -157,5 +157,6 @@ def test_a_replica_that_falls_silent_fails_its_jobs_and_is_passed_over(server, m
         assert size_of(asyncio.run(draw(url, server.url("grpc")))) == (32, 32)
         monkeypatch.setattr(replica, "_PING_SECONDS", 0.1)
         monkeypatch.setattr(replica, "_SILENT_SECONDS", 0.2)
+        monkeypatch.setattr(restarts, "_REMOTE_SECONDS", 0)
         with pytest.raises(ServerConnectionError, match="did not answer"):
             asyncio.run(draw(url))
