@@ -193,6 +193,8 @@ class TritonProcess:
             # No tensor of Triton's own is on a GPU. A pool there would cost it a CUDA context beside the worker's.
             "--pinned-memory-pool-byte-size=0",
             *(f"--cuda-memory-pool-byte-size={index}:0" for index in range(len(gpus.find_gpus().devices))),
+            # Each request that it keeps for reuse holds on to the memory of its photos.
+            "--grpc-infer-allocation-pool-size=0",
             "--exit-timeout-secs=5",
             f"--log-info={str(self._verbose).lower()}",
         ]

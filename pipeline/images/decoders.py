@@ -19,9 +19,9 @@ with suppress(ModuleNotFoundError):
 # A phone's photo with more pixels is decoded at a half or a quarter of its sides. That leaves at least 12 million.
 _MOST_PIXELS_DECODED_WHOLE = 50_000_000
 _JPEG_END = b"\xff\xd9"
-# Any bytes but 0xff, which would start a marker. A decoder may be waiting for any of the eight restart markers.
+_JPEG_RESTARTS = [bytes([0xFF, code]) for code in range(0xD0, 0xD8)]
+# Any bytes but 0xff, which would start a marker.
 _NOISE = bytes(97 * number % 255 for number in range(1, 256))
-_JPEG_NOISE = b"".join(_NOISE + bytes([0xFF, marker]) for marker in range(0xD0, 0xD8)) + _NOISE
 # Reducing a HEIF or a progressive JPEG still takes up to 0.9 GB for a moment.
 _one_at_a_time = threading.Lock()
 
@@ -77,7 +77,10 @@ def _decode_jpeg(file: bytes, reduction: int) -> Image.Image:
     except OSError:
         start = file.removesuffix(b"\xff")
         image = decode(start + _JPEG_END)
-        if image.tobytes() != decode(start + _JPEG_NOISE + _JPEG_END).tobytes():
+        # If the file was cut just before a restart marker, the decoder passes over all that comes before that one.
+        last_restart = max(range(-1, 7), key=lambda number: start.rfind(_JPEG_RESTARTS[number]))
+        noise = _NOISE + _JPEG_RESTARTS[last_restart + 1] + _NOISE
+        if image.tobytes() != decode(start + noise + _JPEG_END).tobytes():
             raise
         return image
 

@@ -1,6 +1,7 @@
 """The first stage: checks a request, admits or refuses it, picks its worker, reads its photos and tokenises."""
 
 import asyncio
+import ctypes
 import json
 import math
 import time
@@ -30,11 +31,14 @@ from .threads import Threads
 _HUGE_PHOTO_PIXELS = 4_000_000
 # Checking a smaller request takes less time than handing it to a thread.
 _SMALL_REQUEST_BYTES = 100_000
+# glibc's setting for the size from which a block is given back when it is freed. Left alone, that rises to 32 MB.
+_M_MMAP_THRESHOLD, _GIVEN_BACK_BYTES = -3, 4 * 2**20
 
 
 class Prepare(Stage):
     def load(self) -> None:
         super().load()
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _GIVEN_BACK_BYTES)
         self._tokenizer = PromptTokenizer(self.folder, self.manifest)
         self._photos = SharedPhotos(self.manifest)
         # Their own threads, so that a refusal doesn't wait for photos to be decoded.
