@@ -35,9 +35,9 @@ class PeftConfig:
         self._check_method(settings)
         try:
             alpha = float(_by_pattern(settings.get("alpha_pattern"), layer, settings["lora_alpha"]))
-            stated_rank = _by_pattern(settings.get("rank_pattern"), layer, settings.get("r", rank))
-        except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
-            raise ExportError(f"{self.label} gives no lora_alpha for {layer}; download it again") from error
+            stated_rank = int(_by_pattern(settings.get("rank_pattern"), layer, settings.get("r", rank)))
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError, re.error) as error:
+            raise ExportError(f"{self.label} gives no lora_alpha and r for {layer}; download it again") from error
         if stated_rank != rank:
             raise ExportError(
                 f"{self.label} is another LoRA's: it gives {layer} the rank {stated_rank}, and the tensors have "

@@ -61,7 +61,7 @@ def test_a_loras_bundled_embedding_is_as_one_in_its_own_file(save, name):
     states = []
     for extras in (Extras(loras=((lora, 1),)), Extras(embeddings=((alone, None),)), Extras()):
         pipeline = load_in_process(extras=extras)
-        ids = pipeline.tokenizer.tokenize({"prompt": "a toy.v2 circle"})[0]["token_ids"][0]
+        ids = pipeline.tokenizer.tokenize({"prompt": "a toy.v2 circle"})["token_ids"][0]
         states.append(pipeline.engines["text_encoder"].run({"token_ids": torch.from_numpy(ids)})["output"])
     assert states[0].equal(states[1]) and not states[0].equal(states[2])
 
@@ -81,7 +81,7 @@ def test_sdxl_pools_the_words_after_an_embedding(made_once, tmp_path):
     extras = Extras(embeddings=((tmp_path / "toy.safetensors", None),))
     pipeline = load_in_process(model, extras)
     prompts = {"prompt": "toy red circle", "negative_prompt": "toy blue square"}
-    ids = torch.from_numpy(pipeline.tokenizer.tokenize(prompts)[0]["token_ids"][:, 0])
+    ids = torch.from_numpy(pipeline.tokenizer.tokenize(prompts)["token_ids"][:, 0])
     architecture = pipeline.manifest.architecture
     pooled = pipeline.engines["text_encoder"].run({"token_ids": ids})["output"][:, -1, : architecture.pooled_width]
     # Told the true id, CLIP finds the end token itself.
