@@ -64,7 +64,7 @@ bench-gateway: install
 	$(BIN)/python -m benchmarks.gateway $(FLAGS)
 
 soak: install
-	$(BIN)/pytest tests/soak/test_soak.py --timeout 3600 -s
+	$(BIN)/pytest tests/soak/test_limits.py tests/soak/test_soak.py --timeout 3600 -s
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(FLAGS)

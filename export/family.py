@@ -1,12 +1,10 @@
 """Tells a model's family, and from that its defaults and its scheduler. What it can't tell, export's flags say."""
 
-import inspect
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import diffusers
-
 from ..pipeline.models.architecture import INPAINTING, INSTRUCT, PLAIN
+from ..pipeline.sampling.schedulers import find_misfit
 from ..pipeline.spec.manifest import Defaults
 from .distillation import detect_distillation, is_makers_turbo_file
 from .settings import DISTILLATIONS, Overrides
@@ -16,8 +14,6 @@ _SCHEDULERS = {"turbo": "EulerAncestralDiscreteScheduler", "lightning": "EulerDi
 _TASKS = {PLAIN: "", INPAINTING: "inpainting", INSTRUCT: "InstructPix2Pix"}
 # What diffusers' pipelines for SD 1.x and 2.x force on the scheduler that they are loaded with.
 _CORRECTIONS = {"steps_offset": 1, "clip_sample": False}
-# These fail on a UNet that predicts the picture itself.
-_WITHOUT_SAMPLE = ("PNDMScheduler", "EulerAncestralDiscreteScheduler")
 
 
 class Family(NamedTuple):
@@ -60,7 +56,7 @@ def detect_family(source: Source, overrides: Overrides | None = None) -> Family:
         config["prediction_type"] = overrides.prediction_type
     elif distilled and distilled.predicts_sample:
         config["prediction_type"] = "sample"
-    if not _can_follow(scheduler_class, config):
+    if find_misfit(scheduler_class, config):
         scheduler_class = "EulerDiscreteScheduler"
     predicts_v = config.get("prediction_type") == "v_prediction"
     words = [base, distilled and DISTILLATIONS[distilled.kind], _TASKS[task], "(v-prediction)" if predicts_v else ""]
@@ -76,15 +72,6 @@ def _has_scheduler_for(distillation: str, source: Source) -> bool:
     if distillation == "lcm":
         return is_lcm
     return not is_lcm and source.scheduler_config.get("timestep_spacing") == "trailing"
-
-
-def _can_follow(scheduler_class: str, config: Config) -> bool:
-    """SD 1.x's own scheduler, for one, would silently ignore zero terminal SNR."""
-    if config.get("rescale_betas_zero_snr") and hasattr(diffusers, scheduler_class):
-        settings = inspect.signature(getattr(diffusers, scheduler_class).__init__).parameters
-        if "rescale_betas_zero_snr" not in settings:
-            return False
-    return not (config.get("prediction_type") == "sample" and scheduler_class in _WITHOUT_SAMPLE)
 
 
 def _native_size(source: Source) -> tuple[int, int]:

@@ -85,10 +85,13 @@ class Guard:
 
 
 def _as_routed(scope: Scope, headers: Headers) -> Scope:
-    """HEAD is a GET, whose body uvicorn leaves out. And a proxy may have left its prefix in the path."""
+    """HEAD is a GET, whose body uvicorn leaves out. A proxy may have left its prefix in, and a caller a slash."""
     path, prefix = scope["path"], path_prefix(headers)
     if prefix and f"{path}/".startswith(f"{prefix}/"):
-        path = path.removeprefix(prefix) or "/"
+        path = path.removeprefix(prefix)
+    # A job's id may end in a slash.
+    if not path.startswith("/v1/jobs/"):
+        path = path.removesuffix("/") or "/"
     return {**scope, "path": path, "method": "GET" if scope["method"] == "HEAD" else scope["method"]}
 
 

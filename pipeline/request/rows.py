@@ -16,7 +16,7 @@ from ..text.prompts import PromptTokenizer, check_prompt
 from .cells import read_cell
 from .fitted_photos import FittedPhotos, fit_photos, picture_size, sizing_photo
 from .job import Job, Plan
-from .task_rules import check_task, settle_task, unused_inputs
+from .task_rules import check_scheduler, check_task, settle_task, unused_inputs
 
 
 def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
@@ -28,6 +28,7 @@ def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
     for name in ("prompt", "negative_prompt"):
         check_prompt(name, values.get(name, ""), values.get("prompt_syntax", "plain"))
     scheduler = values.get("scheduler", manifest.defaults.scheduler)
+    check_scheduler(scheduler, manifest)
     steps, most = values.get("steps", manifest.defaults.steps), max_steps(scheduler, manifest)
     if most and steps > most:
         raise InvalidRequestError(f"steps must be from 1 to {most} with the scheduler {scheduler}, not {steps}")

@@ -3,7 +3,7 @@
 from ...client.errors import InvalidRequestError
 from ...client.fields import Values
 from ..models.architecture import INSTRUCT, Architecture
-from ..sampling.schedulers import max_steps
+from ..sampling.schedulers import NAMED_SCHEDULERS, find_misfit, max_steps
 from ..spec.manifest import Manifest
 from .job import Plan
 
@@ -13,6 +13,11 @@ def check_task(values: Values, architecture: Architecture) -> None:
         raise InvalidRequestError("control_image needs a pipeline that was exported with --controlnet")
     if architecture.task == INSTRUCT and "init_image" not in values:
         raise InvalidRequestError("init_image is required: this model edits a photo as the prompt tells it to")
+
+
+def check_scheduler(name: str, manifest: Manifest) -> None:
+    if name in NAMED_SCHEDULERS and (misfit := find_misfit(NAMED_SCHEDULERS[name][0], manifest.scheduler_config)):
+        raise InvalidRequestError(f"scheduler {name} can't sample a model with {misfit}; use euler or dpmpp_2m")
 
 
 def settle_task(values: Values, steps: int, scheduler: str, manifest: Manifest) -> Values:

@@ -22,6 +22,9 @@ NAMED_SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "unipc": ("UniPCMultistepScheduler", _NO_KARRAS),
     "lcm": ("LCMScheduler", {}),
 }
+# The starts of the names of diffusers' classes that lack each.
+_WITHOUT_ZERO_SNR = ("PNDM", "Heun", "LMS", "KDPM2", "DEIS", "DPMSolverSinglestep", "DPMSolverSDE", "SASolver")
+_WITHOUT_SAMPLE = ("PNDM", "EulerAncestral")
 
 
 def make_scheduler(name: str, manifest: Manifest) -> Any:
@@ -46,6 +49,15 @@ class _DivisorThatRoundsUp(int):
 
     def __rtruediv__(self, dividend: int) -> float:
         return math.nextafter(dividend / int(self), math.inf)
+
+
+def find_misfit(class_name: str, config: dict[str, Any]) -> str | None:
+    """What the model needs that this scheduler would ignore, or fail on."""
+    if config.get("rescale_betas_zero_snr") and class_name.startswith(_WITHOUT_ZERO_SNR):
+        return "zero terminal SNR"
+    if config.get("prediction_type") == "sample" and class_name.startswith(_WITHOUT_SAMPLE):
+        return "a denoiser that predicts the picture itself"
+    return None
 
 
 def max_steps(name: str, manifest: Manifest) -> int | None:

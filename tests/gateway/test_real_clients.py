@@ -69,7 +69,7 @@ def test_output_compression(api, output_format):
 
 def test_head(api):
     link = api.post(GENERATIONS, json=QUICK).json()["data"][0]["url"]
-    for path in (link, "/", "/health/ready", "/v1/models", "/v2/health/ready", "/docs"):
+    for path in (link, "/", "/health/ready", "/v1/models/", "/v2/health/ready", "/docs"):
         head, whole = api.head(path), api.get(path)
         assert (head.status_code, head.content) == (200, b"") and int(head.headers["Content-Length"]) == len(
             whole.content
