@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import re
+import socket
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -28,12 +29,8 @@ Tensors = dict[str, np.ndarray]
 DEFAULT_URL = "http://localhost:8000"
 KEY_PATTERN = re.compile("[!-~]*")
 _DEFAULT_PORTS = {"http": 8000, "https": 443, "grpc": 8001, "grpcs": 443}
-_GRPC_OPTIONS = [
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-    # By default it waits ever longer, up to two minutes, to find a server that has restarted.
-    ("grpc.max_reconnect_backoff_ms", 1000),
-]
+# By default gRPC waits ever longer, up to two minutes, to find a server that has restarted.
+LOCAL_RECONNECT_SECONDS, _REMOTE_RECONNECT_SECONDS = 0.1, 1
 
 
 class NoAnswerInTimeError(ServerConnectionError):
@@ -74,10 +71,35 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def _is_this_machine(host: str) -> bool:
+    if is_loopback(host) or host == socket.gethostname():
+        return True
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+        with socket.socket(socket.AF_INET6 if address.version == 6 else socket.AF_INET) as probe:
+            probe.bind((str(address), 0))
+    except (ValueError, OSError):
+        return False
+    return True
+
+
 def local_url(scheme: str, bound_host: str, port: int) -> str:
     """Where a server that is bound to this host is reached from its own machine."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound_host, bound_host)
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def grpc_options(address: Address) -> list[tuple[str, int]]:
+    is_local = _is_this_machine(address.target.rpartition(":")[0])
+    backoff = round(1000 * (LOCAL_RECONNECT_SECONDS if is_local else _REMOTE_RECONNECT_SECONDS))
+    return [
+        ("grpc.max_send_message_length", -1),
+        ("grpc.max_receive_message_length", -1),
+        ("grpc.initial_reconnect_backoff_ms", backoff),
+        ("grpc.max_reconnect_backoff_ms", backoff),
+        # It would send even a call to this machine through the environment's proxy.
+        ("grpc.enable_http_proxy", not is_local),
+    ]
 
 
 class Transport:
@@ -95,9 +117,9 @@ class Transport:
             self._protocol = grpc
             self._network_errors: tuple[type[Exception], ...] = (OSError,)
             self._connecting_errors: tuple[type[Exception], ...] = ()
-            # It would send even a call to this machine through the environment's proxy.
-            options = [*_GRPC_OPTIONS, ("grpc.enable_http_proxy", not is_loopback(address.target.rpartition(":")[0]))]
-            self._triton = grpc.InferenceServerClient(address.target, ssl=address.tls, channel_args=options)
+            self._triton = grpc.InferenceServerClient(
+                address.target, ssl=address.tls, channel_args=grpc_options(address)
+            )
         else:
             import aiohttp
             import tritonclient.http.aio as http

@@ -20,6 +20,7 @@ import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from ...client.errors import SdtritonError
+from ...client.transport import LOCAL_RECONNECT_SECONDS, Address, grpc_options
 from ...export.target import Report
 from ...hardware import gpus
 from ...model_repository import TEMPLATES
@@ -39,13 +40,6 @@ _CLOSED_API = "model-repository,shared-memory,logging,trace:closed by ops serve=
 _NO_GPU_NOTICE = re.compile(
     r"CUDA driver|pinned (system )?memory|CUDA memory pool|number of CUDA devices|CudaDriverHelper"
 )
-_CHANNEL_OPTIONS = [
-    ("grpc.enable_http_proxy", False),
-    # A connection of its own, which is tried often while Triton starts.
-    ("grpc.use_local_subchannel_pool", True),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 100),
-]
 _LOG_PREFIX = re.compile(r"^[IWE]\d{4} [\d:.]+ \d+ \S+\] ")
 
 
@@ -61,9 +55,8 @@ class TritonProcess:
         self.ledger = Ledger(self._folder)
         self._key = secrets.token_hex()
         self._keeper: subprocess.Popen[str] | None = None
-        self._client = grpc.InferenceServerClient(
-            listener.url("grpc").removeprefix("grpc://"), channel_args=_CHANNEL_OPTIONS
-        )
+        address = Address.parse(listener.url("grpc"))
+        self._client = grpc.InferenceServerClient(address.target, channel_args=grpc_options(address))
         self._watchdog = Watchdog(self._folder)
         self._ready = False
         self._errors: deque[str] = deque(maxlen=200)
@@ -108,6 +101,8 @@ class TritonProcess:
             if is_ready:
                 break
             time.sleep(0.1)
+        # For the gateway to connect as well.
+        time.sleep(3 * LOCAL_RECONNECT_SECONDS)
         parent = psutil.Process(self._keeper.pid)
         self._watchdog.add("Triton's parent", parent, beats=False)
         for triton in parent.children():

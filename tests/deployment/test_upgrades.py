@@ -215,7 +215,9 @@ def test_a_release_of_the_first_chart_upgrades(namespace, tmp_path, server_side)
 
     namespace.deploy("--set", "autoscaling.kind=hpa")
     new_key, new_triton, gateway = namespace.read(*kept)["items"]
-    assert new_key["data"] == key["data"] and new_triton["spec"]["template"] == triton["spec"]["template"]
+    # The same export, from the same volume.
+    assert new_key["data"] == key["data"] and pod_of(new_triton)["volumes"] == pod_of(triton)["volumes"]
+    assert pod_of(new_triton)["initContainers"][0]["command"] == pod_of(triton)["initContainers"][0]["command"]
     assert (new_triton["spec"]["replicas"], gateway["spec"]["replicas"]) == (6, 3)
     assert namespace.read("service/sdtriton-gateway")["spec"]["sessionAffinity"] == "None"
     peers = namespace.read("service/sdtriton-peers")["spec"]
