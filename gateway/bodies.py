@@ -37,12 +37,8 @@ class _Body:
     size: int = 0
     started_at: float = field(default_factory=time.monotonic)
     arrived_at: float = math.inf
-    # Set when it must make room for a quicker upload.
+    # Set when it must make room for a later upload.
     dropped: asyncio.Future[None] = field(default_factory=asyncio.Future)
-
-    @property
-    def bytes_a_second(self) -> float:
-        return self.size / max(1, time.monotonic() - self.started_at)
 
 
 class Bodies:
@@ -83,12 +79,12 @@ class Bodies:
         self._arrived.add(body)
 
     def _make_room_for(self, body: _Body) -> None:
-        """The slowest upload goes, so that a few which hardly move can't keep all others out."""
+        """The upload that has taken longest goes, so that a few which hardly move can't keep all others out."""
         if body.dropped.done():
             raise _too_many_photos()
         self._arriving.add(body)
         while _large_bytes(self._arriving) > _MAX_HELD_BYTES:
-            slowest = min(self._arriving, key=lambda each: each.bytes_a_second)
+            slowest = min(self._arriving, key=lambda each: each.started_at)
             self._arriving.remove(slowest)
             slowest.dropped.set_result(None)
 

@@ -84,10 +84,10 @@ def test_open_requests_share_a_budget_but_for_those_with_no_photo(monkeypatch):
     assert asyncio.run(statuses()) == (200, 200, 429, 200, 200)
 
 
-def test_the_slowest_upload_makes_room_for_a_quick_one(monkeypatch):
+def test_the_upload_that_has_taken_longest_makes_room(monkeypatch):
     async def statuses():
         held = Bodies()
-        slowest, slow = [await Upload(held).send(body_of(size)[:-2], is_all=False) for size in (150_000, 250_000)]
+        slowest, slow = [await Upload(held).send(body_of(size)[:-2], is_all=False) for size in (250_000, 150_000)]
         quick = await Upload(held).send(body_of(200_000))
         await slow.send(b'"}')
         return [await each.answer() for each in (slowest, slow, quick)]
