@@ -18,6 +18,8 @@ with suppress(ModuleNotFoundError):
 
 # A phone's photo with more pixels is decoded at a half or a quarter of its sides. That leaves at least 12 million.
 _MOST_PIXELS_DECODED_WHOLE = 50_000_000
+# The decoder holds all of a progressive JPEG's samples, in 2 bytes each, however small a picture it is asked for.
+_MOST_PROGRESSIVE_SAMPLES = 390_000_000
 _JPEG_END = b"\xff\xd9"
 _JPEG_RESTARTS = [bytes([0xFF, code]) for code in range(0xD0, 0xD8)]
 # Any bytes but 0xff, which would start a marker.
@@ -27,25 +29,27 @@ _one_at_a_time = threading.Lock()
 
 
 def most_pixels(image: Image.Image) -> int:
-    return MAX_PHONE_PHOTO_PIXELS if _can_be_reduced(image) else MAX_PHOTO_PIXELS
+    """Past `MAX_PHOTO_PIXELS`, as many as can be reduced in under 1 GB."""
+    if image.format == "HEIF":
+        is_as_phones_save = (image.mode, image.info.get("bit_depth"), image.info.get("chroma")) == ("RGB", 8, 420)
+        return MAX_PHONE_PHOTO_PIXELS if is_as_phones_save else MAX_PHOTO_PIXELS
+    if not isinstance(image, JpegImagePlugin.JpegImageFile):
+        return MAX_PHOTO_PIXELS
+    if not image.info.get("progressive"):
+        return MAX_PHONE_PHOTO_PIXELS
+    # Colours may be stored for fewer pixels than brightness is.
+    samples = [max(1, across * down) for _, across, down, _ in image.layer] or [1]
+    fitting = _MOST_PROGRESSIVE_SAMPLES * max(samples) // sum(samples)
+    return max(MAX_PHOTO_PIXELS, min(MAX_PHONE_PHOTO_PIXELS, fitting))
 
 
 def decode_pixels(image: Image.Image, file: bytes) -> Image.Image:
     """`image` is `file`, opened. The result has its EXIF block and colour profile."""
     excess = image.width * image.height / _MOST_PIXELS_DECODED_WHOLE
-    if excess <= 1 or not _can_be_reduced(image):
+    if excess <= 1 or most_pixels(image) == MAX_PHOTO_PIXELS:
         return _decode(image, file, 1)
     with _one_at_a_time:
         return _decode(image, file, 2 if excess <= 3 else 4)
-
-
-def _can_be_reduced(image: Image.Image) -> bool:
-    """In under 1 GB. These two decoders hold a whole photo's samples, so its colours must be subsampled."""
-    if image.format == "HEIF":
-        return image.mode == "RGB" and (image.info.get("bit_depth"), image.info.get("chroma")) == (8, 420)
-    if isinstance(image, JpegImagePlugin.JpegImageFile):
-        return not image.info.get("progressive") or JpegImagePlugin.get_sampling(image) == 2
-    return False
 
 
 def _decode(image: Image.Image, file: bytes, reduction: int) -> Image.Image:

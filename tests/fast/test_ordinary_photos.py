@@ -66,7 +66,10 @@ def jpeg_that_claims(width, height, **options):
     return bytes(file)
 
 
-@pytest.mark.parametrize(("options", "most"), [({}, 21_000), ({"progressive": True, "subsampling": 0}, 10_000)])
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [({}, 21_000), ({"progressive": True, "subsampling": 0}, 13_000), ({"progressive": True}, 21_000)],
+)
 def test_the_most_pixels(options, most):
     assert Photo("init_image", jpeg_that_claims(most, 10_000, **options)).pixels == most * 10_000
     with pytest.raises(InvalidRequestError, match=f"this one is {most + 1}x10000"):
@@ -90,3 +93,9 @@ def test_200_megapixels_are_read_in_under_a_gigabyte(file_format, options):
     file = file_of(PHOTO.resize((16_320, 12_240), Image.Resampling.NEAREST), file_format, **options)
     run = subprocess.run([sys.executable, "-c", code], input=file, capture_output=True, check=True)
     assert int(run.stderr) * 1024 < 10**9 and mean_difference(Image.open(io.BytesIO(run.stdout)), PHOTO) < 3
+
+
+def test_108_megapixels_with_no_subsampling():
+    file = file_of(PHOTO.resize((12_000, 9000), Image.Resampling.NEAREST), "JPEG", progressive=True, subsampling=0)
+    image = read(file)
+    assert image.size == (6000, 4500) and mean_difference(image.resize(PHOTO.size, Image.Resampling.BOX), PHOTO) < 3
