@@ -34,12 +34,14 @@ def most_connections() -> int:
 
 
 class Connections:
-    """One port's. When it is full, the one that has kept the server waiting longest makes room for a new one."""
+    """One port's. When it is full, one that keeps the server waiting makes room for a new one."""
 
     def __init__(self, most: int) -> None:
         self._most = most
         # In the order in which they were last heard from.
         self._open: OrderedDict[Connection, None] = OrderedDict()
+        # Those of them that have brought no request yet, oldest first.
+        self._unused: dict[Connection, None] = {}
 
     @property
     def have_unsent_answers(self) -> bool:
@@ -48,22 +50,22 @@ class Connections:
     def add(self, connection: "Connection") -> bool:
         """False if there is no room, since all the others are being answered."""
         if len(self._open) >= self._most:
-            # An upload goes only if none is idle.
-            waiting = next((each for each in self._open if each.is_idle), None)
-            waiting = waiting or next((each for each in self._open if each.is_uploading), None)
-            if not waiting:
+            if not (waiting := self._find_least_needed()):
                 return False
             self.remove(waiting)
             waiting.transport.abort()
-        self._open[connection] = None
+        self._open[connection] = self._unused[connection] = None
         return True
 
     def hear_from(self, connection: "Connection") -> None:
         if connection in self._open:
             self._open.move_to_end(connection)
+        if connection.cycle:
+            self._unused.pop(connection, None)
 
     def remove(self, connection: "Connection") -> None:
         self._open.pop(connection, None)
+        self._unused.pop(connection, None)
 
     async def keep_closing_silent_ones(self) -> None:
         while True:
@@ -71,6 +73,13 @@ class Connections:
             now = time.monotonic()
             for connection in list(self._open):
                 connection.close_if_silent(now)
+
+    def _find_least_needed(self) -> "Connection | None":
+        """In a flood, one of the flood's own, since a real caller may be about to reuse the one that it keeps open."""
+        if len(self._unused) > self._most // 4:
+            return next(iter(self._unused))
+        idle = next((each for each in self._open if each.is_idle), None)
+        return idle or next((each for each in self._open if each.is_uploading), None)
 
 
 class Connection(H11Protocol):
@@ -106,8 +115,8 @@ class Connection(H11Protocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._port.hear_from(self)
         super().data_received(data)
+        self._port.hear_from(self)
 
     def on_response_complete(self) -> None:
         self._request_due = time.monotonic() + KEEP_ALIVE_SECONDS

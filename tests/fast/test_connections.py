@@ -54,6 +54,16 @@ def test_at_the_limit_the_longest_silent_makes_room_and_no_open_request_does(mon
         assert b"503" in connect().recv(4096) and not is_closed(waiting)
 
 
+def test_a_flood_closes_no_connection_that_a_caller_keeps_open(monkeypatch):
+    monkeypatch.setattr(server, "most_connections", lambda: 8)
+    with serving() as (_, connect):
+        kept = connect(GET % b"")
+        wait_until(lambda: kept.recv(4096).endswith(b"\0"))
+        flood = [connect() for _ in range(30)]
+        wait_until(lambda: is_closed(flood[20]))
+        assert not is_closed(kept)
+
+
 @pytest.mark.parametrize("trickles", [False, True])
 def test_a_request_that_never_comes_is_not_waited_for(monkeypatch, trickles):
     monkeypatch.setattr(connections, "FIRST_REQUEST_SECONDS", 0.3)

@@ -11,8 +11,8 @@ import subprocess
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
 from statistics import median
 from types import SimpleNamespace
@@ -156,6 +156,7 @@ def test_soak(demo_repository, oracle):
         Client(server.url("grpc"), timeout=120, retries=0) as grpc,
         ThreadPoolExecutor(CALLERS) as cancellers,
         ThreadPoolExecutor(CALLERS) as callers,
+        ExitStack() as leaving,
     ):
         direct = [plain, grpc]
         clients = [*direct, through_gateway, OpenAiCaller(api)]
@@ -164,9 +165,11 @@ def test_soak(demo_repository, oracle):
         faults = [("pause", victim) for victim in victims] + [("kill", victim) for victim in victims]
         faults += [("hang", victim) for victim in (stubs["sd_prepare"], stubs["sd_denoise"], server.triton)]
         sent, expected_restarts = [callers.submit(send, number) for number in range(REQUESTS)], 0
+        leaving.callback(callers.shutdown, wait=False, cancel_futures=True)
         for number, (fault, victim) in enumerate(faults, 1):
             # So that no request meets two faults.
-            wait(sent[: int(number / len(faults) * SHARE_WITH_FAULTS * REQUESTS)])
+            for request in sent[: int(number / len(faults) * SHARE_WITH_FAULTS * REQUESTS)]:
+                request.result()
             with silent_connections(server, 1050):
                 if fault == "pause":
                     is_pausing.set()
