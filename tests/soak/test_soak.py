@@ -95,10 +95,11 @@ def test_soak(demo_repository, oracle):
         order, fate = {**orders[kind], "job_id": str(number), "priority": chance.choice([1, 5, 5, 9])}, number % 10
         if fate == 0:
             order = {"prompt": "", **chance.choice(BAD)}
-        elif fate == 1:
+        ended, may_outrun_cancel = threading.Event(), not faults_are_over.is_set()
+        if fate == 1:
             # Long enough that the cancel finds it at any point on its way.
             order["steps"], order["scheduler"] = 500, "heun"
-            cancellers.submit(cancel, client, str(number), chance.uniform(0, 0.3), ended := threading.Event())
+            cancellers.submit(cancel, client, str(number), chance.uniform(0, 0.3), ended)
         try:
             result = client.generate(**order)
         except InvalidRequestError as error:
@@ -114,9 +115,14 @@ def test_soak(demo_repository, oracle):
                 else "lost on Triton's own ports"
             )
         else:
-            assert fate > 1 and difference(result.image, pictures[kind]) <= TOLERANCE, number
-            outcome = "its own right picture"
-        if fate == 1:
+            if fate == 1:
+                # A cancel waits while the process that takes it is paused, or has hung.
+                assert may_outrun_cancel, number
+                outcome = "ended before its cancel"
+            else:
+                assert fate > 1 and difference(result.image, pictures[kind]) <= TOLERANCE, number
+                outcome = "its own right picture"
+        finally:
             ended.set()
         if outcome == "lost on Triton's own ports":
             assert client in direct and not faults_are_over.is_set() and not is_pausing.is_set(), number
