@@ -22,6 +22,8 @@ from .replicas import Replicas
 _LAST_WORDS_SECONDS = 5
 # asyncio accepts this many at once, before any can be counted. The kernel holds far more for it.
 _ACCEPTED_AT_ONCE, _BACKLOG = 16, 4096
+# The kernel keeps a new connection for this long, or until it speaks. So no flood can push one out before it has.
+_DEFERRED_SECONDS = 3
 
 log = logging.getLogger("uvicorn.error")
 
@@ -38,6 +40,7 @@ class Gateway:
     ) -> None:
         # asyncio leaves it off for this socket, and a small answer would then wait 40 ms for an acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _DEFERRED_SECONDS)
         self.replicas, self._listener = replicas, listener
         self._bodies, self._connections = Bodies(), Connections(most_connections())
         protocol: Any = partial(Connection, self._connections)

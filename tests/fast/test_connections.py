@@ -44,24 +44,25 @@ def is_closed(connection):
 def test_at_the_limit_the_longest_silent_makes_room_and_no_open_request_does(monkeypatch):
     monkeypatch.setattr(server, "most_connections", lambda: 3)
     with serving() as (gateway, connect):
-        waiting, oldest, newer = connect(GET % b"wait"), connect(), connect()
+        waiting, oldest, newer = connect(GET % b"wait"), connect(b"G"), connect(b"G")
         wait_until(lambda: len(gateway._server.server_state.tasks) == 1)
         latest = connect(GET % b"")
         assert b"200" in latest.recv(4096) and wait_until(lambda: is_closed(oldest)) and not is_closed(newer)
-        for connection in (newer, latest):
-            connection.sendall(GET % b"wait")
+        newer.sendall((GET % b"wait")[1:])
+        latest.sendall(GET % b"wait")
         wait_until(lambda: len(gateway._server.server_state.tasks) == 3)
-        assert b"503" in connect().recv(4096) and not is_closed(waiting)
+        assert b"503" in connect(b"G").recv(4096) and not is_closed(waiting)
 
 
-def test_a_flood_closes_no_connection_that_a_caller_keeps_open(monkeypatch):
+def test_a_flood_closes_no_connection_that_a_caller_is_about_to_use(monkeypatch):
     monkeypatch.setattr(server, "most_connections", lambda: 8)
     with serving() as (_, connect):
         kept = connect(GET % b"")
         wait_until(lambda: kept.recv(4096).endswith(b"\0"))
-        flood = [connect() for _ in range(30)]
+        about_to_speak, flood = connect(), [connect(b"G") for _ in range(30)]
         wait_until(lambda: is_closed(flood[20]))
-        assert not is_closed(kept)
+        about_to_speak.sendall(GET % b"")
+        assert b"200" in about_to_speak.recv(4096) and not is_closed(kept)
 
 
 @pytest.mark.parametrize("trickles", [False, True])

@@ -106,6 +106,7 @@ def test_soak(demo_repository, oracle):
             assert fate == 0 and "row 0: " in str(error)
             outcome = "bad, and told so"
         except (UnavailableError, ServerConnectionError) as error:
+            failure = f"{number}: {error!r}"
             assert CLEAR.search(str(error)) and (fate == 1 or str(error) != "cancelled"), error
             outcome = (
                 "cancelled"
@@ -125,7 +126,7 @@ def test_soak(demo_repository, oracle):
         finally:
             ended.set()
         if outcome == "lost on Triton's own ports":
-            assert client in direct and not faults_are_over.is_set() and not is_pausing.is_set(), number
+            assert client in direct and not faults_are_over.is_set() and not is_pausing.is_set(), failure
             # A caller who came straight back would use up the requests on refusals, and on gRPC's reconnecting.
             time.sleep(1)
             wait_until(lambda: is_ready(server))
