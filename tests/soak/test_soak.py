@@ -11,7 +11,7 @@ import subprocess
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from functools import partial
 from statistics import median
@@ -174,8 +174,9 @@ def test_soak(demo_repository, oracle):
         sent, expected_restarts = [callers.submit(send, number) for number in range(REQUESTS)], 0
         leaving.callback(callers.shutdown, wait=False, cancel_futures=True)
         for number, (fault, victim) in enumerate(faults, 1):
-            # So that no request meets two faults.
-            for request in sent[: int(number / len(faults) * SHARE_WITH_FAULTS * REQUESTS)]:
+            # All that were open during the last fault end first, so that no request meets two.
+            still_open = [request for request in sent if request.running()]
+            for request in (*still_open, *sent[: int(number / len(faults) * SHARE_WITH_FAULTS * REQUESTS)]):
                 request.result()
             with silent_connections(server, 1050):
                 if fault == "pause":
@@ -189,6 +190,7 @@ def test_soak(demo_repository, oracle):
                     assert any("Ready again" in line for line in server.process.stderr)
             assert wait_until(lambda: restarts() is not None) and restarts() == expected_restarts
         # gRPC takes a while to reconnect.
+        wait([request for request in sent if request.running()])
         sent[int(1.5 * SHARE_WITH_FAULTS * REQUESTS)].exception()
         faults_are_over.set()
         megabytes = []
