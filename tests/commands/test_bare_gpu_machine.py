@@ -39,6 +39,7 @@ def decibels(output):
     return {name: float(value) for name, value in re.findall(r"(.+): dB against diffusers in fp32 +([\d.]+)", output)}
 
 
+@pytest.mark.slow
 def test_the_benchmark(bare):
     # Time to spare, or a busy machine would skip rows.
     output = make("bench-gpu", "--rehearse --minutes 60 --only sd15 sd15-compiled sdxl demo-tensorrt", bare)

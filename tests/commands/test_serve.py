@@ -62,6 +62,7 @@ def test_nothing_is_left_behind(demo_repository, ending, status):
     assert not run_folder.exists()
 
 
+@pytest.mark.slow
 def test_every_graph_has_run_before_it_is_ready(demo_repository):
     with serving(demo_repository, env=engines.wrapped_by(engines.logged)) as server:
         for graph in ("text_encoder", "unet", "unet_cached", "vae_encoder", "vae_decoder"):

@@ -96,6 +96,7 @@ def test_a_pipeline_within_the_gpu_memory_is_kept(cuda_repository, commands):
     assert not commands
 
 
+@pytest.mark.slow
 def test_other_flags_export_its_own_pipeline_again_once(tmp_path, commands):
     for flags in ({}, {}, {"--max-size": "96x96"}, {"--max-size": "96x96"}, {}):
         ensure_exported("demo", tmp_path, flags)

@@ -60,6 +60,7 @@ def test_it_recovers_from_deaths_and_drains_at_the_end(demo_repository, oracle, 
     assert "No answer" in error_of("status", "--url", server.url("http"))
 
 
+@pytest.mark.slow
 def test_a_lack_of_memory_shrinks_the_batch_and_a_fault_restarts_the_worker(demo_repository, oracle):
     def draw(seed):
         return client.generate(PROMPT, seed=seed, steps=10, width=32, height=32).image

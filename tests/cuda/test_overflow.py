@@ -67,6 +67,7 @@ def test_an_sdxl_vae_in_a_file_goes_by_what_is_measured(made_once, tmp_path, fac
         assert load_in_safe_precision(graph, source, plan.sizes.architecture, "fp16", print)[1] == precision
 
 
+@pytest.mark.slow
 def test_a_graph_that_overflows_is_exported_in_fp32(cuda_repository, tmp_path):
     model, repository = shutil.copytree(MODEL_FOLDER, tmp_path / "model"), tmp_path / "models"
     shutil.copytree(cuda_repository, repository)

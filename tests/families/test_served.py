@@ -107,6 +107,7 @@ def test_openais_callers_get_an_error_and_no_black_picture(both, stream):
     assert (refusal.value.code, refusal.value.type) == ("moderation_blocked", "image_generation_user_error")
 
 
+@pytest.mark.slow
 def test_the_safety_checker_can_be_turned_off(repository, screened, tmp_path):
     copy = shutil.copytree(repository, tmp_path / "models")
     progress = ops("export", "--model", screened, "--no-safety-checker", "--target", "cpu", "--repository", copy).stderr
