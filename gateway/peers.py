@@ -2,13 +2,12 @@
 
 import asyncio
 import re
-import socket
 from contextlib import suppress
-from urllib.parse import urlsplit
 
 import aiohttp
 
-from ..client.transport import Address, local_url
+from ..client.transport import Address
+from .lookup import look_up
 
 # On a peer's request, so that it is not passed on again.
 FROM_PEER_HEADER = "X-From-Peer"
@@ -19,18 +18,12 @@ _SECONDS = 10
 class Peers:
     def __init__(self, url: str) -> None:
         """Each address of this URL's host name is one."""
-        self._address = urlsplit(f"//{Address.parse(url).target}")
+        self._address = Address.parse(url)
 
     async def find_picture(self, name: str) -> bytes | None:
         if not _PICTURE_NAME.fullmatch(name):
             return None
-        try:
-            found = await asyncio.get_running_loop().getaddrinfo(
-                self._address.hostname, self._address.port, type=socket.SOCK_STREAM
-            )
-        except (OSError, UnicodeError):
-            return None
-        urls = {local_url("http", str(each[4][0]), int(each[4][1])) for each in found}
+        urls = await look_up(self._address)
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_SECONDS)) as session:
             downloads = [asyncio.ensure_future(_download(session, f"{url}/pictures/{name}")) for url in urls]
             try:

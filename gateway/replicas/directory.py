@@ -1,11 +1,10 @@
 """Which replicas there are: those that were named, and those that a headless service's name now stands for."""
 
 import asyncio
-import socket
 from collections.abc import Sequence
-from urllib.parse import urlsplit
 
-from ...client.transport import Address, local_url
+from ...client.transport import Address
+from ..lookup import look_up
 from .replica import Replica
 from .shared_answer import SharedAnswer
 
@@ -36,15 +35,9 @@ class Directory:
 
     async def _look_up(self) -> None:
         assert self._service
-        address = Address.parse(self._service)
-        parts = urlsplit(f"//{address.target}")
-        try:
-            found = await asyncio.get_running_loop().getaddrinfo(parts.hostname, parts.port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError):
-            # Either no pod is ready or the resolver is down. Those last seen can say for themselves.
+        if not (urls := await look_up(Address.parse(self._service))):
+            # Those last seen can say for themselves.
             return
-        scheme = "grpc" if address.grpc else "http"
-        urls = sorted({local_url(scheme, str(each[4][0]), int(each[4][1])) for each in found})
         self._replicas |= {url: Replica(url) for url in urls if url not in self._replicas}
         # Not those that leave only now, since a job may have chosen one already.
         left = [each for each in self.known if each.url not in (*self._listed, *urls) and not each.open_jobs]

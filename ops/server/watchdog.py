@@ -45,13 +45,12 @@ class Watchdog:
         with self._lock:
             self._watched[name] = _Watched(process, Heartbeat(self._run_folder, name) if beats else None, health_flag)
 
-    def remove(self, names: Collection[str]) -> list[psutil.Process]:
+    def remove(self, names: Collection[str]) -> None:
         with self._lock:
             removed = [self._watched.pop(name) for name in names if name in self._watched]
         for each in removed:
             if each.health_flag:
                 each.health_flag.close()
-        return [each.process for each in removed]
 
     @contextmanager
     def excusing(self, name: str) -> Iterator[None]:
