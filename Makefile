@@ -1,4 +1,5 @@
 BIN := .venv/bin
+PACKAGES := client hardware pipeline model_repository runtime export supervisor gateway tuning deployment ops
 # mypy finds the package `sdtriton` through a link to this folder.
 MYPY_ROOT := .venv/mypy
 # Python for a bare CUDA machine, which installs nothing and finds the package in the same way.
@@ -51,7 +52,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	@mkdir -p $(MYPY_ROOT) && ln -sfn ../.. $(MYPY_ROOT)/sdtriton
 	cd $(MYPY_ROOT) && ../bin/mypy --config-file sdtriton/pyproject.toml \
-		$(foreach package,client hardware pipeline runtime export gateway ops benchmarks scripts,-p sdtriton.$(package))
+		$(foreach package,$(PACKAGES) benchmarks scripts,-p sdtriton.$(package))
 
 bench-rtx: install
 	$(BIN)/python -m benchmarks.rtx $(FLAGS)

@@ -23,7 +23,7 @@ x-export: &export
 x-serve: &serve
   <<: *container
   # The image's own, and then what restarts a server that has been ready, however often it dies.
-  entrypoint: [/opt/nvidia/nvidia_entrypoint.sh, python, -m, sdtriton.ops.deploy.container]
+  entrypoint: [/opt/nvidia/nvidia_entrypoint.sh, python, -m, sdtriton.supervisor.container]
   # Every address inside the container; `ports` says who can reach it.
   command: [ops, serve, --host, 0.0.0.0, --no-auth, --triton-host, 0.0.0.0]
   environment:

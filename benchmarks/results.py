@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sdtriton.client.files.output_files import write_over
 from sdtriton.ops.options import tell
-from sdtriton.ops.picture_files import write_over
 
 
 class Results:

@@ -77,7 +77,7 @@ def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from sdtriton.export.describe import describe_pipeline
+    from sdtriton.export.models.describe import describe_pipeline
     from sdtriton.export.settings import Settings
     from sdtriton.export.sources import open_outline
     from sdtriton.export.sources.empty_models import empty_model
@@ -105,7 +105,7 @@ def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
 def _build(repository: Path, graph: str) -> dict[str, float]:
     import tensorrt_rtx_bindings as trt
 
-    from sdtriton.export.gpu.builder import build_plan, input_ranges
+    from sdtriton.export.targets.cuda.builder import build_plan, input_ranges
 
     path, start = repository / model_name("sd", graph) / GRAPH_FILE, time.monotonic()
     profiles = input_ranges(graph, Manifest.read(repository, "sd"))
@@ -127,7 +127,7 @@ def _planned(repository: Path) -> tuple[float, float]:
     """The GB of what the log tells of; and with the inputs, outputs and CUDA's own, which it doesn't."""
     from sdtriton.export.memory.gpu import gpu_memory
     from sdtriton.export.memory.layout import Layout
-    from sdtriton.export.planning import stored_sizes
+    from sdtriton.export.memory.planning import stored_sizes
 
     manifest = Manifest.read(repository, "sd")
     engines = {graph: record.engine for graph, record in manifest.graphs.items()}

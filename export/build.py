@@ -3,15 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
+from ..client.reporting import Report
+from ..model_repository.repository import changing_pipeline
 from ..pipeline.spec.manifest import PLAN_FILE, Manifest
-from .configs import write_models
 from .errors import ExportError, explaining_build
 from .memory.plan import MemoryPlan
+from .memory.planning import plan_build
 from .memory.report import describe_plan, explain_choices, explain_misfit, gigabytes
-from .planning import plan_build
-from .repository import changing_pipeline
-from .staging import open_staging
-from .target import Report, target_of
+from .output.staging import open_staging
+from .output.triton_models import write_models
+from .target import target_of
 
 
 def build_pipeline(repository: Path, name: str, report: Report, retry: bool = False) -> Manifest:

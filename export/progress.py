@@ -1,5 +1,5 @@
+from ..client.reporting import Report
 from ..pipeline.spec.manifest import Manifest
-from .target import Report
 
 
 def about_graph(graph: str, manifest: Manifest, report: Report) -> Report:

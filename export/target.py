@@ -5,12 +5,12 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..client.errors import SdtritonError
-from ..pipeline.engines import ENGINE_TITLES, ONNXRUNTIME
+from ..client.reporting import Report
+from ..hardware.errors import HardwareError
+from ..pipeline.engines import ONNXRUNTIME
 from ..pipeline.models.architecture import Architecture
 from ..pipeline.spec.manifest import Manifest
 from . import targets
@@ -19,33 +19,16 @@ if TYPE_CHECKING:
     from tritonclient.grpc.model_config_pb2 import ModelConfig
 
     from .memory.plan import MemoryPlan
-    from .staging import Staging
+    from .output.staging import Staging
 
-Report = Callable[[str], None]
 
 # As an engine: whichever is faster here.
 AUTO = "auto"
 
 
-class HardwareError(SdtritonError):
-    """This machine can't build or run a pipeline on the hardware that it is meant for."""
-
-
 class Detection(NamedTuple):
     present: bool
     finding: str
-
-
-class Placement(NamedTuple):
-    """How a pipeline is run."""
-
-    # One for each worker, by PyTorch's names.
-    devices: tuple[str, ...]
-    description: str
-
-    @property
-    def on_gpu(self) -> bool:
-        return not self.devices[0].startswith("cpu")
 
 
 class Target:
@@ -96,14 +79,6 @@ class Target:
         A pipeline of format 1 has no plan.
         """
         return manifest
-
-    def place(self, manifest: Manifest, repository: Path) -> Placement:
-        """Raises HardwareError if it can't run here."""
-        raise NotImplementedError
-
-
-def describe_engines(manifest: Manifest) -> str:
-    return " and ".join(dict.fromkeys(ENGINE_TITLES[record.engine] for record in manifest.graphs.values()))
 
 
 def find_targets() -> dict[str, Target]:

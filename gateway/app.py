@@ -10,16 +10,16 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from ..client import SdtritonError, UnavailableError
-from .answers import Answers
-from .bodies import Bodies
+from .access import Access, Guard, error_response
 from .errors import ApiError, json_response
-from .guard import Access, Guard, error_response
-from .links import LIFE_SECONDS, Links
-from .orders import choose_pipeline
+from .http.bodies import Bodies
+from .openai_api.links import LIFE_SECONDS, Links
+from .openai_api.peers import FROM_PEER_HEADER, Peers
+from .openai_api.requests import choose_pipeline
+from .openai_api.responses import Answers
+from .openai_api.schema import IGNORED, Edit, Failure, Generation, Model, Models, Pictures, describe_body
 from .pages import add_pages
-from .peers import FROM_PEER_HEADER, Peers
 from .replicas import Replicas
-from .schema import IGNORED, Edit, Failure, Generation, Model, Models, Pictures, describe_body
 from .triton_api.routes import triton_routes
 
 _FAILURES: dict[int | str, Any] = {

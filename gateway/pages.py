@@ -10,7 +10,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import HTMLResponse, Response
 from fastapi.staticfiles import StaticFiles
 
-from .guard import POLICY
+from .access import POLICY
 
 _PAGE = Path(__file__).parent / "page"
 

@@ -13,9 +13,9 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from ..client.errors import SdtritonError
-from .bodies import Bodies
-from .connections import KEEP_ALIVE_SECONDS, Connection, Connections, most_connections
-from .guard import Access
+from .access import Access
+from .http.bodies import Bodies
+from .http.connections import KEEP_ALIVE_SECONDS, Connection, Connections, most_connections
 from .replicas import Replicas
 
 # For answers that are on their way out.

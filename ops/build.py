@@ -3,10 +3,10 @@ from pathlib import Path
 
 import click
 
+from ..deployment.requirements import require_server_extra
 from ..export.target import target_of
 from .export import tell_fallbacks
 from .options import find_pipelines, parse_name, repository_option, tell
-from .requirements import require_server_extra
 
 
 @click.command()

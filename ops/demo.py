@@ -9,13 +9,13 @@ from PIL import Image, ImageDraw
 
 from ..client import Client
 from ..client.fields import Values
+from ..client.files.output_files import check_writable, format_of, write_beside, write_over
+from ..deployment.requirements import require_server_extra
 from ..export.demo.scenes import Scene
 from ..export.settings import Settings
 from ..export.targets import cpu
 from .export import export_model
 from .options import tell
-from .picture_files import check_writable, format_of, write_beside, write_over
-from .requirements import require_server_extra
 
 _SIDE = 128
 _MARGIN = 12
@@ -37,7 +37,7 @@ def demo(output: Path | None) -> None:
     check_writable(path)
     require_server_extra()
     from ..runtime.numpy_check import require_numpy_1
-    from .server.triton_server import TritonServer
+    from ..supervisor.triton_server import TritonServer
 
     require_numpy_1()
     with tempfile.TemporaryDirectory(prefix="sdtriton-demo-") as repository:

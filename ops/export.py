@@ -6,13 +6,13 @@ from pathlib import Path
 
 import click
 
+from ..deployment.requirements import require_server_extra
 from ..export.errors import ExportError, explaining
 from ..export.settings import DEFAULT_MAX_BATCH, Extras, Overrides, Settings
 from ..export.target import Target, detect_target, find_targets
 from ..pipeline.spec.manifest import TILE_STEP, Manifest
-from .model_flags import LARGEST_SIDE, source_options
 from .options import name_option, parse_size, repository_option, target_option, tell
-from .requirements import require_server_extra
+from .options.model import LARGEST_SIDE, source_options
 
 _TARGETS = find_targets()
 # In GB. Any more is surely meant as MB, or as bytes.
@@ -143,8 +143,8 @@ def print_plan(model: str, repository: Path, name: str, settings: Settings, extr
     source = open_outline(model, extras, settings.overrides.prediction_type).source
     _prepare_libraries()
 
+    from ..export.memory.planning import notes_on, plan_export
     from ..export.memory.report import describe_plan, plan_as_json
-    from ..export.planning import notes_on, plan_export
 
     with explaining(repository, f"plan for {source.label}", "check that it loads in diffusers"):
         plan = plan_export(source, repository, name, settings, is_dry_run=True)
@@ -169,9 +169,9 @@ def export_model(model: str, repository: Path, name: str, settings: Settings, ex
         tell("It has no safety checker, so pictures are not screened.")
     _prepare_libraries()
 
+    from ..export.exporter import export_pipeline
+    from ..export.memory.planning import notes_on, plan_export
     from ..export.memory.report import describe_plan, explain_misfit
-    from ..export.pipeline import export_pipeline
-    from ..export.planning import notes_on, plan_export
 
     with explaining(repository, f"plan for {source.label}", "check that it loads in diffusers"):
         plan = plan_export(source, repository, name, settings)

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 import click
 
 from ..client.transport import is_loopback, local_url
+from ..deployment.requirements import require_server_extra
+from ..supervisor.ports import listen
 from .options import KEY_VARIABLE, PORT, read_key, tell
-from .requirements import require_server_extra
-from .server.ports import listen
 
 if TYPE_CHECKING:
     from ..gateway.server import Gateway
@@ -57,9 +57,9 @@ class Door:
         return f"  Page     {self.url}\n  OpenAI   {self.url}/v1{', with your key' if read_key() else ''}"
 
     def gateway(self, urls: Sequence[str], service: str | None = None, peers: str | None = None) -> "Gateway":
+        from ..gateway.access import Access
         from ..gateway.app import make_app
-        from ..gateway.guard import Access
-        from ..gateway.peers import Peers
+        from ..gateway.openai_api.peers import Peers
         from ..gateway.replicas import Replicas
         from ..gateway.server import Gateway
 
@@ -68,8 +68,8 @@ class Door:
 
     def triton_http(self, listener: socket.socket, url: str) -> "Gateway":
         """Triton's own HTTP port. It has the gateway's checks and limits, but no key."""
+        from ..gateway.access import Access
         from ..gateway.app import make_triton_app
-        from ..gateway.guard import Access
         from ..gateway.replicas import Replicas
         from ..gateway.server import Gateway
 

@@ -14,11 +14,11 @@ from webencodings import Encoding
 from ..client import AsyncClient, InvalidRequestError, SdtritonError, ServerError, UnavailableError
 from ..client.errors import without_row
 from ..client.fields import Values
-from .input_flags import EXISTING_FILE, given_inputs, input_flags
+from ..client.files.output_files import Destination
+from ..client.files.prompts import Entry, encoding_option, read_prompts
 from .options import json_option, name_option, read_key, url_option
-from .picture_files import Destination
+from .options.inputs import EXISTING_FILE, given_inputs, input_flags
 from .progress_bar import ProgressBar
-from .prompt_files import Entry, encoding_option, read_prompts
 
 _FLAGGED = "the safety checker flagged the picture with seed {seed}, so it is not saved; try another prompt or seed"
 

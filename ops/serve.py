@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 from ..client.fields import DEFAULT_MAX_WAIT, DEFAULT_NAME
+from ..client.reporting import Report
 from ..client.transport import is_loopback, local_url
-from ..export.target import Report
+from ..deployment.requirements import require_server_extra
+from ..export.on_demand import EXPORT_OPTIONS, ensure_exported, typed_flags
+from ..supervisor import control_socket
+from ..supervisor.ports import claim_ports, listen
 from .gateway import gateway_options, open_door
 from .options import PORT, parse_seconds, repository_option, tell
-from .requirements import require_server_extra
-from .serve_model import EXPORT_OPTIONS, ensure_exported, typed_flags
-from .server import control
-from .server.ports import claim_ports, listen
 
 
 @click.command()
@@ -68,8 +68,8 @@ def serve(
         raise click.UsageError(f"{next(iter(export_flags))} is for exporting, so it needs --model.")
     require_server_extra()
     from ..runtime.numpy_check import require_numpy_1
-    from .server.installation import find_triton
-    from .server.triton_server import TritonServer
+    from ..supervisor.installation import find_triton
+    from ..supervisor.triton_server import TritonServer
 
     door = open_door(host, api_port, no_auth, (*allow_host, triton_host))
     http_listener = listen(triton_host, http_port, "--triton-host", "--http-port")
@@ -101,7 +101,7 @@ def serve(
         door.gateway([server.url("grpc")]) as gateway,
         door.triton_http(http_listener, server.url("grpc")) as triton_http,
         server,
-        control.listening(repository, carry_out),
+        control_socket.listening(repository, carry_out),
     ):
         first = next(each.manifest for each in server.first_pipelines if wanted in (None, each.manifest.name))
         prompt = "a red circle on a blue background" if first.source == "demo" else "a lighthouse at dawn"

@@ -18,7 +18,7 @@ import psutil
 from PIL import Image
 
 from sdtriton.client import AsyncClient
-from sdtriton.ops.server.ports import claim_ports
+from sdtriton.supervisor.ports import claim_ports
 
 from ..peers.traffic import REPORTED_SIZES
 from ..results import line

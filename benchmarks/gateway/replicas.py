@@ -17,7 +17,7 @@ import psutil
 from PIL import Image
 
 from sdtriton.ops.options import tell
-from sdtriton.ops.server.ports import claim_ports
+from sdtriton.supervisor.ports import claim_ports
 
 from ..peers.traffic import Endpoint, Order, make_photos, orders, run_callers
 from ..results import line

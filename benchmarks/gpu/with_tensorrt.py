@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from sdtriton.export.gpu.builder import build_plan, input_ranges
-from sdtriton.export.onnx_files import RECIPE_VERSION, write_onnx
 from sdtriton.export.passes.deep_cache import give_features
 from sdtriton.export.passes.editing import read_graph, write_graph
 from sdtriton.export.passes.plain_attention import write_with_plain_attention
+from sdtriton.export.targets.cuda.builder import build_plan, input_ranges
+from sdtriton.export.tracing.onnx_files import RECIPE_VERSION, write_onnx
 from sdtriton.pipeline.engines import ONNXRUNTIME, TENSORRT, Engine
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.opening import open_on_cpu, open_on_gpu

@@ -16,7 +16,7 @@ from sdtriton.pipeline.engines import TORCH, Engine
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.opening import on_device
 from sdtriton.pipeline.engines.torch_engine import TorchEngine
-from sdtriton.pipeline.images.pictures import paste_back
+from sdtriton.pipeline.images.compositing import paste_back
 from sdtriton.pipeline.models import StableDiffusion, StableDiffusionXl
 from sdtriton.pipeline.models.architecture import VAE_GRAPHS, Architecture
 from sdtriton.pipeline.request.job import Job
@@ -24,11 +24,11 @@ from sdtriton.pipeline.request.rows import check_row, make_job
 from sdtriton.pipeline.spec.manifest import TEXT_ROWS, TOKENIZER_FILES, Defaults, Limits, Manifest
 from sdtriton.pipeline.spec.profiles import Profile, Shape
 from sdtriton.pipeline.text.prompts import PromptTokenizer
-from sdtriton.runtime.monitoring.tally import Tally
+from sdtriton.runtime.monitoring.counters import Tally
 from sdtriton.runtime.scheduling.calibration import Calibration
-from sdtriton.runtime.scheduling.costs import Cost
-from sdtriton.runtime.scheduling.ledger import Ledger
-from sdtriton.runtime.scheduling.tickets import Ticket
+from sdtriton.runtime.scheduling.cost_model import Cost
+from sdtriton.runtime.scheduling.queued_request import Ticket
+from sdtriton.runtime.state.database import Ledger
 from sdtriton.runtime.worker.active_job import ActivePicture
 from sdtriton.runtime.worker.worker import Worker
 

@@ -15,7 +15,7 @@ import click
 import psutil
 
 from sdtriton.client.fields import FIELDS, Values
-from sdtriton.ops.server.ports import claim_ports
+from sdtriton.supervisor.ports import claim_ports
 
 from ..environments import install
 from ..gateway.servers import running, serve_command

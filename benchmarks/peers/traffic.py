@@ -15,7 +15,7 @@ import aiohttp
 from PIL import Image, ImageDraw, ImageOps
 
 from sdtriton.client.fields import Values
-from sdtriton.ops.photo_folder import list_photos
+from sdtriton.client.files.photo_folder import list_photos
 
 Order = Values
 

@@ -13,7 +13,7 @@ from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.demo.reading import see
 from sdtriton.export.demo.scenes import SCENES, draw_scene
 from sdtriton.ops.options import tell
-from sdtriton.ops.tune.quality import compare, mean_quality
+from sdtriton.tuning.search.quality import compare, mean_quality
 
 from ..contenders import new_process
 from .precisions import lower_precisions

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from sdtriton.ops.options import tell
-from sdtriton.pipeline.images.pictures import repeat_edges
+from sdtriton.pipeline.images.compositing import repeat_edges
 
 from .. import sd15
 from ..contenders import new_process

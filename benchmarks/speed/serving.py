@@ -12,7 +12,7 @@ from PIL import Image
 
 from sdtriton.client import Client
 from sdtriton.ops.options import tell
-from sdtriton.ops.server.triton_server import TritonServer
+from sdtriton.supervisor.triton_server import TritonServer
 
 from .. import sd15
 from ..exporting import export_command, measure_export

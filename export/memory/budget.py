@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
+from ...pipeline.spec.cpu_memory import MARGIN
 from ...pipeline.spec.manifest import Manifest
 
 # For `--defer-build`, where the card is not known: an L4, an A10 or an RTX 4090.
 DEFERRED_BYTES = 24 * 10**9
-# Of the budget, for what the estimates miss.
-MARGIN = 0.05
 # Free memory moves by less than this from day to day, and that should rebuild nothing.
 _DRIFT = 0.1
 

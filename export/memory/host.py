@@ -1,7 +1,7 @@
 """What exporting and serving a pipeline take of the machine's own memory and disk, in bytes."""
 
 from ...pipeline.engines import TENSORRT, TORCH
-from .cpu import SERVER_BYTES, cpu_serving_bytes
+from ...pipeline.spec.cpu_memory import SERVER_BYTES, cpu_serving_bytes
 from .layout import VALUE_BYTES, Layout
 from .sizes import ModelSizes
 

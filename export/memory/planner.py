@@ -6,13 +6,14 @@ from itertools import product
 
 from ...pipeline.engines import TENSORRT, TORCH
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture, Size
+from ...pipeline.spec.cpu_memory import with_tile_that_fits
 from ...pipeline.spec.manifest import Limits
+from ...pipeline.spec.tile_sizes import small_tiles, usual_tiles
 from ..settings import DEFAULT_MAX_BATCH
-from .cpu import with_tile_that_fits
 from .gpu import gpu_memory
 from .host import cpu_weight_bytes
 from .layout import Layout
-from .profiles import plan_profiles, small_tiles, usual_side, usual_tiles
+from .profiles import plan_profiles, usual_side
 from .sizes import ModelSizes
 
 # As multiples of the native side, from the best down.

@@ -9,7 +9,7 @@ import math
 
 from ...client.fields import MAX_ROWS
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
-from ...pipeline.spec.manifest import TEXT_ROWS, TILE_STEP, Limits
+from ...pipeline.spec.manifest import TEXT_ROWS, Limits
 from ...pipeline.spec.profiles import Profile, Shape
 
 _SMALLEST = Shape(1, 1, 1, 1)
@@ -23,16 +23,6 @@ def usual_side(architecture: Architecture) -> int:
     """The longest side of the sizes that are asked for most: 896 px for SD 1.5's photos, 1344 for SDXL's own sizes."""
     native = max(architecture.native_width, architecture.native_height)
     return native * 7 // 4 if native <= 512 else native * 21 // 16
-
-
-def usual_tiles(architecture: Architecture) -> list[int]:
-    """The VAE's, from the largest down to the native size."""
-    return _tiles(architecture, (2, 1.75, 1.5, 1.3125, 1.1875, 1))
-
-
-def small_tiles(architecture: Architecture) -> list[int]:
-    """These change even a picture of the native size. Any smaller, and their colours would differ plainly."""
-    return _tiles(architecture, (0.75, 0.5))
 
 
 def plan_profiles(
@@ -70,11 +60,6 @@ def plan_profiles(
         "safety_checker": [_profile(_SMALLEST, _SMALLEST, Shape(MAX_ROWS, 1, 1, 1))],
     }
     return {graph: profiles[graph] for graph in architecture.graphs}
-
-
-def _tiles(architecture: Architecture, factors: tuple[float, ...]) -> list[int]:
-    native = max(architecture.native_width, architecture.native_height)
-    return sorted({TILE_STEP * math.ceil(native * factor / TILE_STEP) for factor in factors}, reverse=True)
 
 
 def _profile(smallest: Shape, usual: Shape, largest: Shape) -> Profile:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from ...pipeline.engines import ENGINE_TITLES, TORCH
+from ...pipeline.spec.cpu_memory import MARGIN
 from ..settings import DEFAULT_MAX_BATCH
-from .budget import MARGIN
 from .gpu import gpu_memory
 from .host import disk_bytes, export_host_bytes
 from .plan import MemoryPlan

@@ -13,9 +13,9 @@ from tritonclient.utils import triton_to_np_dtype
 
 from ...client.fields import FIELDS, JOB_ACTIONS, not_an_input
 from ...client.transport import Tensors
-from ..bodies import Chunks
 from ..errors import invalid
-from ..parsing import Fields, read_json, read_json_and_rest
+from ..http.bodies import Chunks
+from ..http.parsing import Fields, read_json, read_json_and_rest
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 # Far above a request's 8 rows, so that Triton is the one to say that there are too many.

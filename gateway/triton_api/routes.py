@@ -9,9 +9,9 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
 
 from ...client import PipelineNotFoundError, SdtritonError
-from ..bodies import Bodies
 from ..errors import ApiError, json_response
-from ..hang_ups import answer_unless_hung_up
+from ..http.bodies import Bodies
+from ..http.disconnects import answer_unless_hung_up
 from ..replicas import Replicas
 from .errors import as_triton_error
 from .inference import first_row, infer, stream

@@ -9,11 +9,11 @@ from pathlib import Path
 import click
 
 from ...client.errors import SdtritonError
+from ...deployment.compose.docker import find_compose
+from ...deployment.compose.image import context_folder, write_context
+from ...deployment.requirements import require_linux
 from ..export import choose_target
 from ..options import repository_option, target_option, tell
-from ..requirements import require_linux
-from .docker import find_compose
-from .image import context_folder, write_context
 from .targets import target_of_repository
 
 _IMAGE_USER = 1000
@@ -57,7 +57,7 @@ def compose(
 ) -> None:
     """Serve a repository from NVIDIA's Triton image, with Docker Compose."""
     require_linux()
-    from .compose_file import render
+    from ...deployment.compose.compose_file import render
 
     target = choose_target(target).name if model else target_of_repository(repository, target)
     context = context_folder()

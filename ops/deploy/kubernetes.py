@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from ...export.repository import open_repository
+from ...deployment.kubernetes.dry_run import show_objects
+from ...deployment.kubernetes.release import Installed, Release, UnwritableVolumeError
+from ...deployment.kubernetes.upload import fingerprint, upload
+from ...model_repository.repository import open_repository
 from ..options import read_key, repository_option, target_option, tell
-from .dry_run import show_objects
-from .release import Installed, Release, UnwritableVolumeError
 from .targets import target_of_repository
-from .upload import fingerprint, upload
 
 
 def _parse_label(text: str) -> str:

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from ...export.repository import open_repository
+from ...model_repository.repository import open_repository
 
 
 def target_of_repository(repository: Path, wanted: str) -> str:

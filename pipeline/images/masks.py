@@ -3,7 +3,7 @@
 from PIL import Image, ImageChops, ImageOps
 
 from ...client.errors import InvalidRequestError
-from .photos import Photo
+from .input_image import Photo
 
 # What compression and soft brushes may add to a level.
 _NOISE = 32

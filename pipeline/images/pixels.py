@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..engines.device import Device
 from ..models.architecture import Size
-from .pictures import repeat_edges
+from .compositing import repeat_edges
 
 
 def upload_padded(pixels: np.ndarray, size: Size, device: Device) -> Tensor:

@@ -6,16 +6,16 @@ from typing import Any
 
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, Field, Values
-from ..images.fitting import DEFAULT_RESIZE_MODE
-from ..images.photos import Photo
+from ..images.input_image import Photo
+from ..images.resizing import DEFAULT_RESIZE_MODE
 from ..images.tiles import tile_for
 from ..models.architecture import Size
 from ..sampling.schedulers import max_steps
 from ..spec.manifest import Manifest
 from ..text.prompts import PromptTokenizer, check_prompt
-from .cells import read_cell
-from .fitted_photos import FittedPhotos, fit_photos, picture_size, sizing_photo
+from .input_values import read_cell
 from .job import Job, Plan
+from .resized_inputs import FittedPhotos, fit_photos, picture_size, sizing_photo
 from .task_rules import check_scheduler, check_task, settle_task, unused_inputs
 
 

@@ -4,9 +4,9 @@ import json
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ..scheduling.device_queue import DeviceQueue
+from ..state.device_queue import DeviceQueue
+from .counters import Counts
 from .cpu import CpuSeconds
-from .tally import Counts
 
 OUTCOMES = ("done", "refused", "cancelled", "expired", "invalid", "failed")
 _RECENT_PICTURES = 20

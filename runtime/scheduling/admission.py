@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ...client.errors import UnavailableError
 from ...client.fields import DEFAULT_PRIORITY
-from .pace import Pace
-from .tickets import Ticket, end_times, goes_before, seconds_to_end, usable_share
+from .queued_request import Ticket, end_times, goes_before, seconds_to_end, usable_share
+from .service_rate import Pace
 
 MAX_QUEUE = 2000
 # A refused caller is expected back within this long after the time that it was told.

@@ -13,7 +13,7 @@ from ...pipeline.models.architecture import Architecture
 from ...pipeline.spec.graph_inputs import Arrays, sample_inputs
 from ...pipeline.spec.manifest import Manifest
 from ...pipeline.spec.profiles import Shape
-from .costs import Cost, Sample
+from .cost_model import Cost, Sample
 
 # Takes a graph and its inputs. Returns what makes that call, and waits until it has ended.
 PrepareCall = Callable[[str, Arrays], Callable[[], object]]

@@ -5,14 +5,14 @@ import os
 from collections.abc import Collection
 
 from ...client.errors import ServerConnectionError, UnavailableError
-from ...pipeline.request.cells import naming_row
+from ...pipeline.request.input_values import naming_row
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, split_model_name, worker_parts
 from ..numpy_check import require_numpy_1
-from ..run_folder import REPOSITORY_LINK, find_run_folder
-from ..scheduling.controls import RESTARTING, set_closed
-from ..scheduling.queue_snapshot import QueueSnapshot
+from ..state.queue_snapshot import QueueSnapshot
+from ..state.run_folder import REPOSITORY_LINK, find_run_folder
+from ..state.server_status import RESTARTING, set_closed
 from ..worker.active_job import ActiveJob
 from ..worker.request import ActiveRequest
 from ..worker.step_loop import StepLoop

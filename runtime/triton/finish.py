@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from ...client.fields import FIELDS, MAX_ROWS
-from ...client.picture_files import encode_picture
-from ...pipeline.images.pictures import paste_back
-from ...pipeline.images.screening import is_flagged, to_checker_input
+from ...client.image_encoding import encode_picture
+from ...pipeline.images.compositing import paste_back
+from ...pipeline.images.safety_checker import is_flagged, to_checker_input
 from ...pipeline.models.architecture import Screen
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays

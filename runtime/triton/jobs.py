@@ -12,12 +12,12 @@ import psutil
 
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, JOB_ACTIONS
-from ...pipeline.request.cells import naming_row, read_cell
+from ...pipeline.request.input_values import naming_row, read_cell
 from ...pipeline.spec.graph_inputs import Arrays
+from ..monitoring.counters import read_counts
 from ..monitoring.cpu import read_cpu_seconds
 from ..monitoring.load import Reading, report_load
-from ..monitoring.tally import read_counts
-from ..scheduling.handles import Progresses, cancel
+from ..state.job_progress import Progresses, cancel
 from .model import AsyncModel
 from .responses import column
 

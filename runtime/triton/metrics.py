@@ -8,10 +8,10 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from ..monitoring.counters import read_counts
 from ..monitoring.load import OUTCOMES, read_backlog
-from ..monitoring.tally import read_counts
-from ..scheduling.device_queue import DeviceQueue
-from ..scheduling.ledger import Ledger
+from ..state.database import Ledger
+from ..state.device_queue import DeviceQueue
 
 # By the tally's name: its labels, and what it counts.
 _COUNTERS = {

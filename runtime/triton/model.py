@@ -19,9 +19,9 @@ from ...client.transport import Address, Transport, local_url
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, Manifest, split_model_name
 from ..monitoring.heartbeat import BEAT_SECONDS, Heartbeat
-from ..run_folder import TRITON_URL_VARIABLE, find_run_folder
-from ..scheduling.device_queue import DeviceQueue
-from ..scheduling.ledger import Ledger
+from ..state.database import Ledger
+from ..state.device_queue import DeviceQueue
+from ..state.run_folder import TRITON_URL_VARIABLE, find_run_folder
 from .responses import error_response, log_error, read_inputs, send_last, to_tensors
 
 

@@ -11,20 +11,20 @@ import numpy as np
 from PIL import Image
 
 from ...client.fields import AGE_PARAMETER, DEFAULT_PRIORITY, GROUP_PARAMETER, Values
-from ...client.picture_files import encode_picture
-from ...pipeline.images.photos import Photo
-from ...pipeline.request.cells import naming_row
+from ...client.image_encoding import encode_picture
+from ...pipeline.images.input_image import Photo
+from ...pipeline.request.input_values import naming_row
 from ...pipeline.request.job import Job, Plan
 from ...pipeline.request.rows import check_row, foresee_plan, make_job
 from ...pipeline.sampling.schedulers import count_denoiser_calls
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.text.prompts import PromptTokenizer
 from ..scheduling.admission import Applicant
-from ..scheduling.device_queue import Progress
-from ..scheduling.estimates import Work
+from ..state.cost_estimates import Work
+from ..state.device_queue import Progress
 from .bls import call_model
+from .input_image_cache import SharedPhotos
 from .responses import column
-from .shared_photos import SharedPhotos
 from .stage import CALIBRATE, Stage, pack_jobs
 from .threads import Threads
 

@@ -13,8 +13,8 @@ import triton_python_backend_utils as pb_utils
 from ...client.errors import InvalidRequestError, ServerError
 from ...pipeline.spec.graph_inputs import Arrays
 from ..monitoring.heartbeat import Heartbeat
-from ..run_folder import CONTROL_KEY_VARIABLE, find_run_folder
-from ..scheduling.ledger import Ledger
+from ..state.database import Ledger
+from ..state.run_folder import CONTROL_KEY_VARIABLE, find_run_folder
 from .metrics import Metrics
 from .responses import error_response, log_error, read_inputs, to_tensors
 

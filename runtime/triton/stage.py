@@ -9,9 +9,9 @@ from ...pipeline.engines import DeviceFaultError
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import model_name, worker_parts
-from ..monitoring.tally import Tally
-from ..scheduling.device_queue import CANCELLED, DEADLINE_PASSED, DeviceQueue, StoppedError
-from ..scheduling.estimates import Costs
+from ..monitoring.counters import Tally
+from ..state.cost_estimates import Costs
+from ..state.device_queue import CANCELLED, DEADLINE_PASSED, DeviceQueue, StoppedError
 from .model import AsyncModel
 from .responses import column, log_error
 

@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 
 from ...client.errors import PipelineNotFoundError, ServerConnectionError, UnavailableError
 from ...pipeline.spec.graph_inputs import Arrays
-from ..scheduling.handles import Progresses, cancel
+from ..state.job_progress import Progresses, cancel
 from .model import AsyncModel
 from .responses import column, to_tensors
 

@@ -16,7 +16,7 @@ from ...pipeline.engines.device import Device, open_device
 from ...pipeline.engines.opening import open_engines
 from ...pipeline.sampling.schedulers import make_scheduler
 from ...pipeline.spec.manifest import Manifest, model_name
-from ..monitoring.tally import Tally
+from ..monitoring.counters import Tally
 from ..worker.worker import Worker
 from .bls_engine import BlsEngine
 

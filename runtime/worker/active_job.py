@@ -6,14 +6,14 @@ import numpy as np
 
 from ...client.fields import MAX_ROWS
 from ...pipeline.calls import CallSequence, GraphCalls
-from ...pipeline.drawing import drawing_calls, screening_calls
 from ...pipeline.engines.device import Device
+from ...pipeline.generation import drawing_calls, screening_calls
 from ...pipeline.request.job import Job
 from ...pipeline.sampling.sampler import Sampler
 from ...pipeline.spec.capacity import denoiser_capacity
 from ...pipeline.spec.graph_inputs import shape_of
 from ...pipeline.spec.manifest import Manifest
-from ..scheduling.policy import Call
+from ..scheduling.batching import Call
 
 # What a job is doing. The names are those of its shares in `Job.work`.
 ENCODE, DENOISE, DECODE = "encode", "denoise", "decode"

@@ -1,9 +1,9 @@
 """A request while its worker has it: how far it has got, and its jobs once they are drawn."""
 
 from ...pipeline.request.job import Job
-from ..scheduling.costs import Cost
-from ..scheduling.device_queue import Progress
-from ..scheduling.estimates import seconds_of_calls
+from ..scheduling.cost_model import Cost
+from ..state.cost_estimates import seconds_of_calls
+from ..state.device_queue import Progress
 from .active_job import DECODE, DENOISE, ENCODE, ActivePicture
 
 

@@ -12,10 +12,10 @@ import torch
 from ...pipeline.calls import run_batch
 from ...pipeline.engines import DeviceFaultError, Engine, OutOfMemoryError, Tensors, is_out_of_memory
 from ...pipeline.engines.device import Device, Timer
-from ..monitoring.tally import Tally
-from ..scheduling.costs import Cost, Sample
-from ..scheduling.policy import Lanes, Policy
-from ..scheduling.tickets import Ticket
+from ..monitoring.counters import Tally
+from ..scheduling.batching import Lanes, Policy
+from ..scheduling.cost_model import Cost, Sample
+from ..scheduling.queued_request import Ticket
 from .active_job import DENOISE, ActiveJob
 
 # Nothing wakes a lane when another pipeline's turn ends.

@@ -12,10 +12,10 @@ from ...pipeline.spec.capacity import denoiser_capacity
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import Manifest
 from ...pipeline.text.prompt_cache import CachedTextEncoder
-from ..monitoring.tally import Tally
+from ..monitoring.counters import Tally
+from ..scheduling.batching import Lanes
 from ..scheduling.calibration import Calibration, calibrate
-from ..scheduling.policy import Lanes
-from ..scheduling.tickets import Ticket
+from ..scheduling.queued_request import Ticket
 from .active_job import ActiveJob, ActivePicture, screening
 from .step_loop import StepLoop
 

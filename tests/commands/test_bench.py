@@ -10,9 +10,9 @@ import pytest
 from PIL import ExifTags, Image
 
 from sdtriton.ops.bench import parse_callers
-from sdtriton.ops.bench.binary import find_perf_analyzer
-from sdtriton.ops.bench.levels import Level
 from sdtriton.ops.options import parse_rates
+from sdtriton.tuning.load_test.levels import Level
+from sdtriton.tuning.load_test.perf_analyzer import find_perf_analyzer
 from support.commands import error_of, ops
 from support.engines import graph_calls
 from support.pictures import make_photo

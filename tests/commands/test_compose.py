@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from sdtriton.client import Client, SdtritonError
+from sdtriton.deployment.compose.docker import find_compose
+from sdtriton.deployment.compose.image import write_context
 from sdtriton.export.demo.reading import see
-from sdtriton.ops.deploy.docker import find_compose
-from sdtriton.ops.deploy.image import write_context
 from support.commands import FREE_PORTS, error_of, ops, running
 from support.load import open_url
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from sdtriton.client import SdtritonError
-from sdtriton.ops.doctor.checks import examine
-from sdtriton.ops.server.shared_memory import check_shared_memory
-from sdtriton.ops.server.triton_server import TritonServer
+from sdtriton.deployment.doctor.checks import examine
 from sdtriton.pipeline.spec.manifest import Limits, Manifest
+from sdtriton.supervisor.shared_memory import check_shared_memory
+from sdtriton.supervisor.triton_server import TritonServer
 from support.commands import ops
 from support.gpus import L4, P4, pretend_gpus
 

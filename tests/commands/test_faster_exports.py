@@ -16,19 +16,19 @@ from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.demo.reading import see
 from sdtriton.export.demo.scenes import Scene
-from sdtriton.export.differences import relative_error
 from sdtriton.export.errors import ExportError
 from sdtriton.export.sources import Extras, open_source
-from sdtriton.export.target import HardwareError
 from sdtriton.export.targets import cpu
-from sdtriton.export.timing import describe_int8_speed
+from sdtriton.export.tracing.differences import relative_error
+from sdtriton.export.tracing.timing import describe_int8_speed
+from sdtriton.hardware.errors import HardwareError
 from sdtriton.ops.cli import ops
-from sdtriton.ops.tune.quality import compare
 from sdtriton.pipeline.engines import ONNXRUNTIME, OPENVINO, openvino_engine
 from sdtriton.pipeline.engines.opening import open_on_cpu, run_arrays
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
 from sdtriton.pipeline.spec.manifest import Manifest
 from sdtriton.pipeline.spec.profiles import Shape
+from sdtriton.tuning.search.quality import compare
 from support.commands import serving
 from support.oracle import Oracle
 from support.pictures import TOLERANCE, difference, make_photo

@@ -8,8 +8,8 @@ import tensorrt_rtx_libs
 
 from sdtriton.client import Client
 from sdtriton.export.demo.reading import see
-from sdtriton.ops.server.installation import Triton, find_triton
 from sdtriton.pipeline.engines import tensorrt_library
+from sdtriton.supervisor.installation import Triton, find_triton
 from support.commands import serving
 
 

@@ -9,12 +9,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from sdtriton.client import Client, SdtritonError
+from sdtriton.export import on_demand
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.demo.reading import see
-from sdtriton.export.target import HardwareError
+from sdtriton.export.on_demand import ensure_exported
 from sdtriton.export.targets import cuda
-from sdtriton.ops import serve_model
-from sdtriton.ops.serve_model import ensure_exported
+from sdtriton.hardware.errors import HardwareError
 from support.commands import FREE_PORTS, OPS, error_of, serving
 
 
@@ -33,7 +33,7 @@ def commands(monkeypatch, demo_repository):
             with open(f"{repository}/sd/manifest.json", "w") as manifest:
                 manifest.write(text.replace('"source": "demo"', f'"source": "{label}"'))
 
-    monkeypatch.setattr(serve_model, "_run_ops", run_ops)
+    monkeypatch.setattr(on_demand, "_run_ops", run_ops)
     return run
 
 
@@ -120,7 +120,7 @@ def test_engines_are_built_where_a_gpu_lacks_them(cuda_repository, commands, mon
         if not is_built:
             raise HardwareError("not built yet")
 
-    monkeypatch.setattr(cuda.TARGET, "place", place)
+    monkeypatch.setattr(on_demand, "place_on_target", place)
     if has_gpu:
         monkeypatch.setattr(cuda.TARGET, "require_builder", lambda *arguments: None)
     assert ensure_exported("demo", cuda_repository, {}) == "sd"

@@ -5,7 +5,7 @@ import pytest
 
 from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
-from sdtriton.export.tuning import Tuning, store_tuning
+from sdtriton.model_repository.tuning_file import Tuning, store_tuning
 from sdtriton.ops.cli import ops as group
 from sdtriton.pipeline.spec.manifest import Defaults, Manifest
 from support import engines

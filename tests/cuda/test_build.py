@@ -13,20 +13,20 @@ import pytest
 import tensorrt_rtx_bindings as trt
 
 from sdtriton.export.build import build_pipeline
-from sdtriton.export.checking_engine import CheckingEngine
 from sdtriton.export.errors import ExportError, GraphError
-from sdtriton.export.gpu import engines
-from sdtriton.export.gpu.builder import build_plan
-from sdtriton.export.gpu.check import check_engine, open_reference
 from sdtriton.export.passes.editing import attributes_of, read_graph, write_graph
-from sdtriton.export.target import HardwareError
-from sdtriton.export.targets import cuda
+from sdtriton.export.targets.cuda import engines
+from sdtriton.export.targets.cuda.builder import build_plan
+from sdtriton.export.targets.cuda.check import check_engine, open_reference
+from sdtriton.export.tracing.checking_engine import CheckingEngine
 from sdtriton.hardware import gpus
+from sdtriton.hardware.errors import HardwareError
 from sdtriton.ops.cli import ops
-from sdtriton.pipeline.drawing import draw
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.opening import open_engines
+from sdtriton.pipeline.generation import draw
 from sdtriton.pipeline.spec.manifest import GRAPH_FILE, PLAN_FILE, Manifest
+from sdtriton.supervisor.placement import place_on_target
 from support.gpus import L4, T4, pretend_gpus
 from support.pictures import psnr
 from support.programs import run
@@ -94,7 +94,7 @@ def contents(repository):
 
 
 def place(repository):
-    return cuda.TARGET.place(Manifest.read(repository, "sd"), repository)
+    return place_on_target(Manifest.read(repository, "sd"), repository)
 
 
 def export(repository, *flags):

@@ -6,9 +6,9 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import TYPE_FP32, TYPE_INT64, ModelConfig, ModelInstanceGroup
 
-from sdtriton.export.configs import write_models
-from sdtriton.export.gpu.engines import input_ranges
+from sdtriton.export.output.triton_models import write_models
 from sdtriton.export.targets import cuda
+from sdtriton.export.targets.cuda.engines import input_ranges
 from sdtriton.pipeline.spec.manifest import Manifest
 
 COMMON_GRAPHS = ("text_encoder", "unet", "unet_cached", "vae_encoder", "vae_decoder")

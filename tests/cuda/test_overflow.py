@@ -5,13 +5,13 @@ import safetensors.torch
 import torch
 
 from sdtriton.export.demo import MODEL_FOLDER
-from sdtriton.export.graphs import load_graph, straining_inputs
-from sdtriton.export.overflow import FP16_SAFE_PEAK, peak_value
-from sdtriton.export.planning import plan_export
-from sdtriton.export.precision import load_in_safe_precision
+from sdtriton.export.memory.planning import plan_export
 from sdtriton.export.settings import Settings
 from sdtriton.export.sources import Extras, open_source
 from sdtriton.export.targets import cuda
+from sdtriton.export.tracing.graphs import load_graph, straining_inputs
+from sdtriton.export.tracing.overflow import FP16_SAFE_PEAK, peak_value
+from sdtriton.export.tracing.precision import load_in_safe_precision
 from sdtriton.pipeline.spec.manifest import Manifest
 from support.commands import ops
 from support.families import build_family

@@ -9,9 +9,10 @@ import torch
 
 from sdtriton.client import ServerError
 from sdtriton.export import targets
-from sdtriton.export.target import HardwareError, detect_target, find_targets
+from sdtriton.export.target import detect_target, find_targets
 from sdtriton.export.targets import cuda
 from sdtriton.hardware import gpus
+from sdtriton.hardware.errors import HardwareError
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.onnx_runtime import OnnxBinder
 from sdtriton.pipeline.spec.manifest import GRAPH_FILE

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from sdtriton.export.repository import open_repository
+from sdtriton.deployment.kubernetes.release import CHART
+from sdtriton.model_repository.repository import open_repository
 from sdtriton.ops.cli import ops as group
-from sdtriton.ops.deploy.release import CHART
 from support.chart import DEPLOY, NO_CLUSTER, here, objects_of, pod_of, render, write_program
 from support.commands import OPS, error_of, ops
 from support.load import wait_until

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from sdtriton.ops.deploy.release import CHART
+from sdtriton.deployment.kubernetes.release import CHART
 from support.chart import DEPLOY, here, objects_of, pod_of
 from support.commands import OPS
 from support.load import wait_until

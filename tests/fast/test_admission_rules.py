@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from sdtriton.client import UnavailableError
 from sdtriton.runtime.scheduling.admission import MAX_QUEUE, Admissions, Applicant
-from sdtriton.runtime.scheduling.pace import Pace
-from sdtriton.runtime.scheduling.tickets import Ticket
+from sdtriton.runtime.scheduling.queued_request import Ticket
+from sdtriton.runtime.scheduling.service_rate import Pace
 
 MAX_WAIT = 60
 

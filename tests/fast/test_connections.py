@@ -7,8 +7,9 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from starlette.responses import Response
 
-from sdtriton.gateway import connections, server
-from sdtriton.gateway.guard import Access
+from sdtriton.gateway import server
+from sdtriton.gateway.access import Access
+from sdtriton.gateway.http import connections
 from sdtriton.gateway.replicas import Replicas
 from support.load import wait_until
 

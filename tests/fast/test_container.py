@@ -26,7 +26,7 @@ def test_the_image_and_the_cuda_extra_have_one_tensorrt():
 
 def container(script, folder):
     """A shell script stands in for the server."""
-    code = "import sys; from sdtriton.ops.deploy.container import keep_serving; sys.exit(keep_serving(sys.argv[1:], 0))"
+    code = "import sys; from sdtriton.supervisor.container import keep_serving; sys.exit(keep_serving(sys.argv[1:], 0))"
     command = [sys.executable, "-c", code, "sh", "-c", script]
     return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 

@@ -7,7 +7,7 @@ from sdtriton.pipeline.engines import OutOfMemoryError
 from sdtriton.pipeline.engines.thread_choice import ThreadChoice
 from sdtriton.pipeline.spec.manifest import Limits
 from sdtriton.runtime.scheduling.calibration import calibrate
-from sdtriton.runtime.scheduling.costs import Cost, Sample
+from sdtriton.runtime.scheduling.cost_model import Cost, Sample
 
 
 def sd15_step(rows, area):

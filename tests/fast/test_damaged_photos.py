@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdtriton.client import InvalidRequestError
-from sdtriton.pipeline.images.photos import Photo
+from sdtriton.pipeline.images.input_image import Photo
 from support.pictures import file_of, make_photo
 
 

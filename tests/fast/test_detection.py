@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from transformers import CLIPTokenizer
 
-from sdtriton.export.describe import describe_pipeline
 from sdtriton.export.errors import ExportError
-from sdtriton.export.family import detect_family
+from sdtriton.export.models.describe import describe_pipeline
+from sdtriton.export.models.family import detect_family
 from sdtriton.export.settings import Overrides, Settings
 from sdtriton.export.sources import Extras, open_source
 from sdtriton.export.sources.folders import Folder, read_pipeline

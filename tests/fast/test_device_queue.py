@@ -3,11 +3,11 @@ import time
 import pytest
 
 from sdtriton.client import UnavailableError
-from sdtriton.runtime.scheduling import controls
 from sdtriton.runtime.scheduling.admission import Applicant
-from sdtriton.runtime.scheduling.device_queue import DeviceQueue, Progress, StoppedError
-from sdtriton.runtime.scheduling.handles import Progresses, cancel
-from sdtriton.runtime.scheduling.ledger import Ledger
+from sdtriton.runtime.state import server_status
+from sdtriton.runtime.state.database import Ledger
+from sdtriton.runtime.state.device_queue import DeviceQueue, Progress, StoppedError
+from sdtriton.runtime.state.job_progress import Progresses, cancel
 
 
 @pytest.fixture
@@ -63,11 +63,11 @@ def test_a_request_that_triton_drops_between_stages_stops_counting_but_a_late_on
     queue = DeviceQueue(Ledger(tmp_path), "cpu", "sd")
     ticket = book(queue, 45, "job").ticket
     queue.hand_over(ticket, Progress(44, None, 10))
-    assert controls.count_requests(queue.ledger) == 1
+    assert server_status.count_requests(queue.ledger) == 1
     clock[0] += 5
     # It is no load any more, but a reload still waits for it, since the next stage may only have paused.
-    assert controls.count_requests(queue.ledger) == 1 and not queue.tickets()
+    assert server_status.count_requests(queue.ledger) == 1 and not queue.tickets()
     clock[0] += 15
-    assert controls.count_requests(queue.ledger) == 0
+    assert server_status.count_requests(queue.ledger) == 0
     queue.take_up(ticket, "denoise")
     assert [each.id for each in queue.next_for_workers(8)] == [ticket]

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from sdtriton.export.errors import ExportError
-from sdtriton.export.graphs import load_component
 from sdtriton.export.sources import Extras, open_source
 from sdtriton.export.sources.vocabulary import load_vocabulary
+from sdtriton.export.tracing.graphs import load_component
 from support.families import build_embedding, build_family
 from support.in_process import load_in_process
 

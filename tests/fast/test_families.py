@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sdtriton.ops.export import export
-from sdtriton.ops.model_flags import gather_flags
+from sdtriton.ops.options.model import gather_flags
 from sdtriton.pipeline.engines import OUTPUT_AND_FEATURES
 from sdtriton.pipeline.engines.opening import run_arrays
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs

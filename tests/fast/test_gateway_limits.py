@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.requests import Request
 
-from sdtriton.gateway import bodies
-from sdtriton.gateway.bodies import Bodies
 from sdtriton.gateway.errors import ApiError
-from sdtriton.gateway.links import Links
-from sdtriton.gateway.parsing import JsonOutline, read_fields
+from sdtriton.gateway.http import bodies
+from sdtriton.gateway.http.bodies import Bodies
+from sdtriton.gateway.http.parsing import JsonOutline, read_fields
+from sdtriton.gateway.openai_api.links import Links
 
 AWKWARD = st.text('"\\[]{}n:9 é', max_size=12)
 

@@ -9,14 +9,14 @@ import pytest
 import safetensors.torch
 import torch
 
-from sdtriton.export.describe import describe_pipeline
 from sdtriton.export.errors import ExportError
-from sdtriton.export.fingerprints import Fingerprints
-from sdtriton.export.graphs import load_component
+from sdtriton.export.models.describe import describe_pipeline
+from sdtriton.export.output.fingerprints import Fingerprints
 from sdtriton.export.settings import Settings
 from sdtriton.export.sources import Extras, open_source
 from sdtriton.export.targets import cpu
-from sdtriton.ops.model_flags import parse_lora
+from sdtriton.export.tracing.graphs import load_component
+from sdtriton.ops.options.model import parse_lora
 from support.families import build_family
 
 TARGETS = {"unet": ["to_q", "to_v", "to_out.0", "conv1"], "text_encoder": ["q_proj", "fc1"]}

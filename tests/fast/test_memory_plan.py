@@ -7,17 +7,17 @@ import pytest
 from sdtriton.export.memory.budget import Budget, budget_of, card_budget
 from sdtriton.export.memory.gpu import scratch_bytes
 from sdtriton.export.memory.layout import Layout
+from sdtriton.export.memory.planning import notes_on, plan_export
 from sdtriton.export.memory.report import explain_choices, explain_misfit, plan_as_json
-from sdtriton.export.planning import notes_on, plan_export
 from sdtriton.export.settings import Settings
 from sdtriton.export.sources import open_outline
-from sdtriton.export.target import Placement
 from sdtriton.export.targets import cuda
-from sdtriton.ops.server import memory
-from sdtriton.ops.server.served_models import Served
 from sdtriton.pipeline.spec.capacity import denoiser_capacity
 from sdtriton.pipeline.spec.manifest import GraphRecord, Limits, MemoryRecord
 from sdtriton.pipeline.spec.profiles import Profile, Shape
+from sdtriton.supervisor import memory
+from sdtriton.supervisor.placement import Placement
+from sdtriton.supervisor.served_models import Served
 from support.true_models import copy_configs
 
 GB = 10**9

@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from sdtriton.client.fields import SCHEDULERS
 from sdtriton.pipeline.calls import CallSequence, run_batch
-from sdtriton.pipeline.drawing import drawing_calls
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.staged_engine import StagedEngine
+from sdtriton.pipeline.generation import drawing_calls
 from sdtriton.pipeline.models.architecture import INPAINTING, INSTRUCT
 from sdtriton.pipeline.sampling import sampler as sampler_module
 from sdtriton.pipeline.sampling.sampler import Sampler

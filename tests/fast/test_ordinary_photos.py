@@ -10,7 +10,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from sdtriton.client import InvalidRequestError
 from sdtriton.pipeline.images import decoders
-from sdtriton.pipeline.images.photos import Photo
+from sdtriton.pipeline.images.input_image import Photo
 from support.pictures import difference, file_of, make_photo, mean_difference
 
 PHOTO = make_photo(96, 64)
@@ -86,7 +86,7 @@ def test_the_most_pixels(options, most):
 )
 def test_200_megapixels_are_read_in_under_a_gigabyte(file_format, options):
     code = (
-        "import re, sys; from sdtriton.pipeline.images.photos import Photo\n"
+        "import re, sys; from sdtriton.pipeline.images.input_image import Photo\n"
         "Photo('init_image', sys.stdin.buffer.read()).decode('white').resize((96, 64)).save(sys.stdout.buffer, 'PNG')\n"
         "sys.stderr.write(re.search(r'VmHWM:\\s+(\\d+)', open('/proc/self/status').read())[1])"
     )

@@ -1,4 +1,4 @@
-from sdtriton.ops.picture_files import write_beside
+from sdtriton.client.files.output_files import write_beside
 
 
 def test_a_name_that_is_taken_gains_the_first_free_number(tmp_path):

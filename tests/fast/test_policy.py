@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 
-from sdtriton.runtime.scheduling.costs import Cost
-from sdtriton.runtime.scheduling.policy import Call, Lanes, Policy
-from sdtriton.runtime.scheduling.tickets import Ticket
+from sdtriton.runtime.scheduling.batching import Call, Lanes, Policy
+from sdtriton.runtime.scheduling.cost_model import Cost
+from sdtriton.runtime.scheduling.queued_request import Ticket
 
 ONE_LANE = Lanes()
 BATCHES_PAY = Cost([0.08, 0.01, 0, 0])

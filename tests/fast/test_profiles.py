@@ -8,11 +8,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from sdtriton.client import InvalidRequestError
-from sdtriton.export.configs import graph_config
-from sdtriton.export.gpu.builder import input_ranges
 from sdtriton.export.memory.profiles import plan_profiles
-from sdtriton.pipeline.drawing import draw
+from sdtriton.export.targets.cuda.builder import input_ranges
+from sdtriton.model_repository.configs import graph_config
 from sdtriton.pipeline.engines.device import Device
+from sdtriton.pipeline.generation import draw
 from sdtriton.pipeline.request.sizes import choose_size
 from sdtriton.pipeline.spec.capacity import denoiser_capacity
 from sdtriton.pipeline.spec.graph_inputs import output_shapes, shape_of

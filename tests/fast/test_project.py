@@ -9,15 +9,19 @@ import tomllib
 
 ROOT = Path(__file__).parents[2]
 # What each folder may import.
+_BASE = {"client", "hardware", "pipeline", "model_repository"}
 IMPORTS = {
     "client": set(),
-    "model_repository": set(),
     "hardware": {"client"},
-    "pipeline": {"client", "hardware"},
-    "runtime": {"client", "hardware", "pipeline"},
-    "export": {"client", "hardware", "model_repository", "pipeline"},
     "gateway": {"client"},
-    "ops": {"client", "hardware", "pipeline", "model_repository", "runtime", "export", "gateway"},
+    "pipeline": {"client", "hardware"},
+    "model_repository": {"client", "pipeline"},
+    "export": _BASE,
+    "runtime": _BASE,
+    "supervisor": {*_BASE, "runtime"},
+    "tuning": {*_BASE, "runtime", "supervisor"},
+    "deployment": {*_BASE, "runtime", "supervisor"},
+    "ops": {*_BASE, "export", "runtime", "supervisor", "gateway", "tuning", "deployment"},
 }
 
 
@@ -69,7 +73,7 @@ def test_only_the_models_folder_names_an_architecture():
 def test_the_scheduling_rules_need_neither_torch_nor_triton():
     modules = [f"sdtriton.runtime.scheduling.{path.stem}" for path in (ROOT / "runtime/scheduling").glob("[!_]*.py")]
     # Nor does all that `prepare` and `finish` use, which keeps those processes small.
-    modules += ["sdtriton.pipeline.request.rows", "sdtriton.pipeline.images.screening"]
+    modules += ["sdtriton.pipeline.request.rows", "sdtriton.pipeline.images.safety_checker"]
     code = f"import sys, {', '.join(modules)}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert modules[0] in loaded and not {"torch", "triton_python_backend_utils"} & set(loaded)

@@ -1,8 +1,8 @@
 import pytest
 
 from sdtriton.client import InvalidRequestError
-from sdtriton.ops.prompt_files import read_prompts
-from sdtriton.ops.prompt_files.text import parse_encoding
+from sdtriton.client.files.prompts import read_prompts
+from sdtriton.client.files.prompts.text import parse_encoding
 
 
 @pytest.fixture

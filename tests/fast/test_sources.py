@@ -17,7 +17,7 @@ from transformers import CLIPConfig
 
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.errors import ExportError
-from sdtriton.export.family import detect_family
+from sdtriton.export.models.family import detect_family
 from sdtriton.export.sources import Extras, loading, open_source
 from sdtriton.export.sources.checkpoints import config_id
 from sdtriton.export.sources.folders import Folder, read_pipeline

@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 from sdtriton.client import SdtritonError
-from sdtriton.ops.tune.choices import Choice
-from sdtriton.ops.tune.quality import compare
-from sdtriton.ops.tune.queueing import Goal, Speed, devices_needed, predict_p95
-from sdtriton.ops.tune.report import to_json, to_sentences
-from sdtriton.ops.tune.search import Search
-from sdtriton.ops.tune.trials import Confirmation, Drawn
+from sdtriton.tuning.search.choices import Choice
+from sdtriton.tuning.search.quality import compare
+from sdtriton.tuning.search.queueing import Goal, Speed, devices_needed, predict_p95
+from sdtriton.tuning.search.report import to_json, to_sentences
+from sdtriton.tuning.search.search import Search
+from sdtriton.tuning.search.trials import Confirmation, Drawn
 
 FULL = Choice("default", 30)
 

@@ -11,11 +11,11 @@ import torch
 from sdtriton.client import ServerError
 from sdtriton.pipeline.engines import DeviceFaultError, OutOfMemoryError
 from sdtriton.pipeline.engines.device import Device, Timer
-from sdtriton.runtime.monitoring.tally import Tally
+from sdtriton.runtime.monitoring.counters import Tally
 from sdtriton.runtime.scheduling.calibration import Calibration
-from sdtriton.runtime.scheduling.costs import Cost
-from sdtriton.runtime.scheduling.ledger import Ledger
-from sdtriton.runtime.scheduling.tickets import Ticket
+from sdtriton.runtime.scheduling.cost_model import Cost
+from sdtriton.runtime.scheduling.queued_request import Ticket
+from sdtriton.runtime.state.database import Ledger
 from sdtriton.runtime.worker import step_loop
 from sdtriton.runtime.worker.worker import Worker
 from support.load import wait_until

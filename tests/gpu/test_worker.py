@@ -20,10 +20,10 @@ from benchmarks.gpu.with_worker import RehearsalDevice, describe, local_worker, 
 from sdtriton.client.errors import ServerError
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.pipeline.calls import CallSequence
-from sdtriton.pipeline.drawing import drawing_calls
 from sdtriton.pipeline.engines import OUTPUT_AND_FEATURES, OutOfMemoryError
 from sdtriton.pipeline.engines.device import open_device
 from sdtriton.pipeline.engines.staged_engine import CUDA_GRAPHS_KEPT
+from sdtriton.pipeline.generation import drawing_calls
 from sdtriton.pipeline.sampling.sampler import Sampler
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
 from sdtriton.pipeline.spec.profiles import Shape

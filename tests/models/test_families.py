@@ -9,7 +9,7 @@ import tensorrt_rtx_bindings
 
 from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
-from sdtriton.export.gpu.builder import build_plan, input_ranges
+from sdtriton.export.targets.cuda.builder import build_plan, input_ranges
 from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest
 from support.cases import CASES, CONTROL, PHOTO, Prepared
 from support.commands import ops, serving

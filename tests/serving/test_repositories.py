@@ -14,11 +14,11 @@ import pytest
 from PIL import Image
 
 from sdtriton.client import Client, SdtritonError, UnavailableError
-from sdtriton.export import configs
-from sdtriton.export.target import Placement
-from sdtriton.export.tuning import read_tuning
-from sdtriton.ops.server import installation, keeper, triton_server
-from sdtriton.ops.server.ports import claim_ports
+from sdtriton.model_repository import configs
+from sdtriton.model_repository.tuning_file import read_tuning
+from sdtriton.supervisor import installation, launcher, triton_server
+from sdtriton.supervisor.placement import Placement
+from sdtriton.supervisor.ports import claim_ports
 from support import engines
 from support.commands import ops, serving
 from support.load import is_ready, start_job, wait_until
@@ -58,9 +58,9 @@ def stock_triton(repository, tmp_path):
     server = SimpleNamespace(
         url=lambda protocol: f"{protocol}://127.0.0.1:{ports[protocol]}", address=lambda _: f"127.0.0.1:{ports['grpc']}"
     )
-    # The keeper stops it, and removes its shared memory, when its input closes.
+    # The launcher stops it, and removes its shared memory, when its input closes.
     with subprocess.Popen(
-        ["python", keeper.__file__, run_folder, *command], stdin=subprocess.PIPE, env=environment
+        ["python", launcher.__file__, run_folder, *command], stdin=subprocess.PIPE, env=environment
     ) as process:
         wait_until(lambda: is_ready(server) or process.poll() is not None, 300)
         yield server

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sdtriton.client.encoding import encode_inputs
-from sdtriton.export.describe import describe_pipeline
-from sdtriton.export.graphs import load_component
+from sdtriton.export.models.describe import describe_pipeline
 from sdtriton.export.settings import Overrides, Settings
 from sdtriton.export.sources import open_source
 from sdtriton.export.targets import cpu
-from sdtriton.pipeline.drawing import draw
+from sdtriton.export.tracing.graphs import load_component
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.torch_engine import TorchEngine
+from sdtriton.pipeline.generation import draw
 from sdtriton.pipeline.request.rows import check_row, make_job
 from sdtriton.pipeline.spec.manifest import Manifest
 from sdtriton.pipeline.text.prompts import PromptTokenizer

@@ -5,9 +5,9 @@ import pytest
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from sdtriton.export.errors import ExportError
-from sdtriton.export.graphs import load_graph
-from sdtriton.export.onnx_files import check_graph, compute_references, write_onnx
 from sdtriton.export.sources import open_source
+from sdtriton.export.tracing.graphs import load_graph
+from sdtriton.export.tracing.onnx_files import check_graph, compute_references, write_onnx
 from sdtriton.pipeline.engines.opening import open_on_cpu
 from sdtriton.pipeline.spec.manifest import Manifest
 

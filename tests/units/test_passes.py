@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from sdtriton.export.cpu_engines import fit_to_cpu
-from sdtriton.export.differences import largest_error
 from sdtriton.export.passes.editing import read_graph, value_types, write_graph
 from sdtriton.export.passes.plain_attention import write_with_plain_attention
 from sdtriton.export.passes.shared_rows import share_rows
 from sdtriton.export.passes.winograd import has_wide_convolutions, use_winograd
+from sdtriton.export.targets.cpu.engines import fit_to_cpu
+from sdtriton.export.tracing.differences import largest_error
 from sdtriton.pipeline.engines import ONNXRUNTIME, OPENVINO
 from sdtriton.pipeline.engines.opening import open_on_cpu, run_arrays
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
@@ -83,7 +83,9 @@ def test_the_faster_engine_gets_the_graph_in_its_own_form(demo_repository, tmp_p
     inputs = sample_inputs("vae_decoder", Shape(1, 9, 14, 1), architecture)
     expected = run_arrays(open_on_cpu(ONNXRUNTIME, "vae_decoder", tmp_path), inputs)["output"]
     times = dict(zip(("OpenVinoEngine", "OnnxEngine"), seconds, strict=True))
-    monkeypatch.setattr("sdtriton.export.cpu_engines.time_graph", lambda engine, *_: times[type(engine).__name__])
+    monkeypatch.setattr(
+        "sdtriton.export.targets.cpu.engines.time_graph", lambda engine, *_: times[type(engine).__name__]
+    )
 
     assert fit_to_cpu("vae_decoder", tmp_path, "auto", "fp32", architecture, print) == winner
     assert has_wide_convolutions(read_graph(tmp_path / GRAPH_FILE)) == (winner == OPENVINO)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sdtriton.export.repository import open_repository, replacing_pipeline
+from sdtriton.model_repository.repository import open_repository, replacing_pipeline
 from sdtriton.pipeline.spec.manifest import RepositoryError
 
 

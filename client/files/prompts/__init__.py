@@ -1,0 +1,72 @@
+"""Reads `--prompts FILE`: a prompt a line, a table with a header, or JSON Lines."""
+
+import io
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import webencodings
+
+from ...errors import InvalidRequestError
+from ...fields import Values
+from .columns import SHORT_NAMES, Row, read_row
+from .json_lines import read_json_rows
+from .tables import find_header, read_table_rows
+from .text import encoding_option, read_text
+
+__all__ = ["SHORT_NAMES", "Entry", "encoding_option", "read_prompts"]
+
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+# These are text too, so their markup would be drawn.
+_MARKUP_SUFFIXES = (".rtf", ".html", ".htm", ".xml", ".yaml", ".yml", ".toml")
+# Not any brace: "{red|blue} car" is a prompt.
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+
+
+class Entry(NamedTuple):
+    line: int
+    values: Values
+
+
+def read_prompts(path: Path, warn: Callable[[str], None], encoding: webencodings.Encoding | None = None) -> list[Entry]:
+    entries = []
+    ignored: dict[str, None] = {}
+    for row in _read_rows(path, encoding):
+        try:
+            values, unknown = read_row(row, path.parent)
+        except ValueError as error:
+            raise InvalidRequestError(f"{path}, line {row.line}: {error}") from None
+        ignored.update(dict.fromkeys(unknown))
+        if not values:
+            continue
+        # A photo can do without a prompt. Any other such row is a mistake, or a spreadsheet's totals.
+        if not values.keys() & {"prompt", "init_image", "control_image"}:
+            raise InvalidRequestError(f"{path}, line {row.line}: the prompt is empty; write one, or remove the row")
+        entries.append(Entry(row.line, {"prompt": "", **values}))
+    if not entries:
+        raise InvalidRequestError(f"{path} holds no prompts")
+    if ignored:
+        warn(f"{path} has columns that are not inputs, and they are ignored: {', '.join(ignored)}")
+    return entries
+
+
+def _read_rows(path: Path, encoding: webencodings.Encoding | None) -> list[Row]:
+    suffix = path.suffix.lower()
+    if suffix in _MARKUP_SUFFIXES:
+        raise InvalidRequestError(f"{path} is not a list of prompts; save it as plain text, CSV, TSV or JSON Lines")
+    lines = io.StringIO(read_text(path, encoding), newline=None).readlines()
+    # A list that was copied from a chat may still have its code fence.
+    lines = [re.sub(r"^```\w*[ \t]*$", "", line) for line in lines]
+    text = "".join(lines)
+    if suffix in _JSON_SUFFIXES or _JSON_START.match(text):
+        return list(read_json_rows(path, text))
+    is_table = suffix in _TABLE_SUFFIXES
+    if header := find_header(lines, is_table):
+        return list(read_table_rows(path, lines, header))
+    if is_table and text.strip():
+        raise InvalidRequestError(
+            f"{path} has no column named prompt, caption or text; add a header, or name a plain list .txt"
+        )
+    return [Row(number, ("prompt",), [line]) for number, line in enumerate(lines, 1)]

@@ -1,0 +1,37 @@
+"""JSON Lines, or one JSON list. Each item is an object whose keys name inputs, or just a prompt."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...errors import InvalidRequestError
+from .columns import Row
+
+# Numbers stay as they were written, to be read as a table's cells are. Pairs keep a key that is given twice.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=tuple)
+_NEXT_ITEM = re.compile(r"[^\s,]")
+
+
+def read_json_rows(path: Path, text: str) -> Iterator[Row]:
+    # A list's items are read one by one too, so that each has its line.
+    if whole_list := re.fullmatch(r"(\s*)\[(.*)\]\s*", text, re.DOTALL):
+        text = whole_list[1] + whole_list[2]
+    line, start, end = 1, 0, 0
+    while found := _NEXT_ITEM.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            item, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise InvalidRequestError(
+                f"{path}, line {line}: this is not JSON ({error.msg}: line {error.lineno}, column {error.colno})"
+            ) from None
+        except RecursionError:
+            raise InvalidRequestError(f"{path}, line {line}: this is nested too deeply") from None
+        if isinstance(item, tuple):
+            yield Row(line, tuple(key for key, _ in item), [value for _, value in item])
+        elif text[start] == '"':
+            yield Row(line, ("prompt",), [item])
+        else:
+            raise InvalidRequestError(f'{path}, line {line}: write an object, such as {{"prompt": "a red circle"}}')

@@ -1,0 +1,1 @@
+"""Builds the image and writes the compose file for `ops deploy compose`."""

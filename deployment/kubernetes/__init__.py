@@ -1,0 +1,1 @@
+"""Installs the Helm chart and uploads a repository for `ops deploy kubernetes`."""

@@ -1,1 +1,0 @@
-"""The part of an export that happens on the GPU that will serve it."""

@@ -1,0 +1,127 @@
+"""Makes the memory plan for an export, or for `ops build`, from the configs, this machine and the repository."""
+
+import shutil
+from pathlib import Path
+
+from ...client.reporting import Report
+from ...hardware import cgroups
+from ...model_repository.repository import exported_pipelines
+from ...pipeline.spec.cpu_memory import MARGIN
+from ...pipeline.spec.manifest import Manifest, MemoryRecord
+from ..errors import ExportError
+from ..models.describe import describe_pipeline
+from ..settings import Settings
+from ..sources.source import Source, read_config
+from ..target import target_of
+from ..tracing.precision import expected_precisions
+from .budget import DEFERRED_BYTES, Budget, budget_of, card_budget
+from .host import disk_bytes, export_host_bytes
+from .plan import MemoryPlan
+from .planner import Wishes
+from .report import describe_plan, explain_choices, explain_misfit, gigabytes
+from .sizes import ModelSizes, measure_sizes
+
+
+def plan_export(
+    source: Source, repository: Path, name: str, settings: Settings, is_dry_run: bool = False
+) -> MemoryPlan:
+    """It writes nothing. The only weights that it reads are those of an SDXL VAE in a file, and not in a dry run."""
+    architecture = describe_pipeline(source, name, settings).architecture
+    sizes = measure_sizes(architecture, {component: part.config for component, part in source.parts.items()})
+    wishes = Wishes(
+        settings.engine,
+        expected_precisions(source, architecture, settings, reads_weights=not is_dry_run),
+        settings.is_engine_fixed,
+        settings.max_size,
+        settings.max_batch,
+        settings.vae_tile,
+    )
+    budget = _export_budget(name, settings, exported_pipelines(repository, name), is_dry_run)
+    return MemoryPlan(sizes, wishes, budget, settings.target.on_gpu)
+
+
+def plan_build(manifest: Manifest, repository: Path, pipelines: list[Manifest]) -> MemoryPlan | None:
+    """The export's own plan, unless this card has less room than that. A pipeline of format 1 has none."""
+    memory, limits = manifest.memory, manifest.limits
+    if not memory:
+        return None
+    wishes = Wishes(
+        memory.engine,
+        {graph: record.precision for graph, record in manifest.graphs.items()},
+        is_engine_fixed=True,
+        max_size=(limits.max_width, limits.max_height),
+        max_batch=limits.max_batch,
+        vae_tile=limits.vae_tile,
+        on_torch=frozenset(manifest.graphs) - set(manifest.compiled_graphs),
+    )
+    budget = card_budget(*target_of(manifest).gpu_memory(), manifest.name, pipelines)
+    if budget.room >= memory.room_bytes:
+        budget = _as_exported(memory)
+    plan = MemoryPlan(stored_sizes(manifest, repository), wishes, budget, on_gpu=True)
+    return plan.without([flag for flag in plan.flags if flag not in memory.flags])
+
+
+def stored_sizes(manifest: Manifest, repository: Path) -> ModelSizes:
+    """Of an exported pipeline, from the configs beside its PyTorch weights."""
+    configs = {
+        component: read_config(manifest.name, manifest.weights_folder(repository, component), "config.json")
+        for component in manifest.weights
+    }
+    return measure_sizes(manifest.architecture, configs)
+
+
+def revise(plan: MemoryPlan, revised: MemoryPlan, cause: str, report: Report) -> MemoryPlan:
+    """For what came to light after the plan was made. It says so if the limits or the engines change."""
+    if revised.on_gpu and not revised.fits:
+        raise ExportError(f"{cause}. {explain_misfit(revised)}")
+    if revised.layout != plan.layout:
+        report(f"{cause}, so the plan changes.")
+        for line in (*describe_plan(revised), *explain_choices(revised)):
+            report(line)
+    return revised
+
+
+def notes_on(plan: MemoryPlan, repository: Path, name: str) -> list[str]:
+    """All that a user should know of it besides its figures."""
+    if plan.on_gpu and not plan.fits:
+        return [f"{explain_misfit(plan)}."]
+    notes = explain_choices(plan)
+    if not plan.fits:
+        notes.append(f"Warning: serving it here may run out of memory. {explain_misfit(plan)}.")
+    if plan.on_gpu:
+        replaced = [each.gpu_bytes for each in exported_pipelines(repository, name) if each.name == name]
+        both = plan.gpu_bytes + (replaced[0] if replaced else plan.gpu_bytes)
+        if both + sum(plan.budget.others.values()) > plan.budget.total:
+            notes.append(
+                f"A reload can't hold the old beside the new; run `ops deploy unload --name {name}` before one."
+            )
+    exporting, usable = export_host_bytes(plan.sizes, plan.layout, plan.on_gpu), cgroups.usable_memory()
+    if exporting > usable:
+        notes.append(
+            f"Warning: the export may take {gigabytes(exporting)} of memory, and there are {gigabytes(usable)}."
+        )
+    disk = next(folder for folder in (repository, *repository.absolute().parents) if folder.exists())
+    files, free = disk_bytes(plan.sizes, plan.layout, plan.on_gpu), shutil.disk_usage(disk).free
+    if files > free:
+        notes.append(f"Warning: its files take {gigabytes(files)}, and the disk has {gigabytes(free)} free.")
+    return notes
+
+
+def _export_budget(name: str, settings: Settings, pipelines: list[Manifest], is_dry_run: bool) -> Budget:
+    target, stated = settings.target, settings.gpu_bytes
+    if not target.on_gpu:
+        return budget_of(cgroups.usable_memory(), "this machine's memory", name, pipelines, on_gpu=False)
+    if stated and (settings.defer_build or is_dry_run):
+        return budget_of(stated, "--gpu-memory", name, pipelines, on_gpu=True)
+    if settings.defer_build:
+        return budget_of(DEFERRED_BYTES, "the default for --defer-build", name, pipelines, on_gpu=True)
+    total, free = target.gpu_memory()
+    if stated:
+        origin = "--gpu-memory" if stated <= total else "all of this GPU"
+        return budget_of(min(stated, total), origin, name, pipelines, on_gpu=True)
+    return card_budget(total, free, name, pipelines)
+
+
+def _as_exported(memory: MemoryRecord) -> Budget:
+    taken = int(memory.budget_bytes * (1 - MARGIN)) - memory.room_bytes
+    return Budget(memory.budget_bytes, "as in the export", {"other pipelines": taken} if taken else {})

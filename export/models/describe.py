@@ -1,0 +1,117 @@
+"""Reads from a source what its manifest says about it."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import onnxruntime
+from transformers import CLIPTextConfig
+
+from ...pipeline.models.architecture import Architecture, Screen
+from ...pipeline.models.sd import StableDiffusion
+from ...pipeline.models.sdxl import StableDiffusionXl
+from ...pipeline.sampling.schedulers import max_steps
+from ...pipeline.spec.manifest import TOKENIZER_FILES, Limits, Manifest, model_name
+from ..errors import ExportError
+from ..memory.planner import default_size
+from ..settings import DEFAULT_MAX_BATCH, Settings
+from ..sources.source import Source, decoder_widths, is_tiny, read_config
+from ..sources.vocabulary import Vocabulary, load_vocabulary
+from .family import Family, detect_family
+
+_LIBRARIES = ("sdtriton", "torch", "diffusers", "transformers", "onnxscript")
+
+
+def describe_pipeline(source: Source, name: str, settings: Settings, staging: Path | None = None) -> Manifest:
+    """From its configs, so with no graphs yet, and no memory plan. Given `staging`, it writes the tokenizers there."""
+    family = detect_family(source, settings.overrides)
+    vocabularies = [load_vocabulary(source, encoder) for encoder in source.text_encoders]
+    architecture = _describe_architecture(source, family, vocabularies)
+    limits, vae = _choose_limits(architecture, settings), source.parts["vae"].label
+    manifest = Manifest(
+        name=name,
+        source=source.label,
+        family=family.title,
+        vae=vae if vae != source.label else None,
+        adapters=_describe_adapters(source, vocabularies[0]),
+        target=settings.target.name,
+        engine=settings.engine,
+        precision=settings.precision,
+        architecture=architecture,
+        defaults=family.defaults,
+        untuned_defaults=family.defaults,
+        limits=limits,
+        scheduler_class=family.scheduler_class,
+        scheduler_config=family.scheduler_config,
+        scheduler_corrections=family.scheduler_corrections,
+        graphs={},
+        versions={**{library: version(library) for library in _LIBRARIES}, "onnxruntime": onnxruntime.__version__},
+    )
+    if (most := max_steps(family.defaults.scheduler, manifest)) and family.defaults.steps > most:
+        raise ExportError(
+            f"The scheduler takes at most {most} steps, not {family.defaults.steps}; pass a lower --steps"
+        )
+    if staging:
+        prepare = staging / model_name(name, "prepare")
+        (prepare / "1").mkdir(parents=True)
+        for file, vocabulary in zip(TOKENIZER_FILES, vocabularies, strict=False):
+            (prepare / file).write_text(vocabulary.tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
+    return manifest
+
+
+def _describe_architecture(source: Source, family: Family, vocabularies: list[Vocabulary]) -> Architecture:
+    if not family.scheduler_class.endswith("Scheduler") or not hasattr(diffusers, family.scheduler_class):
+        raise ExportError(f"{source.label} names a scheduler that diffusers doesn't have: {family.scheduler_class!r}")
+    texts = [CLIPTextConfig.from_dict(source.parts[name].config) for name in source.text_encoders]
+    if source.clip_skip > (layers := min(text.num_hidden_layers for text in texts)):
+        raise ExportError(f"The text encoder of {source.label} has {layers} layers; pass a lower --clip-skip")
+    unet, vae, tokenizer = source.parts["unet"].config, source.parts["vae"].config, vocabularies[0].tokenizer
+    vae_widths = decoder_widths(vae)
+    shared: dict[str, Any] = {
+        "native_width": family.native_size[0],
+        "native_height": family.native_size[1],
+        "latent_channels": vae.get("latent_channels", 4),
+        "vae_scale": 2 ** (len(vae_widths) - 1),
+        "vae_scaling_factor": vae.get("scaling_factor", 1.0 if is_tiny(vae) else 0.18215),
+        "vae_channels": max(vae_widths[:2]),
+        "has_tiny_vae": is_tiny(vae),
+        "feature_channels": unet.get("block_out_channels", [320])[0],
+        "text_length": min(tokenizer.model_max_length, texts[0].max_position_embeddings),
+        "text_widths": [text.hidden_size for text in texts],
+        "pad_tokens": [vocabulary.tokenizer.pad_token_id for vocabulary in vocabularies],
+        "start_token": tokenizer.bos_token_id,
+        "end_token": tokenizer.eos_token_id,
+        "task": family.task,
+        "clip_skip": source.clip_skip,
+        "guidance_width": unet.get("time_cond_proj_dim") or 0,
+        "has_controlnet": "controlnet" in source.parts,
+        "screen": _describe_screen(source) if "safety_checker" in source.parts else None,
+    }
+    if len(texts) == 1:
+        return StableDiffusion(**shared)
+    zeros = bool(source.index.get("force_zeros_for_empty_prompt", True))
+    return StableDiffusionXl(**shared, pooled_width=texts[1].projection_dim, zeros_for_no_negative=zeros)
+
+
+def _describe_adapters(source: Source, vocabulary: Vocabulary) -> list[str]:
+    return [
+        *(f"LoRA {path.name} at {scale:g}" for path, scale in source.loras),
+        *(f"embedding {word}" for word in vocabulary.words),
+        *([f"ControlNet {source.parts['controlnet'].label}"] if "controlnet" in source.parts else []),
+        *([f"clip skip {source.clip_skip}"] if source.clip_skip > 1 else []),
+    ]
+
+
+def _choose_limits(architecture: Architecture, settings: Settings) -> Limits:
+    size = settings.max_size or default_size(architecture)
+    return Limits(*size, settings.max_batch or DEFAULT_MAX_BATCH, settings.vae_tile)
+
+
+def _describe_screen(source: Source) -> Screen:
+    config = read_config(source.label, source.folder, "feature_extractor/preprocessor_config.json")
+    # Older configs give a bare number.
+    short, crop = (
+        max(size.values()) if isinstance(size := config[key], dict) else size for key in ("size", "crop_size")
+    )
+    return Screen(short, crop, config["image_mean"], config["image_std"])

@@ -1,0 +1,173 @@
+"""Compiles one ONNX file into a TensorRT plan. TensorRT's calls fail by returning None or False."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+from ....client.reporting import Report
+from ....pipeline.spec.graph_inputs import input_shapes
+from ....pipeline.spec.manifest import Manifest
+from ...errors import GraphError
+from ...freeing import free_large_blocks_at_once
+
+# For each input: its smallest, usual and largest shape.
+InputRanges = dict[str, tuple[tuple[int, ...], ...]]
+# It can warn of the same thing for each of a thousand layers.
+_MOST_WARNINGS = 20
+
+
+def input_ranges(graph: str, manifest: Manifest) -> list[InputRanges]:
+    ranges = []
+    for profile in manifest.profiles[graph]:
+        shapes = [input_shapes(graph, end, manifest.architecture) for end in profile.shapes]
+        ranges.append({name: tuple(end[name] for end in shapes) for name in shapes[0]})
+    return ranges
+
+
+def build_plan(
+    trt: Any,
+    graph: Path,
+    profiles: list[InputRanges],
+    plan: Path,
+    timing_cache: Path,
+    say: Report,
+    workspace: int | None = None,
+    flags: Sequence[Any] = (),
+) -> list[str]:
+    """Returns the builder's log. `workspace` is the most scratch memory that its kernels may ask for."""
+    errors: list[str] = []
+    log: list[str] = []
+
+    def failure(step: str) -> GraphError:
+        cause = " ".join(errors[0].split())[:400] if errors else "it gave no reason"
+        fix = "try --engine torch"
+        if any("memory" in error.lower() for error in errors):
+            fix = "free the GPU's memory, or export with --vae-tile 512 or a smaller --max-size"
+        return GraphError(f"TensorRT could not {step} {graph.parents[2].name} ({cause})", fix)
+
+    free_large_blocks_at_once()
+    logger = _logger(trt, errors, log, say)
+    builder = trt.Builder(logger)
+    # The graph's own types hold, so what it computes in fp32 stays so. TensorRT 11 knows no other way.
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(graph)):
+        errors[:0] = [parser.get_error(index).desc() for index in range(parser.num_errors)]
+        raise failure("read")
+
+    config = builder.create_builder_config()
+    for flag in flags:
+        config.set_flag(flag)
+    if workspace:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
+    for ranges in profiles:
+        profile = builder.create_optimization_profile()
+        try:
+            for name, shapes in ranges.items():
+                profile.set_shape(name, *shapes)
+        except (RuntimeError, ValueError) as error:
+            errors.append(str(error))
+            raise failure("take a profile of") from error
+        if config.add_optimization_profile(profile) < 0:
+            raise failure("take a profile of")
+    # A cache that is damaged, or from another GPU, is refused. Then we start a new one.
+    for stored in (timing_cache.read_bytes() if timing_cache.exists() else b"", b""):
+        cache = config.create_timing_cache(stored)
+        if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
+            break
+    errors.clear()
+
+    if not _build_into(plan, trt, builder, network, config, say):
+        raise failure("build")
+    cache = config.get_timing_cache()
+    if cache is not None:
+        unfinished = timing_cache.with_suffix(".partial")
+        unfinished.write_bytes(cache.serialize())
+        unfinished.replace(timing_cache)
+    return log
+
+
+def _logger(trt: Any, errors: list[str], log: list[str], say: Report) -> Any:
+    warnings: set[str] = set()
+
+    class Logger(trt.ILogger):
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.INFO):
+                log.append(message)
+            if int(severity) <= int(trt.ILogger.ERROR):
+                errors.append(message)
+            elif int(severity) == int(trt.ILogger.WARNING) and message not in warnings:
+                warnings.add(message)
+                if len(warnings) <= _MOST_WARNINGS:
+                    say(f"TensorRT warns: {' '.join(message.split())}")
+                elif len(warnings) == _MOST_WARNINGS + 1:
+                    say("TensorRT has more warnings, which are not shown")
+
+    return Logger()
+
+
+def _build_into(plan: Path, trt: Any, builder: Any, network: Any, config: Any, say: Report) -> bool:
+    """As a stream, since a plan that is made in memory is one more copy of the weights."""
+    unfinished = plan.with_suffix(".partial")
+    disk_errors: list[OSError] = []
+
+    class Writer(trt.IStreamWriter):
+        def write(self, data: bytes) -> int:
+            # An exception can't pass through TensorRT.
+            try:
+                return file.write(data)
+            except OSError as error:
+                disk_errors.append(error)
+                return -1
+
+    try:
+        with unfinished.open("wb") as file:
+            writer = Writer()
+            is_built = _interruptibly(
+                lambda: builder.build_serialized_network_to_stream(network, config, writer), trt, config, say
+            )
+        if disk_errors:
+            raise disk_errors[0]
+        if is_built:
+            unfinished.replace(plan)
+        return is_built
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def _interruptibly(work: Callable[[], bool], trt: Any, config: Any, say: Report) -> bool:
+    """A build is one call that takes minutes, in which Python would hear no Ctrl-C."""
+
+    class Monitor(trt.IProgressMonitor):
+        wanted = True
+
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            pass
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            return self.wanted
+
+        def phase_finish(self, phase: str) -> None:
+            pass
+
+    config.progress_monitor = monitor = Monitor()
+    start, may_start = time.monotonic(), threading.Event()
+
+    def build() -> bool:
+        # Interrupted while it starts this thread, the pool would not wait for it, and its objects would be freed.
+        may_start.wait()
+        return monitor.wanted and work()
+
+    with ThreadPoolExecutor(1, "tensorrt") as pool:
+        try:
+            building = pool.submit(build)
+            may_start.set()
+            while not wait([building], 60).done:
+                say(f"still building after {(time.monotonic() - start) / 60:.0f} min")
+        finally:
+            monitor.wanted = False
+            may_start.set()
+    return building.result()

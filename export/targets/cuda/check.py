@@ -1,0 +1,75 @@
+"""Checks a graph's engine against the model that the graph was made from: PyTorch's, in fp32 on the CPU."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ....pipeline.engines import OUTPUT, Engine, Tensors
+from ....pipeline.engines.device import Device
+from ....pipeline.engines.opening import run_arrays
+from ....pipeline.engines.torch_engine import load_stored_component
+from ....pipeline.spec.graph_inputs import output_shapes, sample_inputs
+from ....pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
+from ....pipeline.spec.profiles import Shape
+from ...errors import GraphError
+from ...tracing.checking_engine import CheckingEngine
+from ...tracing.differences import relative_error
+from ...tracing.upcasting import InFp32
+
+# Of the output's root mean square. fp16's rounding stays well below it, and a wrong layer goes far above.
+_TOLERANCE = 0.03
+# Odd, so that no side halves evenly, and small, for the CPU's sake. Its rows are more than one picture has, so that
+# the profile for batches is reached.
+_COMPARED_SHAPE = Shape(rows=4, latent_height=11, latent_width=9, text_chunks=2)
+
+
+class _StoredModel:
+    """From the weights as they are stored, which have been through neither ONNX nor a compiler."""
+
+    def __init__(self, graph: str, manifest: Manifest, repository: Path) -> None:
+        architecture, components = manifest.architecture, {}
+        for name in architecture.components_of(graph):
+            # Only a denoiser is too large to hold in fp32.
+            half = graph in architecture.denoisers and manifest.weights[name].precision == "fp16"
+            dtype = torch.float16 if half else torch.float32
+            components[name] = load_stored_component(manifest, repository, name, dtype)
+        self._module = architecture.make_module(graph, components)
+
+    def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
+        with torch.no_grad(), InFp32():
+            return self._module.compute(inputs, outputs)
+
+
+def open_reference(graph: str, manifest: Manifest, repository: Path) -> Engine:
+    """A pipeline of format 1 has no PyTorch weights. It has only its ONNX file, which export checked against them."""
+    if manifest.weights:
+        return _StoredModel(graph, manifest, repository)
+    return CheckingEngine(repository / model_name(manifest.name, graph) / GRAPH_FILE)
+
+
+def check_engine(graph: str, engine: Engine, reference: Engine, manifest: Manifest, device: Device) -> float:
+    """The largest error. Every profile is compared at one shape, and run at its bounds."""
+    record, architecture = manifest.graphs[graph], manifest.architecture
+    fix = "try another --engine" if record.precision == "fp32" else "export with --precision fp32"
+    # Two int8 engines round differently, so one may be further from the float model than export measured.
+    tolerance = _TOLERANCE + (2 * record.error if record.precision == "int8" else 0)
+    errors = []
+    for profile in manifest.profiles[graph]:
+        for shape in profile.shapes:
+            output = run_arrays(engine, sample_inputs(graph, shape, architecture), device=device)["output"]
+            if not np.isfinite(output).all():
+                raise GraphError(f"The {graph} gives NaN on this GPU", fix)
+        shape = profile.nearest(_COMPARED_SHAPE)
+        names = list(output_shapes(graph, shape, architecture))
+        # Three sets of inputs, so that a CUDA graph is recorded and replayed too.
+        for seed in range(3):
+            inputs = sample_inputs(graph, shape, architecture, seed)
+            outputs = run_arrays(engine, inputs, names, device)
+        for name, expected in run_arrays(reference, inputs, names).items():
+            error = relative_error(outputs[name], expected)
+            if not error <= tolerance:
+                raise GraphError(f"On this GPU the {graph}'s {name} is off by {error:.2g} (limit {tolerance:.2g})", fix)
+            errors.append(error)
+    return max(errors)

@@ -1,0 +1,30 @@
+"""Runs a GPU's ONNX file on the CPU a few times, to check it, in little more memory than the file's own size."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnxruntime
+import torch
+
+from ...hardware.cpus import cpu_cores
+from ...pipeline.engines import OUTPUT, Tensors
+
+_ERRORS = 3
+
+
+class CheckingEngine:
+    """The CPU computes in fp32. Left to itself, ONNX Runtime converts all the weights first: 17 GB for SDXL's UNet."""
+
+    def __init__(self, path: Path) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = _ERRORS, cpu_cores()
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        # In this order a weight is converted only just before it is used.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        self._session = onnxruntime.InferenceSession(
+            path, options, ["CPUExecutionProvider"], disabled_optimizers=["FuseFp16InitializerToFp32NodeTransformer"]
+        )
+
+    def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
+        results = self._session.run(outputs, {name: tensor.contiguous().numpy() for name, tensor in inputs.items()})
+        return dict(zip(outputs, map(torch.from_numpy, results), strict=True))

@@ -1,0 +1,59 @@
+"""A source's graphs in PyTorch, and the inputs that export traces and checks them with."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...pipeline.models.architecture import Architecture
+from ...pipeline.models.modules import GraphModule
+from ...pipeline.spec import graph_inputs
+from ...pipeline.spec.profiles import Shape
+from ..sources.loading import load_part
+from ..sources.lora import fuse_loras
+from ..sources.source import TEXT_ENCODERS, Source
+from ..sources.vocabulary import add_vectors, load_vocabulary
+
+_STRAINING_SHAPE = Shape(rows=2, latent_height=16, latent_width=16, text_chunks=1)
+_OTHER_SHAPE = Shape(rows=3, latent_height=8, latent_width=8, text_chunks=2)
+
+
+def traced_graphs(architecture: Architecture) -> list[str]:
+    """All but the cached denoisers, which are cut from the whole ones."""
+    return [graph for graph in architecture.graphs if graph not in architecture.cached_denoisers.values()]
+
+
+def load_component(component: str, source: Source, half: bool = False) -> Any:
+    """With the adapters fused in."""
+    model = load_part(component, source.parts[component], half)
+    fuse_loras(model, component, source)
+    if component in TEXT_ENCODERS:
+        add_vectors(model.get_input_embeddings(), load_vocabulary(source, component).new_vectors)
+        model.config.vocab_size = len(model.get_input_embeddings().weight)
+    return model
+
+
+def load_graph(graph: str, source: Source, architecture: Architecture, half: bool = False) -> GraphModule:
+    components = {name: load_component(name, source, half) for name in architecture.components_of(graph)}
+    return architecture.make_module(graph, components)
+
+
+def dynamic_axes(module: GraphModule) -> dict[str, list[int]]:
+    """Each input, and which of its axes vary."""
+    one, other = (
+        graph_inputs.input_shapes(module.name, shape, module.architecture) for shape in (_STRAINING_SHAPE, _OTHER_SHAPE)
+    )
+    return {name: [axis for axis, side in enumerate(one[name]) if side != other[name][axis]] for name in one}
+
+
+def sample_inputs(module: GraphModule, shape: Shape) -> tuple[Tensor, ...]:
+    return tuple(map(torch.from_numpy, graph_inputs.sample_inputs(module.name, shape, module.architecture).values()))
+
+
+def straining_inputs(module: GraphModule) -> list[tuple[Tensor, ...]]:
+    """Inputs on which the model's numbers grow about as large as they will in use."""
+    inputs = sample_inputs(module, _STRAINING_SHAPE)
+    if module.name != "vae_encoder":
+        return [inputs]
+    white = torch.ones_like(inputs[0][:1])
+    return [inputs, (white,), (-white,)]

@@ -1,0 +1,93 @@
+"""Makes a UNet int8: draws a few pictures to see how large its numbers get, and one more to measure the error."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ...client.image_encoding import encode_picture
+from ...client.reporting import Report
+from ...pipeline.engines import ONNXRUNTIME
+from ...pipeline.engines.device import Device
+from ...pipeline.engines.onnx_runtime import OnnxEngine
+from ...pipeline.engines.opening import open_on_cpu, run_arrays
+from ...pipeline.generation import drawing_calls
+from ...pipeline.models.architecture import INSTRUCT, Architecture
+from ...pipeline.request.rows import check_row, make_job
+from ...pipeline.sampling.sampler import Sampler
+from ...pipeline.spec.graph_inputs import Arrays, output_shapes, shape_of
+from ...pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
+from ...pipeline.spec.profiles import Shape
+from ...pipeline.text.prompts import PromptTokenizer
+from ..passes.editing import read_graph, write_graph
+from ..passes.quantize import with_peaks, write_quantized
+from .onnx_files import Reference
+
+_CALIBRATION_PROMPTS = (
+    "a close portrait of an old fisherman, soft window light, photograph",
+    "a city street at night in the rain, neon signs, highly detailed",
+    "a yellow triangle on a black background",
+    "a pencil sketch of a green square on white paper",
+)
+_HELD_OUT_PROMPT = "a red circle on a blue background, oil painting of a harbour"
+_STEPS = 8
+# A layer's range changes little with the picture's size, and the time grows with its area.
+_LARGEST_SIDE = 256
+
+
+def quantize_unet(staging: Path, manifest: Manifest, float_folder: Path, say: Report) -> list[Reference]:
+    """From the UNet in `float_folder`. Returns a picture's calls to that one, which the calibration did not see."""
+    model, watched = read_graph(float_folder / GRAPH_FILE), (float_folder / GRAPH_FILE).with_suffix(".watched")
+    write_graph(watching := with_peaks(model), watched)
+    names = [output.name for output in watching.graph.output]
+    engine = OnnxEngine("unet", watched)
+    watched.unlink()
+
+    def denoise(prompt: str, seed: int, outputs: Sequence[str]) -> Iterator[Reference]:
+        return _denoise(lambda inputs: run_arrays(engine, inputs, outputs), staging, manifest, prompt, seed)
+
+    peaks: Arrays = {}
+    for seed, prompt in enumerate(_CALIBRATION_PROMPTS):
+        say(f"calibrating int8 on picture {seed + 1} of {len(_CALIBRATION_PROMPTS)}")
+        for _, outputs in denoise(prompt, seed, [name for name in names if name != "features"]):
+            peaks = {name: np.maximum(peak, peaks.get(name, 0)) for name, peak in outputs.items()}
+    held_out = list(denoise(_HELD_OUT_PROMPT, len(_CALIBRATION_PROMPTS), ["output", "features"]))
+    path = staging / model_name(manifest.name, "unet") / GRAPH_FILE
+    write_quantized(model, (float_folder / GRAPH_FILE).parent, peaks, path)
+    return held_out[::2]
+
+
+def _denoise(
+    unet: Callable[[Arrays], Arrays], staging: Path, manifest: Manifest, prompt: str, seed: int
+) -> Iterator[Reference]:
+    architecture = manifest.architecture
+    tokenizer = PromptTokenizer(staging / model_name(manifest.name, "prepare"), manifest)
+    text_encoder = open_on_cpu(ONNXRUNTIME, "text_encoder", staging / model_name(manifest.name, "text_encoder"))
+    side = min(architecture.native_width, _LARGEST_SIDE, int(manifest.limits.max_area**0.5))
+    cells = {"prompt": prompt.encode(), "width": side, "height": side, "seed": seed, "scheduler": b"euler"}
+    cells |= {"steps": min(_STEPS, manifest.untuned_defaults.steps), "guidance_cutoff": 1, "cache_interval": 1}
+    if architecture.task == INSTRUCT:
+        cells["init_image"] = encode_picture(Image.new("RGB", (8, 8)), "png")
+    job = make_job(check_row(cells, manifest), manifest, tokenizer)
+    calls = drawing_calls(job, Sampler(job.plan, manifest, Device()), manifest, Device())
+    call = next(calls)
+    while call.graph != "vae_decoder":
+        inputs = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in call.inputs.items()}
+        if call.graph == "text_encoder":
+            outputs = run_arrays(text_encoder, inputs)
+        elif call.graph == "vae_encoder":
+            outputs = {"output": _random_moments(shape_of(call.graph, call.inputs, architecture), architecture, seed)}
+        else:
+            outputs = unet(inputs)
+            yield Reference(inputs, outputs)
+        call = calls.send({"output": torch.from_numpy(outputs["output"])})
+
+
+def _random_moments(shape: Shape, architecture: Architecture, seed: int) -> np.ndarray:
+    """The VAE is not exported yet, so noise as large as a photo's latents stands for one."""
+    moments = np.full(output_shapes("vae_encoder", shape, architecture)["output"], -30, np.float32)
+    mean = moments[:, : architecture.latent_channels]
+    mean[:] = np.random.default_rng(seed).standard_normal(mean.shape) / architecture.vae_scaling_factor
+    return moments

@@ -1,0 +1,1 @@
+"""What every route needs from HTTP: limits on connections and bodies, parsing, disconnects and proxies."""

@@ -1,0 +1,124 @@
+"""Fills the templates in model_repository/ for one pipeline."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as triton
+
+from ..client.fields import DESCRIPTION_PARAMETER, FIELDS
+from ..pipeline.engines import ONNXRUNTIME, TENSORRT
+from ..pipeline.models.architecture import Architecture
+from ..pipeline.spec.capacity import graph_rows
+from ..pipeline.spec.graph_inputs import input_shapes, output_shapes
+from ..pipeline.spec.manifest import Manifest, model_name
+from ..pipeline.spec.profiles import Shape
+from . import TEMPLATES
+
+_TYPES = {"BYTES": triton.TYPE_STRING, "INT64": triton.TYPE_INT64, "FP32": triton.TYPE_FP32}
+# On a CPU, ONNX Runtime compiles nothing per size, so a small picture warms it as well as a large one.
+_WARM_UP_SHAPE = Shape(rows=1, latent_height=16, latent_width=16, text_chunks=1)
+
+
+def write_model(repository: Path, template: str, config: triton.ModelConfig) -> None:
+    folder = repository / config.name
+    (folder / "1").mkdir(parents=True, exist_ok=True)
+    # A new file, since the old may be a link to the one that is being served.
+    (folder / "1/model.py").unlink(missing_ok=True)
+    shutil.copyfile(TEMPLATES / template / "1/model.py", folder / "1/model.py")
+    write_config(config, folder / "config.pbtxt")
+
+
+def write_ensemble(repository: Path, config: triton.ModelConfig) -> None:
+    write_config(config, repository / config.name / "config.pbtxt")
+    # Triton wants a version folder even here, and many ways of copying drop an empty one.
+    (repository / config.name / "1").mkdir(exist_ok=True)
+    (repository / config.name / "1/.keep").touch()
+
+
+def stage_config(part: str, manifest: Manifest) -> triton.ModelConfig:
+    config = _template(part, model_name(manifest.name, part))
+    if part in ("prepare", "stream"):
+        _add_request_inputs(config)
+    return config
+
+
+def warm_up_at(config: triton.ModelConfig, graph: str, shapes: list[Shape], architecture: Architecture) -> None:
+    del config.model_warmup[:]
+    for number, shape in enumerate(shapes):
+        warm_up = config.model_warmup.add(name=f"shape-{number}", batch_size=shape.rows)
+        dims = input_shapes(graph, shape, architecture)
+        for tensor in config.input:
+            sample = warm_up.inputs[tensor.name]
+            sample.data_type, sample.zero_data = tensor.data_type, True
+            sample.dims[:] = dims[tensor.name][1:]
+
+
+def _template(part: str, name: str) -> triton.ModelConfig:
+    config = text_format.Parse((TEMPLATES / part / "config.pbtxt").read_text(), triton.ModelConfig())
+    config.name = name
+    return config
+
+
+def write_config(config: triton.ModelConfig, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.write_text(text_format.MessageToString(config, use_short_repeated_primitives=True, as_utf8=False))
+
+
+def _add_request_inputs(config: triton.ModelConfig) -> None:
+    for field in FIELDS.values():
+        config.input.add(name=field.name, data_type=_TYPES[field.datatype], dims=[1], optional=field.name != "prompt")
+
+
+def ensemble_config(manifest: Manifest, runs_on: str, generation: str = "") -> triton.ModelConfig:
+    """`runs_on` is the target that it is served on. It carries the description that clients read."""
+    config = _template("ensemble", manifest.name)
+    _add_request_inputs(config)
+    for step in config.ensemble_scheduling.step:
+        step.model_name = model_name(manifest.name, step.model_name, generation)
+    config.ensemble_scheduling.step[0].input_map.update({name: name for name in FIELDS})
+    architecture, limits = manifest.architecture, manifest.limits
+    engines = {graph: record.engine for graph, record in manifest.graphs.items()}
+    if runs_on != manifest.target:
+        engines |= {graph: ONNXRUNTIME for graph, engine in engines.items() if engine == TENSORRT}
+    description = {
+        "source": manifest.source,
+        "family": manifest.family,
+        "vae": manifest.vae,
+        "adapters": manifest.adapters,
+        "takes_control_image": architecture.has_controlnet,
+        "safety_checker": bool(architecture.screen),
+        "target": manifest.target,
+        "runs_on": runs_on,
+        "engine": engines[architecture.denoisers[0]],
+        "engines": engines,
+        "fallbacks": {graph: each.fallback_reason for graph, each in manifest.graphs.items() if each.fallback_reason},
+        "precision": manifest.precision,
+        "native_size": [architecture.native_width, architecture.native_height],
+        "max_size": [limits.max_width, limits.max_height],
+        "max_batch": limits.max_batch,
+        "vae_tile": limits.vae_tile,
+        "default_scheduler_class": manifest.scheduler_class,
+        "defaults": asdict(manifest.defaults),
+    }
+    config.parameters[DESCRIPTION_PARAMETER].string_value = json.dumps(description)
+    return config
+
+
+def graph_config(graph: str, manifest: Manifest) -> triton.ModelConfig:
+    config = _template(graph, model_name(manifest.name, graph))
+    architecture = manifest.architecture
+    for tensors, shapes_of in ((config.input, input_shapes), (config.output, output_shapes)):
+        one, other = (shapes_of(graph, shape, architecture) for shape in (_WARM_UP_SHAPE, Shape(1, 8, 8, 2)))
+        for tensor in list(tensors):
+            if tensor.name in one:
+                sides = zip(one[tensor.name][1:], other[tensor.name][1:], strict=True)
+                tensor.dims[:] = [side if side == other_side else -1 for side, other_side in sides]
+            else:
+                tensors.remove(tensor)
+    config.max_batch_size = graph_rows(graph, manifest)
+    warm_up_at(config, graph, [_WARM_UP_SHAPE], architecture)
+    return config

@@ -1,1 +1,0 @@
-"""Finding, starting and stopping Triton."""

@@ -1,0 +1,37 @@
+"""What a pipeline takes when a CPU serves it, in bytes. It needs only a manifest, so `ops serve` can ask too."""
+
+import math
+from dataclasses import replace
+
+from ..models.architecture import Architecture
+from .graph_inputs import output_shapes
+from .manifest import Limits
+from .profiles import Shape
+from .tile_sizes import small_tiles, usual_tiles
+
+# The share of a memory budget that is kept free, for what the estimates miss.
+MARGIN = 0.05
+# Triton, and a Python process for each stage.
+SERVER_BYTES = 1_000_000_000
+# At its peak the VAE holds about this many fp32 copies of its widest full-size layer, and a denoiser of its features.
+_VAE_COPIES, _DENOISER_COPIES = 5, 40
+# Less is not worth changing a picture for.
+_SMALL_SAVING = 100_000_000
+
+
+def cpu_serving_bytes(architecture: Architecture, limits: Limits, weight_bytes: int) -> int:
+    positions = min(limits.max_call_area, limits.max_batch * limits.max_area) // architecture.vae_scale**2
+    call = Shape(architecture.guided_rows, 1, positions, 1)
+    features = math.prod(output_shapes(architecture.denoisers[0], call, architecture)["features"])
+    values = limits.max_vae_area * architecture.vae_channels * _VAE_COPIES + features * _DENOISER_COPIES
+    return SERVER_BYTES + weight_bytes + 4 * values
+
+
+def with_tile_that_fits(architecture: Architecture, limits: Limits, weight_bytes: int, room: int) -> Limits:
+    """The limits as they are if they fit, and else with the largest tile that does, or with the smallest."""
+    largest_whole = limits.vae_tile or limits.max_side
+    smaller = [tile for tile in (*usual_tiles(architecture), *small_tiles(architecture)) if tile < largest_whole]
+    choices = [limits, *(replace(limits, vae_tile=tile) for tile in smaller)]
+    needs = [cpu_serving_bytes(architecture, choice, weight_bytes) for choice in choices]
+    enough = max(room, min(needs) + _SMALL_SAVING)
+    return next(choice for choice, need in zip(choices, needs, strict=True) if need <= enough)

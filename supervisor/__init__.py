@@ -1,0 +1,1 @@
+"""Starts Triton, watches its processes, restarts it after a fault, and reloads pipelines."""

@@ -1,0 +1,61 @@
+"""Whether pipelines fit beside each other. A worker that ran out would take the accepted requests with it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import psutil
+
+from ..client.errors import SdtritonError
+from ..client.reporting import Report
+from ..hardware import gpus
+from ..hardware.cgroups import usable_memory
+from ..hardware.errors import HardwareError
+from ..pipeline.spec.cpu_memory import MARGIN, with_tile_that_fits
+from .served_models import Served
+
+# ONNX Runtime holds some weights twice while it loads them.
+_MEMORY_A_WEIGHT = 1.4
+
+
+def require_gpu_memory(pipelines: Iterable[Served]) -> None:
+    """Each GPU holds all of them."""
+    needs = [(each.manifest.name, each.manifest.gpu_bytes) for each in pipelines if each.placement.on_gpu]
+    if not needs:
+        return
+    total, memory = sum(need for _, need in needs), min(gpu.memory for gpu in gpus.find_gpus().devices)
+    if total > memory:
+        parts = " and ".join(f"{name} needs {need / 1e9:.1f} GB" for name, need in needs)
+        raise HardwareError(
+            f"{parts} on the GPU, which has {memory / 1e9:.1f} GB; export with a smaller --gpu-memory, or serve less"
+        )
+
+
+def fit_host_memory(pipeline: Served, warn: Report) -> Served:
+    """On a CPU it gets smaller tiles where it needs them, as one that was planned for another machine may.
+
+    They follow the machine's memory in all, and not what is free, so that a seed keeps its picture.
+    """
+    manifest = pipeline.manifest
+    if pipeline.placement.on_gpu:
+        return pipeline
+    weights, memory = manifest.weight_file_bytes, usable_memory()
+    if manifest.target != "cpu" and manifest.precision != "fp32":
+        # A CPU computes in fp32.
+        weights *= 2
+    limits = with_tile_that_fits(manifest.architecture, manifest.limits, weights, int(memory * (1 - MARGIN)))
+    if limits != manifest.limits:
+        warn(f"To fit in {memory / 1e9:.1f} GB, {manifest.name} tiles a picture with a side over {limits.vae_tile} px.")
+    return replace(pipeline, limits=limits)
+
+
+def require_host_memory(pipeline: Served, running: list[psutil.Process]) -> None:
+    """For one that is loaded into a running server."""
+    manifest = pipeline.manifest
+    if pipeline.placement.on_gpu:
+        needed = manifest.memory.host_bytes if manifest.memory else 0.0
+    else:
+        needed = _MEMORY_A_WEIGHT * manifest.weight_file_bytes
+    used = sum(process.memory_info().rss for process in running)
+    free = min(psutil.virtual_memory().available, usable_memory() - used)
+    if free < needed:
+        raise SdtritonError(f"it needs {needed / 1e9:.1f} GB of memory, and {max(0, free) / 1e9:.1f} GB are free")

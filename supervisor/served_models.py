@@ -1,0 +1,69 @@
+"""The models that `ops serve` shows Triton. They are written from the manifest at each start.
+
+So a repository of any age gets today's worker. Its own configs are for stock Triton, and are not read.
+"""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..model_repository import TEMPLATES
+from ..model_repository.configs import ensemble_config, stage_config, write_ensemble, write_model
+from ..pipeline.spec.manifest import (
+    DEVICES_PARAMETER,
+    FRONTS,
+    TOKENIZER_FILES,
+    Limits,
+    Manifest,
+    model_name,
+    worker_parts,
+)
+from .placement import Placement
+
+
+@dataclass(frozen=True)
+class Served:
+    """A pipeline as one Triton serves it."""
+
+    manifest: Manifest
+    placement: Placement
+    generation: str = ""
+    # The manifest's own, unless this machine needs smaller tiles than those.
+    limits: Limits | None = None
+
+    @property
+    def as_served(self) -> Manifest:
+        return replace(self.manifest, limits=self.limits or self.manifest.limits)
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        return "prepare", *worker_parts(len(self.placement.devices)), "finish"
+
+    def models(self, parts: tuple[str, ...]) -> list[str]:
+        return [model_name(self.manifest.name, part, self.generation) for part in parts]
+
+    def write_parts(self, repository: Path, models: Path, with_fronts: bool) -> list[str]:
+        """Returns the models' names."""
+        manifest, workers = self.as_served, worker_parts(len(self.placement.devices))
+        (models / manifest.name).mkdir(parents=True, exist_ok=True)
+        manifest.write(models)
+        parts = (*self.stages, *FRONTS) if with_fronts else self.stages
+        for part, name in zip(parts, self.models(parts), strict=True):
+            template = workers[0] if part in workers else part
+            config = stage_config(template, manifest)
+            config.name = name
+            config.parameters[DEVICES_PARAMETER].string_value = ",".join(self.placement.devices)
+            write_model(models, template, config)
+            (models / name / "1/model.py").rename(models / name / "1/inner.py")
+            shutil.copyfile(TEMPLATES / "guarded/1/model.py", models / name / "1/model.py")
+            # A file, so that Python writes no cache. Triton would take that for a change, and load the model again.
+            (models / name / "1/__pycache__").touch()
+        for file in TOKENIZER_FILES[: len(manifest.architecture.text_widths)]:
+            link = models / model_name(manifest.name, "prepare", self.generation) / file
+            link.unlink(missing_ok=True)
+            link.symlink_to(repository / model_name(manifest.name, "prepare") / file)
+        return self.models(parts)
+
+    def write_ensemble(self, models: Path) -> None:
+        runs_on = self.manifest.target if self.placement.on_gpu else "cpu"
+        write_ensemble(models, ensemble_config(self.as_served, runs_on, self.generation))

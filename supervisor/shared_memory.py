@@ -1,0 +1,31 @@
+"""Every photo and picture crosses between Triton's processes through /dev/shm, and Docker gives that only 64 MB."""
+
+import math
+import shutil
+
+from ..client.errors import SdtritonError
+from ..client.fields import MAX_PHOTO_BYTES, MAX_ROWS
+from ..pipeline.spec.manifest import Manifest
+
+_MB = 2**20
+# Each model's region starts at 1 MB, grows as it must, and never shrinks.
+_IDLE_BYTES = 16 * _MB
+# A photo, a control image, a mask and the picture lie in the stages' regions, on their way in and out.
+_BYTES_PER_PIXEL = 40
+
+
+def check_shared_memory(manifests: list[Manifest]) -> str | None:
+    """Raises if one picture of the largest size would not fit. Returns a warning if a busy server might not."""
+    free = shutil.disk_usage("/dev/shm").free
+    pictures = sum(_BYTES_PER_PIXEL * manifest.limits.max_area for manifest in manifests)
+    least = _IDLE_BYTES * max(1, len(manifests)) + pictures
+    ample = least + (MAX_ROWS - 1) * pictures + 4 * MAX_PHOTO_BYTES
+    if free >= ample:
+        return None
+    size = f"{math.ceil(ample / 2**30)}g"
+    found = f"/dev/shm has {free // _MB} MB free"
+    cure = f"give Docker --shm-size={size}, or run `sudo mount -o remount,size={size} /dev/shm`"
+    if free < least:
+        needs = f"at least {math.ceil(least / _MB)} MB, and {math.ceil(ample / _MB)} MB under load"
+        raise SdtritonError(f"{found}, and the server needs {needs}; {cure}")
+    return f"{found}, and under load the server may need {math.ceil(ample / _MB)} MB; {cure}"

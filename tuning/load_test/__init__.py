@@ -1,0 +1,1 @@
+"""Runs NVIDIA's perf_analyzer against a server, and reports throughput and latency."""
