@@ -14,8 +14,9 @@ from typing import Any
 
 import click
 
+from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.ops.options import tell
-from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE, model_name
 
 from .contenders import new_process
 from .exporting import measure_export
@@ -46,7 +47,7 @@ def main(folder: Path, data: Path, only: tuple[str, ...], fresh: bool) -> None:
         seconds, peak = results.measure(f"{model} export", partial(_export, model, data, repository))
         click.echo(f"{model} for {_CARDS[model]} GB. The ONNX files: {seconds:.0f} s, peak {peak:.1f} GB")
         builds = {}
-        for graph in Manifest.read(repository, "sd").compiled_graphs:
+        for graph in read_manifest(repository, "sd").compiled_graphs:
             build = builds[graph] = results.measure(f"{model} {graph}", partial(_apart, _build, repository, graph))
             click.echo(
                 f"  {graph}: {build['seconds']:.0f} s, peak {build['peak']:.1f} GB; "
@@ -108,7 +109,7 @@ def _build(repository: Path, graph: str) -> dict[str, float]:
     from sdtriton.export.targets.cuda.builder import build_plan, input_ranges
 
     path, start = repository / model_name("sd", graph) / GRAPH_FILE, time.monotonic()
-    profiles = input_ranges(graph, Manifest.read(repository, "sd"))
+    profiles = input_ranges(graph, read_manifest(repository, "sd"))
     # Without it, the log leaves out the memory that TensorRT-RTX would take as it runs.
     flags = [trt.BuilderFlag.REQUIRE_USER_ALLOCATION]
     with tempfile.TemporaryDirectory(dir=repository.parent) as scratch:
@@ -129,7 +130,7 @@ def _planned(repository: Path) -> tuple[float, float]:
     from sdtriton.export.memory.layout import Layout
     from sdtriton.export.memory.planning import stored_sizes
 
-    manifest = Manifest.read(repository, "sd")
+    manifest = read_manifest(repository, "sd")
     engines = {graph: record.engine for graph, record in manifest.graphs.items()}
     precisions = {graph: record.precision for graph, record in manifest.graphs.items()}
     layout = Layout(manifest.limits, engines, precisions, manifest.profiles)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..client.reporting import Report
+from ..model_repository.manifest_file import read_manifest, write_manifest
 from ..model_repository.repository import changing_pipeline
 from ..pipeline.spec.manifest import PLAN_FILE, Manifest
 from .errors import ExportError, explaining_build
@@ -19,14 +20,14 @@ def build_pipeline(repository: Path, name: str, report: Report, retry: bool = Fa
     """With `retry`, builds that failed here before are tried again."""
     changing = changing_pipeline(repository, name, without=(PLAN_FILE.name,))
     with explaining_build(repository, name), open_staging(changing, repository, name, report) as staging:
-        manifest, folder = Manifest.read(repository, name), staging.folder
+        manifest, folder = read_manifest(repository, name), staging.folder
         staging.forgets_failures = retry
         target, plan = target_of(manifest), plan_build(manifest, repository, staging.exported)
         if plan:
             _say_if_too_small(manifest, plan, report)
         manifest = target.build(replace(manifest, plans={}), plan, staging, report)
         write_models(folder, manifest, target)
-        manifest.write(folder)
+        write_manifest(manifest, folder)
     return manifest
 
 

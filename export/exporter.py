@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..client.reporting import Report
+from ..model_repository.manifest_file import write_manifest
 from ..model_repository.repository import replacing_pipeline
-from ..model_repository.tuning_file import Tuning, read_tuning
+from ..model_repository.tuning_file import Tuning, read_tuning, write_tuning
 from ..pipeline.engines import TORCH
 from ..pipeline.spec.manifest import GraphRecord, Manifest
 from .errors import explaining, explaining_build
@@ -63,13 +64,13 @@ def export_pipeline(
                 manifest = settings.target.build(plan.applied_to(manifest), plan, staging, report)
         write_models(folder, manifest, settings.target)
         if tuning:
-            tuning.write(folder / name)
-        manifest.write(folder)
+            write_tuning(tuning, folder / name)
+        write_manifest(manifest, folder)
     return manifest
 
 
 def _with_tuning(manifest: Manifest, tuning: Tuning | None, report: Report) -> Manifest:
-    if tuning and tuning.holds_for(manifest.source, manifest.defaults):
+    if tuning and tuning.applies_to(manifest.source, manifest.defaults):
         report("Keeping the tuned defaults")
         return replace(manifest, defaults=replace(manifest.defaults, **tuning.defaults))
     if tuning:

@@ -14,10 +14,11 @@ import click
 from ..client.errors import SdtritonError
 from ..client.fields import DEFAULT_NAME
 from ..hardware.errors import HardwareError
+from ..model_repository.errors import RepositoryError
 from ..model_repository.repository import open_repository, pipeline_names
 from ..ops.export import export
 from ..ops.options import tell
-from ..pipeline.spec.manifest import Manifest, RepositoryError
+from ..pipeline.spec.manifest import Manifest
 from ..supervisor.placement import place_on_target
 from .target import AUTO, target_of
 

@@ -2,20 +2,19 @@
 
 import json
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as triton
 
 from ..client.fields import DESCRIPTION_PARAMETER, FIELDS
-from ..pipeline.engines import ONNXRUNTIME, TENSORRT
 from ..pipeline.models.architecture import Architecture
 from ..pipeline.spec.capacity import graph_rows
 from ..pipeline.spec.graph_inputs import input_shapes, output_shapes
 from ..pipeline.spec.manifest import Manifest, model_name
 from ..pipeline.spec.profiles import Shape
 from . import TEMPLATES
+from .description import describe_for_clients
 
 _TYPES = {"BYTES": triton.TYPE_STRING, "INT64": triton.TYPE_INT64, "FP32": triton.TYPE_FP32}
 # On a CPU, ONNX Runtime compiles nothing per size, so a small picture warms it as well as a large one.
@@ -80,31 +79,7 @@ def ensemble_config(manifest: Manifest, runs_on: str, generation: str = "") -> t
     for step in config.ensemble_scheduling.step:
         step.model_name = model_name(manifest.name, step.model_name, generation)
     config.ensemble_scheduling.step[0].input_map.update({name: name for name in FIELDS})
-    architecture, limits = manifest.architecture, manifest.limits
-    engines = {graph: record.engine for graph, record in manifest.graphs.items()}
-    if runs_on != manifest.target:
-        engines |= {graph: ONNXRUNTIME for graph, engine in engines.items() if engine == TENSORRT}
-    description = {
-        "source": manifest.source,
-        "family": manifest.family,
-        "vae": manifest.vae,
-        "adapters": manifest.adapters,
-        "takes_control_image": architecture.has_controlnet,
-        "safety_checker": bool(architecture.screen),
-        "target": manifest.target,
-        "runs_on": runs_on,
-        "engine": engines[architecture.denoisers[0]],
-        "engines": engines,
-        "fallbacks": {graph: each.fallback_reason for graph, each in manifest.graphs.items() if each.fallback_reason},
-        "precision": manifest.precision,
-        "native_size": [architecture.native_width, architecture.native_height],
-        "max_size": [limits.max_width, limits.max_height],
-        "max_batch": limits.max_batch,
-        "vae_tile": limits.vae_tile,
-        "default_scheduler_class": manifest.scheduler_class,
-        "defaults": asdict(manifest.defaults),
-    }
-    config.parameters[DESCRIPTION_PARAMETER].string_value = json.dumps(description)
+    config.parameters[DESCRIPTION_PARAMETER].string_value = json.dumps(describe_for_clients(manifest, runs_on))
     return config
 
 

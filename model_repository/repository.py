@@ -12,16 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..pipeline.spec.manifest import (
-    GRAPH_FOLDER,
-    MANIFEST_FILE,
-    TOKENIZER_FILES,
-    Manifest,
-    NewerFormatError,
-    RepositoryError,
-    model_name,
-    model_names,
-)
+from ..pipeline.spec.manifest import GRAPH_FOLDER, TOKENIZER_FILES, Manifest, model_name, model_names
+from .errors import NewerFormatError, RepositoryError
+from .manifest_file import MANIFEST_FILE, read_manifest
 
 _STAGING = ".staging"
 
@@ -35,7 +28,7 @@ def exported_pipelines(repository: Path, replaced: str) -> list[Manifest]:
     manifests = []
     for name in sorted(pipeline_names(repository), key=lambda name: name != replaced):
         try:
-            manifests.append(Manifest.read(repository, name))
+            manifests.append(read_manifest(repository, name))
         except RepositoryError as error:
             # Export is the fix for a damaged pipeline, but must not overwrite what it is too old to read.
             if name == replaced and isinstance(error, NewerFormatError):
@@ -54,7 +47,7 @@ def open_repository(repository: Path) -> list[Manifest]:
         raise RepositoryError(
             f"The repository {repository} {problem}; run `ops export` (try --model demo), or pass another --repository"
         )
-    manifests = [Manifest.read(repository, name) for name in names]
+    manifests = [read_manifest(repository, name) for name in names]
     for name, manifest in zip(names, manifests, strict=True):
         if manifest.name != name:
             raise RepositoryError(

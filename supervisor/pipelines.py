@@ -11,7 +11,8 @@ import psutil
 
 from ..client.errors import SdtritonError
 from ..client.reporting import Report
-from ..pipeline.spec.manifest import FRONTS, Manifest, model_name
+from ..model_repository.manifest_file import read_manifest
+from ..pipeline.spec.manifest import FRONTS, model_name
 from ..runtime.state.server_status import count_requests, set_closed
 from .memory import require_gpu_memory, require_host_memory
 from .served_models import Served
@@ -54,7 +55,7 @@ class Pipelines:
             for model in models:
                 self._process.load(model)
             self._measure(new)
-            if Manifest.read(self._repository, name) != new.manifest:
+            if read_manifest(self._repository, name) != new.manifest:
                 raise SdtritonError("it was exported again meanwhile")
             set_closed(self._process.ledger, None, name)
             new.write_ensemble(self._process.models)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..model_repository import TEMPLATES
 from ..model_repository.configs import ensemble_config, stage_config, write_ensemble, write_model
+from ..model_repository.manifest_file import write_manifest
 from ..pipeline.spec.manifest import (
     DEVICES_PARAMETER,
     FRONTS,
@@ -46,7 +47,7 @@ class Served:
         """Returns the models' names."""
         manifest, workers = self.as_served, worker_parts(len(self.placement.devices))
         (models / manifest.name).mkdir(parents=True, exist_ok=True)
-        manifest.write(models)
+        write_manifest(manifest, models)
         parts = (*self.stages, *FRONTS) if with_fronts else self.stages
         for part, name in zip(parts, self.models(parts), strict=True):
             template = workers[0] if part in workers else part

@@ -3,8 +3,8 @@
 from functools import partial
 from pathlib import Path
 
+from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.pipeline.engines.openvino_engine import cpu_has_bf16
-from sdtriton.pipeline.spec.manifest import Manifest
 
 from .. import sd15
 from .serving import Figures, export, serving
@@ -25,6 +25,6 @@ def measure_precisions(folder: Path) -> Figures:
         figures[f"{precision}, s"] = seconds[precision]
         figures[f"{precision}, times fp32"] = seconds["fp32"] / seconds[precision]
         figures[f"{precision}, the error that export reports"] = (
-            Manifest.read(repository, precision).graphs["unet"].error
+            read_manifest(repository, precision).graphs["unet"].error
         )
     return figures

@@ -7,9 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...client.errors import SdtritonError
+from ...model_repository.manifest_file import MANIFEST_FILE
 from ...model_repository.repository import open_repository
 from ...ops.options import tell
-from ...pipeline.spec.manifest import MANIFEST_FILE, model_names
+from ...pipeline.spec.manifest import model_names
 from .release import Release
 
 # The last file in the archive. `tar` takes one that is cut off between two files for whole.

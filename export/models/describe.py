@@ -82,11 +82,11 @@ def _describe_architecture(source: Source, family: Family, vocabularies: list[Vo
         "pad_tokens": [vocabulary.tokenizer.pad_token_id for vocabulary in vocabularies],
         "start_token": tokenizer.bos_token_id,
         "end_token": tokenizer.eos_token_id,
-        "task": family.task,
+        "denoiser_type": family.task,
         "clip_skip": source.clip_skip,
         "guidance_width": unet.get("time_cond_proj_dim") or 0,
         "has_controlnet": "controlnet" in source.parts,
-        "screen": _describe_screen(source) if "safety_checker" in source.parts else None,
+        "safety_checker": _describe_screen(source) if "safety_checker" in source.parts else None,
     }
     if len(texts) == 1:
         return StableDiffusion(**shared)

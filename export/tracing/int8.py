@@ -68,7 +68,7 @@ def _denoise(
     side = min(architecture.native_width, _LARGEST_SIDE, int(manifest.limits.max_area**0.5))
     cells = {"prompt": prompt.encode(), "width": side, "height": side, "seed": seed, "scheduler": b"euler"}
     cells |= {"steps": min(_STEPS, manifest.untuned_defaults.steps), "guidance_cutoff": 1, "cache_interval": 1}
-    if architecture.task == INSTRUCT:
+    if architecture.denoiser_type == INSTRUCT:
         cells["init_image"] = encode_picture(Image.new("RGB", (8, 8)), "png")
     job = make_job(check_row(cells, manifest), manifest, tokenizer)
     calls = drawing_calls(job, Sampler(job.plan, manifest, Device()), manifest, Device())

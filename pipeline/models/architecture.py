@@ -4,8 +4,10 @@ A manifest holds one, and stages that never load torch read it. So torch is impo
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
+
+from typing_extensions import TypedDict
 
 from ..spec.profiles import Shape
 
@@ -38,10 +40,41 @@ class Screen:
     concepts: int = 17
 
 
+class StoredSafetyChecker(TypedDict):
+    short_side: int
+    crop_side: int
+    mean: list[float]
+    spread: list[float]
+    special_concepts: int
+    concepts: int
+
+
+class StoredArchitecture(TypedDict):
+    """The keys that every architecture has in `manifest.json`. Users have these files, so never rename one."""
+
+    native_width: int
+    native_height: int
+    latent_channels: int
+    vae_scale: int
+    vae_scaling_factor: float
+    vae_channels: int
+    has_tiny_vae: bool
+    text_length: int
+    text_widths: list[int]
+    pad_tokens: list[int]
+    start_token: int
+    end_token: int
+    task: str
+    has_controlnet: bool
+    screen: StoredSafetyChecker | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture(ABC):
     # Its name in a manifest.
     kind: ClassVar[str]
+    # Its keys there: StoredArchitecture, with one more for each field that it adds.
+    stored_schema: ClassVar[type]
     # Every denoiser that it can have, each with the graph that `cache_interval` runs in its place.
     cached_denoisers: ClassVar[dict[str, str]]
 
@@ -60,14 +93,30 @@ class Architecture(ABC):
     pad_tokens: list[int]
     start_token: int
     end_token: int
-    task: str = PLAIN
+    denoiser_type: str = PLAIN
     has_controlnet: bool = False
-    screen: Screen | None = None
+    safety_checker: Screen | None = None
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Architecture":
+        """Makes one from the keys of `stored_schema`."""
+        fields = dict(stored)
+        fields["denoiser_type"] = fields.pop("task")
+        if safety_checker := fields.pop("screen"):
+            fields["safety_checker"] = Screen(**safety_checker)
+        return cls(**fields)
+
+    def to_stored(self) -> dict[str, Any]:
+        """The inverse of `from_stored`."""
+        stored = asdict(self)
+        stored["task"] = stored.pop("denoiser_type")
+        stored["screen"] = stored.pop("safety_checker")
+        return stored
 
     @property
     def graphs(self) -> tuple[str, ...]:
         graphs = ("text_encoder", *self.denoisers, *VAE_GRAPHS)
-        if self.screen:
+        if self.safety_checker:
             return (*graphs, "safety_checker")
         return graphs
 
@@ -100,7 +149,7 @@ class Architecture(ABC):
         """Those of one picture in a call to the denoiser, at most."""
         if self.has_built_in_guidance:
             return 1
-        return 3 if self.task == INSTRUCT else 2
+        return 3 if self.denoiser_type == INSTRUCT else 2
 
     def to_latents(self, encoded: "Tensor") -> "Tensor":
         """From the VAE's scale to the denoiser's."""

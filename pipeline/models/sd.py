@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from ..spec.profiles import Shape
-from .architecture import INPAINTING, INSTRUCT, PLAIN, VAE_GRAPHS, Architecture, Shapes
+from .architecture import INPAINTING, INSTRUCT, PLAIN, VAE_GRAPHS, Architecture, Shapes, StoredArchitecture
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,9 +22,16 @@ UNETS = tuple(graph for pair in CACHED_UNETS.items() for graph in pair)
 _CONTROLLED_UNETS = ("unet_control", "unet_control_cached")
 
 
+class StoredStableDiffusion(StoredArchitecture):
+    feature_channels: int
+    guidance_width: int
+    clip_skip: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class StableDiffusion(Architecture):
     kind: ClassVar[str] = "sd"
+    stored_schema: ClassVar[type] = StoredStableDiffusion
     cached_denoisers: ClassVar[dict[str, str]] = CACHED_UNETS
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
 
@@ -55,7 +62,7 @@ class StableDiffusion(Architecture):
     @property
     def unet_channels(self) -> int:
         latents = self.latent_channels
-        return {PLAIN: latents, INPAINTING: 2 * latents + 1, INSTRUCT: 2 * latents}[self.task]
+        return {PLAIN: latents, INPAINTING: 2 * latents + 1, INSTRUCT: 2 * latents}[self.denoiser_type]
 
     @property
     def condition_widths(self) -> tuple[int, int, int]:

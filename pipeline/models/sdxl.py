@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from .sd import StableDiffusion
+from .sd import StableDiffusion, StoredStableDiffusion
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,9 +18,15 @@ if TYPE_CHECKING:
 SIZE_CONDITIONS = 6
 
 
+class StoredStableDiffusionXl(StoredStableDiffusion):
+    pooled_width: int
+    zeros_for_no_negative: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class StableDiffusionXl(StableDiffusion):
     kind: ClassVar[str] = "sdxl"
+    stored_schema: ClassVar[type] = StoredStableDiffusionXl
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder", "text_encoder_2")
 
     # Of the second encoder's summary of a whole prompt.

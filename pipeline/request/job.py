@@ -79,8 +79,9 @@ class Job:
     warnings: list[str] = field(default_factory=list)
     timings: dict[str, float] = field(default_factory=dict)
     is_flagged: bool = False
-    # Further keys for `info`.
-    notes: dict[str, float] = field(default_factory=dict)
+    # For `info`: the latency that admission predicted, and the mean batch size of its denoiser calls.
+    predicted_seconds: float = 0
+    mean_batch_size: float = 0
     # Its request's, in the ledger, and the number of the worker that admission chose for that.
     ticket: int = 0
     worker: int = 0

@@ -1,17 +1,37 @@
 """Which inputs each kind of model needs, what it makes of them, and which it ignores."""
 
 from ...client.errors import InvalidRequestError
-from ...client.fields import Values
+from ...client.fields import FIELDS, Values
 from ..models.architecture import INSTRUCT, Architecture
 from ..sampling.schedulers import NAMED_SCHEDULERS, find_misfit, max_steps
 from ..spec.manifest import Manifest
 from .job import Plan
 
 
+def supported_inputs(architecture: Architecture) -> list[str]:
+    """The inputs that can have an effect on this model's images."""
+    unsupported = set()
+    if architecture.denoiser_type == INSTRUCT:
+        unsupported.add("strength")
+    else:
+        unsupported.add("image_guidance_scale")
+    if not architecture.has_controlnet:
+        unsupported |= {"control_image", "control_scale"}
+    if architecture.has_built_in_guidance:
+        unsupported |= {"negative_prompt", "guidance_cutoff"}
+    return [name for name in FIELDS if name not in unsupported]
+
+
+def required_inputs(architecture: Architecture) -> list[str]:
+    if architecture.denoiser_type == INSTRUCT:
+        return ["prompt", "init_image"]
+    return ["prompt"]
+
+
 def check_task(values: Values, architecture: Architecture) -> None:
     if "control_image" in values and not architecture.has_controlnet:
         raise InvalidRequestError("control_image needs a pipeline that was exported with --controlnet")
-    if architecture.task == INSTRUCT and "init_image" not in values:
+    if "init_image" in required_inputs(architecture) and "init_image" not in values:
         raise InvalidRequestError("init_image is required: this model edits a photo as the prompt tells it to")
 
 
@@ -25,7 +45,7 @@ def settle_task(values: Values, steps: int, scheduler: str, manifest: Manifest) 
     architecture, defaults = manifest.architecture, manifest.defaults
     is_guided = values.get("guidance_scale", defaults.guidance_scale) > 1
     strength = image_guidance_scale = None
-    if architecture.task == INSTRUCT:
+    if architecture.denoiser_type == INSTRUCT:
         image_guidance_scale = values.get("image_guidance_scale", defaults.image_guidance_scale)
         is_guided = is_guided and image_guidance_scale >= 1
     elif "mask_image" in values:
@@ -46,7 +66,7 @@ def settle_task(values: Values, steps: int, scheduler: str, manifest: Manifest) 
 def unused_inputs(plan: Plan, architecture: Architecture) -> dict[str, str]:
     """Those that have no effect on this picture, each with the reason."""
     unused = {}
-    if architecture.task == INSTRUCT:
+    if architecture.denoiser_type == INSTRUCT:
         unused["strength"] = "on InstructPix2Pix; use image_guidance_scale"
         if not plan.guided:
             reason = "unless guidance_scale is above 1, image_guidance_scale at least 1 and guidance_cutoff above 0"

@@ -109,9 +109,9 @@ class Editing(TextToImage):
 
 
 def task_of(plan: Plan, architecture: Architecture) -> TextToImage:
-    if architecture.task == INSTRUCT:
+    if architecture.denoiser_type == INSTRUCT:
         return Editing(plan, architecture)
-    if architecture.task == INPAINTING:
+    if architecture.denoiser_type == INPAINTING:
         return Inpainting(plan, architecture)
     if plan.strength is None:
         return TextToImage(plan, architecture)

@@ -24,7 +24,7 @@ def input_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shapes
     if graph in architecture.denoisers:
         return architecture.denoiser_input_shapes(graph, shape)
     rows, height, width, _ = shape
-    side = architecture.screen.crop_side if architecture.screen else 0
+    side = architecture.safety_checker.crop_side if architecture.safety_checker else 0
     shapes: dict[str, Shapes] = {
         "text_encoder": {"token_ids": (rows, len(architecture.text_widths) * architecture.text_length)},
         "vae_encoder": {"pixels": (rows, 3, height * architecture.vae_scale, width * architecture.vae_scale)},
@@ -38,7 +38,7 @@ def output_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shape
     if graph in architecture.denoisers:
         return architecture.denoiser_output_shapes(graph, shape)
     rows, height, width, _ = shape
-    latents, scale, screen = architecture.latent_channels, architecture.vae_scale, architecture.screen
+    latents, scale, screen = architecture.latent_channels, architecture.vae_scale, architecture.safety_checker
     dims: Shapes = {
         "text_encoder": architecture.text_shape(),
         "vae_encoder": ((1 if architecture.has_tiny_vae else 2) * latents, height, width),

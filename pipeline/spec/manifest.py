@@ -1,20 +1,14 @@
 """The one description of an exported pipeline: export writes it, and everything else reads it."""
 
-import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...client.errors import SdtritonError
-from ..models import ARCHITECTURES, GRAPHS
-from ..models.architecture import Architecture, Screen
-from .profiles import Profile, Shape
+from ..models import GRAPHS
+from ..models.architecture import Architecture
+from .profiles import Profile
 
-FORMAT_VERSION = 2
-MANIFEST_FILE = "manifest.json"
-# Beside the manifest, once the pipeline has been tuned.
-PROFILE_FILE = "tuning.json"
 STAGES = ("prepare", "denoise", "finish")
 # The public models beside the ensemble.
 FRONTS = ("jobs", "stream")
@@ -37,10 +31,6 @@ PLAN_FILE = Path("1/model.plan")
 TOKENIZER_FILES = (Path("1/tokenizer.json"), Path("1/tokenizer_2.json"))
 # Within the model of the `denoise` stage: a folder for each component, as diffusers and transformers save one.
 WEIGHTS_FOLDER = Path("1/weights")
-
-
-class RepositoryError(SdtritonError):
-    """A model repository is missing, damaged or too new."""
 
 
 @dataclass(frozen=True)
@@ -92,8 +82,8 @@ class GraphRecord:
     # The `size` and `sha256` of each file in the graph's folder. One that was never compiled has no folder.
     files: dict[str, dict[str, Any]]
     # Not the pipeline's where the model would overflow in that, or where it is for the UNet alone.
-    precision: str = "fp32"
-    engine: str = "onnxruntime"
+    precision: str
+    engine: str
     # Why PyTorch runs a graph that was meant for another engine.
     fallback_reason: str | None = None
     # Where that is a failed build: of the graph, profiles, TensorRT and GPU. While it holds, none is tried again.
@@ -162,7 +152,7 @@ class Manifest:
     graphs: dict[str, GraphRecord]
     versions: dict[str, str]
     # The denoiser's. On a CPU, each graph has the one that ran it fastest.
-    engine: str = "onnxruntime"
+    engine: str
     # What `--vae` named.
     vae: str | None = None
     # For people: the LoRAs, embeddings, ControlNet and clip skip.
@@ -202,60 +192,6 @@ class Manifest:
 
     def weights_folder(self, repository: Path, component: str) -> Path:
         return repository / model_name(self.name, "denoise") / WEIGHTS_FOLDER / component
-
-    def write(self, repository: Path) -> None:
-        stored = {"format_version": FORMAT_VERSION, **asdict(self)}
-        stored["architecture"] = {"kind": self.architecture.kind, **stored["architecture"]}
-        text = json.dumps(stored, indent=2)
-        (repository / self.name / MANIFEST_FILE).write_text(text + "\n", encoding="utf-8")
-
-    @classmethod
-    def read(cls, repository: Path, name: str) -> "Manifest":
-        path = repository / name / MANIFEST_FILE
-        try:
-            stored = json.loads(path.read_text(encoding="utf-8"))
-            version = stored.pop("format_version")
-            if version > FORMAT_VERSION:
-                raise NewerFormatError(
-                    f"{path} has format version {version}, and this sdtriton reads up to {FORMAT_VERSION}; "
-                    "upgrade sdtriton"
-                )
-            if version == 1:
-                _upgrade_format_1(stored)
-            kind, screen = stored["architecture"].pop("kind"), stored["architecture"].pop("screen")
-            architecture = ARCHITECTURES[kind](**stored["architecture"], screen=screen and Screen(**screen))
-            nested = {
-                "architecture": architecture,
-                "defaults": Defaults(**stored["defaults"]),
-                "untuned_defaults": Defaults(**stored["untuned_defaults"]),
-                "limits": Limits(**stored["limits"]),
-                "graphs": {graph: GraphRecord(**stored["graphs"][graph]) for graph in architecture.graphs},
-                "profiles": {
-                    graph: [Profile(**{end: Shape(*shape) for end, shape in profile.items()}) for profile in profiles]
-                    for graph, profiles in stored["profiles"].items()
-                },
-                "plans": {graph: PlanRecord(**record) for graph, record in stored["plans"].items()},
-                "weights": {component: WeightsRecord(**record) for component, record in stored["weights"].items()},
-                "memory": stored["memory"] and MemoryRecord(**stored["memory"]),
-            }
-            return cls(**{**stored, **nested})
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise RepositoryError(f"{path} can't be read ({error}); run `ops export --name {name}` again") from error
-
-
-class NewerFormatError(RepositoryError):
-    """A later sdtriton wrote this pipeline."""
-
-
-def _upgrade_format_1(stored: dict[str, Any]) -> None:
-    """It had one record for both architectures, no PyTorch weights and no memory plan."""
-    architecture = stored["architecture"]
-    if architecture["pooled_width"]:
-        architecture["kind"] = "sdxl"
-    else:
-        architecture["kind"] = "sd"
-        del architecture["pooled_width"], architecture["zeros_for_no_negative"]
-    stored |= {"weights": {}, "memory": None}
 
 
 def model_name(pipeline: str, part: str, generation: str = "") -> str:

@@ -65,7 +65,7 @@ class Costs:
         reading = photo_pixels * _SECONDS_TO_READ_A_PIXEL
         architecture = self._manifest.architecture
         finishing = plan.area * _SECONDS_TO_WRITE_A_PIXEL
-        if architecture.screen:
+        if architecture.safety_checker:
             finishing += self.of("safety_checker").seconds(1, 0)
         if plan.returns_photo:
             return Work(reading, 0, 0, 0, finishing)

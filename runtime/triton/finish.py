@@ -9,6 +9,7 @@ from PIL import Image
 
 from ...client.fields import FIELDS, MAX_ROWS
 from ...client.image_encoding import encode_picture
+from ...client.schemas import Info
 from ...pipeline.images.compositing import paste_back
 from ...pipeline.images.safety_checker import is_flagged, to_checker_input
 from ...pipeline.models.architecture import Screen
@@ -46,7 +47,7 @@ class Finish(Stage):
         return {"image": column(files), "info": column([_info(job) for job in jobs])}
 
     async def _make_file(self, job: Job, place: int) -> bytes:
-        pixels, screen = paste_back(job), self.manifest.architecture.screen
+        pixels, screen = paste_back(job), self.manifest.architecture.safety_checker
         if screen:
             job.is_flagged = await self._screeners.run(self._is_flagged, job, pixels, screen, place=place)
         if job.is_flagged:
@@ -70,6 +71,29 @@ def _encode(job: Job, pixels: np.ndarray) -> bytes:
 
 
 def _info(job: Job) -> bytes:
-    settings = {name: value for name, value in vars(job.plan).items() if name in FIELDS}
-    info = {**settings, "flagged": job.is_flagged, "warnings": job.warnings, "timings": job.timings, **job.notes}
+    plan = job.plan
+    info = Info(
+        prompt=plan.prompt,
+        negative_prompt=plan.negative_prompt,
+        width=plan.width,
+        height=plan.height,
+        resize_mode=plan.resize_mode,
+        steps=plan.steps,
+        guidance_scale=plan.guidance_scale,
+        strength=plan.strength,
+        seed=plan.seed,
+        scheduler=plan.scheduler,
+        guidance_cutoff=plan.guidance_cutoff,
+        cache_interval=plan.cache_interval,
+        output_format=plan.output_format,
+        output_encoding=plan.output_encoding,
+        prompt_syntax=plan.prompt_syntax,
+        image_guidance_scale=plan.image_guidance_scale,
+        control_scale=plan.control_scale,
+        flagged=job.is_flagged,
+        warnings=job.warnings,
+        timings=job.timings,
+        predicted_seconds=job.predicted_seconds,
+        rows_a_call=job.mean_batch_size,
+    )
     return json.dumps(info).encode()

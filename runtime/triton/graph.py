@@ -5,10 +5,11 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from ...model_repository.manifest_file import read_manifest
 from ...pipeline.engines import OutOfMemoryError, is_out_of_memory
 from ...pipeline.engines.device import open_device
 from ...pipeline.engines.opening import open_on_cpu, open_on_gpu, run_arrays
-from ...pipeline.spec.manifest import Manifest, split_model_name
+from ...pipeline.spec.manifest import split_model_name
 from ..numpy_check import require_numpy_1
 from .responses import error_response, read_inputs, to_tensors
 
@@ -18,7 +19,7 @@ class Graph:
         require_numpy_1()
         self._name, folder = args["model_name"], Path(args["model_repository"])
         pipeline, self._graph, _ = split_model_name(self._name)
-        manifest = Manifest.read(folder.parent, pipeline)
+        manifest = read_manifest(folder.parent, pipeline)
         record = manifest.graphs[self._graph]
         if args["model_instance_kind"] == "GPU":
             self._device = open_device(f"cuda:{args['model_instance_device_id']}")

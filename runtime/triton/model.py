@@ -16,8 +16,9 @@ import psutil
 import triton_python_backend_utils as pb_utils
 
 from ...client.transport import Address, Transport, local_url
+from ...model_repository.manifest_file import read_manifest
 from ...pipeline.spec.graph_inputs import Arrays
-from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, Manifest, split_model_name
+from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, split_model_name
 from ..monitoring.heartbeat import BEAT_SECONDS, Heartbeat
 from ..state.database import Ledger
 from ..state.device_queue import DeviceQueue
@@ -52,7 +53,7 @@ class AsyncModel:
         self.name = args["model_name"]
         pipeline, _, self.generation = split_model_name(self.name)
         self.folder = Path(args["model_repository"])
-        self.manifest = Manifest.read(self.folder.parent, pipeline)
+        self.manifest = read_manifest(self.folder.parent, pipeline)
         parameters = json.loads(args["model_config"]).get("parameters", {})
         self.parameters: dict[str, str] = {key: each["string_value"] for key, each in parameters.items()}
         # `ops serve` names a device for each worker. Under stock Triton, all of its GPUs count as one.

@@ -90,7 +90,7 @@ class Prepare(Stage):
                 works, steps = self._foresee_work(worker, [job.plan for job in jobs], pixels)
             for job, work in zip(jobs, works, strict=True):
                 job.ticket, job.worker, job.work = booking.ticket, worker, work._asdict()
-                job.notes["predicted_seconds"] = round(booking.forecast, 4)
+                job.predicted_seconds = round(booking.forecast, 4)
                 job.clock = arrival
                 job.end_stage("prepare")
             packed = pack_jobs(jobs)

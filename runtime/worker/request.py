@@ -55,7 +55,7 @@ def _note_drawn(job: Job, picture: ActivePicture | None) -> None:
         "finish": seconds[DECODE],
     }
     job.timings = {stage: round(each, 4) for stage, each in timings.items()}
-    job.notes["rows_a_call"] = round(picture.rows_in_steps / len(picture.sampler.calls), 2) if picture else 0
+    job.mean_batch_size = round(picture.rows_in_steps / len(picture.sampler.calls), 2) if picture else 0
     job.control = job.token_ids = job.token_weights = None
     if picture:
         job.pixels = picture.ended.result()

@@ -10,7 +10,8 @@ import torch
 
 from sdtriton.client import SdtritonError
 from sdtriton.deployment.doctor.checks import examine
-from sdtriton.pipeline.spec.manifest import Limits, Manifest
+from sdtriton.model_repository.manifest_file import read_manifest
+from sdtriton.pipeline.spec.manifest import Limits
 from sdtriton.supervisor.shared_memory import check_shared_memory
 from sdtriton.supervisor.triton_server import TritonServer
 from support.commands import ops
@@ -103,7 +104,7 @@ def test_a_small_dev_shm_is_named_with_the_size_needed(demo_repository, monkeypa
     def leave_free(megabytes):
         monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=megabytes * 2**20))
 
-    demo = Manifest.read(demo_repository, "sd")
+    demo = read_manifest(demo_repository, "sd")
     large = SimpleNamespace(architecture=demo.architecture, limits=Limits(1536, 1536, 4))
     leave_free(64)
     assert "--shm-size=1g" in check_shared_memory([demo])

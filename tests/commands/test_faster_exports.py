@@ -22,11 +22,11 @@ from sdtriton.export.targets import cpu
 from sdtriton.export.tracing.differences import relative_error
 from sdtriton.export.tracing.timing import describe_int8_speed
 from sdtriton.hardware.errors import HardwareError
+from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.ops.cli import ops
 from sdtriton.pipeline.engines import ONNXRUNTIME, OPENVINO, openvino_engine
 from sdtriton.pipeline.engines.opening import open_on_cpu, run_arrays
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
-from sdtriton.pipeline.spec.manifest import Manifest
 from sdtriton.pipeline.spec.profiles import Shape
 from sdtriton.tuning.search.quality import compare
 from support.commands import serving
@@ -65,7 +65,7 @@ def served(demo_repository, tmp_path_factory):
         arguments = ["export", "--model", "demo", "--target", "cpu", "--name", name, "--repository", str(repository)]
         ops.main([*arguments, *flags], standalone_mode=False)
     # Whichever engine won here, this is the one that no other test serves.
-    int8 = Manifest.read(repository, "int8")
+    int8 = read_manifest(repository, "int8")
     for graph in ("unet", "unet_cached"):
         int8.graphs[graph] = replace(int8.graphs[graph], engine=OPENVINO)
     int8.write(repository)
@@ -111,7 +111,7 @@ def test_int8_draws_nearly_the_same_picture(served, shortcuts):
 
 @pytest.mark.slow
 def test_int8_records_its_error_and_takes_a_third_of_the_space(served):
-    int8, exact = (Manifest.read(served.repository, name).graphs for name in ("int8", "sd"))
+    int8, exact = (read_manifest(served.repository, name).graphs for name in ("int8", "sd"))
     assert [record.precision for record in int8.values()] == ["fp32", "int8", "int8", "fp32", "fp32"]
     assert 0.001 < int8["unet"].error < 0.05
     assert int8["unet"].files["model.onnx.data"]["size"] < 0.5 * exact["unet"].files["model.onnx.data"]["size"]
@@ -127,7 +127,7 @@ def test_openvino_computes_in_the_precision_that_it_is_given(demo_repository, pr
     if precision == "bf16" and not openvino_engine.cpu_has_bf16():
         pytest.skip("this CPU has no bf16")
     folder = demo_repository / "sd_unet"
-    inputs = sample_inputs("unet", Shape(2, 11, 8, 1), Manifest.read(demo_repository, "sd").architecture)
+    inputs = sample_inputs("unet", Shape(2, 11, 8, 1), read_manifest(demo_repository, "sd").architecture)
     output = run_arrays(open_on_cpu(OPENVINO, "unet", folder, precision), inputs)["output"]
     assert (
         least <= relative_error(output, run_arrays(open_on_cpu(ONNXRUNTIME, "unet", folder), inputs)["output"]) < most

@@ -5,9 +5,10 @@ import pytest
 
 from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
+from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.model_repository.tuning_file import Tuning, store_tuning
 from sdtriton.ops.cli import ops as group
-from sdtriton.pipeline.spec.manifest import Defaults, Manifest
+from sdtriton.pipeline.spec.manifest import Defaults
 from support import engines
 from support.commands import error_of, ops, serving
 from support.pictures import make_photo
@@ -58,16 +59,16 @@ def test_it_finds_settings_that_hold_and_the_server_then_uses_them(demo_reposito
 @pytest.fixture
 def tuned(demo_repository, tmp_path):
     repository = shutil.copytree(demo_repository, tmp_path / "models")
-    store_tuning(repository, "sd", Tuning("demo", TUNED, {}))
+    store_tuning(repository, "sd", Tuning("demo", TUNED, {}, {}))
     return repository
 
 
-def test_a_profile_outlives_an_export_and_applies_only_to_its_model(tuned, tmp_path):
+def test_a_tuning_file_outlives_an_export_and_applies_only_to_its_model(tuned, tmp_path):
     def defaults_after_export(model):
         group.main(
             ["export", "--model", str(model), "--target", "cpu", "--repository", str(tuned)], standalone_mode=False
         )
-        return Manifest.read(tuned, "sd").defaults
+        return read_manifest(tuned, "sd").defaults
 
     assert defaults_after_export(shutil.copytree(MODEL_FOLDER, tmp_path / "other")) == Defaults()
     assert defaults_after_export("demo") == Defaults(**TUNED)
@@ -84,7 +85,7 @@ def test_a_profile_outlives_an_export_and_applies_only_to_its_model(tuned, tmp_p
         (("{", "["), "can't be read"),
     ],
 )
-def test_a_profile_that_cannot_be_used_is_named_and_kept(tuned, change, words):
+def test_a_tuning_file_that_cannot_be_used_is_named_and_kept(tuned, change, words):
     path = tuned / "sd/tuning.json"
     path.write_text(text := path.read_text().replace(*change))
     with pytest.raises(Exception, match=words):

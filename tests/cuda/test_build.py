@@ -21,11 +21,12 @@ from sdtriton.export.targets.cuda.check import check_engine, open_reference
 from sdtriton.export.tracing.checking_engine import CheckingEngine
 from sdtriton.hardware import gpus
 from sdtriton.hardware.errors import HardwareError
+from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.ops.cli import ops
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.opening import open_engines
 from sdtriton.pipeline.generation import draw
-from sdtriton.pipeline.spec.manifest import GRAPH_FILE, PLAN_FILE, Manifest
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE, PLAN_FILE
 from sdtriton.supervisor.placement import place_on_target
 from support.gpus import L4, T4, pretend_gpus
 from support.pictures import psnr
@@ -94,12 +95,12 @@ def contents(repository):
 
 
 def place(repository):
-    return place_on_target(Manifest.read(repository, "sd"), repository)
+    return place_on_target(read_manifest(repository, "sd"), repository)
 
 
 def export(repository, *flags):
     ops.main(["export", "--model", "demo", "--repository", str(repository), *map(str, flags)], standalone_mode=False)
-    return Manifest.read(repository, "sd")
+    return read_manifest(repository, "sd")
 
 
 def damage(repository, graph, change):
@@ -111,7 +112,7 @@ def damage(repository, graph, change):
 
 
 def test_every_graph_builds(built):
-    manifest = Manifest.read(built, "sd")
+    manifest = read_manifest(built, "sd")
     for graph in GRAPHS:
         plan = manifest.plans[graph]
         assert (plan.gpu, plan.tensorrt) == ("NVIDIA L4 (compute capability 8.9)", trt.__version__)
@@ -205,7 +206,7 @@ def test_the_same_export_changes_nothing_while_its_pipeline_is_served(repository
 
 
 def test_a_smaller_card_gets_a_new_plan_before_anything_is_built(repository, rebuilt, monkeypatch):
-    planned = Manifest.read(repository, "sd")
+    planned = read_manifest(repository, "sd")
     pretend_gpus(monkeypatch, replace(T4, memory=int((planned.memory.gpu_bytes - 10**6) / 0.95)))
     progress = []
     built = build_pipeline(repository, "sd", progress.append)
@@ -233,7 +234,7 @@ def shift_a_convolution(nodes):
 def test_pytorch_runs_a_graph_that_is_damaged(repository, demo, capsys, graph, change, words):
     damage(repository, graph, change)
     ops.main(["build", "--repository", str(repository)], standalone_mode=False)
-    manifest = Manifest.read(repository, "sd")
+    manifest = read_manifest(repository, "sd")
     assert {name for name, record in manifest.graphs.items() if record.engine != "tensorrt"} == {graph}
     assert words in manifest.graphs[graph].fallback_reason and graph not in manifest.plans
     assert f"Note: PyTorch runs the {graph}" in capsys.readouterr().err
@@ -359,7 +360,7 @@ def interrupt_once_building():
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 repository, folder = pathlib.Path(sys.argv[1]), pathlib.Path()
-profiles = builder.input_ranges("unet", Manifest.read(repository, "sd"))
+profiles = builder.input_ranges("unet", read_manifest(repository, "sd"))
 threading.Thread(target=interrupt_once_building, daemon=True).start()
 try:
     builder.build_plan(trt, repository / "sd_unet" / GRAPH_FILE, profiles, folder / "plan", folder / "cache", print)
@@ -384,7 +385,7 @@ def test_ctrl_c_ends_a_build(cuda_repository, tmp_path):
     ids=["a little off", "wrong in batches alone", "wrong features alone", "NaN at a largest shape alone"],
 )
 def test_the_check_after_a_build(cuda_repository, fault, words):
-    manifest, sound = Manifest.read(cuda_repository, "sd"), CheckingEngine(cuda_repository / "sd_unet" / GRAPH_FILE)
+    manifest, sound = read_manifest(cuda_repository, "sd"), CheckingEngine(cuda_repository / "sd_unet" / GRAPH_FILE)
     faulty = SimpleNamespace(run=lambda *call: {name: fault(output) for name, output in sound.run(*call).items()})
     with pytest.raises(GraphError, match=words):
         check_engine("unet", faulty, open_reference("unet", manifest, cuda_repository), manifest, Device())
@@ -399,7 +400,7 @@ def test_int8_builds_and_is_timed_against_fp16(repository, monkeypatch, capsys):
     export(repository, "--precision", "int8", "--name", "small")
     progress = capsys.readouterr().err
     assert "than fp16 here" in progress or "as fast as fp16 here" in progress
-    small, usual = (Manifest.read(repository, name) for name in ("small", "sd"))
+    small, usual = (read_manifest(repository, name) for name in ("small", "sd"))
     assert small.graphs["unet"].error < 0.05 and small.plans["unet_cached"].size > 50_000
     assert small.plans["unet"].sha256 != usual.plans["unet"].sha256
     assert small.plans["vae_decoder"] == usual.plans["vae_decoder"]

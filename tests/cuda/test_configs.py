@@ -9,7 +9,7 @@ from tritonclient.grpc.model_config_pb2 import TYPE_FP32, TYPE_INT64, ModelConfi
 from sdtriton.export.output.triton_models import write_models
 from sdtriton.export.targets import cuda
 from sdtriton.export.targets.cuda.engines import input_ranges
-from sdtriton.pipeline.spec.manifest import Manifest
+from sdtriton.model_repository.manifest_file import read_manifest
 
 COMMON_GRAPHS = ("text_encoder", "unet", "unet_cached", "vae_encoder", "vae_decoder")
 TYPES = {onnx.TensorProto.FLOAT: TYPE_FP32, onnx.TensorProto.INT64: TYPE_INT64}
@@ -25,7 +25,7 @@ def read_graph(path):
 
 @pytest.fixture
 def onnxruntime_repository(cuda_repository, tmp_path):
-    manifest = Manifest.read(cuda_repository, "sd")
+    manifest = read_manifest(cuda_repository, "sd")
     graphs = {graph: replace(record, engine="onnxruntime") for graph, record in manifest.graphs.items()}
     manifest = replace(manifest, engine="onnxruntime", graphs=graphs)
     write_models(tmp_path, manifest, cuda.TARGET)
@@ -59,7 +59,7 @@ def test_each_config_parses_and_matches_its_graph(request, fixture, count):
 
 @pytest.mark.parametrize("graph", COMMON_GRAPHS)
 def test_tensorrt_loads_and_warms_every_profile_on_every_gpu(cuda_repository, graph):
-    ranges = input_ranges(graph, Manifest.read(cuda_repository, "sd"))
+    ranges = input_ranges(graph, read_manifest(cuda_repository, "sd"))
     stock, embedded = (read_config(cuda_repository / f"sd_{graph}/{f}.pbtxt") for f in ("config", "configs/embedded"))
     assert (stock.backend, embedded.backend) == ("tensorrt", "python")
     assert list(stock.instance_group[0].profile) == [str(index) for index in range(len(ranges))]

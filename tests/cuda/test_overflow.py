@@ -12,7 +12,7 @@ from sdtriton.export.targets import cuda
 from sdtriton.export.tracing.graphs import load_graph, straining_inputs
 from sdtriton.export.tracing.overflow import FP16_SAFE_PEAK, peak_value
 from sdtriton.export.tracing.precision import load_in_safe_precision
-from sdtriton.pipeline.spec.manifest import Manifest
+from sdtriton.model_repository.manifest_file import read_manifest
 from support.commands import ops
 from support.families import build_family
 
@@ -79,7 +79,7 @@ def test_a_graph_that_overflows_is_exported_in_fp32(cuda_repository, tmp_path):
     progress = ops("export", "--model", model, "--target", "cuda", "--defer-build", "--repository", repository).stderr
     assert "text_encoder: kept in fp32" in progress
     assert "The text_encoder needs fp32, so the plan changes" in progress
-    manifest = Manifest.read(repository, "sd")
+    manifest = read_manifest(repository, "sd")
     assert [record.precision for record in manifest.graphs.values()] == ["fp32", *["fp16"] * 4]
     assert manifest.weights["text_encoder"].precision == "fp32"
-    assert manifest.memory.gpu_bytes > Manifest.read(cuda_repository, "sd").memory.gpu_bytes
+    assert manifest.memory.gpu_bytes > read_manifest(cuda_repository, "sd").memory.gpu_bytes

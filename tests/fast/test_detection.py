@@ -51,7 +51,7 @@ def test_each_architecture_is_told_from_its_configs(configs, tmp_path, name):
     found, defaults = manifest.architecture, manifest.defaults
     assert (
         *(manifest.family, found.native_width, defaults.steps, defaults.guidance_scale),
-        *(found.unet_channels, found.text_width, sum(found.condition_widths), bool(found.screen)),
+        *(found.unet_channels, found.text_width, sum(found.condition_widths), bool(found.safety_checker)),
     ) == EXPECTED[name]
 
 

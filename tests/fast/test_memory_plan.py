@@ -165,7 +165,7 @@ def test_a_cpu_tiles_only_where_its_memory_is_too_small(plan_for, demo, monkeypa
     assert [plan.layout.limits for plan in plans] == [Limits(1024, 1024, 4), Limits(1024, 1024, 4, 608)]
 
     # The first, served on the second's machine.
-    graphs = {"unet": GraphRecord("", 0, {"weights": {"size": 5_500_000_000}})}
+    graphs = {"unet": GraphRecord("", 0, {"weights": {"size": 5_500_000_000}}, "fp32", "onnxruntime")}
     manifest = replace(
         demo.manifest, architecture=plans[0].sizes.architecture, limits=plans[0].layout.limits, graphs=graphs
     )

@@ -8,7 +8,7 @@ from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.demo.reading import see
 from sdtriton.export.demo.scenes import SCENES
-from sdtriton.pipeline.spec.manifest import Manifest
+from sdtriton.model_repository.manifest_file import read_manifest
 from support.commands import ops, serving
 from support.oracle import Oracle
 from support.pictures import make_mask, psnr
@@ -47,7 +47,7 @@ def test_it_runs_on_the_gpu(repository, client):
 
 def test_no_graph_fell_back_to_pytorch(repository):
     """The other tests would pass all the same."""
-    graphs = Manifest.read(repository, "sd").graphs
+    graphs = read_manifest(repository, "sd").graphs
     assert {graph: record.fallback_reason for graph, record in graphs.items() if record.fallback_reason} == {}
 
 

@@ -10,7 +10,8 @@ import tensorrt_rtx_bindings
 from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.targets.cuda.builder import build_plan, input_ranges
-from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest
+from sdtriton.model_repository.manifest_file import read_manifest
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE
 from support.cases import CASES, CONTROL, PHOTO, Prepared
 from support.commands import ops, serving
 from support.families import add_safety_checker
@@ -42,7 +43,7 @@ def draw_all(repository, name, prepared, *flags):
 
 
 def build_all(repository, name, folder):
-    manifest = Manifest.read(repository, name)
+    manifest = read_manifest(repository, name)
     for graph in manifest.graphs:
         path, plan = repository / f"{name}_{graph}" / GRAPH_FILE, folder / graph
         build_plan(tensorrt_rtx_bindings, path, input_ranges(graph, manifest), plan, folder / "cache", print)

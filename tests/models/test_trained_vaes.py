@@ -11,6 +11,7 @@ import torch
 from diffusers import AutoencoderKL
 from huggingface_hub import hf_hub_download
 
+from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.pipeline.calls import run_batch
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.opening import open_engines
@@ -41,7 +42,7 @@ def exported(request, cuda_repository, tmp_path_factory):
     repository = shutil.copytree(cuda_repository, tmp_path_factory.mktemp("vae") / "models")
     flags = ("--model", "demo", "--vae", folder, "--target", "cuda", "--defer-build", "--repository", repository)
     progress = ops("export", *flags).stderr
-    manifest = Manifest.read(repository, "sd")
+    manifest = read_manifest(repository, "sd")
     return Exported(request.param, folder, progress, manifest, open_engines(manifest, repository, Device()))
 
 

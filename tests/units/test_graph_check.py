@@ -8,13 +8,13 @@ from sdtriton.export.errors import ExportError
 from sdtriton.export.sources import open_source
 from sdtriton.export.tracing.graphs import load_graph
 from sdtriton.export.tracing.onnx_files import check_graph, compute_references, write_onnx
+from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.pipeline.engines.opening import open_on_cpu
-from sdtriton.pipeline.spec.manifest import Manifest
 
 
 def test_a_graph_that_differs_from_pytorch_fails_the_export(demo_repository):
     source = open_source("demo")
-    unet = load_graph("unet", source, Manifest.read(demo_repository, "sd").architecture)
+    unet = load_graph("unet", source, read_manifest(demo_repository, "sd").architecture)
     engine = open_on_cpu("onnxruntime", "unet", demo_repository / "sd_unet")
     references = compute_references(unet)
     shapes = np.array([reference.outputs["output"].shape for reference in references])

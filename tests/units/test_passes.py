@@ -18,10 +18,11 @@ from sdtriton.export.passes.shared_rows import share_rows
 from sdtriton.export.passes.winograd import has_wide_convolutions, use_winograd
 from sdtriton.export.targets.cpu.engines import fit_to_cpu
 from sdtriton.export.tracing.differences import largest_error
+from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.pipeline.engines import ONNXRUNTIME, OPENVINO
 from sdtriton.pipeline.engines.opening import open_on_cpu, run_arrays
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
-from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE
 from sdtriton.pipeline.spec.profiles import Shape
 
 
@@ -77,7 +78,7 @@ def test_winograd_leaves_other_convolutions_alone(attributes):
 
 @pytest.mark.parametrize(("seconds", "winner"), [((1, 1), "onnxruntime"), ((1, 2), OPENVINO)])
 def test_the_faster_engine_gets_the_graph_in_its_own_form(demo_repository, tmp_path, monkeypatch, seconds, winner):
-    architecture = Manifest.read(demo_repository, "sd").architecture
+    architecture = read_manifest(demo_repository, "sd").architecture
     (tmp_path / GRAPH_FILE).parent.mkdir(parents=True)
     write_graph(convolutions(4, 128, 128, 3), tmp_path / GRAPH_FILE)
     inputs = sample_inputs("vae_decoder", Shape(1, 9, 14, 1), architecture)
@@ -100,7 +101,7 @@ def test_rows_are_shared_only_where_they_are_equal(demo_repository, tmp_path, en
     share_rows(model)
     write_graph(model, folder / GRAPH_FILE)
     assert next(node for node in model.graph.node if node.op_type == "Conv").input[0] == "sample/once"
-    shared, architecture = open_on_cpu(engine, "unet", folder), Manifest.read(demo_repository, "sd").architecture
+    shared, architecture = open_on_cpu(engine, "unet", folder), read_manifest(demo_repository, "sd").architecture
     for rows in (1, 2, 7):
         inputs = sample_inputs("unet", Shape(rows, 9, 6, 1), architecture)
         # Two pairs that are not guidance's: one differs only in its timestep, and one in a single number.

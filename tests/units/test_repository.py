@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from sdtriton.model_repository.errors import RepositoryError
 from sdtriton.model_repository.repository import open_repository, replacing_pipeline
-from sdtriton.pipeline.spec.manifest import RepositoryError
 
 
 class PowerCut(BaseException):
