@@ -23,7 +23,7 @@ test: lint
 
 # All that needs no server and no export.
 test-fast: lint
-	$(BIN)/pytest tests/fast --numprocesses 2
+	$(BIN)/pytest tests/fast --numprocesses 2 -m 'not slow'
 
 test-slow: install
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m slow

@@ -8,14 +8,14 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from .errors import InvalidRequestError
-from .fields import FIELDS, MAX_PHOTO_BYTES, Field, Values, not_an_input
+from .fields import FIELDS, MAX_IMAGE_BYTES, Field, Values, unknown_input_error
 
 _PNG_MODES = {"1", "L", "LA", "I;16", "P", "RGB", "RGBA"}
 
 
 def encode_inputs(values: Values) -> dict[str, np.ndarray]:
     if unknown := sorted(values.keys() - FIELDS.keys()):
-        raise not_an_input(unknown[0])
+        raise unknown_input_error(unknown[0])
     return {name: _encode(FIELDS[name], value) for name, value in values.items() if value is not None}
 
 
@@ -24,7 +24,7 @@ def encode_text(text: str) -> np.ndarray:
 
 
 def _encode(field: Field, value: object) -> np.ndarray:
-    if field.kind == "photo":
+    if field.kind == "image":
         return np.array([[_photo_file(field, value)]], dtype=object)
     if field.kind == "text" and isinstance(value, str):
         return encode_text(value)
@@ -48,8 +48,8 @@ def _photo_file(field: Field, photo: object) -> bytes:
             return _save(photo)
         if isinstance(photo, str | os.PathLike):
             with open(photo, "rb") as file:
-                photo = file.read(MAX_PHOTO_BYTES + 1)
-            if len(photo) > MAX_PHOTO_BYTES:
+                photo = file.read(MAX_IMAGE_BYTES + 1)
+            if len(photo) > MAX_IMAGE_BYTES:
                 raise InvalidRequestError(f"{field.name} must be {field.allowed}; {file.name} is larger")
     except (OSError, ValueError) as error:
         raise InvalidRequestError(f"{field.name} can't be read: {str(error)[:300]}") from error
@@ -69,7 +69,7 @@ def _save(image: Image.Image) -> bytes:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     file = io.BytesIO()
     image.save(file, "PNG" if image.mode in _PNG_MODES else "TIFF", icc_profile=profile, compress_level=1)
-    if file.tell() > MAX_PHOTO_BYTES and image.mode in ("L", "RGB", "CMYK", "RGBA"):
+    if file.tell() > MAX_IMAGE_BYTES and image.mode in ("L", "RGB", "CMYK", "RGBA"):
         file = io.BytesIO()
         image.save(file, "WEBP" if image.mode == "RGBA" else "JPEG", icc_profile=profile or b"", quality=95)
     return file.getvalue()

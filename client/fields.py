@@ -18,10 +18,10 @@ DEFAULT_PRIORITY = 5
 DEFAULT_MAX_WAIT = 60
 MAX_PROMPT_CHARACTERS = 10_000
 # A phone's 200 megapixel JPEG is 30 to 50 MB.
-MAX_PHOTO_BYTES = 60 * 2**20
-MAX_PHOTO_PIXELS = 100_000_000
+MAX_IMAGE_BYTES = 60 * 2**20
+MAX_IMAGE_PIXELS = 100_000_000
 # For JPEG and HEIF as phones save them, which can be decoded at a reduced size.
-MAX_PHONE_PHOTO_PIXELS = 210_000_000
+MAX_PHONE_IMAGE_PIXELS = 210_000_000
 SCHEDULERS = (
     "default",
     "ddim",
@@ -41,12 +41,12 @@ DESCRIPTION_PARAMETER = "sdtriton"
 # requests. The second is how long ago that reached the gateway, in milliseconds.
 GROUP_PARAMETER, AGE_PARAMETER = "group", "age_ms"
 
-Photo = Image.Image | bytes | str | os.PathLike
+ImageSource = Image.Image | bytes | str | os.PathLike
 
 
 @dataclass(frozen=True)
 class Field:
-    kind: Literal["text", "photo", "integer", "number"]
+    kind: Literal["text", "image", "integer", "number"]
     help: str
     bounds: tuple[int, int] | None = None
     choices: tuple[str, ...] = ()
@@ -65,10 +65,10 @@ class Field:
             return f"from {self.bounds[0]} to {self.bounds[1]}"
         if self.kind == "text":
             return f"UTF-8 text of at most {self.max_characters:,} characters"
-        if self.kind == "photo":
+        if self.kind == "image":
             return (
-                f"an image of at most {MAX_PHOTO_BYTES >> 20} MB and {MAX_PHOTO_PIXELS // 10**6} megapixels, "
-                f"or {MAX_PHONE_PHOTO_PIXELS // 10**6} for a phone's JPEG or HEIC"
+                f"an image of at most {MAX_IMAGE_BYTES >> 20} MB and {MAX_IMAGE_PIXELS // 10**6} megapixels, "
+                f"or {MAX_PHONE_IMAGE_PIXELS // 10**6} for a phone's JPEG or HEIC"
             )
         return "within the pipeline's size limits"
 
@@ -80,13 +80,15 @@ class Settings(TypedDict, total=False):
     prompt_syntax: Annotated[
         str | None, Field("text", "`a1111` reads weights, BREAK and prompt editing.", choices=("plain", "a1111"))
     ]
-    init_image: Annotated[Photo | None, Field("photo", "A photo to start from (image-to-image).")]
-    mask_image: Annotated[Photo | None, Field("photo", "Where to repaint the photo: its white, or its holes.")]
+    init_image: Annotated[ImageSource | None, Field("image", "A photo to start from (image-to-image).")]
+    mask_image: Annotated[ImageSource | None, Field("image", "Where to repaint the photo: its white, or its holes.")]
     mask_format: Annotated[
         str | None,
         Field("text", "What is repainted, if the mask leaves that in doubt.", choices=("white", "alpha", "openai")),
     ]
-    control_image: Annotated[Photo | None, Field("photo", "What the ControlNet follows, such as edges or a pose.")]
+    control_image: Annotated[
+        ImageSource | None, Field("image", "What the ControlNet follows, such as edges or a pose.")
+    ]
     control_scale: Annotated[float | None, Field("number", "How hard to follow the control image; 0 is off.", (0, 10))]
     width: Annotated[int | None, Field("integer", "The picture's width in pixels.")]
     height: Annotated[int | None, Field("integer", "The picture's height in pixels.")]
@@ -133,13 +135,13 @@ _OTHER_NAMES = {
 }
 
 
-def find_meant_name(unknown: str, known: Collection[str]) -> str | None:
+def suggest_name(unknown: str, known: Collection[str]) -> str | None:
     if _OTHER_NAMES.get(unknown) in known:
         return _OTHER_NAMES[unknown]
     return next(iter(difflib.get_close_matches(unknown[:40], known, 1)), None)
 
 
-def not_an_input(name: str) -> InvalidRequestError:
-    if meant := find_meant_name(name, FIELDS):
+def unknown_input_error(name: str) -> InvalidRequestError:
+    if meant := suggest_name(name, FIELDS):
         return InvalidRequestError(f"{name[:40]} is not an input; did you mean {meant}?")
     return InvalidRequestError(f"{name[:40]} is not an input; the inputs are {', '.join(FIELDS)}")

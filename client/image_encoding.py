@@ -7,7 +7,7 @@ from PIL import Image
 _DEFAULT_QUALITY = 95
 
 
-def encode_picture(picture: Image.Image, file_format: str, quality: int | None = None) -> bytes:
+def encode_image(picture: Image.Image, file_format: str, quality: int | None = None) -> bytes:
     """`quality` runs from 0 to 100. PNG loses nothing, and has none."""
     file = io.BytesIO()
     if file_format == "png":

@@ -11,6 +11,6 @@ def cpu_cores() -> int:
     return min(usable_cores(), psutil.cpu_count(logical=False) or os.cpu_count() or 1)
 
 
-def cpu_lanes() -> int:
+def max_concurrent_cpu_calls() -> int:
     """How many calls to the graphs may overlap on a CPU. Past four, the worker's own Python can't feed them."""
     return min(4, cpu_cores())

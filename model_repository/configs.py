@@ -9,7 +9,7 @@ from tritonclient.grpc import model_config_pb2 as triton
 
 from ..client.fields import DESCRIPTION_PARAMETER, FIELDS
 from ..pipeline.models.architecture import Architecture
-from ..pipeline.spec.capacity import graph_rows
+from ..pipeline.spec.capacity import max_batch_size
 from ..pipeline.spec.graph_inputs import input_shapes, output_shapes
 from ..pipeline.spec.manifest import Manifest, model_name
 from ..pipeline.spec.profiles import Shape
@@ -18,7 +18,7 @@ from .description import describe_for_clients
 
 _TYPES = {"BYTES": triton.TYPE_STRING, "INT64": triton.TYPE_INT64, "FP32": triton.TYPE_FP32}
 # On a CPU, ONNX Runtime compiles nothing per size, so a small picture warms it as well as a large one.
-_WARM_UP_SHAPE = Shape(rows=1, latent_height=16, latent_width=16, text_chunks=1)
+_WARM_UP_SHAPE = Shape(batch_size=1, latent_height=16, latent_width=16, text_chunks=1)
 
 
 def write_model(repository: Path, template: str, config: triton.ModelConfig) -> None:
@@ -47,7 +47,7 @@ def stage_config(part: str, manifest: Manifest) -> triton.ModelConfig:
 def warm_up_at(config: triton.ModelConfig, graph: str, shapes: list[Shape], architecture: Architecture) -> None:
     del config.model_warmup[:]
     for number, shape in enumerate(shapes):
-        warm_up = config.model_warmup.add(name=f"shape-{number}", batch_size=shape.rows)
+        warm_up = config.model_warmup.add(name=f"shape-{number}", batch_size=shape.batch_size)
         dims = input_shapes(graph, shape, architecture)
         for tensor in config.input:
             sample = warm_up.inputs[tensor.name]
@@ -94,6 +94,6 @@ def graph_config(graph: str, manifest: Manifest) -> triton.ModelConfig:
                 tensor.dims[:] = [side if side == other_side else -1 for side, other_side in sides]
             else:
                 tensors.remove(tensor)
-    config.max_batch_size = graph_rows(graph, manifest)
+    config.max_batch_size = max_batch_size(graph, manifest)
     warm_up_at(config, graph, [_WARM_UP_SHAPE], architecture)
     return config

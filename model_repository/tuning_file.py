@@ -9,7 +9,7 @@ from pydantic import field_validator
 
 from ..client.errors import InvalidRequestError
 from ..client.fields import FIELDS
-from ..pipeline.request.input_values import read_cell
+from ..pipeline.request.input_values import read_input_value
 from ..pipeline.spec.manifest import Defaults
 from .configs import ensemble_config, write_ensemble
 from .errors import NewerFormatError, RepositoryError, describe_problem
@@ -108,5 +108,5 @@ def _check_default(name: str, value: Any) -> None:
     if isinstance(value, str):
         value = value.encode()
     # A request may send "" or -1 for "not given", but a default has to be a value.
-    if read_cell(field, value) is None:
+    if read_input_value(field, value) is None:
         raise ValueError(f"{name} must be {field.allowed}")

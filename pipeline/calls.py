@@ -22,7 +22,7 @@ class GraphCall(NamedTuple):
     outputs: Sequence[str] = OUTPUT
 
     @property
-    def rows(self) -> int:
+    def batch_size(self) -> int:
         return next(iter(self.inputs.values())).shape[0]
 
 
@@ -67,8 +67,8 @@ def run_batch(engine: Engine, calls: Sequence[GraphCall]) -> list[Tensors]:
         return [engine.run(calls[0].inputs, calls[0].outputs)]
     inputs = {name: torch.cat([call.inputs[name] for call in calls]) for name in calls[0].inputs}
     outputs = engine.run(inputs, max((call.outputs for call in calls), key=len))
-    rows = [call.rows for call in calls]
-    pieces = [output.split_with_sizes(rows) for output in outputs.values()]
+    batch_size = [call.batch_size for call in calls]
+    pieces = [output.split_with_sizes(batch_size) for output in outputs.values()]
     return [dict(zip(outputs, own, strict=True)) for own in zip(*pieces, strict=True)]
 
 

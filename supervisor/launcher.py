@@ -32,11 +32,11 @@ def main(run_folder: Path, command: list[str]) -> int:
         os.killpg(triton.pid, signal.SIGKILL)
     triton.wait()
     _wait_for_group(triton.pid)
-    remove_leavings(run_folder)
+    remove_leftovers(run_folder)
     return triton.returncode if triton.returncode >= 0 else 128 - triton.returncode
 
 
-def remove_leavings(run_folder: Path) -> None:
+def remove_leftovers(run_folder: Path) -> None:
     for region in Path("/dev/shm").glob(f"{run_folder.name}*"):
         region.unlink(missing_ok=True)
     shutil.rmtree(run_folder, ignore_errors=True)

@@ -11,13 +11,13 @@ from ..hardware import gpus
 from ..hardware.cgroups import usable_memory
 from ..hardware.errors import HardwareError
 from ..pipeline.spec.cpu_memory import MARGIN, with_tile_that_fits
-from .served_models import Served
+from .served_models import ServedPipeline
 
 # ONNX Runtime holds some weights twice while it loads them.
 _MEMORY_A_WEIGHT = 1.4
 
 
-def require_gpu_memory(pipelines: Iterable[Served]) -> None:
+def require_gpu_memory(pipelines: Iterable[ServedPipeline]) -> None:
     """Each GPU holds all of them."""
     needs = [(each.manifest.name, each.manifest.gpu_bytes) for each in pipelines if each.placement.on_gpu]
     if not needs:
@@ -30,7 +30,7 @@ def require_gpu_memory(pipelines: Iterable[Served]) -> None:
         )
 
 
-def fit_host_memory(pipeline: Served, warn: Report) -> Served:
+def fit_host_memory(pipeline: ServedPipeline, warn: Report) -> ServedPipeline:
     """On a CPU it gets smaller tiles where it needs them, as one that was planned for another machine may.
 
     They follow the machine's memory in all, and not what is free, so that a seed keeps its picture.
@@ -48,7 +48,7 @@ def fit_host_memory(pipeline: Served, warn: Report) -> Served:
     return replace(pipeline, limits=limits)
 
 
-def require_host_memory(pipeline: Served, running: list[psutil.Process]) -> None:
+def require_host_memory(pipeline: ServedPipeline, running: list[psutil.Process]) -> None:
     """For one that is loaded into a running server."""
     manifest = pipeline.manifest
     if pipeline.placement.on_gpu:

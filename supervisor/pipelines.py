@@ -12,10 +12,10 @@ import psutil
 from ..client.errors import SdtritonError
 from ..client.reporting import Report
 from ..model_repository.manifest_file import read_manifest
-from ..pipeline.spec.manifest import FRONTS, model_name
+from ..pipeline.spec.manifest import API_MODELS, model_name
 from ..runtime.state.server_status import count_requests, set_closed
 from .memory import require_gpu_memory, require_host_memory
-from .served_models import Served
+from .served_models import ServedPipeline
 from .triton_process import TritonProcess
 
 # For a request that is about to be admitted, and for an answer that is still on its way out.
@@ -26,11 +26,11 @@ class Pipelines:
     def __init__(self, process: TritonProcess, repository: Path) -> None:
         self._process, self._repository = process, repository
         self._generations = map(str, itertools.count(2))
-        self.served: dict[str, Served] = {}
+        self.served: dict[str, ServedPipeline] = {}
 
-    def start(self, pipelines: list[Served]) -> None:
+    def start(self, pipelines: list[ServedPipeline]) -> None:
         for pipeline in pipelines:
-            pipeline.write_parts(self._repository, self._process.models, with_fronts=True)
+            pipeline.write_parts(self._repository, self._process.models, with_api_models=True)
             pipeline.write_ensemble(self._process.models)
         self._process.start(self._repository, has_gpu=any(each.placement.on_gpu for each in pipelines))
         # One at a time, or each would time the others.
@@ -38,7 +38,7 @@ class Pipelines:
             self._measure(pipeline)
             self.served[pipeline.manifest.name] = pipeline
 
-    def bring_in(self, pipeline: Served, say: Report) -> None:
+    def bring_in(self, pipeline: ServedPipeline, say: Report) -> None:
         """The new models load beside the old, and the ensemble then turns to them. A failure leaves the old serving."""
         name, old = pipeline.manifest.name, self.served.get(pipeline.manifest.name)
         if old and old.placement.devices != pipeline.placement.devices:
@@ -49,7 +49,7 @@ class Pipelines:
         try:
             require_gpu_memory([*self.served.values(), new])
             require_host_memory(new, self._process.processes)
-            models = new.write_parts(self._repository, self._process.models, with_fronts=not old)
+            models = new.write_parts(self._repository, self._process.models, with_api_models=not old)
             if not old:
                 new.write_ensemble(self._process.models)
             for model in models:
@@ -75,7 +75,7 @@ class Pipelines:
     def take_out(self, name: str, say: Report) -> None:
         set_closed(self._process.ledger, f"the pipeline {name} is being unloaded", name)
         self.wait_for_requests(say, name)
-        self._process.unload([*(model_name(name, front) for front in FRONTS), name])
+        self._process.unload([*(model_name(name, front) for front in API_MODELS), name])
         pipeline = self.served.pop(name)
         self._process.unload(pipeline.models(pipeline.stages))
 
@@ -96,7 +96,7 @@ class Pipelines:
             if more_will_come() or count_requests(self._process.ledger, name, generation):
                 busy_at = time.monotonic()
 
-    def _measure(self, pipeline: Served) -> None:
+    def _measure(self, pipeline: ServedPipeline) -> None:
         try:
             self._process.call(*pipeline.models(("prepare",)), prompt="", measure_only=True)
         except SdtritonError as error:

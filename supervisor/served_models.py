@@ -11,8 +11,8 @@ from ..model_repository import TEMPLATES
 from ..model_repository.configs import ensemble_config, stage_config, write_ensemble, write_model
 from ..model_repository.manifest_file import write_manifest
 from ..pipeline.spec.manifest import (
+    API_MODELS,
     DEVICES_PARAMETER,
-    FRONTS,
     TOKENIZER_FILES,
     Limits,
     Manifest,
@@ -23,7 +23,7 @@ from .placement import Placement
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedPipeline:
     """A pipeline as one Triton serves it."""
 
     manifest: Manifest
@@ -43,12 +43,12 @@ class Served:
     def models(self, parts: tuple[str, ...]) -> list[str]:
         return [model_name(self.manifest.name, part, self.generation) for part in parts]
 
-    def write_parts(self, repository: Path, models: Path, with_fronts: bool) -> list[str]:
+    def write_parts(self, repository: Path, models: Path, with_api_models: bool) -> list[str]:
         """Returns the models' names."""
         manifest, workers = self.as_served, worker_parts(len(self.placement.devices))
         (models / manifest.name).mkdir(parents=True, exist_ok=True)
         write_manifest(manifest, models)
-        parts = (*self.stages, *FRONTS) if with_fronts else self.stages
+        parts = (*self.stages, *API_MODELS) if with_api_models else self.stages
         for part, name in zip(parts, self.models(parts), strict=True):
             template = workers[0] if part in workers else part
             config = stage_config(template, manifest)

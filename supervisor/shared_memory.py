@@ -4,7 +4,7 @@ import math
 import shutil
 
 from ..client.errors import SdtritonError
-from ..client.fields import MAX_PHOTO_BYTES, MAX_ROWS
+from ..client.fields import MAX_IMAGE_BYTES, MAX_ROWS
 from ..pipeline.spec.manifest import Manifest
 
 _MB = 2**20
@@ -19,7 +19,7 @@ def check_shared_memory(manifests: list[Manifest]) -> str | None:
     free = shutil.disk_usage("/dev/shm").free
     pictures = sum(_BYTES_PER_PIXEL * manifest.limits.max_area for manifest in manifests)
     least = _IDLE_BYTES * max(1, len(manifests)) + pictures
-    ample = least + (MAX_ROWS - 1) * pictures + 4 * MAX_PHOTO_BYTES
+    ample = least + (MAX_ROWS - 1) * pictures + 4 * MAX_IMAGE_BYTES
     if free >= ample:
         return None
     size = f"{math.ceil(ample / 2**30)}g"

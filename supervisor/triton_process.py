@@ -25,7 +25,7 @@ from ..client.transport import LOCAL_RECONNECT_SECONDS, Address, grpc_options
 from ..hardware import gpus
 from ..model_repository import TEMPLATES
 from ..runtime.monitoring.heartbeat import BEAT_SECONDS, Heartbeat
-from ..runtime.state.database import Ledger
+from ..runtime.state.database import SharedState
 from ..runtime.state.run_folder import CONTROL_KEY_VARIABLE, REPOSITORY_LINK, RUN_FOLDER_VARIABLE, TRITON_URL_VARIABLE
 from . import installation, launcher
 from .health_flag import HealthFlag
@@ -52,7 +52,7 @@ class TritonProcess:
         plain = re.fullmatch(r"[\w/.-]+", tempfile.gettempdir(), re.ASCII)
         self._folder = Path(tempfile.mkdtemp(prefix="sdtriton-", dir=None if plain else "/tmp"))
         self.models = self._folder / "models"
-        self.ledger = Ledger(self._folder)
+        self.ledger = SharedState(self._folder)
         self._key = secrets.token_hex()
         self._launcher: subprocess.Popen[str] | None = None
         address = Address.parse(listener.url("grpc"))
@@ -164,7 +164,7 @@ class TritonProcess:
             self._launcher.send_signal(signal.SIGCONT)
             self._launcher.wait()
         self._client.close()
-        launcher.remove_leavings(self._folder)
+        launcher.remove_leftovers(self._folder)
 
     def _command(self, has_gpu: bool) -> list[str]:
         listener = self._listener

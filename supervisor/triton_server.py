@@ -14,17 +14,17 @@ from ..client.fields import DEFAULT_MAX_WAIT
 from ..client.reporting import Report
 from ..model_repository.repository import open_repository
 from ..pipeline.spec.manifest import Manifest
-from ..runtime.monitoring.counters import Tally
+from ..runtime.monitoring.counters import Counters
 from ..runtime.numpy_check import require_numpy_1
-from ..runtime.state.cost_estimates import Costs
-from ..runtime.state.database import Ledger
+from ..runtime.state.cost_estimates import CostEstimates
+from ..runtime.state.database import SharedState
 from ..runtime.state.server_status import RESTARTING, set_closed, set_starting, start_draining, stop_all
 from . import installation
 from .memory import fit_host_memory, require_gpu_memory
 from .pipelines import Pipelines
 from .placement import place
 from .ports import Listener, claim_ports
-from .served_models import Served
+from .served_models import ServedPipeline
 from .shared_memory import check_shared_memory
 from .triton_process import TritonProcess
 
@@ -76,9 +76,9 @@ class TritonServer:
     def __exit__(self, *exception: object) -> None:
         self._process.stop()
 
-    def costs_of(self, name: str) -> Costs:
+    def costs_of(self, name: str) -> CostEstimates:
         served = self._pipelines.served[name]
-        return Costs(self._process.ledger, served.as_served, served.placement.devices[0])
+        return CostEstimates(self._process.ledger, served.as_served, served.placement.devices[0])
 
     def require_alive(self) -> None:
         """For a caller that doesn't `watch`."""
@@ -132,16 +132,16 @@ class TritonServer:
             self._pipelines.take_out(name, say)
             say(f"Unloaded {name}; `ops deploy reload --name {name}` brings it back")
 
-    def _place(self, manifests: list[Manifest], warn: Report) -> list[Served]:
-        placed = [Served(each, place(each, self._repository, self._allow_cpu, warn)) for each in manifests]
+    def _place(self, manifests: list[Manifest], warn: Report) -> list[ServedPipeline]:
+        placed = [ServedPipeline(each, place(each, self._repository, self._allow_cpu, warn)) for each in manifests]
         return [fit_host_memory(each, warn) for each in placed]
 
-    def _start(self, pipelines: list[Served], costs: dict[str, object]) -> None:
+    def _start(self, pipelines: list[ServedPipeline], costs: dict[str, object]) -> None:
         self._process = process = TritonProcess(self.triton, self._listener, self._log, self._verbose)
         try:
             for key, value in {**costs, "max_wait": self._max_wait}.items():
                 process.ledger.set_fact(key, value)
-            tally = Tally(process.ledger, "")
+            tally = Counters(process.ledger, "")
             tally.add("restarts", amount=self._restarts)
             tally.flush()
             self._pipelines = Pipelines(process, self._repository.resolve())
@@ -175,7 +175,7 @@ class TritonServer:
                     self._log(f"{error}\nTrying again.")
 
 
-def _tell_callers_of_restart(ledger: Ledger) -> None:
+def _tell_callers_of_restart(ledger: SharedState) -> None:
     # The folder is gone if it was Triton that died.
     with suppress(OSError, sqlite3.Error):
         set_closed(ledger, RESTARTING)

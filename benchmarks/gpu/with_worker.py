@@ -21,15 +21,15 @@ from sdtriton.pipeline.models import StableDiffusion, StableDiffusionXl
 from sdtriton.pipeline.models.architecture import VAE_GRAPHS, Architecture
 from sdtriton.pipeline.request.job import Job
 from sdtriton.pipeline.request.rows import check_row, make_job
-from sdtriton.pipeline.spec.manifest import TEXT_ROWS, TOKENIZER_FILES, Defaults, Limits, Manifest
+from sdtriton.pipeline.spec.manifest import TEXT_BATCH_SIZE, TOKENIZER_FILES, Defaults, Limits, Manifest
 from sdtriton.pipeline.spec.profiles import Profile, Shape
 from sdtriton.pipeline.text.prompts import PromptTokenizer
-from sdtriton.runtime.monitoring.counters import Tally
+from sdtriton.runtime.monitoring.counters import Counters
 from sdtriton.runtime.scheduling.calibration import Calibration
-from sdtriton.runtime.scheduling.cost_model import Cost
-from sdtriton.runtime.scheduling.queued_request import Ticket
-from sdtriton.runtime.state.database import Ledger
-from sdtriton.runtime.worker.active_job import ActivePicture
+from sdtriton.runtime.scheduling.cost_model import CostModel
+from sdtriton.runtime.scheduling.queued_request import QueuedRequest
+from sdtriton.runtime.state.database import SharedState
+from sdtriton.runtime.worker.active_job import ActiveGeneration
 from sdtriton.runtime.worker.worker import Worker
 
 from .requests import GUIDANCE_SCALE, STRENGTH, Request
@@ -57,7 +57,7 @@ def describe(pipeline: Any, longest_side: int) -> Manifest:
     def profile(usual_rows: int, most_rows: int) -> list[Profile]:
         return [Profile(Shape(1, 1, 1, 1), Shape(usual_rows, native, native, 1), Shape(most_rows, longest, longest, 1))]
 
-    rows = architecture.guided_rows
+    rows = architecture.cfg_batch_size
     return Manifest(
         name="sd",
         source="benchmark",
@@ -75,7 +75,7 @@ def describe(pipeline: Any, longest_side: int) -> Manifest:
         versions={},
         engine=TORCH,
         profiles={
-            "text_encoder": [Profile(Shape(1, 1, 1, 1), Shape(rows, 1, 1, 1), Shape(TEXT_ROWS, 1, 1, 1))],
+            "text_encoder": [Profile(Shape(1, 1, 1, 1), Shape(rows, 1, 1, 1), Shape(TEXT_BATCH_SIZE, 1, 1, 1))],
             **dict.fromkeys(architecture.denoisers, profile(rows, rows * _MAX_BATCH)),
             **dict.fromkeys(VAE_GRAPHS, profile(1, 1)),
         },
@@ -96,11 +96,11 @@ class LocalWorker:
 
     def __init__(self, manifest: Manifest, engines: Mapping[str, Engine], device: Device, folder: Path) -> None:
         self._manifest, self._tokenizer = manifest, PromptTokenizer(folder, manifest)
-        self.worker = Worker(manifest, engines, device, Tally(Ledger(folder), manifest.name))
-        self._tickets: dict[int, Ticket] = {}
+        self.worker = Worker(manifest, engines, device, Counters(SharedState(folder), manifest.name))
+        self._tickets: dict[int, QueuedRequest] = {}
         self._numbers = itertools.count(1)
         # Calibrating would spend half a minute on predictions, which only admission needs.
-        costs = {graph: Cost([_FIRST_GUESS_SECONDS, 0, 0, 0]) for graph in engines}
+        costs = {graph: CostModel([_FIRST_GUESS_SECONDS, 0, 0, 0]) for graph in engines}
         self._loop = self.worker.start(Calibration(costs, 0), lambda: (list(self._tickets.values()), 1))
 
     def job(self, **inputs: Any) -> Job:
@@ -108,12 +108,12 @@ class LocalWorker:
         cells = {name: _cell(value) for name, value in inputs.items() if value is not None}
         return make_job(check_row(cells, self._manifest), self._manifest, self._tokenizer)
 
-    def submit(self, *jobs: Job) -> list[ActivePicture]:
+    def submit(self, *jobs: Job) -> list[ActiveGeneration]:
         """They arrive together."""
         pictures = []
         for job in jobs:
             job.ticket = number = next(self._numbers)
-            self._tickets[number] = Ticket(number, number, 1, time.monotonic(), math.inf, None, total=1, work=1)
+            self._tickets[number] = QueuedRequest(number, number, 1, time.monotonic(), math.inf, None, total=1, work=1)
             pictures.append(self.worker.picture(job))
             pictures[-1].ended.add_done_callback(self._leaving(number))
         self._loop.add(*pictures)
@@ -145,9 +145,9 @@ def local_worker(
             yield worker
 
 
-def pixels_of(picture: ActivePicture) -> np.ndarray:
+def pixels_of(picture: ActiveGeneration) -> np.ndarray:
     """Waits for them."""
-    picture.job.pixels = picture.ended.result()
+    picture.job.output_image = picture.ended.result()
     return paste_back(picture.job)
 
 

@@ -60,7 +60,7 @@ def weight_bytes(sizes: ModelSizes, layout: Layout, graph: str) -> int:
 def scratch_bytes(sizes: ModelSizes, layout: Layout, graph: str) -> int:
     """What TensorRT needs for the graph's largest profile. A cached denoiser counts as the whole one."""
     value_bytes = VALUE_BYTES[layout.precisions[graph]]
-    needs = (_tensorrt_bytes(sizes, graph, profile.largest, value_bytes) for profile in layout.profiles[graph])
+    needs = (_tensorrt_bytes(sizes, graph, profile.max_shape, value_bytes) for profile in layout.profiles[graph])
     return int(_SCRATCH_ALLOWANCE * max(needs))
 
 
@@ -70,7 +70,7 @@ def _tensorrt_bytes(sizes: ModelSizes, graph: str, shape: Shape, value_bytes: in
         has_controlnet = "controlnet" in architecture.components_of(graph)
         return sizes.denoiser.tensorrt_bytes(shape, architecture.text_length, value_bytes, has_controlnet)
     if graph not in VAE_GRAPHS:
-        return _transformer_bytes(architecture, graph, shape.rows, value_bytes)
+        return _transformer_bytes(architecture, graph, shape.batch_size, value_bytes)
     positions = shape.latent_height * shape.latent_width
     layer = positions * architecture.vae_scale**2 * architecture.vae_channels
     in_convolutions = layer * _VAE_BYTES[graph][value_bytes]
@@ -91,7 +91,7 @@ def _transformer_bytes(architecture: Architecture, graph: str, rows: int, value_
 def _working_bytes(sizes: ModelSizes, layout: Layout, graph: str) -> float:
     """In a library that fuses all attention, and takes memory for the shape at hand."""
     architecture, limits, value_bytes = sizes.architecture, layout.limits, VALUE_BYTES[layout.precisions[graph]]
-    largest = [profile.largest for profile in layout.profiles[graph]]
+    largest = [profile.max_shape for profile in layout.profiles[graph]]
     if graph in VAE_GRAPHS:
         live = limits.max_vae_area * architecture.vae_channels * _VAE_TORCH_VALUES * value_bytes
     elif graph in architecture.denoisers:
@@ -101,7 +101,7 @@ def _working_bytes(sizes: ModelSizes, layout: Layout, graph: str) -> float:
         shapes = [Shape(rows, 1, min(height * width, most_positions), 1) for rows, height, width, _ in largest]
         live = max(sizes.denoiser.torch_bytes(shape, value_bytes, has_controlnet) for shape in shapes)
     else:
-        live = _transformer_bytes(architecture, graph, largest[0].rows, value_bytes)
+        live = _transformer_bytes(architecture, graph, largest[0].batch_size, value_bytes)
     return _TORCH_ALLOWANCE * live
 
 

@@ -101,7 +101,7 @@ def _vae_choices(architecture: Architecture, whole: Layout, batch_side: int, sid
 
 def _suits_tensorrt(architecture: Architecture, layout: Layout) -> bool:
     compiled = [graph for graph in VAE_GRAPHS if layout.engines[graph] == TENSORRT]
-    largest = [profile.largest for graph in compiled for profile in layout.profiles[graph]]
+    largest = [profile.max_shape for graph in compiled for profile in layout.profiles[graph]]
     positions = max(shape.latent_height * shape.latent_width for shape in largest)
     return architecture.has_tiny_vae or positions <= _MOST_VAE_POSITIONS
 

@@ -9,7 +9,7 @@ import math
 
 from ...client.fields import MAX_ROWS
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
-from ...pipeline.spec.manifest import TEXT_ROWS, Limits
+from ...pipeline.spec.manifest import TEXT_BATCH_SIZE, Limits
 from ...pipeline.spec.profiles import Profile, Shape
 
 _SMALLEST = Shape(1, 1, 1, 1)
@@ -46,15 +46,15 @@ def plan_profiles(
         return [wide, _profile(Shape(1, side + 1, 1, 1), upright, Shape(rows, longest, side, chunks))]
 
     # The kernels are tuned for one picture, as on a quiet server, and for a full batch, as on a busy one.
-    denoiser = one_picture(architecture.guided_rows, _MOST_CHUNKS, long)
+    denoiser = one_picture(architecture.cfg_batch_size, _MOST_CHUNKS, long)
     if limits.max_batch > 1:
-        rows = architecture.guided_rows * limits.max_batch
+        rows = architecture.cfg_batch_size * limits.max_batch
         side = min(latent(batch_side or usual_side(architecture)), short * 9 // 8, long)
         denoiser.append(_profile(_SMALLEST, Shape(rows, *native, 1), Shape(rows, side, side, _MOST_CHUNKS_IN_A_BATCH)))
 
     vae_sides = [latent(side) for side in (limits.vae_tile, vae_side) if side]
     profiles = {
-        "text_encoder": [_profile(_SMALLEST, Shape(2, 1, 1, 1), Shape(TEXT_ROWS, 1, 1, 1))],
+        "text_encoder": [_profile(_SMALLEST, Shape(2, 1, 1, 1), Shape(TEXT_BATCH_SIZE, 1, 1, 1))],
         **dict.fromkeys(architecture.denoisers, denoiser),
         **dict.fromkeys(VAE_GRAPHS, one_picture(1, 1, min([long, *vae_sides]))),
         "safety_checker": [_profile(_SMALLEST, _SMALLEST, Shape(MAX_ROWS, 1, 1, 1))],

@@ -80,7 +80,7 @@ def explain_choices(plan: MemoryPlan) -> list[str]:
     if moved := [graph for graph in moved if graph not in wishes.on_torch]:
         notes.append(f"To fit, PyTorch runs {', '.join(moved)}, for which {ENGINE_TITLES[wishes.engine]} needs more.")
     for graph in layout.torch_past_profiles[-1:]:
-        side = layout.profiles[graph][0].largest.latent_width * architecture.vae_scale
+        side = layout.profiles[graph][0].max_shape.latent_width * architecture.vae_scale
         notes.append(f"PyTorch runs the VAE at sides over {side} px, where TensorRT would need far more memory.")
     if plan.on_gpu and precision != "fp32" and layout.precisions["vae_decoder"] == "fp32":
         notes.append("The VAE is in fp32, since it overflows in fp16. One that was mended for it (--vae) needs less.")
@@ -127,7 +127,7 @@ def _describe_limits(plan: MemoryPlan) -> str:
     layout, architecture = plan.layout, plan.sizes.architecture
     words = f"up to {_max_size(plan)}, batch {layout.limits.max_batch}"
     if layout.profiles and layout.limits.max_batch > 1:
-        side = layout.profiles[architecture.denoisers[0]][-1].largest.latent_width * architecture.vae_scale
+        side = layout.profiles[architecture.denoisers[0]][-1].max_shape.latent_width * architecture.vae_scale
         words += f" at sides up to {side} px"
     if layout.limits.vae_tile:
         words += f", VAE tiles of {layout.limits.vae_tile} px"

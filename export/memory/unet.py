@@ -41,14 +41,14 @@ class UnetSize:
                 queries = -(-shape.latent_height // 2**depth) * -(-shape.latent_width // 2**depth)
                 # Before the softmax, and after it.
                 scores = max(scores, 2 * heads * queries * max(queries, tokens))
-        return shape.rows * (values + scores) * value_bytes
+        return shape.batch_size * (values + scores) * value_bytes
 
     def torch_bytes(self, shape: Shape, value_bytes: int, has_controlnet: bool) -> float:
         """PyTorch fuses attention in any precision."""
         values = shape.latent_height * shape.latent_width * self.first_width * _TORCH_COPIES[self._attends_at_full_size]
         if has_controlnet:
             values *= _CONTROLNET_FACTOR
-        return shape.rows * values * value_bytes
+        return shape.batch_size * values * value_bytes
 
     @property
     def _attends_at_full_size(self) -> bool:

@@ -8,7 +8,7 @@ import diffusers
 import onnxruntime
 from transformers import CLIPTextConfig
 
-from ...pipeline.models.architecture import Architecture, Screen
+from ...pipeline.models.architecture import Architecture, SafetyCheckerConfig
 from ...pipeline.models.sd import StableDiffusion
 from ...pipeline.models.sdxl import StableDiffusionXl
 from ...pipeline.sampling.schedulers import max_steps
@@ -108,10 +108,10 @@ def _choose_limits(architecture: Architecture, settings: Settings) -> Limits:
     return Limits(*size, settings.max_batch or DEFAULT_MAX_BATCH, settings.vae_tile)
 
 
-def _describe_screen(source: Source) -> Screen:
+def _describe_screen(source: Source) -> SafetyCheckerConfig:
     config = read_config(source.label, source.folder, "feature_extractor/preprocessor_config.json")
     # Older configs give a bare number.
     short, crop = (
         max(size.values()) if isinstance(size := config[key], dict) else size for key in ("size", "crop_size")
     )
-    return Screen(short, crop, config["image_mean"], config["image_std"])
+    return SafetyCheckerConfig(short, crop, config["image_mean"], config["image_std"])

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...pipeline.models.architecture import INPAINTING, INSTRUCT, PLAIN
-from ...pipeline.sampling.schedulers import find_misfit
+from ...pipeline.sampling.schedulers import find_incompatibility
 from ...pipeline.spec.manifest import Defaults
 from ..settings import DISTILLATIONS, Overrides
 from ..sources.source import Config, Source, decoder_widths
@@ -56,7 +56,7 @@ def detect_family(source: Source, overrides: Overrides | None = None) -> Family:
         config["prediction_type"] = overrides.prediction_type
     elif distilled and distilled.predicts_sample:
         config["prediction_type"] = "sample"
-    if find_misfit(scheduler_class, config):
+    if find_incompatibility(scheduler_class, config):
         scheduler_class = "EulerDiscreteScheduler"
     predicts_v = config.get("prediction_type") == "v_prediction"
     words = [base, distilled and DISTILLATIONS[distilled.kind], _TASKS[task], "(v-prediction)" if predicts_v else ""]

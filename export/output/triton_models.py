@@ -10,7 +10,7 @@ from ...model_repository.configs import (
     write_ensemble,
     write_model,
 )
-from ...pipeline.spec.manifest import FRONTS, STAGES, Manifest
+from ...pipeline.spec.manifest import API_MODELS, STAGES, Manifest
 from ..target import Target
 
 # For `tritonserver --model-config-name=embedded`, on a Triton that has only the Python backend.
@@ -19,7 +19,7 @@ _EMBEDDED_CONFIG = "configs/embedded.pbtxt"
 
 def write_models(repository: Path, manifest: Manifest, target: Target) -> None:
     """Every config and model.py of the pipeline, as stock Triton serves it."""
-    for part in (*STAGES, *FRONTS):
+    for part in (*STAGES, *API_MODELS):
         config = stage_config(part, manifest)
         target.configure_stage(config)
         write_model(repository, part, config)

@@ -14,8 +14,8 @@ from ..sources.lora import fuse_loras
 from ..sources.source import TEXT_ENCODERS, Source
 from ..sources.vocabulary import add_vectors, load_vocabulary
 
-_STRAINING_SHAPE = Shape(rows=2, latent_height=16, latent_width=16, text_chunks=1)
-_OTHER_SHAPE = Shape(rows=3, latent_height=8, latent_width=8, text_chunks=2)
+_STRAINING_SHAPE = Shape(batch_size=2, latent_height=16, latent_width=16, text_chunks=1)
+_OTHER_SHAPE = Shape(batch_size=3, latent_height=8, latent_width=8, text_chunks=2)
 
 
 def traced_graphs(architecture: Architecture) -> list[str]:

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...client.image_encoding import encode_picture
+from ...client.image_encoding import encode_image
 from ...client.reporting import Report
 from ...pipeline.engines import ONNXRUNTIME
 from ...pipeline.engines.device import Device
 from ...pipeline.engines.onnx_runtime import OnnxEngine
 from ...pipeline.engines.opening import open_on_cpu, run_arrays
-from ...pipeline.generation import drawing_calls
+from ...pipeline.generation import generation_calls
 from ...pipeline.models.architecture import INSTRUCT, Architecture
 from ...pipeline.request.rows import check_row, make_job
 from ...pipeline.sampling.sampler import Sampler
@@ -69,9 +69,9 @@ def _denoise(
     cells = {"prompt": prompt.encode(), "width": side, "height": side, "seed": seed, "scheduler": b"euler"}
     cells |= {"steps": min(_STEPS, manifest.untuned_defaults.steps), "guidance_cutoff": 1, "cache_interval": 1}
     if architecture.denoiser_type == INSTRUCT:
-        cells["init_image"] = encode_picture(Image.new("RGB", (8, 8)), "png")
+        cells["init_image"] = encode_image(Image.new("RGB", (8, 8)), "png")
     job = make_job(check_row(cells, manifest), manifest, tokenizer)
-    calls = drawing_calls(job, Sampler(job.plan, manifest, Device()), manifest, Device())
+    calls = generation_calls(job, Sampler(job.params, manifest, Device()), manifest, Device())
     call = next(calls)
     while call.graph != "vae_decoder":
         inputs = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in call.inputs.items()}

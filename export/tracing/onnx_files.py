@@ -24,7 +24,7 @@ RECIPE_VERSION = 2
 # The newest that TensorRT builds at every head size.
 _OPSET = 20
 # Sides that don't halve evenly, or the traced UNet would take only multiples of 64 px.
-_TRACED_SHAPE = Shape(rows=2, latent_height=19, latent_width=22, text_chunks=1)
+_TRACED_SHAPE = Shape(batch_size=2, latent_height=19, latent_width=22, text_chunks=1)
 _CHECKED_SHAPES = (Shape(1, 16, 8, 1), Shape(3, 11, 13, 2))
 _TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 0.1, "int8": 0.5}
 

@@ -22,7 +22,7 @@ def time_graph(
     latent = side // architecture.vae_scale
     inputs = sample_inputs(
         graph,
-        shape or Shape(architecture.guided_rows if graph in architecture.denoisers else 1, latent, latent, 1),
+        shape or Shape(architecture.cfg_batch_size if graph in architecture.denoisers else 1, latent, latent, 1),
         architecture,
     )
     device = device or Device()

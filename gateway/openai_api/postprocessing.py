@@ -9,7 +9,7 @@ from PIL import Image
 
 from ...client import Result
 from ...client.fields import Values
-from ...client.image_encoding import encode_picture
+from ...client.image_encoding import encode_image
 from ..errors import ApiError
 from .requests import OPENAI_SIZES, Order
 
@@ -53,7 +53,7 @@ class Finishing:
             note = f"the picture was drawn at {picture.width}x{picture.height}, the pipeline's limit, and enlarged"
             picture = picture.resize(self.enlarged_size, Image.Resampling.LANCZOS)
             info |= {"width": picture.width, "height": picture.height, "warnings": [*info["warnings"], note]}
-        return replace(result, data=encode_picture(picture, output_format, self.quality), info=info)
+        return replace(result, data=encode_image(picture, output_format, self.quality), info=info)
 
 
 def _largest_of_shape(size: Any, max_size: list[int]) -> tuple[int, int]:

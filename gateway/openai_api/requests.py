@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 from pydantic import BaseModel, ValidationError
 
 from ...client.errors import PipelineNotFoundError
-from ...client.fields import DEFAULT_NAME, Values, find_meant_name
+from ...client.fields import DEFAULT_NAME, Values, suggest_name
 from ..errors import ApiError, invalid
 from ..http.parsing import Fields
 from .schema import IGNORED, INPUTS, Edit
@@ -118,7 +118,7 @@ def _validate(fields: Fields, shape: type[BaseModel]) -> Fields:
         hint = "; /docs lists them"
         if name in _PHOTO_NAMES:
             hint = "; send it to /v1/images/edits"
-        elif meant := find_meant_name(name, shape.model_fields):
+        elif meant := suggest_name(name, shape.model_fields):
             hint = f"; did you mean {meant}?"
         raise ApiError(400, "unknown_parameter", f"{name[:40]!r} is not a field here{hint}", name[:40])
     try:

@@ -41,7 +41,7 @@ class _OpenAiFields(BaseModel):
 
 
 def _declare(field: Field) -> tuple[Any, Any]:
-    kind: Any = {"text": str, "photo": bytes, "integer": int, "number": float}[field.kind]
+    kind: Any = {"text": str, "image": bytes, "integer": int, "number": float}[field.kind]
     limits: dict[str, Any] = dict(zip(("ge", "le"), field.bounds, strict=True)) if field.bounds else {}
     if field.choices:
         kind = Literal[field.choices]

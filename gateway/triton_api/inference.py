@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...client import PipelineNotFoundError
-from ...client.fields import FIELDS, GROUP_PARAMETER, NAME_PATTERN, not_an_input
+from ...client.fields import FIELDS, GROUP_PARAMETER, NAME_PATTERN, unknown_input_error
 from ...client.transport import Tensors
 from ..errors import invalid
 from ..replicas import Job, Replicas
@@ -82,7 +82,7 @@ def _make_job(pipeline: str, inference: Inference) -> Job:
     """It gets a `job_id`, for a hang-up to cancel it by; and seeds, so that a second run draws the same pictures."""
     tensors = dict(inference.tensors)
     for name in tensors.keys() - FIELDS.keys():
-        raise invalid(f"unexpected inference input: {not_an_input(name)}")
+        raise invalid(f"unexpected inference input: {unknown_input_error(name)}")
     if "prompt" not in tensors:
         raise invalid("prompt is required; it may be empty")
     # A wrong shape is Triton's to refuse.

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from tritonclient.utils import triton_to_np_dtype
 
-from ...client.fields import FIELDS, JOB_ACTIONS, not_an_input
+from ...client.fields import FIELDS, JOB_ACTIONS, unknown_input_error
 from ...client.transport import Tensors
 from ..errors import invalid
 from ..http.bodies import Chunks
@@ -72,7 +72,7 @@ async def read_generate(request: Request, chunks: Chunks) -> Inference:
     tensors = {}
     for name, value in values.items():
         if name not in _INPUTS:
-            raise not_an_input(name)
+            raise unknown_input_error(name)
         tensors[name] = _from_json(name, _INPUTS[name].datatype, [value], [1, 1])
     return Inference(tensors, request_id)
 

@@ -13,7 +13,7 @@ from . import parse_size
 Command = Callable[..., None]
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_FLAG_TYPES = {"text": str, "photo": EXISTING_FILE, "integer": int, "number": float}
+_FLAG_TYPES = {"text": str, "image": EXISTING_FILE, "integer": int, "number": float}
 
 
 def input_flags(without: Collection[str] = ()) -> Callable[[Command], Command]:

@@ -29,17 +29,17 @@ _thread_choice = ThreadChoice()
 
 
 class OnnxEngine:
-    """On the CPU. `lanes` is how many threads may call it at once."""
+    """On the CPU. `concurrent_calls` is how many threads may call it at once."""
 
-    def __init__(self, graph: str, path: Path, lanes: int = 1) -> None:
+    def __init__(self, graph: str, path: Path, concurrent_calls: int = 1) -> None:
         self._graph = graph
         # Each half of the VAE runs once a picture and needs gigabytes. A pool would add half as much again.
         open_session = partial(_open_session, path, CPU_PROVIDER, {}, pooled=graph not in VAE_GRAPHS)
         self._session = open_session(cpu_cores())
         self._session_of_few_threads = None
-        if lanes > 1 and sum(file.stat().st_size for file in path.parent.iterdir()) <= _SMALL_WEIGHTS:
+        if concurrent_calls > 1 and sum(file.stat().st_size for file in path.parent.iterdir()) <= _SMALL_WEIGHTS:
             # Each caller's own thread works too, and more threads than cores only get in each other's way.
-            self._session_of_few_threads = open_session(cpu_cores() - lanes + 1)
+            self._session_of_few_threads = open_session(cpu_cores() - concurrent_calls + 1)
         self._idle = IdleRelease()
 
     def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:

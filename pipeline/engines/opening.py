@@ -15,10 +15,14 @@ def open_engines(
     manifest: Manifest,
     repository: Path,
     device: Device,
-    lanes: int = 1,
+    concurrent_calls: int = 1,
     open_compiled: Callable[[str], Engine] | None = None,
 ) -> dict[str, Engine]:
-    """`lanes` is how many threads may call one at once. `open_compiled` takes over the graphs that have ONNX files."""
+    """Opens an engine for each of the pipeline's graphs.
+
+    `concurrent_calls` is how many threads may call one at once. `open_compiled`, if given, opens the graphs that have
+    ONNX files in place of the usual engines.
+    """
     modules, engines = StoredModules(manifest, repository, device), {}
     if not (device.is_cpu or open_compiled):
         device.scratch(max((size for plan in manifest.plans.values() for size in plan.scratch_sizes), default=0))
@@ -29,7 +33,7 @@ def open_engines(
         elif record.engine == TORCH:
             engine = on_device(TorchEngine(modules.load(graph)), graph, manifest, device)
         elif device.is_cpu:
-            engine = open_on_cpu(record.engine, graph, folder, record.precision, lanes)
+            engine = open_on_cpu(record.engine, graph, folder, record.precision, concurrent_calls)
         else:
             engine = open_on_gpu(record.engine, graph, folder, manifest, device)
         if graph in manifest.torch_past_profiles and not device.is_cpu:
@@ -38,7 +42,9 @@ def open_engines(
     return engines
 
 
-def open_on_cpu(engine: str, graph: str, model_folder: Path, precision: str = "fp32", lanes: int = 1) -> Engine:
+def open_on_cpu(
+    engine: str, graph: str, model_folder: Path, precision: str = "fp32", concurrent_calls: int = 1
+) -> Engine:
     """A compiled graph. ONNX Runtime stands in for a GPU's engines. Only OpenVINO heeds the precision."""
     if engine == OPENVINO:
         from .openvino_engine import OpenVinoEngine
@@ -46,7 +52,7 @@ def open_on_cpu(engine: str, graph: str, model_folder: Path, precision: str = "f
         return OpenVinoEngine(model_folder / GRAPH_FILE, precision)
     from .onnx_runtime import OnnxEngine
 
-    return OnnxEngine(graph, _onnx_file(model_folder), lanes)
+    return OnnxEngine(graph, _onnx_file(model_folder), concurrent_calls)
 
 
 def open_on_gpu(engine: str, graph: str, model_folder: Path, manifest: Manifest, device: Device) -> Engine:

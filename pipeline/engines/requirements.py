@@ -37,10 +37,10 @@ def require_torch_for_cuda() -> None:
         raise HardwareError("This PyTorch is built for the CPU alone; install one for CUDA, as pytorch.org describes")
 
 
-def require_gpus(engine: str, cure_for_none: str) -> tuple[gpus.Gpu, ...]:
+def require_gpus(engine: str, fix_if_none: str) -> tuple[gpus.Gpu, ...]:
     found = gpus.find_gpus()
     if not found.devices:
-        raise HardwareError(f"The cuda target needs a GPU, and none was found ({found.why_none}); {cure_for_none}")
+        raise HardwareError(f"The cuda target needs a GPU, and none was found ({found.why_none}); {fix_if_none}")
     for gpu in found.devices:
         if gpu.compute_capability < OLDEST_GPU:
             raise HardwareError(

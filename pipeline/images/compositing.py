@@ -14,9 +14,9 @@ def repeat_edges(pixels: np.ndarray, size: Size) -> np.ndarray:
 
 def paste_back(job: Job) -> np.ndarray:
     """The final picture: what was drawn, with the photo's own pixels outside a mask."""
-    if job.pixels is None:
-        assert job.photo is not None
-        return job.photo
-    if job.mask is None or job.photo is None:
-        return job.pixels
-    return np.where(job.mask[..., None], job.pixels, job.photo)
+    if job.output_image is None:
+        assert job.init_image is not None
+        return job.init_image
+    if job.mask_image is None or job.init_image is None:
+        return job.output_image
+    return np.where(job.mask_image[..., None], job.output_image, job.init_image)

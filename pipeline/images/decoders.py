@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from ...client.fields import MAX_PHONE_PHOTO_PIXELS, MAX_PHOTO_PIXELS
+from ...client.fields import MAX_IMAGE_PIXELS, MAX_PHONE_IMAGE_PIXELS
 
 # The server always has it. A notebook or a benchmark can do without HEIF.
 with suppress(ModuleNotFoundError):
@@ -29,24 +29,24 @@ _one_at_a_time = threading.Lock()
 
 
 def most_pixels(image: Image.Image) -> int:
-    """Past `MAX_PHOTO_PIXELS`, as many as can be reduced in under 1 GB."""
+    """Past `MAX_IMAGE_PIXELS`, as many as can be reduced in under 1 GB."""
     if image.format == "HEIF":
         is_as_phones_save = (image.mode, image.info.get("bit_depth"), image.info.get("chroma")) == ("RGB", 8, 420)
-        return MAX_PHONE_PHOTO_PIXELS if is_as_phones_save else MAX_PHOTO_PIXELS
+        return MAX_PHONE_IMAGE_PIXELS if is_as_phones_save else MAX_IMAGE_PIXELS
     if not isinstance(image, JpegImagePlugin.JpegImageFile):
-        return MAX_PHOTO_PIXELS
+        return MAX_IMAGE_PIXELS
     if not image.info.get("progressive"):
-        return MAX_PHONE_PHOTO_PIXELS
+        return MAX_PHONE_IMAGE_PIXELS
     # Colours may be stored for fewer pixels than brightness is.
     samples = [max(1, across * down) for _, across, down, _ in image.layer] or [1]
     fitting = _MOST_PROGRESSIVE_SAMPLES * max(samples) // sum(samples)
-    return max(MAX_PHOTO_PIXELS, min(MAX_PHONE_PHOTO_PIXELS, fitting))
+    return max(MAX_IMAGE_PIXELS, min(MAX_PHONE_IMAGE_PIXELS, fitting))
 
 
 def decode_pixels(image: Image.Image, file: bytes) -> Image.Image:
     """`image` is `file`, opened. The result has its EXIF block and colour profile."""
     excess = image.width * image.height / _MOST_PIXELS_DECODED_WHOLE
-    if excess <= 1 or most_pixels(image) == MAX_PHOTO_PIXELS:
+    if excess <= 1 or most_pixels(image) == MAX_IMAGE_PIXELS:
         return _decode(image, file, 1)
     with _one_at_a_time:
         return _decode(image, file, 2 if excess <= 3 else 4)

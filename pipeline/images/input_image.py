@@ -12,14 +12,14 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from ...client.errors import InvalidRequestError
-from ...client.fields import FIELDS, MAX_PHONE_PHOTO_PIXELS, MAX_PHOTO_BYTES
+from ...client.fields import FIELDS, MAX_IMAGE_BYTES, MAX_PHONE_IMAGE_PIXELS
 from .decoders import decode_pixels, most_pixels
 
 # Editors keep their whole history in a PNG's text, and a printer's colour profile can have several MB.
 _MAX_PNG_METADATA_BYTES = 64 * 2**20
 
 Image.init()
-Image.MAX_IMAGE_PIXELS = MAX_PHONE_PHOTO_PIXELS
+Image.MAX_IMAGE_PIXELS = MAX_PHONE_IMAGE_PIXELS
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MAX_PNG_METADATA_BYTES
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
@@ -40,7 +40,7 @@ _TURNS = {
 _QUARTER_TURNS = [_TURNS[orientation] for orientation in range(5, 9)]
 
 
-class Photo:
+class InputImage:
     """An image file whose header has been checked. `name` is the input that it came in."""
 
     def __init__(self, name: str, payload: bytes) -> None:
@@ -48,13 +48,13 @@ class Photo:
         self.warnings: list[str] = []
         self.file = self._unwrap(payload)
         with self._open() as image:
-            self.pixels = image.width * image.height
+            self.pixel_count = image.width * image.height
             # Asked for its EXIF, a PNG would be decoded whole.
             is_turned = image.format in ("JPEG", "MPO", "WEBP", "AVIF") and _turn(image) in _QUARTER_TURNS
             # Upright. Decoding corrects it, where the header didn't say that the photo is turned.
-            self.likely_size = image.size[::-1] if is_turned else image.size
+            self.upright_size = image.size[::-1] if is_turned else image.size
             limit = most_pixels(image)
-        if self.pixels > limit:
+        if self.pixel_count > limit:
             raise self._too_large(f"this one is {image.width}x{image.height}")
 
     def decode(self, background: str) -> Image.Image:
@@ -68,9 +68,9 @@ class Photo:
             image = decode_pixels(image, self.file)
             turn = _turn(image)
             if image.format != "TIFF":  # Pillow turns those itself.
-                self.likely_size = stored_size[::-1] if turn in _QUARTER_TURNS else stored_size
+                self.upright_size = stored_size[::-1] if turn in _QUARTER_TURNS else stored_size
             else:
-                self.likely_size = image.size
+                self.upright_size = image.size
             colour, alpha = _split_alpha(image)
             flat = self._to_srgb(colour, image.info.get("icc_profile"))
             if alpha is not None:
@@ -78,7 +78,7 @@ class Photo:
             return (flat, alpha) if turn is None else (flat.transpose(turn), alpha and alpha.transpose(turn))
 
     def _unwrap(self, payload: bytes) -> bytes:
-        if len(payload) > 2 * MAX_PHOTO_BYTES:
+        if len(payload) > 2 * MAX_IMAGE_BYTES:
             raise self._too_large("this file is larger")
         prefix = _DATA_URL.match(payload)
         # Every format read here has a byte outside base64's alphabet near its start.
@@ -88,7 +88,7 @@ class Photo:
                 payload = base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
             except binascii.Error:
                 raise self._not_an_image() from None
-        if len(payload) > MAX_PHOTO_BYTES:
+        if len(payload) > MAX_IMAGE_BYTES:
             raise self._too_large(f"this file has {len(payload):,} bytes")
         return payload
 

@@ -3,7 +3,7 @@
 from PIL import Image, ImageChops, ImageOps
 
 from ...client.errors import InvalidRequestError
-from .input_image import Photo
+from .input_image import InputImage
 
 # What compression and soft brushes may add to a level.
 _NOISE = 32
@@ -13,7 +13,7 @@ _MOST_COLOURED_SHARE = 0.25
 _LEAST_PURE_SHARE = 0.9
 
 
-def read_mask(mask: Photo, mask_format: str | None) -> Image.Image:
+def read_mask(mask: InputImage, mask_format: str | None) -> Image.Image:
     """In grey, and white where the photo is repainted."""
     on_black, alpha = mask.decode_with_alpha("black")
     holes = find_holes(alpha)

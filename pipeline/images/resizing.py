@@ -13,7 +13,7 @@ _UNSEEN_STRETCH = 1.05
 
 
 @dataclass(frozen=True)
-class Fitting:
+class Resizing:
     """Which part of a photo goes where in the picture."""
 
     size: Size
@@ -23,7 +23,7 @@ class Fitting:
     scaled_size: Size
 
     @classmethod
-    def choose(cls, photo: Size, size: Size, mode: str) -> "Fitting":
+    def choose(cls, photo: Size, size: Size, mode: str) -> "Resizing":
         # Above 1 if the photo is the wider.
         ratio = photo[0] * size[1] / (photo[1] * size[0])
         if mode == "stretch" or 1 / _UNSEEN_STRETCH <= ratio <= _UNSEEN_STRETCH:
@@ -32,11 +32,11 @@ class Fitting:
             return cls(size, (min(1, 1 / ratio), min(1, ratio)), size)
         return cls(size, (1, 1), (max(1, round(size[0] * min(1, ratio))), max(1, round(size[1] / max(1, ratio)))))
 
-    def fit_photo(self, photo: Image.Image, pad_with_black: bool = False) -> np.ndarray:
+    def resize_image(self, photo: Image.Image, pad_with_black: bool = False) -> np.ndarray:
         """Otherwise its edges are repeated, which a model carries on more naturally than it does a bar."""
         return self._pad(self._scale(photo, Image.Resampling.LANCZOS), pad_with_black)
 
-    def fit_mask(self, mask: Image.Image) -> np.ndarray:
+    def resize_mask(self, mask: Image.Image) -> np.ndarray:
         """From white to true. Whatever its size, a mask covers the whole photo."""
         width, height = self.scaled_size
         if mask.width * self.kept[0] <= width and mask.height * self.kept[1] <= height:

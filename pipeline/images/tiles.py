@@ -1,13 +1,13 @@
 """Which pictures go through the VAE in tiles, and where the tiles lie. They are those of diffusers' `enable_tiling`."""
 
-from ..request.job import Plan
+from ..request.job import GenerationParams
 from ..spec.manifest import Manifest
 
 
-def tile_for(plan: Plan, manifest: Manifest) -> int | None:
+def tile_for(params: GenerationParams, manifest: Manifest) -> int | None:
     """The tiles' side in pixels, or None if the picture goes whole. Free memory plays no part: tiles change it."""
     tile = manifest.limits.vae_tile
-    return tile if tile and max(plan.padded_size) > tile else None
+    return tile if tile and max(params.padded_size) > tile else None
 
 
 def stride_of(tile: int) -> int:
@@ -20,9 +20,9 @@ def spans(length: int, tile: int) -> list[slice]:
     return [slice(start, min(start + tile, length)) for start in range(0, length, stride_of(tile))]
 
 
-def vae_call_areas(plan: Plan, manifest: Manifest) -> list[int]:
+def vae_call_areas(params: GenerationParams, manifest: Manifest) -> list[int]:
     """The pixels in each call that takes this picture through one half of the VAE."""
-    if not (tile := tile_for(plan, manifest)):
-        return [plan.area]
-    widths, heights = ([span.stop - span.start for span in spans(side, tile)] for side in plan.padded_size)
+    if not (tile := tile_for(params, manifest)):
+        return [params.area]
+    widths, heights = ([span.stop - span.start for span in spans(side, tile)] for side in params.padded_size)
     return [width * height for width in widths for height in heights]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from ..engines import Tensors
     from ..engines.device import Device
-    from ..request.job import Job, Plan
+    from ..request.job import GenerationParams, Job
     from .modules import GraphModule
 
 # Width and height, in pixels.
@@ -29,7 +29,7 @@ VAE_GRAPHS = ("vae_encoder", "vae_decoder")
 
 
 @dataclass(frozen=True)
-class Screen:
+class SafetyCheckerConfig:
     """How the safety checker takes a picture, and how many scores it gives."""
 
     short_side: int
@@ -95,7 +95,7 @@ class Architecture(ABC):
     end_token: int
     denoiser_type: str = PLAIN
     has_controlnet: bool = False
-    safety_checker: Screen | None = None
+    safety_checker: SafetyCheckerConfig | None = None
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Architecture":
@@ -103,7 +103,7 @@ class Architecture(ABC):
         fields = dict(stored)
         fields["denoiser_type"] = fields.pop("task")
         if safety_checker := fields.pop("screen"):
-            fields["safety_checker"] = Screen(**safety_checker)
+            fields["safety_checker"] = SafetyCheckerConfig(**safety_checker)
         return cls(**fields)
 
     def to_stored(self) -> dict[str, Any]:
@@ -145,7 +145,7 @@ class Architecture(ABC):
         return False
 
     @property
-    def guided_rows(self) -> int:
+    def cfg_batch_size(self) -> int:
         """Those of one picture in a call to the denoiser, at most."""
         if self.has_built_in_guidance:
             return 1
@@ -164,7 +164,7 @@ class Architecture(ABC):
         """The graphs that a step may call. The first is the one that a plain request uses."""
 
     @abstractmethod
-    def denoiser_for(self, plan: "Plan") -> str:
+    def denoiser_for(self, params: "GenerationParams") -> str:
         """The graph of this picture's uncached steps."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from ..engines import Tensors
     from ..engines.device import Device
-    from ..request.job import Job, Plan
+    from ..request.job import GenerationParams, Job
     from .modules import GraphModule
 
 # Each whole UNet, and the graph of its two ends that `cache_interval` runs.
@@ -69,53 +69,53 @@ class StableDiffusion(Architecture):
         """The parts of the UNet's `conditions`: SDXL's pooled text and sizes, and the guidance's embedding."""
         return 0, 0, self.guidance_width
 
-    def denoiser_for(self, plan: "Plan") -> str:
-        return "unet_control" if plan.control_scale else "unet"
+    def denoiser_for(self, params: "GenerationParams") -> str:
+        return "unet_control" if params.control_scale else "unet"
 
     def text_shape(self) -> tuple[int, ...]:
         return self.text_length, self.text_width
 
     def denoiser_input_shapes(self, graph: str, shape: Shape) -> Shapes:
-        rows, height, width, chunks = shape
+        batch_size, height, width, chunks = shape
         shapes: Shapes = {
-            "sample": (rows, self.unet_channels, height, width),
-            "timestep": (rows, 1),
-            "text": (rows, chunks * self.text_length, self.text_width),
+            "sample": (batch_size, self.unet_channels, height, width),
+            "timestep": (batch_size, 1),
+            "text": (batch_size, chunks * self.text_length, self.text_width),
         }
         if conditions := sum(self.condition_widths):
-            shapes["conditions"] = (rows, conditions)
+            shapes["conditions"] = (batch_size, conditions)
         if graph in _CONTROLLED_UNETS:
-            shapes["control"] = (rows, 3, height * self.vae_scale, width * self.vae_scale)
-            shapes["control_scale"] = (rows, 1)
+            shapes["control"] = (batch_size, 3, height * self.vae_scale, width * self.vae_scale)
+            shapes["control_scale"] = (batch_size, 1)
         if graph not in CACHED_UNETS:
-            shapes["features"] = (rows, self.feature_channels, height, width)
+            shapes["features"] = (batch_size, self.feature_channels, height, width)
         return shapes
 
     def denoiser_output_shapes(self, graph: str, shape: Shape) -> Shapes:
-        rows, height, width, _ = shape
-        shapes: Shapes = {"output": (rows, self.latent_channels, height, width)}
+        batch_size, height, width, _ = shape
+        shapes: Shapes = {"output": (batch_size, self.latent_channels, height, width)}
         if graph in CACHED_UNETS:
-            shapes["features"] = (rows, self.feature_channels, height, width)
+            shapes["features"] = (batch_size, self.feature_channels, height, width)
         return shapes
 
     def denoiser_shape(self, inputs: "Tensors") -> Shape:
-        rows, _, height, width = inputs["sample"].shape
-        return Shape(rows, height, width, inputs["text"].shape[1] // self.text_length)
+        batch_size, _, height, width = inputs["sample"].shape
+        return Shape(batch_size, height, width, inputs["text"].shape[1] // self.text_length)
 
     def conditioning(self, job: "Job", encoded: "Tensor", device: "Device") -> "Tensors":
         from ..images.pixels import upload_padded
         from ..text.embeddings import join_chunks
 
-        plan = job.plan
+        params = job.params
         text = join_chunks(job, encoded[:, : self.text_length], self.text_widths, device)
-        inputs = {"text": self._guided(text, plan)}
+        inputs = {"text": self._guided(text, params)}
         if self.guidance_width:
-            inputs["conditions"] = device.upload(_embed_guidance(plan.guidance_scale, self.guidance_width))
-        if plan.control_scale and job.control is not None:
-            inputs["control"] = upload_padded(job.control, plan.padded_size, device).expand(
-                plan.guided_rows, -1, -1, -1
+            inputs["conditions"] = device.upload(_embed_guidance(params.guidance_scale, self.guidance_width))
+        if params.control_scale and job.control_image is not None:
+            inputs["control"] = upload_padded(job.control_image, params.padded_size, device).expand(
+                params.cfg_batch_size, -1, -1, -1
             )
-            inputs["control_scale"] = encoded.new_full((plan.guided_rows, 1), plan.control_scale)
+            inputs["control_scale"] = encoded.new_full((params.cfg_batch_size, 1), params.control_scale)
         return inputs
 
     def step_inputs(self, sample: "Tensor", timestep: float) -> "Tensors":
@@ -142,11 +142,11 @@ class StableDiffusion(Architecture):
 
         return MODULES[graph](graph, self, *(components[name] for name in self.components_of(graph)))
 
-    def _guided(self, by_prompt: "Tensor", plan: "Plan") -> "Tensor":
+    def _guided(self, by_prompt: "Tensor", params: "GenerationParams") -> "Tensor":
         """The negative prompt's row for each guided row but the last, which is the prompt's."""
         import torch
 
-        return torch.cat([by_prompt[:1]] * (plan.guided_rows - 1) + [by_prompt[-1:]])
+        return torch.cat([by_prompt[:1]] * (params.cfg_batch_size - 1) + [by_prompt[-1:]])
 
 
 def _embed_guidance(scale: float, width: int) -> np.ndarray:

@@ -48,14 +48,14 @@ class StableDiffusionXl(StableDiffusion):
     def conditioning(self, job: "Job", encoded: "Tensor", device: "Device") -> "Tensors":
         import torch
 
-        plan, inputs = job.plan, super().conditioning(job, encoded, device)
+        params, inputs = job.params, super().conditioning(job, encoded, device)
         # The first chunk's stands for the prompt.
-        pooled = self._guided(encoded[:: job.text_chunks, self.text_length, : self.pooled_width], plan)
-        if self.zeros_for_no_negative and plan.guided and not plan.negative_prompt:
+        pooled = self._guided(encoded[:: job.text_chunks, self.text_length, : self.pooled_width], params)
+        if self.zeros_for_no_negative and params.guided and not params.negative_prompt:
             inputs["text"][:-1].zero_()
             pooled[:-1].zero_()
-        width, height = plan.padded_size
-        sizes = np.array([[height, width, 0, 0, height, width]] * plan.guided_rows, np.float32)
+        width, height = params.padded_size
+        sizes = np.array([[height, width, 0, 0, height, width]] * params.cfg_batch_size, np.float32)
         conditions = [pooled, device.upload(sizes)]
         if self.guidance_width:
             conditions.append(inputs["conditions"])

@@ -10,12 +10,12 @@ from ...client.errors import InvalidRequestError
 from ...client.fields import Field
 
 
-def read_cell(field: Field, cell: Any) -> Any:
+def read_input_value(field: Field, cell: Any) -> Any:
     """As a Python value, or None if it is not given. A photo stays bytes."""
     if field.datatype == "BYTES":
         if not cell:
             return None
-        return cell if field.kind == "photo" else _read_text(field, cell)
+        return cell if field.kind == "image" else _read_text(field, cell)
     # The shortest decimal: as a double, FP32's 0.7 is 0.69999999, which would lose a step.
     number = int(cell) if field.kind == "integer" else float(str(np.float32(cell)))
     if number == -1:
@@ -26,7 +26,7 @@ def read_cell(field: Field, cell: Any) -> Any:
 
 
 @contextmanager
-def naming_row(row: int) -> Iterator[None]:
+def prefix_errors_with_row(row: int) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:

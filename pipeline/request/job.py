@@ -14,7 +14,7 @@ from ..models.architecture import Size
 
 
 @dataclass(frozen=True)
-class Plan:
+class GenerationParams:
     """A row's settings, with nothing left unsaid."""
 
     prompt: str
@@ -38,7 +38,7 @@ class Plan:
     image_guidance_scale: float | None
     control_scale: float | None  # None without a control image.
     # In a call to the denoiser, while the picture is guided.
-    guided_rows: int
+    cfg_batch_size: int
     # Whatever the strength.
     runs_all_steps: bool
 
@@ -66,16 +66,16 @@ class Plan:
 
     @property
     def guided(self) -> bool:
-        return self.guided_rows > 1 and self.guidance_cutoff > 0
+        return self.cfg_batch_size > 1 and self.guidance_cutoff > 0
 
     @property
-    def returns_photo(self) -> bool:
+    def returns_init_image(self) -> bool:
         return self.strength == 0
 
 
 @dataclass
 class Job:
-    plan: Plan
+    params: GenerationParams
     warnings: list[str] = field(default_factory=list)
     timings: dict[str, float] = field(default_factory=dict)
     is_flagged: bool = False
@@ -91,17 +91,17 @@ class Job:
     clock: float = field(default_factory=time.monotonic)
 
     # [height, width, 3] in 8 bits, at the picture's size.
-    photo: np.ndarray | None = None
-    control: np.ndarray | None = None
+    init_image: np.ndarray | None = None
+    control_image: np.ndarray | None = None
     # [height, width]: true where the picture is repainted.
-    mask: np.ndarray | None = None
+    mask_image: np.ndarray | None = None
     # [prompts, chunks, encoders x text length]. A negative prompt comes first. With no weights, all are 1.
     token_ids: np.ndarray | None = None
     token_weights: np.ndarray | None = None
     # With prompt editing, those two hold the prompts once for each of their versions. This has each step's version.
     prompt_versions: list[int] = field(default_factory=list)
     # What the worker drew, as `photo` is laid out.
-    pixels: np.ndarray | None = None
+    output_image: np.ndarray | None = None
     # The final picture as the safety checker takes it, and the checker's answer.
     checker_input: np.ndarray | None = None
     checker_scores: np.ndarray | None = None
@@ -125,7 +125,7 @@ class Job:
 
     def pack(self) -> bytes:
         """Rows differ in size, so each crosses to the next stage as one string. Not pickle: anyone can call a stage."""
-        header, arrays = {"plan": vars(self.plan)}, {}
+        header, arrays = {"params": vars(self.params)}, {}
         for name, value in vars(self).items():
             if isinstance(value, np.ndarray):
                 arrays[name] = np.ascontiguousarray(value)
@@ -137,4 +137,4 @@ class Job:
     def unpack(cls, packed: bytes) -> "Job":
         arrays: dict[str, Any] = safetensors.numpy.load(packed)
         header = json.loads(arrays.pop("header").tobytes())
-        return cls(Plan(**header.pop("plan")), **header, **arrays)
+        return cls(GenerationParams(**header.pop("params")), **header, **arrays)

@@ -6,17 +6,17 @@ from typing import Any
 
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, Field, Values
-from ..images.input_image import Photo
+from ..images.input_image import InputImage
 from ..images.resizing import DEFAULT_RESIZE_MODE
 from ..images.tiles import tile_for
 from ..models.architecture import Size
 from ..sampling.schedulers import max_steps
 from ..spec.manifest import Manifest
 from ..text.prompts import PromptTokenizer, check_prompt
-from .input_values import read_cell
-from .job import Job, Plan
-from .resized_inputs import FittedPhotos, fit_photos, picture_size, sizing_photo
-from .task_rules import check_scheduler, check_task, settle_task, unused_inputs
+from .input_values import read_input_value
+from .job import GenerationParams, Job
+from .resized_inputs import ResizedInputs, output_size, resize_inputs, sizing_input
+from .task_rules import check_scheduler, check_task, resolve_task_params, unused_inputs
 
 
 def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
@@ -35,41 +35,43 @@ def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
     return values
 
 
-def foresee_plan(values: Values, manifest: Manifest) -> Plan:
+def predict_params(values: Values, manifest: Manifest) -> GenerationParams:
     """From the photo's header alone, which is enough to tell the work."""
-    sizing = sizing_photo(values)
-    size = values[sizing].likely_size if sizing in values else None
+    sizing = sizing_input(values)
+    size = values[sizing].upright_size if sizing in values else None
     try:
-        return _make_plan(values, picture_size(values, size, manifest)[0], manifest)
+        return _resolve_params(values, output_size(values, size, manifest)[0], manifest)
     except InvalidRequestError:
         if size is None:
             raise
         # A PNG can say after its pixels that it is turned.
         with suppress(InvalidRequestError):
-            return _make_plan(values, picture_size(values, size[::-1], manifest)[0], manifest)
+            return _resolve_params(values, output_size(values, size[::-1], manifest)[0], manifest)
         raise
 
 
-def make_job(values: Values, manifest: Manifest, tokenizer: PromptTokenizer, photos: FittedPhotos | None = None) -> Job:
+def make_job(
+    values: Values, manifest: Manifest, tokenizer: PromptTokenizer, photos: ResizedInputs | None = None
+) -> Job:
     """Settles what the row left unsaid, and tokenises. It decodes the photos, unless it is given them."""
-    photos = photos or fit_photos(values, manifest)
-    if "mask" in photos.arrays:
+    photos = photos or resize_inputs(values, manifest)
+    if "mask_image" in photos.arrays:
         # The photo may be its own mask.
         values = {"mask_image": values["init_image"], **values}
-    plan, warnings = _make_plan(values, photos.size, manifest), list(photos.warnings)
-    unused = unused_inputs(plan, manifest.architecture)
+    params, warnings = _resolve_params(values, photos.size, manifest), list(photos.warnings)
+    unused = unused_inputs(params, manifest.architecture)
     warnings += [f"{name} has no effect {reason}" for name, reason in unused.items() if name in values]
-    if not plan.returns_photo and (tile := tile_for(plan, manifest)):
+    if not params.returns_init_image and (tile := tile_for(params, manifest)):
         warnings.append(f"the VAE worked in tiles of {tile} px to save memory, which changes the picture slightly")
-    prompts = {**({"negative_prompt": plan.negative_prompt} if plan.guided else {}), "prompt": plan.prompt}
-    return Job(plan, warnings, **photos.arrays, **tokenizer.tokenize(prompts, plan.prompt_syntax, plan.steps_run))
+    prompts = {**({"negative_prompt": params.negative_prompt} if params.guided else {}), "prompt": params.prompt}
+    return Job(params, warnings, **photos.arrays, **tokenizer.tokenize(prompts, params.prompt_syntax, params.steps_run))
 
 
-def _make_plan(values: Values, size: Size, manifest: Manifest) -> Plan:
+def _resolve_params(values: Values, size: Size, manifest: Manifest) -> GenerationParams:
     defaults, architecture = manifest.defaults, manifest.architecture
     steps, scheduler = values.get("steps", defaults.steps), values.get("scheduler", defaults.scheduler)
     padded_width, padded_height = architecture.padded(size)
-    return Plan(
+    return GenerationParams(
         prompt=values.get("prompt", ""),
         negative_prompt=values.get("negative_prompt", ""),
         width=size[0],
@@ -87,10 +89,10 @@ def _make_plan(values: Values, size: Size, manifest: Manifest) -> Plan:
         output_encoding=values.get("output_encoding", "base64"),
         prompt_syntax=values.get("prompt_syntax", "plain"),
         control_scale=values.get("control_scale", defaults.control_scale) if "control_image" in values else None,
-        **settle_task(values, steps, scheduler, manifest),
+        **resolve_task_params(values, steps, scheduler, manifest),
     )
 
 
 def _read(field: Field, cell: Any) -> Any:
-    value = read_cell(field, cell)
-    return Photo(field.name, value) if value and field.kind == "photo" else value
+    value = read_input_value(field, cell)
+    return InputImage(field.name, value) if value and field.kind == "image" else value

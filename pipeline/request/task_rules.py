@@ -3,9 +3,9 @@
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, Values
 from ..models.architecture import INSTRUCT, Architecture
-from ..sampling.schedulers import NAMED_SCHEDULERS, find_misfit, max_steps
+from ..sampling.schedulers import NAMED_SCHEDULERS, find_incompatibility, max_steps
 from ..spec.manifest import Manifest
-from .job import Plan
+from .job import GenerationParams
 
 
 def supported_inputs(architecture: Architecture) -> list[str]:
@@ -36,11 +36,13 @@ def check_task(values: Values, architecture: Architecture) -> None:
 
 
 def check_scheduler(name: str, manifest: Manifest) -> None:
-    if name in NAMED_SCHEDULERS and (misfit := find_misfit(NAMED_SCHEDULERS[name][0], manifest.scheduler_config)):
+    if name in NAMED_SCHEDULERS and (
+        misfit := find_incompatibility(NAMED_SCHEDULERS[name][0], manifest.scheduler_config)
+    ):
         raise InvalidRequestError(f"scheduler {name} can't sample a model with {misfit}; use euler or dpmpp_2m")
 
 
-def settle_task(values: Values, steps: int, scheduler: str, manifest: Manifest) -> Values:
+def resolve_task_params(values: Values, steps: int, scheduler: str, manifest: Manifest) -> Values:
     """The part of a plan that depends on the task."""
     architecture, defaults = manifest.architecture, manifest.defaults
     is_guided = values.get("guidance_scale", defaults.guidance_scale) > 1
@@ -58,27 +60,27 @@ def settle_task(values: Values, steps: int, scheduler: str, manifest: Manifest) 
     return {
         "strength": strength,
         "image_guidance_scale": image_guidance_scale,
-        "guided_rows": architecture.guided_rows if is_guided else 1,
+        "cfg_batch_size": architecture.cfg_batch_size if is_guided else 1,
         "runs_all_steps": may_spread and steps <= room,
     }
 
 
-def unused_inputs(plan: Plan, architecture: Architecture) -> dict[str, str]:
+def unused_inputs(params: GenerationParams, architecture: Architecture) -> dict[str, str]:
     """Those that have no effect on this picture, each with the reason."""
     unused = {}
     if architecture.denoiser_type == INSTRUCT:
         unused["strength"] = "on InstructPix2Pix; use image_guidance_scale"
-        if not plan.guided:
+        if not params.guided:
             reason = "unless guidance_scale is above 1, image_guidance_scale at least 1 and guidance_cutoff above 0"
             unused |= {"image_guidance_scale": reason, "negative_prompt": reason}
     else:
         unused["image_guidance_scale"] = "unless the model is InstructPix2Pix"
-        if plan.strength is None:
+        if params.strength is None:
             unused["strength"] = "without an init_image"
         if architecture.has_built_in_guidance:
             unused["negative_prompt"] = "on a model that has its guidance built in"
-        elif not plan.guided:
+        elif not params.guided:
             unused["negative_prompt"] = "unless guidance_scale is above 1 and guidance_cutoff above 0"
-    if plan.control_scale is None:
+    if params.control_scale is None:
         unused["control_scale"] = "without a control_image"
     return unused

@@ -12,9 +12,9 @@ from ...client.errors import InvalidRequestError
 from ..calls import GraphCall
 from ..engines import OUTPUT, OUTPUT_AND_FEATURES, Tensors
 from ..engines.device import Device
-from ..request.job import Plan
+from ..request.job import GenerationParams
 from ..spec.manifest import Manifest
-from .denoiser_calls import DenoiserCall, plan_denoiser_calls
+from .denoiser_calls import DenoiserCall, list_denoiser_calls
 from .host_coefficients import HostCoefficients
 from .schedulers import make_scheduler, set_timesteps
 from .tasks import task_of
@@ -26,16 +26,16 @@ class Sampler:
     It holds nothing on the device until `start`, and never waits for the device.
     """
 
-    def __init__(self, plan: Plan, manifest: Manifest, device: Device) -> None:
-        self._plan, self._architecture, self._device = plan, manifest.architecture, device
-        self.task = task_of(plan, manifest.architecture)
+    def __init__(self, params: GenerationParams, manifest: Manifest, device: Device) -> None:
+        self._plan, self._architecture, self._device = params, manifest.architecture, device
+        self.task = task_of(params, manifest.architecture)
         # On the CPU, so that a seed gives the same picture on any device.
-        self._generator = torch.Generator("cpu").manual_seed(plan.seed)
-        self._scheduler = make_scheduler(plan.scheduler, manifest)
+        self._generator = torch.Generator("cpu").manual_seed(params.seed)
+        self._scheduler = make_scheduler(params.scheduler, manifest)
         self._step_options = {"generator": self._generator} if _takes_generator(type(self._scheduler).step) else {}
         self._without_waits = nullcontext() if device.is_cpu else HostCoefficients(device)
         self._timesteps = self._choose_timesteps()
-        self.calls = plan_denoiser_calls(plan, manifest, len(self._timesteps))
+        self.calls = list_denoiser_calls(params, manifest, len(self._timesteps))
         self.steps_done = 0
         # The denoiser's inputs that come from the prompts. Set them before the first call, and whenever they change.
         self.conditioning: Tensors = {}
@@ -49,25 +49,27 @@ class Sampler:
     def calls_left(self) -> list[DenoiserCall]:
         return self.calls[self.steps_done :]
 
-    def start(self, encoded_photos: Tensors, latent_mask: Tensor | None) -> None:
-        self._start = start = self.task.start(encoded_photos, latent_mask, self._draw_noise)
+    def start(self, encoded_images: Tensors, latent_mask: Tensor | None) -> None:
+        self._start = start = self.task.start(encoded_images, latent_mask, self._draw_noise)
         if start.origin is None:
             self.latents = start.noise * self._scheduler.init_noise_sigma
         else:
             self.latents = self._add_noise(start.origin)
 
     def next_call(self) -> GraphCall:
-        (graph, rows), timestep = self.calls[self.steps_done], self._timesteps[self.steps_done]
-        sample = self._scheduler.scale_model_input(self.latents, timestep).expand(rows, -1, -1, -1)
+        (graph, batch_size), timestep = self.calls[self.steps_done], self._timesteps[self.steps_done]
+        sample = self._scheduler.scale_model_input(self.latents, timestep).expand(batch_size, -1, -1, -1)
         # The prompt's row is the last, and the one that is left when guidance ends.
         if channels := self._start.channels:
-            sample = torch.cat([sample, *(each[-rows:].expand(rows, -1, -1, -1) for each in channels)], dim=1)
-        if rows < self._plan.guided_rows:
-            self.conditioning = {name: tensor[-rows:] for name, tensor in self.conditioning.items()}
+            sample = torch.cat(
+                [sample, *(each[-batch_size:].expand(batch_size, -1, -1, -1) for each in channels)], dim=1
+            )
+        if batch_size < self._plan.cfg_batch_size:
+            self.conditioning = {name: tensor[-batch_size:] for name, tensor in self.conditioning.items()}
         inputs = self._architecture.step_inputs(sample, float(timestep)) | self.conditioning
         if graph not in self._architecture.cached_denoisers:
             assert self._features is not None
-            inputs["features"] = self._features[-rows:]
+            inputs["features"] = self._features[-batch_size:]
         return GraphCall(graph, inputs, OUTPUT_AND_FEATURES if self._wants_features() else OUTPUT)
 
     def advance(self, outputs: Tensors) -> None:
@@ -96,14 +98,14 @@ class Sampler:
 
     def _choose_timesteps(self) -> tuple[Tensor, ...]:
         """They stay on the host, where a scheduler can look at one without a wait."""
-        plan, scheduler = self._plan, self._scheduler
+        params, scheduler = self._plan, self._scheduler
         try:
-            set_timesteps(scheduler, plan.steps, **({"strength": plan.strength} if plan.runs_all_steps else {}))
+            set_timesteps(scheduler, params.steps, **({"strength": params.strength} if params.runs_all_steps else {}))
         except ValueError as error:
             raise InvalidRequestError(
-                f"steps of {plan.steps} don't suit the scheduler {plan.scheduler}; change one of them"
+                f"steps of {params.steps} don't suit the scheduler {params.scheduler}; change one of them"
             ) from error
-        first = (plan.steps - plan.steps_run) * scheduler.order
+        first = (params.steps - params.steps_run) * scheduler.order
         if hasattr(scheduler, "set_begin_index"):
             scheduler.set_begin_index(first)
         return scheduler.timesteps[first:].unbind()

@@ -6,7 +6,7 @@ from copy import deepcopy
 from functools import cache
 from typing import Any
 
-from ..request.job import Plan
+from ..request.job import GenerationParams
 from ..spec.manifest import Manifest
 
 _NO_KARRAS = {"use_karras_sigmas": False}
@@ -51,7 +51,7 @@ class _DivisorThatRoundsUp(int):
         return math.nextafter(dividend / int(self), math.inf)
 
 
-def find_misfit(class_name: str, config: dict[str, Any]) -> str | None:
+def find_incompatibility(class_name: str, config: dict[str, Any]) -> str | None:
     """What the model needs that this scheduler would ignore, or fail on."""
     if config.get("rescale_betas_zero_snr") and class_name.startswith(_WITHOUT_ZERO_SNR):
         return "zero terminal SNR"
@@ -67,15 +67,15 @@ def max_steps(name: str, manifest: Manifest) -> int | None:
     return manifest.scheduler_config.get("original_inference_steps", 50)
 
 
-def count_denoiser_calls(plan: Plan, manifest: Manifest, steps: int | None = None) -> int:
+def count_denoiser_calls(params: GenerationParams, manifest: Manifest, steps: int | None = None) -> int:
     """In the first `steps` that the picture runs, or in all. Without making the scheduler, which needs torch."""
-    steps = plan.steps_run if steps is None else steps
-    if plan.returns_photo or not steps:
+    steps = params.steps_run if steps is None else steps
+    if params.returns_init_image or not steps:
         return 0
-    class_name = _meaning(plan.scheduler, manifest)[0]
+    class_name = _meaning(params.scheduler, manifest)[0]
     if class_name.startswith(("Heun", "KDPM2", "DPMSolverSDE")):
-        return min(2 * steps, 2 * plan.steps_run - 1)
-    if class_name == "PNDMScheduler" and plan.steps > 1:
+        return min(2 * steps, 2 * params.steps_run - 1)
+    if class_name == "PNDMScheduler" and params.steps > 1:
         # Its first step takes two calls, or else its first three take four each.
         return steps + (1 if manifest.scheduler_config.get("skip_prk_steps") else 3 * min(3, steps))
     return steps

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..models.architecture import INPAINTING, INSTRUCT, Architecture
-from ..request.job import Plan
+from ..request.job import GenerationParams
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Noise = Callable[[], "Tensor"]
 
 # What the VAE's encoder may be given: the photo, and the photo with the part to be repainted blanked out.
-PHOTO, MASKED_PHOTO = "photo", "masked_photo"
+INIT_IMAGE, MASKED_IMAGE = "init_image", "masked_image"
 
 
 class Start(NamedTuple):
@@ -35,11 +35,11 @@ class Start(NamedTuple):
 class TextToImage:
     """The plainest task, which the others add to."""
 
-    def __init__(self, plan: Plan, architecture: Architecture) -> None:
-        self._plan, self._architecture = plan, architecture
+    def __init__(self, params: GenerationParams, architecture: Architecture) -> None:
+        self._plan, self._architecture = params, architecture
 
     @property
-    def photos_to_encode(self) -> tuple[str, ...]:
+    def images_to_encode(self) -> tuple[str, ...]:
         return ()
 
     def start(self, encoded: "Tensors", mask: "Tensor | None", draw: Noise) -> Start:
@@ -62,15 +62,15 @@ class ImageToImage(TextToImage):
     """It starts from the photo with noise added. With a mask, the photo is put back around it after each step."""
 
     @property
-    def photos_to_encode(self) -> tuple[str, ...]:
-        return (PHOTO,)
+    def images_to_encode(self) -> tuple[str, ...]:
+        return (INIT_IMAGE,)
 
     def start(self, encoded: "Tensors", mask: "Tensor | None", draw: Noise) -> Start:
-        photo, noise = self._sample_latents(encoded[PHOTO], draw), draw()
+        photo, noise = self._sample_latents(encoded[INIT_IMAGE], draw), draw()
         if mask is None:
             return Start(noise, photo)
         # diffusers samples the masked photo too, though this model never sees it.
-        self._sample_latents(encoded[PHOTO], draw)
+        self._sample_latents(encoded[INIT_IMAGE], draw)
         return Start(noise, None if self._plan.strength == 1 else photo, kept=(photo, mask))
 
 
@@ -78,13 +78,13 @@ class Inpainting(TextToImage):
     """For a model that also sees the mask, and the photo outside it. With no mask, all is repainted."""
 
     @property
-    def photos_to_encode(self) -> tuple[str, ...]:
-        return (MASKED_PHOTO,) if self._plan.strength in (None, 1) else (PHOTO, MASKED_PHOTO)
+    def images_to_encode(self) -> tuple[str, ...]:
+        return (MASKED_IMAGE,) if self._plan.strength in (None, 1) else (INIT_IMAGE, MASKED_IMAGE)
 
     def start(self, encoded: "Tensors", mask: "Tensor | None", draw: Noise) -> Start:
-        photo = self._sample_latents(encoded[PHOTO], draw) if PHOTO in encoded else None
+        photo = self._sample_latents(encoded[INIT_IMAGE], draw) if INIT_IMAGE in encoded else None
         noise = draw()
-        masked = self._sample_latents(encoded[MASKED_PHOTO], draw)
+        masked = self._sample_latents(encoded[MASKED_IMAGE], draw)
         if mask is None:
             mask = masked.new_ones(masked[:, :1].shape)
         return Start(noise, photo, channels=(mask, masked))
@@ -94,25 +94,25 @@ class Editing(TextToImage):
     """InstructPix2Pix. Its rows are: neither photo nor prompt, the photo alone, and both."""
 
     @property
-    def photos_to_encode(self) -> tuple[str, ...]:
-        return (PHOTO,)
+    def images_to_encode(self) -> tuple[str, ...]:
+        return (INIT_IMAGE,)
 
     def start(self, encoded: "Tensors", mask: "Tensor | None", draw: Noise) -> Start:
-        rows = encoded[PHOTO][:, : self._architecture.latent_channels].repeat(3, 1, 1, 1)
+        rows = encoded[INIT_IMAGE][:, : self._architecture.latent_channels].repeat(3, 1, 1, 1)
         rows[0].zero_()
         return Start(draw(), channels=(rows,))
 
     def guide(self, rows: "Tensor") -> "Tensor":
         neither, photo, both = rows.chunk(3)
-        plan = self._plan
-        return neither + plan.guidance_scale * (both - photo) + plan.image_guidance_scale * (photo - neither)
+        params = self._plan
+        return neither + params.guidance_scale * (both - photo) + params.image_guidance_scale * (photo - neither)
 
 
-def task_of(plan: Plan, architecture: Architecture) -> TextToImage:
+def task_of(params: GenerationParams, architecture: Architecture) -> TextToImage:
     if architecture.denoiser_type == INSTRUCT:
-        return Editing(plan, architecture)
+        return Editing(params, architecture)
     if architecture.denoiser_type == INPAINTING:
-        return Inpainting(plan, architecture)
-    if plan.strength is None:
-        return TextToImage(plan, architecture)
-    return ImageToImage(plan, architecture)
+        return Inpainting(params, architecture)
+    if params.strength is None:
+        return TextToImage(params, architecture)
+    return ImageToImage(params, architecture)

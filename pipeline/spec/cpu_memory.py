@@ -21,7 +21,7 @@ _SMALL_SAVING = 100_000_000
 
 def cpu_serving_bytes(architecture: Architecture, limits: Limits, weight_bytes: int) -> int:
     positions = min(limits.max_call_area, limits.max_batch * limits.max_area) // architecture.vae_scale**2
-    call = Shape(architecture.guided_rows, 1, positions, 1)
+    call = Shape(architecture.cfg_batch_size, 1, positions, 1)
     features = math.prod(output_shapes(architecture.denoisers[0], call, architecture)["features"])
     values = limits.max_vae_area * architecture.vae_channels * _VAE_COPIES + features * _DENOISER_COPIES
     return SERVER_BYTES + weight_bytes + 4 * values

@@ -23,13 +23,13 @@ INTEGER_INPUTS = {"token_ids": "int64", "control": "uint8"}
 def input_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shapes:
     if graph in architecture.denoisers:
         return architecture.denoiser_input_shapes(graph, shape)
-    rows, height, width, _ = shape
+    batch_size, height, width, _ = shape
     side = architecture.safety_checker.crop_side if architecture.safety_checker else 0
     shapes: dict[str, Shapes] = {
-        "text_encoder": {"token_ids": (rows, len(architecture.text_widths) * architecture.text_length)},
-        "vae_encoder": {"pixels": (rows, 3, height * architecture.vae_scale, width * architecture.vae_scale)},
-        "vae_decoder": {"latents": (rows, architecture.latent_channels, height, width)},
-        "safety_checker": {"pixels": (rows, 3, side, side)},
+        "text_encoder": {"token_ids": (batch_size, len(architecture.text_widths) * architecture.text_length)},
+        "vae_encoder": {"pixels": (batch_size, 3, height * architecture.vae_scale, width * architecture.vae_scale)},
+        "vae_decoder": {"latents": (batch_size, architecture.latent_channels, height, width)},
+        "safety_checker": {"pixels": (batch_size, 3, side, side)},
     }
     return shapes[graph]
 
@@ -37,22 +37,22 @@ def input_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shapes
 def output_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shapes:
     if graph in architecture.denoisers:
         return architecture.denoiser_output_shapes(graph, shape)
-    rows, height, width, _ = shape
-    latents, scale, screen = architecture.latent_channels, architecture.vae_scale, architecture.safety_checker
+    batch_size, height, width, _ = shape
+    latents, scale, safety_checker = architecture.latent_channels, architecture.vae_scale, architecture.safety_checker
     dims: Shapes = {
         "text_encoder": architecture.text_shape(),
         "vae_encoder": ((1 if architecture.has_tiny_vae else 2) * latents, height, width),
         "vae_decoder": (3, height * scale, width * scale),
-        "safety_checker": (screen.special_concepts + screen.concepts if screen else 0,),
+        "safety_checker": (safety_checker.special_concepts + safety_checker.concepts if safety_checker else 0,),
     }
-    return {"output": (rows, *dims[graph])}
+    return {"output": (batch_size, *dims[graph])}
 
 
 def buffer_lengths(
     shapes_of: ShapesOf, graph: str, profiles: list[Profile], architecture: Architecture
 ) -> dict[str, int]:
     """By tensor: the most values that it has in any of the profiles."""
-    largest = [shapes_of(graph, profile.largest, architecture) for profile in profiles]
+    largest = [shapes_of(graph, profile.max_shape, architecture) for profile in profiles]
     return {name: max(math.prod(shapes[name]) for shapes in largest) for name in largest[0]}
 
 
@@ -86,5 +86,5 @@ def sample_inputs(graph: str, shape: Shape, architecture: Architecture, seed: in
 
     inputs = {name: sample(name, dims) for name, dims in input_shapes(graph, shape, architecture).items()}
     for name in inputs.keys() & {"sample", "timestep"}:
-        inputs[name] = inputs[name][np.arange(shape.rows) // min(2, architecture.guided_rows)]
+        inputs[name] = inputs[name][np.arange(shape.batch_size) // min(2, architecture.cfg_batch_size)]
     return inputs

@@ -11,9 +11,9 @@ from .profiles import Profile
 
 STAGES = ("prepare", "denoise", "finish")
 # The public models beside the ensemble.
-FRONTS = ("jobs", "stream")
+API_MODELS = ("jobs", "stream")
 # The chunks of prompts in one call to the text encoder.
-TEXT_ROWS = 32
+TEXT_BATCH_SIZE = 32
 # A tile of the VAE is a multiple of this, so that a quarter of it is whole latents.
 TILE_STEP = 32
 # Parameters in the stages' Triton configs. The first is in a GPU's pipeline for stock Triton. `ops serve` sets the
@@ -212,4 +212,4 @@ def split_model_name(name: str) -> tuple[str, str, str]:
 
 def model_names(pipeline: str, graphs: tuple[str, ...] = GRAPHS) -> list[str]:
     """Every Triton model of a pipeline with these graphs, the ensemble last."""
-    return [*(model_name(pipeline, part) for part in (*graphs, *STAGES, *FRONTS)), pipeline]
+    return [*(model_name(pipeline, part) for part in (*graphs, *STAGES, *API_MODELS)), pipeline]

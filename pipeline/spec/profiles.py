@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Shape(NamedTuple):
     """All that varies between calls to a graph. Each graph ignores the axes that it lacks."""
 
-    rows: int
+    batch_size: int
     latent_height: int
     latent_width: int
     text_chunks: int
@@ -15,17 +15,17 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
-    smallest: Shape
+    min_shape: Shape
     # TensorRT picks the kernels that are fastest at this one.
-    usual: Shape
-    largest: Shape
+    opt_shape: Shape
+    max_shape: Shape
 
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape]:
-        return self.smallest, self.usual, self.largest
+        return self.min_shape, self.opt_shape, self.max_shape
 
     def nearest(self, shape: Shape) -> Shape:
-        return Shape(*map(min, map(max, shape, self.smallest), self.largest))
+        return Shape(*map(min, map(max, shape, self.min_shape), self.max_shape))
 
     def takes(self, shape: Shape) -> bool:
         return self.nearest(shape) == shape

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..engines import OUTPUT, Engine, Tensors
 from ..engines.device import Device
-from ..spec.manifest import TEXT_ROWS
+from ..spec.manifest import TEXT_BATCH_SIZE
 
 # On the device. It holds 280 chunks of SD 1.5's.
 CACHE_BYTES = 64 * 2**20
@@ -29,8 +29,8 @@ class CachedTextEncoder:
         with self._lock:
             found = {key: self._known[key] for key in keys if key in self._known}
         new = list({key: row for row, key in enumerate(keys) if key not in found}.values())
-        for start in range(0, len(new), TEXT_ROWS):
-            rows = new[start : start + TEXT_ROWS]
+        for start in range(0, len(new), TEXT_BATCH_SIZE):
+            rows = new[start : start + TEXT_BATCH_SIZE]
             encoded = self._encoder.run({"token_ids": self._device.upload(chunks[rows])})["output"]
             # Copies, since a row would keep its whole batch in memory.
             found |= {keys[row]: text.clone() for row, text in zip(rows, encoded, strict=True)}

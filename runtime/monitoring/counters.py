@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 
-from ..state.database import Ledger
+from ..state.database import SharedState
 
 _KEPT_TIMINGS = 4096
 
@@ -13,8 +13,8 @@ _KEPT_TIMINGS = 4096
 Counts = dict[tuple[str, str, str], float]
 
 
-class Tally:
-    def __init__(self, ledger: Ledger, pipeline: str) -> None:
+class Counters:
+    def __init__(self, ledger: SharedState, pipeline: str) -> None:
         self._ledger, self._pipeline = ledger, pipeline
         self._lock = threading.Lock()
         self._counts: dict[tuple[str, str], float] = defaultdict(float)
@@ -69,6 +69,6 @@ class Tally:
                 self._ledger.write("DELETE FROM timings WHERE id <= (SELECT max(id) FROM timings) - ?", _KEPT_TIMINGS)
 
 
-def read_counts(ledger: Ledger) -> Counts:
+def read_counts(ledger: SharedState) -> Counts:
     rows = ledger.read(["pipeline", "name", "label", "value"], "counts")
     return {(pipeline, name, label): value for pipeline, name, label, value in rows}

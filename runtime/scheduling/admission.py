@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from ...client.errors import UnavailableError
 from ...client.fields import DEFAULT_PRIORITY
-from .queued_request import Ticket, end_times, goes_before, seconds_to_end, usable_share
-from .service_rate import Pace
+from .queued_request import QueuedRequest, end_times, goes_before, seconds_to_end, usable_share
+from .service_rate import ServiceRate
 
 MAX_QUEUE = 2000
 # A refused caller is expected back within this long after the time that it was told.
 _RETURN_SECONDS = 15
 
 
-class Applicant(NamedTuple):
+class NewRequest(NamedTuple):
     work: float
     priority: int = DEFAULT_PRIORITY
     # Seconds from now.
@@ -29,7 +29,7 @@ class Admission(NamedTuple):
 
 
 @dataclass
-class Admissions:
+class AdmissionController:
     """Short requests fit into a full queue first, so this remembers the longest that keeps being refused."""
 
     longest_work: float = 0
@@ -37,7 +37,9 @@ class Admissions:
     refused_since: float = 0
     expected_until: float = -1
 
-    def decide(self, applicant: Applicant, queue: list[Ticket], now: float, max_wait: float, pace: Pace) -> Admission:
+    def decide(
+        self, applicant: NewRequest, queue: list[QueuedRequest], now: float, max_wait: float, pace: ServiceRate
+    ) -> Admission:
         """Raises UnavailableError to refuse."""
         work, priority, deadline = applicant
         if work > deadline:
@@ -68,7 +70,7 @@ class Admissions:
         bound = f"its deadline of {deadline:.3g} s" if deadline < longest_wait else f"{max_wait:g} s"
         raise UnavailableError(f"the server is too busy to end this request within {bound}; retry after {wait} s")
 
-    def _holds_room(self, applicant: Applicant, now: float, max_wait: float) -> bool:
+    def _holds_room(self, applicant: NewRequest, now: float, max_wait: float) -> bool:
         return (
             self.refused_since + max_wait < now < self.expected_until
             and applicant.priority >= self.longest_priority
@@ -82,7 +84,7 @@ class Admissions:
         if self._is_as_long(work):
             self.expected_until = -1
 
-    def _note_refused(self, applicant: Applicant, now: float, expected_until: float) -> None:
+    def _note_refused(self, applicant: NewRequest, now: float, expected_until: float) -> None:
         if now > self.expected_until or 0.8 * applicant.work > self.longest_work:
             self.longest_work, self.refused_since = 0, now
         if self._is_as_long(applicant.work):
@@ -91,7 +93,7 @@ class Admissions:
 
 
 def _choose_position(
-    applicant: Applicant, queue: list[Ticket], ahead: list[float], now: float, limit: float, pace: float
+    applicant: NewRequest, queue: list[QueuedRequest], ahead: list[float], now: float, limit: float, pace: float
 ) -> int:
     """It moves up from the back, but never past a request that it would make late. So nothing waits for ever."""
     work, priority, deadline = applicant

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from .cost_model import Cost
-from .queued_request import Ticket, end_times, goes_before
+from .cost_model import CostModel
+from .queued_request import QueuedRequest, end_times, goes_before
 
 # A picture joins a batch if it adds no more than this share of what a call of its own would take.
 _WORTH_BATCHING = 0.8
@@ -16,11 +16,11 @@ _CALLS_BETWEEN_TRIALS = 25
 _SECONDS_OF_CAUTION = 600
 
 
-class Call(NamedTuple):
+class PendingCall(NamedTuple):
     """One job's part in a call to a graph."""
 
     graph: str
-    rows: int
+    batch_size: int
     area: int
     # Jobs with equal keys can share a call, up to `capacity` of them.
     batch_key: Hashable
@@ -29,9 +29,9 @@ class Call(NamedTuple):
 
 class Batchable(Protocol):
     ticket: int
-    next_call: Call
+    next_call: PendingCall
     # Its next call to a denoiser: `next_call` itself once it has been encoded, and None after its last step.
-    next_step: Call | None
+    next_step: PendingCall | None
     steps_left: int
 
     @property
@@ -42,7 +42,7 @@ class Batchable(Protocol):
 T = TypeVar("T", bound=Batchable)
 
 
-class Lanes(NamedTuple):
+class Concurrency(NamedTuple):
     """How many calls may be in flight."""
 
     devices: int = 1
@@ -53,14 +53,14 @@ class Lanes(NamedTuple):
     room: float = math.inf
 
 
-class Policy(Generic[T]):
+class BatchingPolicy(Generic[T]):
     """The first picture in the queue runs until it is done. Others join it where that pays, and makes no one late.
 
     The text encoder and the VAE take turns with the steps. A picture is encoded when it is picked for a step, and
     decoded as soon as it has made its last.
     """
 
-    def __init__(self, costs: dict[str, Cost], lanes: Lanes) -> None:
+    def __init__(self, costs: dict[str, CostModel], lanes: Concurrency) -> None:
         self._costs = costs
         self._lanes = lanes
         self._jobs: dict[int, list[T]] = {}
@@ -89,7 +89,7 @@ class Policy(Generic[T]):
     def has_room_for_another(self) -> bool:
         return len(self._calls) < max(self._lanes.devices, self._lanes.most) and self.has_waiting
 
-    def take_batch(self, queue: list[Ticket], now: float, pace: float = 1) -> list[T]:
+    def take_batch(self, queue: list[QueuedRequest], now: float, pace: float = 1) -> list[T]:
         """The jobs whose `next_call` is made next, together. Empty if no call should start.
 
         `queue` has the device's requests that are with a worker, of every pipeline.
@@ -119,7 +119,7 @@ class Policy(Generic[T]):
             return []
         return _sharing(ready[0].next_call, ready)
 
-    def _next_in_queue(self, queue: list[Ticket], now: float, pace: float) -> list[T]:
+    def _next_in_queue(self, queue: list[QueuedRequest], now: float, pace: float) -> list[T]:
         if self._leaving:
             self._leaving &= {ticket.id for ticket in queue} - self._jobs.keys()
         queue = [ticket for ticket in queue if ticket.id not in self._leaving and now < (ticket.deadline or math.inf)]
@@ -133,13 +133,13 @@ class Policy(Generic[T]):
         others = (job for _, job, _ in self._waiting(queue, now, pace) if job is not unready)
         return _sharing(unready.next_call, chain([unready], others))
 
-    def _choose_step(self, queue: list[Ticket], now: float, pace: float) -> list[T]:
+    def _choose_step(self, queue: list[QueuedRequest], now: float, pace: float) -> list[T]:
         """The pictures that should make the next step together, whether or not they have been encoded."""
         waiting = ((ticket, job, slack) for ticket, job, slack in self._waiting(queue, now, pace) if job.next_step)
         first, leader, _ = next(waiting, (None, None, None))
         if first is None or leader is None or leader.next_step is None:
             return []
-        graph, rows, area, batch_key, capacity = leader.next_step
+        graph, batch_size, area, batch_key, capacity = leader.next_step
         if (room := self._room_for(leader.next_step, now)) is None:
             return []
         # A lane takes no more than its share, or one would batch while the others stood idle.
@@ -155,29 +155,33 @@ class Policy(Generic[T]):
             step = job.next_step
             if not step or step.batch_key != batch_key or goes_before(first.priority, first.total, ticket):
                 continue
-            added = cost.seconds(rows + step.rows, area) - cost.seconds(rows, area)
+            added = cost.seconds(batch_size + step.batch_size, area) - cost.seconds(batch_size, area)
             longer = delay + pace * (added * min(job.steps_left, leader.steps_left) + job.other_seconds)
-            pays = added <= _WORTH_BATCHING * cost.seconds(step.rows, area)
-            if (pays or is_trial) and longer <= slack and (rows + step.rows) * area <= room:
-                batch, rows, delay = [*batch, job], rows + step.rows, longer
+            pays = added <= _WORTH_BATCHING * cost.seconds(step.batch_size, area)
+            if (pays or is_trial) and longer <= slack and (batch_size + step.batch_size) * area <= room:
+                batch, batch_size, delay = [*batch, job], batch_size + step.batch_size, longer
                 is_trial = is_trial and pays
         return batch
 
-    def _room_for(self, call: Call, now: float) -> float | None:
+    def _room_for(self, call: PendingCall, now: float) -> float | None:
         """The rows x pixels that a batch led by this may hold, or None if it can't start beside the calls in flight."""
         room = self._room(now)
         if len(self._calls) < self._lanes.devices:
             return room
         room -= sum(map(_load, self._calls))
         largest = max(call.area, *(batch[0].next_call.area for batch in self._calls))
-        if len(self._calls) >= self._lanes.most or largest > self._lanes.overlap_area or call.rows * call.area > room:
+        if (
+            len(self._calls) >= self._lanes.most
+            or largest > self._lanes.overlap_area
+            or call.batch_size * call.area > room
+        ):
             return None
         return room
 
     def _room(self, now: float) -> float:
         return self._smaller_room if now < self._cautious_until else self._lanes.room
 
-    def _waiting(self, queue: list[Ticket], now: float, pace: float) -> Iterator[tuple[Ticket, T, float]]:
+    def _waiting(self, queue: list[QueuedRequest], now: float, pace: float) -> Iterator[tuple[QueuedRequest, T, float]]:
         """Each picture that is not running, with the seconds that all the requests before it can spare."""
         slack = math.inf
         for ticket, end in zip(queue, end_times(queue, now, pace), strict=True):
@@ -185,9 +189,9 @@ class Policy(Generic[T]):
             slack = min(slack, ticket.latest_end(priority=1) - end)
 
 
-def _sharing(call: Call, jobs: Iterable[T]) -> list[T]:
+def _sharing(call: PendingCall, jobs: Iterable[T]) -> list[T]:
     return list(islice((job for job in jobs if job.next_call.batch_key == call.batch_key), call.capacity))
 
 
 def _load(batch: list[T]) -> int:
-    return sum(job.next_call.rows * job.next_call.area for job in batch)
+    return sum(job.next_call.batch_size * job.next_call.area for job in batch)

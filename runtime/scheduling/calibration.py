@@ -13,7 +13,7 @@ from ...pipeline.models.architecture import Architecture
 from ...pipeline.spec.graph_inputs import Arrays, sample_inputs
 from ...pipeline.spec.manifest import Manifest
 from ...pipeline.spec.profiles import Shape
-from .cost_model import Cost, Sample
+from .cost_model import CostModel, Measurement
 
 # Takes a graph and its inputs. Returns what makes that call, and waits until it has ended.
 PrepareCall = Callable[[str, Arrays], Callable[[], object]]
@@ -28,7 +28,7 @@ _WORTHWHILE_OVERLAP = 1.3
 
 
 class Calibration(NamedTuple):
-    costs: dict[str, Cost]
+    costs: dict[str, CostModel]
     # Up to this area, calls that overlap get more done than calls that take turns.
     overlap_area: int
 
@@ -47,7 +47,7 @@ def calibrate(
     """
     architecture = manifest.architecture
     timers = {graph: _Timer(graph, prepare_call, manifest, least_calls, clock) for graph in architecture.graphs}
-    sides, guided = list(_sides(manifest)), architecture.guided_rows
+    sides, guided = list(_sides(manifest)), architecture.cfg_batch_size
     timers["text_encoder"].measure(2, 0)
     timers["text_encoder"].measure(8, 0)
     for graph in ("vae_encoder", "vae_decoder"):
@@ -56,8 +56,8 @@ def calibrate(
     if "safety_checker" in timers:
         timers["safety_checker"].measure(1, 0)
     # One row too, as after the guidance's cutoff.
-    for graph, side, rows in product(architecture.denoisers[1:], sides, sorted({1, guided})):
-        timers[graph].measure(rows, side)
+    for graph, side, batch_size in product(architecture.denoisers[1:], sides, sorted({1, guided})):
+        timers[graph].measure(batch_size, side)
     denoiser, overlap_area = timers[architecture.denoisers[0]], 0
     for side in sides:
         alone = denoiser.measure(guided, side)
@@ -71,47 +71,49 @@ def calibrate(
         if may_overlap:
             # Up to the next size that is timed.
             overlap_area = 2 * side * side
-    return Calibration({graph: Cost.fit(timer.samples) for graph, timer in timers.items()}, overlap_area)
+    return Calibration({graph: CostModel.fit(timer.samples) for graph, timer in timers.items()}, overlap_area)
 
 
 class _Timer:
     def __init__(
         self, graph: str, prepare_call: PrepareCall, manifest: Manifest, least_calls: int, clock: Callable[[], float]
     ) -> None:
-        self.samples: list[Sample] = []
+        self.samples: list[Measurement] = []
         self._least_calls = least_calls
         self._graph, self._prepare_call, self._manifest, self._clock = graph, prepare_call, manifest, clock
         self._seconds_left: float = _budget(graph, manifest.architecture)
 
-    def measure(self, rows: int, side: int) -> float | None:
+    def measure(self, batch_size: int, side: int) -> float | None:
         """None if there is no time or no memory for it."""
-        if self.samples and self._at_most(rows, side * side) > self._seconds_left:
+        if self.samples and self._at_most(batch_size, side * side) > self._seconds_left:
             return None
         try:
-            seconds = self._best_of_a_few(self._call_at(rows, side))
+            seconds = self._best_of_a_few(self._call_at(batch_size, side))
         except OutOfMemoryError:
             if not self.samples:
                 raise
             return None
-        self.samples.append(Sample(rows, side * side, seconds))
+        self.samples.append(Measurement(batch_size, side * side, seconds))
         return seconds
 
     def gain_of_overlap(self, side: int, alone: float) -> float:
-        call = self._call_at(self._manifest.architecture.guided_rows, side)
+        call = self._call_at(self._manifest.architecture.cfg_batch_size, side)
         with suppress(OutOfMemoryError), ThreadPoolExecutor(2) as pool:
             return 2 * alone / self._best_of_a_few(lambda: list(pool.map(lambda _: call(), range(2))))
         return 0
 
-    def _call_at(self, rows: int, side: int) -> Callable[[], object]:
+    def _call_at(self, batch_size: int, side: int) -> Callable[[], object]:
         architecture = self._manifest.architecture
         latent = side // architecture.vae_scale
-        return self._prepare_call(self._graph, sample_inputs(self._graph, Shape(rows, latent, latent, 1), architecture))
+        return self._prepare_call(
+            self._graph, sample_inputs(self._graph, Shape(batch_size, latent, latent, 1), architecture)
+        )
 
-    def _at_most(self, rows: int, area: int) -> float:
+    def _at_most(self, batch_size: int, area: int) -> float:
         """From the last call with as many rows or fewer, as if attention were half of its cost."""
-        known = next(sample for sample in reversed(self.samples) if sample.rows <= rows)
+        known = next(sample for sample in reversed(self.samples) if sample.batch_size <= batch_size)
         growth = max(1, area / max(1, known.area))
-        return known.seconds * rows / known.rows * growth * (1 + growth) / 2
+        return known.seconds * batch_size / known.batch_size * growth * (1 + growth) / 2
 
     def _best_of_a_few(self, work: Callable[[], object]) -> float:
         """A shape's first calls also set up its memory, its kernels and its CUDA graph."""

@@ -13,14 +13,14 @@ _AREA_CLASSES = 56
 _CALLS_TO_KNOW_THE_CROWD = 20
 
 
-class Sample(NamedTuple):
-    rows: int
+class Measurement(NamedTuple):
+    batch_size: int
     area: int
     seconds: float
 
 
 @dataclass
-class Cost:
+class CostModel:
     """A call's seconds when it has the device to itself. The corrections are logarithms."""
 
     curve: list[float]
@@ -34,21 +34,21 @@ class Cost:
     crowded_calls: int = 0
 
     @classmethod
-    def fit(cls, samples: list[Sample]) -> "Cost":
+    def fit(cls, samples: list[Measurement]) -> "CostModel":
         from scipy.optimize import nnls  # Slow to import, and needed once.
 
         # Divided by the seconds, so that it is the relative error that is least.
-        terms = np.array([np.divide(_terms(rows, area), seconds) for rows, area, seconds in samples])
+        terms = np.array([np.divide(_terms(batch_size, area), seconds) for batch_size, area, seconds in samples])
         scale = terms.max(axis=0).clip(min=1e-30)
         return cls((nnls(terms / scale, np.ones(len(samples)))[0] / scale).tolist())
 
-    def seconds(self, rows: int, area: int) -> float:
-        fitted = sum(map(mul, self.curve, _terms(rows, area)))
-        return fitted * math.exp(self.drift + self.by_area[_area_class(area)] + self.by_rows.get(str(rows), 0))
+    def seconds(self, batch_size: int, area: int) -> float:
+        fitted = sum(map(mul, self.curve, _terms(batch_size, area)))
+        return fitted * math.exp(self.drift + self.by_area[_area_class(area)] + self.by_rows.get(str(batch_size), 0))
 
-    def learn(self, sample: Sample, crowded: bool = False) -> None:
-        rows, area, seconds = sample
-        error = math.log(seconds / self.seconds(rows, area)) - (self.crowding if crowded else 0)
+    def learn(self, sample: Measurement, crowded: bool = False) -> None:
+        batch_size, area, seconds = sample
+        error = math.log(seconds / self.seconds(batch_size, area)) - (self.crowding if crowded else 0)
         # One stall says little about the next call.
         error = min(1, max(-1, error))
         # Long calls are few, and steadier than short ones.
@@ -63,14 +63,16 @@ class Cost:
         index = _area_class(area)
         self.calls_by_area[index] += 1
         self.by_area[index] += error * max(rate / 4, 1 / (self.calls_by_area[index] + 2))
-        if rows > 2:
-            calls = self.calls_by_rows[str(rows)] = self.calls_by_rows.get(str(rows), 0) + 1
-            self.by_rows[str(rows)] = self.by_rows.get(str(rows), 0) + error * max(rate / 4, 1 / (calls + 4))
+        if batch_size > 2:
+            calls = self.calls_by_rows[str(batch_size)] = self.calls_by_rows.get(str(batch_size), 0) + 1
+            self.by_rows[str(batch_size)] = self.by_rows.get(str(batch_size), 0) + error * max(
+                rate / 4, 1 / (calls + 4)
+            )
 
 
-def _terms(rows: int, area: int) -> tuple[float, ...]:
+def _terms(batch_size: int, area: int) -> tuple[float, ...]:
     """A call's own cost, a row's, the convolutions', and self-attention's."""
-    return 1, rows, rows * area, rows * area * area
+    return 1, batch_size, batch_size * area, batch_size * area * area
 
 
 def _area_class(area: int) -> int:

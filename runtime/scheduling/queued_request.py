@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 
-class Ticket(NamedTuple):
+class QueuedRequest(NamedTuple):
     """Times are on the monotonic clock, which is the machine's, so that every process agrees on them."""
 
     id: int
@@ -28,7 +28,7 @@ def usable_share(priority: int) -> float:
     return 0.9 - 0.025 * (priority - 1)
 
 
-def goes_before(priority: int, total: float, other: Ticket) -> bool:
+def goes_before(priority: int, total: float, other: QueuedRequest) -> bool:
     """Requests of much the same length keep their order, so that their forecasts hold."""
     return priority < other.priority or (priority == other.priority and 2 * total <= other.work)
 
@@ -37,7 +37,7 @@ def seconds_to_end(work: float, ahead: float, pace: float) -> float:
     return pace * ahead + work * (max(1, pace) if ahead else 1)
 
 
-def end_times(queue: Iterable[Ticket], now: float, pace: float) -> Iterator[float]:
+def end_times(queue: Iterable[QueuedRequest], now: float, pace: float) -> Iterator[float]:
     ahead = 0.0
     for ticket in queue:
         yield now + seconds_to_end(ticket.work, ahead, pace)

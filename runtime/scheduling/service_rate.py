@@ -7,7 +7,7 @@ _QUEUE_CLASSES = 6
 
 
 @dataclass
-class Pace:
+class ServiceRate:
     """Seconds on the clock for each second of work, where work is counted as if each request ran alone.
 
     Batches, overlapping calls and further GPUs take it below 1. A CPU that is busy with other things takes it above.
@@ -44,7 +44,7 @@ class Pace:
     def advance(self, now: float, requests: int, mean_work: float, retired: float = 0, saved: float = 0) -> None:
         """Call it whenever the queue changes, with the queue as it has been since the last call."""
         elapsed, self.clock = now - self.clock, now
-        # A lone request can't show what overlapping gains, and `Cost` learns its slowness. So it ends a slow spell.
+        # A lone request can't show what overlapping gains, and `CostModel` learns its slowness.
         if requests > 1 or (requests == 1 and self.likely > 1):
             elapsed = elapsed if requests > 1 else retired
             kept = math.exp(-elapsed / max(3, 8 * mean_work))

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...pipeline.images.tiles import vae_call_areas
-from ...pipeline.request.job import Plan
-from ...pipeline.sampling.denoiser_calls import DenoiserCall, plan_denoiser_calls
+from ...pipeline.request.job import GenerationParams
+from ...pipeline.sampling.denoiser_calls import DenoiserCall, list_denoiser_calls
 from ...pipeline.sampling.tasks import task_of
 from ...pipeline.spec.manifest import Manifest
 from ..scheduling.calibration import Calibration
-from ..scheduling.cost_model import Cost
-from .database import Ledger
+from ..scheduling.cost_model import CostModel
+from .database import SharedState
 
 _CHARACTERS_A_CHUNK = 300
 # Rough, and small beside a graph's. They keep a flood of huge photos from counting as no work.
@@ -30,10 +30,10 @@ class Work(NamedTuple):
     finish: float
 
 
-class Costs:
+class CostEstimates:
     """Filed under what they depend on, so that a restart, or a reload of the same graphs, measures nothing again."""
 
-    def __init__(self, ledger: Ledger, manifest: Manifest, device: str) -> None:
+    def __init__(self, ledger: SharedState, manifest: Manifest, device: str) -> None:
         self._ledger, self._manifest = ledger, manifest
         fingerprints = "".join(record.fingerprint[:12] + record.engine for record in manifest.graphs.values())
         self._prefix = f"costs/{device}/{manifest.name}/{fingerprints}/"
@@ -46,10 +46,10 @@ class Costs:
     def overlap_area(self) -> int:
         return self._ledger.fact(self._prefix + "overlap_area")
 
-    def of(self, graph: str) -> Cost:
-        return Cost(**self._ledger.fact(self._prefix + graph))
+    def of(self, graph: str) -> CostModel:
+        return CostModel(**self._ledger.fact(self._prefix + graph))
 
-    def store(self, graph: str, cost: Cost) -> None:
+    def store(self, graph: str, cost: CostModel) -> None:
         self._ledger.set_fact(self._prefix + graph, vars(cost))
 
     def read_calibration(self) -> Calibration:
@@ -61,27 +61,29 @@ class Costs:
                 self.store(graph, cost)
             self._ledger.set_fact(self._prefix + "overlap_area", calibration.overlap_area)
 
-    def estimate(self, plan: Plan, photo_pixels: int) -> Work:
+    def estimate(self, params: GenerationParams, photo_pixels: int) -> Work:
         reading = photo_pixels * _SECONDS_TO_READ_A_PIXEL
         architecture = self._manifest.architecture
-        finishing = plan.area * _SECONDS_TO_WRITE_A_PIXEL
+        finishing = params.area * _SECONDS_TO_WRITE_A_PIXEL
         if architecture.safety_checker:
             finishing += self.of("safety_checker").seconds(1, 0)
-        if plan.returns_photo:
+        if params.returns_init_image:
             return Work(reading, 0, 0, 0, finishing)
-        prompts = 2 if plan.guided else 1
-        characters = max(len(plan.prompt), len(plan.negative_prompt), 1)
+        prompts = 2 if params.guided else 1
+        characters = max(len(params.prompt), len(params.negative_prompt), 1)
         chunks = math.ceil(characters / _CHARACTERS_A_CHUNK)
         encoding = self.of("text_encoder").seconds(prompts * chunks, 0)
-        if photos := len(task_of(plan, architecture).photos_to_encode):
-            encoding += photos * self._vae_seconds("vae_encoder", plan)
-        denoising = seconds_of_calls(plan_denoiser_calls(plan, self._manifest), plan.area, self.of)
-        return Work(reading, encoding, denoising, self._vae_seconds("vae_decoder", plan), finishing)
+        if photos := len(task_of(params, architecture).images_to_encode):
+            encoding += photos * self._vae_seconds("vae_encoder", params)
+        denoising = seconds_of_calls(list_denoiser_calls(params, self._manifest), params.area, self.of)
+        return Work(reading, encoding, denoising, self._vae_seconds("vae_decoder", params), finishing)
 
-    def _vae_seconds(self, graph: str, plan: Plan) -> float:
+    def _vae_seconds(self, graph: str, params: GenerationParams) -> float:
         cost = self.of(graph)
-        return sum(cost.seconds(1, area) for area in vae_call_areas(plan, self._manifest))
+        return sum(cost.seconds(1, area) for area in vae_call_areas(params, self._manifest))
 
 
-def seconds_of_calls(calls: list[DenoiserCall], area: int, cost_of: Callable[[str], Cost]) -> float:
-    return sum(count * cost_of(graph).seconds(rows, area) for (graph, rows), count in Counter(calls).items())
+def seconds_of_calls(calls: list[DenoiserCall], area: int, cost_of: Callable[[str], CostModel]) -> float:
+    return sum(
+        count * cost_of(graph).seconds(batch_size, area) for (graph, batch_size), count in Counter(calls).items()
+    )

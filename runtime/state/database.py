@@ -25,7 +25,7 @@ CREATE TABLE IF NOT EXISTS timings (id INTEGER PRIMARY KEY, pipeline, seconds);
 """
 
 
-class Ledger:
+class SharedState:
     """Threads may share one. Readers never wait."""
 
     def __init__(self, folder: Path, one_connection: bool = False) -> None:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from ...client.errors import InvalidRequestError, UnavailableError
 from ...client.fields import DEFAULT_MAX_WAIT
 from ..monitoring.heartbeat import HANG_SECONDS
-from ..scheduling.admission import Admission, Admissions, Applicant
-from ..scheduling.queued_request import Ticket
-from ..scheduling.service_rate import Pace
-from .database import Ledger
+from ..scheduling.admission import Admission, AdmissionController, NewRequest
+from ..scheduling.queued_request import QueuedRequest
+from ..scheduling.service_rate import ServiceRate
+from .database import SharedState
 
 CANCELLED = "cancelled"
 DEADLINE_PASSED = "deadline passed"
@@ -44,7 +44,7 @@ class Progress(NamedTuple):
 
 
 class DeviceQueue:
-    def __init__(self, ledger: Ledger, device: str, pipeline: str, generation: str = "") -> None:
+    def __init__(self, ledger: SharedState, device: str, pipeline: str, generation: str = "") -> None:
         self.ledger, self.device, self.pipeline, self._generation = ledger, device, pipeline, generation
 
     @property
@@ -52,17 +52,17 @@ class DeviceQueue:
         return self.ledger.fact("max_wait", DEFAULT_MAX_WAIT)
 
     @property
-    def pace(self) -> Pace:
-        return Pace(**self.ledger.fact(f"pace/{self.device}", {}))
+    def pace(self) -> ServiceRate:
+        return ServiceRate(**self.ledger.fact(f"pace/{self.device}", {}))
 
     @property
     def why_closed(self) -> str | None:
         return self.ledger.fact("closed/") or self.ledger.fact(f"closed/{self.pipeline}")
 
-    def tickets(self) -> list[Ticket]:
+    def tickets(self) -> list[QueuedRequest]:
         return self._select(f"stopped IS NULL AND {IS_LIVE} ORDER BY place", time.monotonic())
 
-    def next_for_workers(self, count: int) -> list[Ticket]:
+    def next_for_workers(self, count: int) -> list[QueuedRequest]:
         return self._select("stopped IS NULL AND stage = 'denoise' AND handed_at IS NULL ORDER BY place LIMIT ?", count)
 
     def backlog(self) -> tuple[int, float]:
@@ -74,7 +74,7 @@ class DeviceQueue:
         return self._count_and_mean(time.monotonic())[0] <= 1
 
     def book(
-        self, applicant: Applicant, arrival: float, steps: int, job_ids: Collection[str], age: float = 0
+        self, applicant: NewRequest, arrival: float, steps: int, job_ids: Collection[str], age: float = 0
     ) -> Booking:
         """Raises UnavailableError to refuse. The deadline counts from arrival. `age` is its time in a gateway."""
         with self.ledger.writing():
@@ -87,7 +87,7 @@ class DeviceQueue:
             self._require_unused(job_ids, now)
             queue, pace, key = self.tickets(), self.pace, f"admissions/{self.device}"
             remembered = self.ledger.fact(key, {})
-            admissions = Admissions(**remembered)
+            admissions = AdmissionController(**remembered)
             left = applicant._replace(deadline=applicant.deadline - (now - arrival))
             try:
                 admission = admissions.decide(left, queue, now, self.max_wait, pace)
@@ -152,9 +152,11 @@ class DeviceQueue:
         rows = self.ledger.read(["id", "stopped"], "tickets WHERE stopped NOTNULL OR deadline < ?", time.monotonic())
         return {ticket: reason or DEADLINE_PASSED for ticket, reason in rows}
 
-    def _select(self, condition: str, *values: object) -> list[Ticket]:
-        rows = self.ledger.read(Ticket._fields, f"tickets WHERE device = ? AND {condition}", self.device, *values)
-        return list(map(Ticket._make, rows))
+    def _select(self, condition: str, *values: object) -> list[QueuedRequest]:
+        rows = self.ledger.read(
+            QueuedRequest._fields, f"tickets WHERE device = ? AND {condition}", self.device, *values
+        )
+        return list(map(QueuedRequest._make, rows))
 
     def _work_of(self, ticket: int, otherwise: float) -> float:
         rows = self.ledger.read(["work"], "tickets WHERE id = ?", ticket)
@@ -164,7 +166,7 @@ class DeviceQueue:
         rest = f"tickets WHERE device = ? AND {IS_LIVE}"
         return self.ledger.read(["count(*)", "ifnull(avg(total), 0)"], rest, self.device, now)[0]
 
-    def _advance_pace(self, pace: Pace, now: float, retired: float = 0, saved: float = 0) -> None:
+    def _advance_pace(self, pace: ServiceRate, now: float, retired: float = 0, saved: float = 0) -> None:
         requests, mean_work = self._count_and_mean(now)
         pace.advance(now, requests, mean_work, retired, saved)
         self.ledger.set_fact(f"pace/{self.device}", vars(pace))
@@ -175,7 +177,7 @@ class DeviceQueue:
             if self.ledger.read(["id"], rest, self.pipeline, job_id, now):
                 raise InvalidRequestError(f"job_id {job_id!r} belongs to a request that has not ended; use another")
 
-    def _make_place(self, behind: list[Ticket]) -> int:
+    def _make_place(self, behind: list[QueuedRequest]) -> int:
         if not behind:
             return self.ledger.read(["ifnull(max(place), 0) + 1"], "tickets WHERE device = ?", self.device)[0][0]
         before = behind[0].place
@@ -184,7 +186,7 @@ class DeviceQueue:
 
     def _insert(
         self,
-        applicant: Applicant,
+        applicant: NewRequest,
         admission: Admission,
         place: int,
         arrival: float,

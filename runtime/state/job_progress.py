@@ -7,7 +7,7 @@ from ..scheduling.queued_request import end_times
 from .device_queue import CANCELLED, MAY_BE_LIVE, DeviceQueue
 
 
-class Progresses:
+class ProgressReader:
     """Reads a pipeline's queues once, to answer for any number of jobs."""
 
     def __init__(self, queues: list[DeviceQueue]) -> None:
@@ -32,7 +32,7 @@ class Progresses:
         if outcome or stopped or not is_live:
             return {"job_id": job_id, "state": outcome or (CANCELLED if stopped in (None, CANCELLED) else "failed")}
         if ticket not in self._forecasts:
-            self._forecasts = Progresses(self._queues)._forecasts
+            self._forecasts = ProgressReader(self._queues)._forecasts
         position, seconds = self._forecasts.get(ticket, (0, 0))
         state = "finishing" if stage == "finish" or step == steps else "queued" if step is None else "denoising"
         return {

@@ -3,8 +3,8 @@
 import threading
 from pathlib import Path
 
-from ..scheduling.queued_request import Ticket
-from .database import Ledger
+from ..scheduling.queued_request import QueuedRequest
+from .database import SharedState
 from .device_queue import DeviceQueue
 
 
@@ -12,10 +12,10 @@ class QueueSnapshot:
     """It is read again only when the ledger has changed. Threads share it, so one can do that for the others."""
 
     def __init__(self, run_folder: Path, device: str, pipeline: str, length: int) -> None:
-        self._queue = DeviceQueue(Ledger(run_folder, one_connection=True), device, pipeline)
+        self._queue = DeviceQueue(SharedState(run_folder, one_connection=True), device, pipeline)
         self._length, self._lock = length, threading.Lock()
 
-    def read(self) -> tuple[list[Ticket], float]:
+    def read(self) -> tuple[list[QueuedRequest], float]:
         """The tickets, and the pace."""
         with self._lock:
             if self._queue.ledger.has_changed():

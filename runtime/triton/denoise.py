@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection
 
 from ...client.errors import ServerConnectionError, UnavailableError
-from ...pipeline.request.input_values import naming_row
+from ...pipeline.request.input_values import prefix_errors_with_row
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, split_model_name, worker_parts
@@ -113,14 +113,14 @@ class Denoise(Stage):
             await self._run([screening])
         finally:
             self.tick_soon()
-        return pack_jobs([Job(job.plan, checker_scores=screening.ended.result())])
+        return pack_jobs([Job(job.params, checker_scores=screening.ended.result())])
 
     async def _draw(self, jobs: list[Job]) -> Arrays:
         ticket, pictures = jobs[0].ticket, {}
         with self.holding(self._queue, ticket):
             for row, job in enumerate(jobs):
-                if not job.plan.returns_photo:
-                    with naming_row(row):
+                if not job.params.returns_init_image:
+                    with prefix_errors_with_row(row):
                         pictures[row] = self._worker.picture(job)
             self._queue.take_up(ticket, "denoise")
             self._requests[ticket] = request = ActiveRequest(jobs, pictures)

@@ -8,27 +8,27 @@ import numpy as np
 from PIL import Image
 
 from ...client.fields import FIELDS, MAX_ROWS
-from ...client.image_encoding import encode_picture
+from ...client.image_encoding import encode_image
 from ...client.schemas import Info
 from ...pipeline.images.compositing import paste_back
 from ...pipeline.images.safety_checker import is_flagged, to_checker_input
-from ...pipeline.models.architecture import Screen
+from ...pipeline.models.architecture import SafetyCheckerConfig
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
 from .bls import call_model
 from .responses import column
 from .stage import Stage, pack_jobs, unpack_jobs
-from .threads import Threads
+from .threads import PriorityThreadPool
 
 
 class Finish(Stage):
     def load(self) -> None:
         super().load()
-        self._encoders = Threads(2)
+        self._encoders = PriorityThreadPool(2)
         # Their own threads, since they mostly wait for a worker, which screens in one call all that it is sent.
-        self._screeners = Threads(MAX_ROWS)
+        self._screeners = PriorityThreadPool(MAX_ROWS)
         for file_format in FIELDS["output_format"].choices:
-            encode_picture(Image.new("RGB", (8, 8)), file_format)
+            encode_image(Image.new("RGB", (8, 8)), file_format)
 
     def is_stuck(self) -> bool:
         return self._encoders.is_stuck
@@ -57,39 +57,39 @@ class Finish(Stage):
         job.end_stage("finish")
         return file
 
-    def _is_flagged(self, job: Job, pixels: np.ndarray, screen: Screen) -> bool:
+    def _is_flagged(self, job: Job, pixels: np.ndarray, screen: SafetyCheckerConfig) -> bool:
         """The checker is with the worker's other graphs, so that a GPU has one CUDA context."""
-        question = Job(job.plan, ticket=job.ticket, worker=job.worker, checker_input=to_checker_input(pixels, screen))
+        question = Job(job.params, ticket=job.ticket, worker=job.worker, checker_input=to_checker_input(pixels, screen))
         (answer,) = unpack_jobs(call_model(self.worker_model(job.worker), pack_jobs([question]), ["job"]))
         assert answer.checker_scores is not None
         return is_flagged(answer.checker_scores, screen)
 
 
 def _encode(job: Job, pixels: np.ndarray) -> bytes:
-    file = encode_picture(Image.fromarray(pixels), job.plan.output_format)
-    return base64.b64encode(file) if job.plan.output_encoding == "base64" else file
+    file = encode_image(Image.fromarray(pixels), job.params.output_format)
+    return base64.b64encode(file) if job.params.output_encoding == "base64" else file
 
 
 def _info(job: Job) -> bytes:
-    plan = job.plan
+    params = job.params
     info = Info(
-        prompt=plan.prompt,
-        negative_prompt=plan.negative_prompt,
-        width=plan.width,
-        height=plan.height,
-        resize_mode=plan.resize_mode,
-        steps=plan.steps,
-        guidance_scale=plan.guidance_scale,
-        strength=plan.strength,
-        seed=plan.seed,
-        scheduler=plan.scheduler,
-        guidance_cutoff=plan.guidance_cutoff,
-        cache_interval=plan.cache_interval,
-        output_format=plan.output_format,
-        output_encoding=plan.output_encoding,
-        prompt_syntax=plan.prompt_syntax,
-        image_guidance_scale=plan.image_guidance_scale,
-        control_scale=plan.control_scale,
+        prompt=params.prompt,
+        negative_prompt=params.negative_prompt,
+        width=params.width,
+        height=params.height,
+        resize_mode=params.resize_mode,
+        steps=params.steps,
+        guidance_scale=params.guidance_scale,
+        strength=params.strength,
+        seed=params.seed,
+        scheduler=params.scheduler,
+        guidance_cutoff=params.guidance_cutoff,
+        cache_interval=params.cache_interval,
+        output_format=params.output_format,
+        output_encoding=params.output_encoding,
+        prompt_syntax=params.prompt_syntax,
+        image_guidance_scale=params.image_guidance_scale,
+        control_scale=params.control_scale,
         flagged=job.is_flagged,
         warnings=job.warnings,
         timings=job.timings,

@@ -12,12 +12,12 @@ import psutil
 
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, JOB_ACTIONS
-from ...pipeline.request.input_values import naming_row, read_cell
+from ...pipeline.request.input_values import prefix_errors_with_row, read_input_value
 from ...pipeline.spec.graph_inputs import Arrays
 from ..monitoring.counters import read_counts
 from ..monitoring.cpu import read_cpu_seconds
 from ..monitoring.load import Reading, report_load
-from ..state.job_progress import Progresses, cancel
+from ..state.job_progress import ProgressReader, cancel
 from .model import AsyncModel
 from .responses import column
 
@@ -37,9 +37,9 @@ class Jobs(AsyncModel):
     async def handle(self, inputs: Arrays) -> Arrays:
         orders = []
         for row in range(len(next(iter(inputs.values())))):
-            with naming_row(row):
+            with prefix_errors_with_row(row):
                 job_id, action = (
-                    read_cell(field, inputs[field.name][row, 0]) if field.name in inputs else None
+                    read_input_value(field, inputs[field.name][row, 0]) if field.name in inputs else None
                     for field in (FIELDS["job_id"], JOB_ACTIONS)
                 )
                 if job_id is None and action != "load":
@@ -52,7 +52,7 @@ class Jobs(AsyncModel):
             return report_load(self.queues, self.manifest.architecture.graphs, self._readings[0], self._read())
         if action == "cancel":
             cancel(self.queues[0], job_id)
-        return Progresses(self.queues).of(job_id)
+        return ProgressReader(self.queues).of(job_id)
 
     def _read(self) -> Reading:
         now = time.monotonic()

@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 
 from ..monitoring.counters import read_counts
 from ..monitoring.load import OUTCOMES, read_backlog
-from ..state.database import Ledger
+from ..state.database import SharedState
 from ..state.device_queue import DeviceQueue
 
 # By the tally's name: its labels, and what it counts.
@@ -31,7 +31,7 @@ _BUCKETS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 45, 60, 12
 
 
 class Metrics:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: SharedState) -> None:
         self._ledger = ledger
         family = pb_utils.MetricFamily
         self._families = {

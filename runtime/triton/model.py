@@ -20,7 +20,7 @@ from ...model_repository.manifest_file import read_manifest
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, split_model_name
 from ..monitoring.heartbeat import BEAT_SECONDS, Heartbeat
-from ..state.database import Ledger
+from ..state.database import SharedState
 from ..state.device_queue import DeviceQueue
 from ..state.run_folder import TRITON_URL_VARIABLE, find_run_folder
 from .responses import error_response, log_error, read_inputs, send_last, to_tensors
@@ -59,7 +59,7 @@ class AsyncModel:
         # `ops serve` names a device for each worker. Under stock Triton, all of its GPUs count as one.
         stock_device = "gpu" if ON_GPU_PARAMETER in self.parameters else "cpu"
         self.devices = self.parameters.get(DEVICES_PARAMETER, stock_device).split(",")
-        self.ledger = Ledger(find_run_folder())
+        self.ledger = SharedState(find_run_folder())
         self.queues = [DeviceQueue(self.ledger, device, pipeline, self.generation) for device in self.devices]
         self._loop = asyncio.new_event_loop()
         # The event loop holds its tasks only weakly.

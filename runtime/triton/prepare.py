@@ -11,22 +11,22 @@ import numpy as np
 from PIL import Image
 
 from ...client.fields import AGE_PARAMETER, DEFAULT_PRIORITY, GROUP_PARAMETER, Values
-from ...client.image_encoding import encode_picture
-from ...pipeline.images.input_image import Photo
-from ...pipeline.request.input_values import naming_row
-from ...pipeline.request.job import Job, Plan
-from ...pipeline.request.rows import check_row, foresee_plan, make_job
+from ...client.image_encoding import encode_image
+from ...pipeline.images.input_image import InputImage
+from ...pipeline.request.input_values import prefix_errors_with_row
+from ...pipeline.request.job import GenerationParams, Job
+from ...pipeline.request.rows import check_row, make_job, predict_params
 from ...pipeline.sampling.schedulers import count_denoiser_calls
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.text.prompts import PromptTokenizer
-from ..scheduling.admission import Applicant
+from ..scheduling.admission import NewRequest
 from ..state.cost_estimates import Work
 from ..state.device_queue import Progress
 from .bls import call_model
-from .input_image_cache import SharedPhotos
+from .input_image_cache import InputImageCache
 from .responses import column
 from .stage import CALIBRATE, Stage, pack_jobs
-from .threads import Threads
+from .threads import PriorityThreadPool
 
 _HUGE_PHOTO_PIXELS = 4_000_000
 # Checking a smaller request takes less time than handing it to a thread.
@@ -40,15 +40,15 @@ class Prepare(Stage):
         super().load()
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _GIVEN_BACK_BYTES)
         self._tokenizer = PromptTokenizer(self.folder, self.manifest)
-        self._photos = SharedPhotos(self.manifest)
+        self._photos = InputImageCache(self.manifest)
         # Their own threads, so that a refusal doesn't wait for photos to be decoded.
-        self._checkers = Threads(2)
-        self._readers = Threads(4)
+        self._checkers = PriorityThreadPool(2)
+        self._readers = PriorityThreadPool(4)
         # A huge photo takes seconds and up to 16 bytes a pixel. Others don't queue behind it.
-        self._huge_photo_readers = Threads(2)
+        self._huge_photo_readers = PriorityThreadPool(2)
         self._measuring = asyncio.Lock()
         self._is_measured = False
-        sample = {"prompt": b"warm", "init_image": encode_picture(Image.new("RGB", (8, 8)), "jpeg")}
+        sample = {"prompt": b"warm", "init_image": encode_image(Image.new("RGB", (8, 8)), "jpeg")}
         make_job(check_row(sample, self.manifest), self.manifest, self._tokenizer)
 
     def is_stuck(self) -> bool:
@@ -66,14 +66,14 @@ class Prepare(Stage):
         # Every row is checked before a graph works on any: a request succeeds or fails whole.
         size = sum(len(cell) for tensor in inputs.values() if tensor.dtype == object for cell in tensor.flat)
         rows = self._check(inputs) if size < _SMALL_REQUEST_BYTES else await self._checkers.run(self._check, inputs)
-        plans = []
+        params_by_row = []
         for row, values in enumerate(rows):
-            with naming_row(row):
-                plans.append(foresee_plan(values, self.manifest))
-        pixels = [sum(value.pixels for value in row.values() if isinstance(value, Photo)) for row in rows]
+            with prefix_errors_with_row(row):
+                params_by_row.append(predict_params(values, self.manifest))
+        pixels = [sum(value.pixel_count for value in row.values() if isinstance(value, InputImage)) for row in rows]
         worker = self._choose_worker()
-        queue, (works, steps) = self.queues[worker], self._foresee_work(worker, plans, pixels)
-        applicant = Applicant(
+        queue, (works, steps) = self.queues[worker], self._foresee_work(worker, params_by_row, pixels)
+        applicant = NewRequest(
             work=sum(map(sum, works)),
             priority=min(row.get("priority", DEFAULT_PRIORITY) for row in rows),
             deadline=min(row.get("deadline", math.inf) for row in rows),
@@ -85,9 +85,9 @@ class Prepare(Stage):
         with self.holding(queue, booking.ticket):
             readers = self._huge_photo_readers if sum(pixels) > _HUGE_PHOTO_PIXELS else self._readers
             jobs = await readers.run(self._make_jobs, rows, group, place=booking.place)
-            if any(job.plan.steps_run != plan.steps_run for job, plan in zip(jobs, plans, strict=True)):
+            if any(job.params.steps_run != params.steps_run for job, params in zip(jobs, params_by_row, strict=True)):
                 # A photo has turned out to be its own mask.
-                works, steps = self._foresee_work(worker, [job.plan for job in jobs], pixels)
+                works, steps = self._foresee_work(worker, [job.params for job in jobs], pixels)
             for job, work in zip(jobs, works, strict=True):
                 job.ticket, job.worker, job.work = booking.ticket, worker, work._asdict()
                 job.predicted_seconds = round(booking.forecast, 4)
@@ -117,18 +117,20 @@ class Prepare(Stage):
     def _check(self, inputs: Arrays) -> list[Values]:
         rows = []
         for row in range(len(inputs["prompt"])):
-            with naming_row(row):
+            with prefix_errors_with_row(row):
                 rows.append(check_row({name: tensor[row, 0] for name, tensor in inputs.items()}, self.manifest))
         return rows
 
-    def _foresee_work(self, worker: int, plans: list[Plan], pixels: list[int]) -> tuple[list[Work], int]:
-        steps = sum(count_denoiser_calls(plan, self.manifest) for plan in plans)
-        return list(map(self.costs[worker].estimate, plans, pixels)), steps
+    def _foresee_work(
+        self, worker: int, params_by_row: list[GenerationParams], pixels: list[int]
+    ) -> tuple[list[Work], int]:
+        steps = sum(count_denoiser_calls(params, self.manifest) for params in params_by_row)
+        return list(map(self.costs[worker].estimate, params_by_row, pixels)), steps
 
     def _make_jobs(self, rows: list[Values], group: str | None) -> list[Job]:
         jobs = []
         for row, values in enumerate(rows):
-            with naming_row(row):
+            with prefix_errors_with_row(row):
                 jobs.append(make_job(values, self.manifest, self._tokenizer, self._photos.fit(values, group)))
         return jobs
 

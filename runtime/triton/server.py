@@ -13,7 +13,7 @@ import triton_python_backend_utils as pb_utils
 from ...client.errors import InvalidRequestError, ServerError
 from ...pipeline.spec.graph_inputs import Arrays
 from ..monitoring.heartbeat import Heartbeat
-from ..state.database import Ledger
+from ..state.database import SharedState
 from ..state.run_folder import CONTROL_KEY_VARIABLE, find_run_folder
 from .metrics import Metrics
 from .responses import error_response, log_error, read_inputs, to_tensors
@@ -23,7 +23,7 @@ _PUBLISH_SECONDS = 0.25
 
 class Server:
     def initialize(self, args: dict[str, str]) -> None:
-        self._metrics = Metrics(Ledger(find_run_folder()))
+        self._metrics = Metrics(SharedState(find_run_folder()))
         self._heartbeat = Heartbeat(find_run_folder(), args["model_name"])
         self._stopping = threading.Event()
         self._publisher = threading.Thread(target=self._keep_publishing, daemon=True)

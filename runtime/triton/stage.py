@@ -9,8 +9,8 @@ from ...pipeline.engines import DeviceFaultError
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import model_name, worker_parts
-from ..monitoring.counters import Tally
-from ..state.cost_estimates import Costs
+from ..monitoring.counters import Counters
+from ..state.cost_estimates import CostEstimates
 from ..state.device_queue import CANCELLED, DEADLINE_PASSED, DeviceQueue, StoppedError
 from .model import AsyncModel
 from .responses import column, log_error
@@ -23,9 +23,9 @@ _TICK_SECONDS = 0.1
 
 class Stage(AsyncModel):
     def load(self) -> None:
-        self.tally = Tally(self.ledger, self.manifest.name)
+        self.tally = Counters(self.ledger, self.manifest.name)
         # By worker, as the queues are.
-        self.costs = [Costs(self.ledger, self.manifest, device) for device in self.devices]
+        self.costs = [CostEstimates(self.ledger, self.manifest, device) for device in self.devices]
         self._held: dict[int, asyncio.Task] = {}
         self._stop_reasons: dict[int, str] = {}
         self._has_news = asyncio.Event()

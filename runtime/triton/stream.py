@@ -10,7 +10,7 @@ import triton_python_backend_utils as pb_utils
 
 from ...client.errors import PipelineNotFoundError, ServerConnectionError, UnavailableError
 from ...pipeline.spec.graph_inputs import Arrays
-from ..state.job_progress import Progresses, cancel
+from ..state.job_progress import ProgressReader, cancel
 from .model import AsyncModel
 from .responses import column, to_tensors
 
@@ -22,7 +22,7 @@ _HEARTBEAT_SECONDS = 1
 class Stream(AsyncModel):
     def load(self) -> None:
         self.start(self._connect())
-        self._progresses, self._read_at = Progresses(self.queues), 0.0
+        self._progresses, self._read_at = ProgressReader(self.queues), 0.0
 
     async def _connect(self) -> None:
         """Now, since that imports a protocol's libraries, for which the first caller should not wait."""
@@ -58,7 +58,7 @@ class Stream(AsyncModel):
 
     def _progress_of(self, job_id: str) -> dict[str, Any]:
         if time.monotonic() > self._read_at + _POLL_SECONDS:
-            self._progresses, self._read_at = Progresses(self.queues), time.monotonic()
+            self._progresses, self._read_at = ProgressReader(self.queues), time.monotonic()
         return self._progresses.of(job_id)
 
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 _STUCK_SECONDS = 300
 
 
-class Threads:
+class PriorityThreadPool:
     """Threads for one kind of blocking work, so that a slow kind can't hold up a quick one."""
 
     def __init__(self, count: int) -> None:

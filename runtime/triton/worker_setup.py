@@ -9,14 +9,14 @@ import diffusers
 import torch
 
 from ...client.fields import SCHEDULERS
-from ...hardware.cpus import cpu_cores, cpu_lanes
+from ...hardware.cpus import cpu_cores, max_concurrent_cpu_calls
 from ...hardware.gpus import find_gpus
 from ...pipeline.engines import TORCH, Engine
 from ...pipeline.engines.device import Device, open_device
 from ...pipeline.engines.opening import open_engines
 from ...pipeline.sampling.schedulers import make_scheduler
 from ...pipeline.spec.manifest import Manifest, model_name
-from ..monitoring.counters import Tally
+from ..monitoring.counters import Counters
 from ..worker.worker import Worker
 from .bls_engine import BlsEngine
 
@@ -24,16 +24,18 @@ from .bls_engine import BlsEngine
 ENGINE_WRAPPER_VARIABLE = "SDTRITON_ENGINE_WRAPPER"
 
 
-def open_own_worker(manifest: Manifest, repository: Path, device_name: str, tally: Tally) -> Worker:
+def open_own_worker(manifest: Manifest, repository: Path, device_name: str, tally: Counters) -> Worker:
     """Under `ops serve`: it holds every graph itself."""
     device = open_device(device_name)
     _set_up_libraries(manifest, device)
-    may_overlap = device.is_cpu and cpu_lanes() > 1 and not _uses_torch(manifest)
-    engines = open_engines(manifest, repository, device, lanes=cpu_lanes() if may_overlap else 1)
+    may_overlap = device.is_cpu and max_concurrent_cpu_calls() > 1 and not _uses_torch(manifest)
+    engines = open_engines(
+        manifest, repository, device, concurrent_calls=max_concurrent_cpu_calls() if may_overlap else 1
+    )
     return Worker(manifest, _wrapped(manifest, engines, device), device, tally, may_overlap)
 
 
-def open_stock_worker(manifest: Manifest, repository: Path, on_gpu: bool, tally: Tally) -> Worker:
+def open_stock_worker(manifest: Manifest, repository: Path, on_gpu: bool, tally: Counters) -> Worker:
     """Under stock Triton: it calls the compiled graphs' models, and needs a GPU itself only for PyTorch's."""
     holds_graphs = bool(manifest.torch_past_profiles) or len(manifest.compiled_graphs) < len(manifest.graphs)
     device = open_device("cuda:0" if on_gpu and holds_graphs else "cpu")

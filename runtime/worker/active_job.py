@@ -7,13 +7,13 @@ import numpy as np
 from ...client.fields import MAX_ROWS
 from ...pipeline.calls import CallSequence, GraphCalls
 from ...pipeline.engines.device import Device
-from ...pipeline.generation import drawing_calls, screening_calls
+from ...pipeline.generation import generation_calls, safety_checker_calls
 from ...pipeline.request.job import Job
 from ...pipeline.sampling.sampler import Sampler
-from ...pipeline.spec.capacity import denoiser_capacity
+from ...pipeline.spec.capacity import max_images_per_call
 from ...pipeline.spec.graph_inputs import shape_of
 from ...pipeline.spec.manifest import Manifest
-from ..scheduling.batching import Call
+from ..scheduling.batching import PendingCall
 
 # What a job is doing. The names are those of its shares in `Job.work`.
 ENCODE, DENOISE, DECODE = "encode", "denoise", "decode"
@@ -33,7 +33,7 @@ class ActiveJob:
         self.seconds = {ENCODE: 0.0, DENOISE: 0.0, DECODE: 0.0}
         self.rows_in_steps = 0
         self.has_started = False
-        self.next_step: Call | None = None
+        self.next_step: PendingCall | None = None
         self.steps_left = 0
         self.look_ahead()
 
@@ -56,29 +56,31 @@ class ActiveJob:
         if self.next_step and call.graph == self.next_step.graph:
             self.next_call = self.next_step
         elif call.graph in ("text_encoder", "safety_checker"):
-            self.next_call = Call(call.graph, call.rows, area=0, batch_key=call.graph, capacity=MAX_ROWS)
+            self.next_call = PendingCall(call.graph, call.batch_size, area=0, batch_key=call.graph, capacity=MAX_ROWS)
         else:
             _, height, width, _ = shape_of(call.graph, call.inputs, architecture)
-            self.next_call = Call(call.graph, 1, height * width * architecture.vae_scale**2, call.graph, capacity=1)
+            self.next_call = PendingCall(
+                call.graph, 1, height * width * architecture.vae_scale**2, call.graph, capacity=1
+            )
 
 
-class ActivePicture(ActiveJob):
+class ActiveGeneration(ActiveJob):
     """It takes no memory on the device until the policy first picks it."""
 
     def __init__(self, job: Job, manifest: Manifest, device: Device, on_gpu: bool) -> None:
-        self.sampler = Sampler(job.plan, manifest, device)
-        size, chunks = job.plan.padded_size, job.text_chunks
+        self.sampler = Sampler(job.params, manifest, device)
+        size, chunks = job.params.padded_size, job.text_chunks
         self._steps = {
-            (graph, rows): Call(
+            (graph, batch_size): PendingCall(
                 graph,
-                rows,
-                job.plan.area,
+                batch_size,
+                job.params.area,
                 (graph, size, chunks),
-                denoiser_capacity(manifest, graph, size, chunks, on_gpu),
+                max_images_per_call(manifest, graph, size, chunks, on_gpu),
             )
-            for graph, rows in set(self.sampler.calls)
+            for graph, batch_size in set(self.sampler.calls)
         }
-        super().__init__(job, drawing_calls(job, self.sampler, manifest, device), manifest, device)
+        super().__init__(job, generation_calls(job, self.sampler, manifest, device), manifest, device)
 
     def look_ahead(self) -> None:
         sampler = self.sampler
@@ -89,4 +91,4 @@ class ActivePicture(ActiveJob):
 
 def screening(job: Job, manifest: Manifest, device: Device) -> ActiveJob:
     assert job.checker_input is not None
-    return ActiveJob(job, screening_calls(job.checker_input, device), manifest, device)
+    return ActiveJob(job, safety_checker_calls(job.checker_input, device), manifest, device)

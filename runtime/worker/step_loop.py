@@ -12,10 +12,10 @@ import torch
 from ...pipeline.calls import run_batch
 from ...pipeline.engines import DeviceFaultError, Engine, OutOfMemoryError, Tensors, is_out_of_memory
 from ...pipeline.engines.device import Device, Timer
-from ..monitoring.counters import Tally
-from ..scheduling.batching import Lanes, Policy
-from ..scheduling.cost_model import Cost, Sample
-from ..scheduling.queued_request import Ticket
+from ..monitoring.counters import Counters
+from ..scheduling.batching import BatchingPolicy, Concurrency
+from ..scheduling.cost_model import CostModel, Measurement
+from ..scheduling.queued_request import QueuedRequest
 from .active_job import DENOISE, ActiveJob
 
 # Nothing wakes a lane when another pipeline's turn ends.
@@ -32,7 +32,7 @@ class _QueuedCall:
     phase: str
     area: int
     # The rows of each job in it.
-    rows: dict[ActiveJob, int]
+    batch_size: dict[ActiveJob, int]
     # Those whose last call it is.
     ending: list[ActiveJob]
     timer: Timer
@@ -46,15 +46,15 @@ class StepLoop:
         self,
         engines: Mapping[str, Engine],
         device: Device,
-        costs: dict[str, Cost],
-        lanes: Lanes,
-        read_queue: Callable[[], tuple[list[Ticket], float]],
-        tally: Tally,
+        costs: dict[str, CostModel],
+        lanes: Concurrency,
+        read_queue: Callable[[], tuple[list[QueuedRequest], float]],
+        tally: Counters,
     ) -> None:
         """`read_queue` gives the tickets and the pace."""
         self._engines, self._device, self._costs = engines, device, costs
         self._read_queue, self._tally = read_queue, tally
-        self._policy: Policy[ActiveJob] = Policy(costs, lanes)
+        self._policy: BatchingPolicy[ActiveJob] = BatchingPolicy(costs, lanes)
         self._saved_seconds = 0.0
         # Set it while other requests may be using the device.
         self.is_crowded = False
@@ -93,7 +93,7 @@ class StepLoop:
         for thread in self._threads:
             thread.join()
 
-    def take_estimates(self) -> tuple[dict[str, Cost], float]:
+    def take_estimates(self) -> tuple[dict[str, CostModel], float]:
         """The costs as learned so far, and the seconds that batches have saved since the last call."""
         with self._changed:
             saved, self._saved_seconds = self._saved_seconds, 0
@@ -116,9 +116,9 @@ class StepLoop:
             batch, call = [], None
 
     def _expect(self, batch: list[ActiveJob], queued: deque[_QueuedCall]) -> None:
-        calls = [(call.graph, sum(call.rows.values()), call.area) for call in queued]
-        calls += [(job.next_call.graph, job.next_call.rows, job.next_call.area) for job in batch]
-        predicted = sum(self._costs[graph].seconds(rows, area) for graph, rows, area in calls)
+        calls = [(call.graph, sum(call.batch_size.values()), call.area) for call in queued]
+        calls += [(job.next_call.graph, job.next_call.batch_size, job.next_call.area) for job in batch]
+        predicted = sum(self._costs[graph].seconds(batch_size, area) for graph, batch_size, area in calls)
         self._stuck_at[threading.get_ident()] = time.monotonic() + max(_STUCK_SECONDS, _STUCK_FACTOR * predicted)
 
     def _next_batch(self, may_wait: bool) -> list[ActiveJob]:
@@ -138,7 +138,7 @@ class StepLoop:
     def _enqueue(self, batch: list[ActiveJob]) -> _QueuedCall | None:
         """Gives the device one call, and each job's own work up to its next. On a GPU, none of it is waited for."""
         leader, phase, was_crowded = batch[0].next_call, batch[0].phase, self.is_crowded
-        rows = {job: job.next_call.rows for job in batch}
+        batch_size = {job: job.next_call.batch_size for job in batch}
         for job in batch:
             job.has_started |= phase == DENOISE
         self._tally.start_call(leader.graph)
@@ -162,7 +162,7 @@ class StepLoop:
                     self._policy.remove(job)
                 else:
                     job.look_ahead()
-        return _QueuedCall(leader.graph, phase, leader.area, rows, ending, timer, was_crowded)
+        return _QueuedCall(leader.graph, phase, leader.area, batch_size, ending, timer, was_crowded)
 
     def _advance(self, batch: list[ActiveJob], outputs: list[Tensors], graph: str) -> dict[ActiveJob, Exception]:
         """One job's failure leaves the others in its batch to go on."""
@@ -180,13 +180,13 @@ class StepLoop:
             seconds = call.timer.wait()
         except Exception as error:
             with self._changed:
-                for job in call.rows:
+                for job in call.batch_size:
                     self._fail(job, self._explain(error, call.graph))
             return
         finally:
             self._tally.end_call(call.graph)
         if call.phase == DENOISE:
-            self._tally.add("unet_calls", sum(call.rows.values()))
+            self._tally.add("unet_calls", sum(call.batch_size.values()))
         with self._changed:
             self._learn(call, seconds)
             for job in call.ending:
@@ -196,15 +196,15 @@ class StepLoop:
                     self._fail(job, error)
 
     def _learn(self, call: _QueuedCall, seconds: float) -> None:
-        rows, cost = sum(call.rows.values()), self._costs[call.graph]
-        if len(call.rows) > 1:
-            apart = sum(cost.seconds(own, call.area) for own in call.rows.values())
-            self._saved_seconds += max(0, apart - cost.seconds(rows, call.area))
-        cost.learn(Sample(rows, call.area, max(seconds, 1e-6)), call.was_crowded or self.is_crowded)
-        for job in call.rows:
+        batch_size, cost = sum(call.batch_size.values()), self._costs[call.graph]
+        if len(call.batch_size) > 1:
+            apart = sum(cost.seconds(own, call.area) for own in call.batch_size.values())
+            self._saved_seconds += max(0, apart - cost.seconds(batch_size, call.area))
+        cost.learn(Measurement(batch_size, call.area, max(seconds, 1e-6)), call.was_crowded or self.is_crowded)
+        for job in call.batch_size:
             job.seconds[call.phase] += seconds
             if call.phase == DENOISE:
-                job.rows_in_steps += rows
+                job.rows_in_steps += batch_size
 
     def _explain(self, error: Exception, graph: str) -> Exception:
         """The error as its jobs' callers should get it."""

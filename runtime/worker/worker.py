@@ -4,19 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from ...hardware.cpus import cpu_lanes
+from ...hardware.cpus import max_concurrent_cpu_calls
 from ...pipeline.engines import OUTPUT, Engine, OutOfMemoryError, Tensors, is_out_of_memory
 from ...pipeline.engines.device import Device
 from ...pipeline.request.job import Job
-from ...pipeline.spec.capacity import denoiser_capacity
+from ...pipeline.spec.capacity import max_images_per_call
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import Manifest
 from ...pipeline.text.prompt_cache import CachedTextEncoder
-from ..monitoring.counters import Tally
-from ..scheduling.batching import Lanes
+from ..monitoring.counters import Counters
+from ..scheduling.batching import Concurrency
 from ..scheduling.calibration import Calibration, calibrate
-from ..scheduling.queued_request import Ticket
-from .active_job import ActiveJob, ActivePicture, screening
+from ..scheduling.queued_request import QueuedRequest
+from .active_job import ActiveGeneration, ActiveJob, screening
 from .step_loop import StepLoop
 
 
@@ -28,7 +28,7 @@ class Worker:
         manifest: Manifest,
         engines: Mapping[str, Engine],
         device: Device,
-        tally: Tally,
+        tally: Counters,
         may_overlap: bool = False,
         remote_gpus: int = 0,
     ) -> None:
@@ -45,24 +45,26 @@ class Worker:
         return calibrate(
             self._prepare_call,
             self._manifest,
-            capacity=lambda side: denoiser_capacity(self._manifest, denoiser, (side, side), 1, self._on_gpu),
+            capacity=lambda side: max_images_per_call(self._manifest, denoiser, (side, side), 1, self._on_gpu),
             may_overlap=self._may_overlap,
             # On a GPU the first two calls at a shape take many times as long as the rest.
             least_calls=3 if self._on_gpu else 1,
         )
 
-    def start(self, calibration: Calibration, read_queue: Callable[[], tuple[list[Ticket], float]]) -> StepLoop:
+    def start(self, calibration: Calibration, read_queue: Callable[[], tuple[list[QueuedRequest], float]]) -> StepLoop:
         manifest = self._manifest
-        lanes = Lanes(max(1, self._remote_gpus), max(1, self._remote_gpus))
+        lanes = Concurrency(max(1, self._remote_gpus), max(1, self._remote_gpus))
         if not self._on_gpu:
-            room = max(2, manifest.architecture.guided_rows) * manifest.limits.max_call_area
-            lanes = Lanes(1, cpu_lanes() if self._may_overlap else 1, calibration.overlap_area, room)
+            room = max(2, manifest.architecture.cfg_batch_size) * manifest.limits.max_call_area
+            lanes = Concurrency(
+                1, max_concurrent_cpu_calls() if self._may_overlap else 1, calibration.overlap_area, room
+            )
         engines = self._engines | {"text_encoder": CachedTextEncoder(self._engines["text_encoder"], self._device)}
         return StepLoop(engines, self._device, calibration.costs, lanes, read_queue, self._tally)
 
-    def picture(self, job: Job) -> ActivePicture:
+    def picture(self, job: Job) -> ActiveGeneration:
         """For the loop. Its result is the picture's pixels."""
-        return ActivePicture(job, self._manifest, self._device, self._on_gpu)
+        return ActiveGeneration(job, self._manifest, self._device, self._on_gpu)
 
     def screening(self, job: Job) -> ActiveJob:
         """For the loop. Its result is the safety checker's scores."""
@@ -88,7 +90,7 @@ class Worker:
 class _Counted:
     """An engine whose calls show in the metrics."""
 
-    def __init__(self, graph: str, engine: Engine, tally: Tally) -> None:
+    def __init__(self, graph: str, engine: Engine, tally: Counters) -> None:
         self._graph, self._engine, self._tally = graph, engine, tally
 
     def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:

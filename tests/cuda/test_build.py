@@ -25,7 +25,7 @@ from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.ops.cli import ops
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.opening import open_engines
-from sdtriton.pipeline.generation import draw
+from sdtriton.pipeline.generation import generate
 from sdtriton.pipeline.spec.manifest import GRAPH_FILE, PLAN_FILE
 from sdtriton.supervisor.placement import place_on_target
 from support.gpus import L4, T4, pretend_gpus
@@ -242,7 +242,7 @@ def test_pytorch_runs_a_graph_that_is_damaged(repository, demo, capsys, graph, c
     assert "TensorRT and PyTorch" in place(repository).description
 
     request = {"prompt": "a red circle", "seed": 1, "steps": 4, "cache_interval": 2}
-    picture = draw(demo.job(**request), manifest, open_engines(manifest, repository, Device()), Device())
+    picture = generate(demo.job(**request), manifest, open_engines(manifest, repository, Device()), Device())
     assert psnr(picture, demo.draw(**request)) > 40
 
 
@@ -350,8 +350,9 @@ def test_tensorrts_warnings_are_shown_once_each(cuda_repository, tmp_path):
 INTERRUPTED_BUILD = """
 import pathlib, signal, sys, threading, time
 import tensorrt_rtx_bindings as trt
-from sdtriton.export.gpu import builder
-from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest
+from sdtriton.export.targets.cuda import builder
+from sdtriton.model_repository.manifest_file import read_manifest
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE
 
 def interrupt_once_building():
     while not any(thread.name.startswith("tensorrt") for thread in threading.enumerate()):

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdtriton.client import UnavailableError
-from sdtriton.runtime.scheduling.admission import MAX_QUEUE, Admissions, Applicant
-from sdtriton.runtime.scheduling.queued_request import Ticket
-from sdtriton.runtime.scheduling.service_rate import Pace
+from sdtriton.runtime.scheduling.admission import MAX_QUEUE, AdmissionController, NewRequest
+from sdtriton.runtime.scheduling.queued_request import QueuedRequest
+from sdtriton.runtime.scheduling.service_rate import ServiceRate
 
 MAX_WAIT = 60
 
@@ -20,17 +20,19 @@ class Device:
 
     def __init__(self, slowness=1):
         self.slowness, self.now, self.queue, self.ended = slowness, 0, [], []
-        self.admissions, self.pace = Admissions(), Pace()
+        self.admissions, self.pace = AdmissionController(), ServiceRate()
 
     def offer(self, work, priority=5, deadline=math.inf):
         """The position that it gets, or the error."""
         try:
             admission = self.admissions.decide(
-                Applicant(work, priority, deadline), self.queue, self.now, MAX_WAIT, self.pace
+                NewRequest(work, priority, deadline), self.queue, self.now, MAX_WAIT, self.pace
             )
         except UnavailableError as error:
             return error
-        self.queue.insert(admission.position, Ticket(0, 0, priority, self.now, admission.allowance, None, work, work))
+        self.queue.insert(
+            admission.position, QueuedRequest(0, 0, priority, self.now, admission.allowance, None, work, work)
+        )
         return admission.position
 
     def run(self, seconds):
@@ -112,7 +114,7 @@ def test_a_long_job_that_keeps_coming_back_gets_in_under_a_flood_of_short_ones()
 
 def test_the_queue_has_a_bound():
     device = Device()
-    device.queue = [Ticket(0, 0, 5, 0, 60, None, 1e-6, 1e-6)] * MAX_QUEUE
+    device.queue = [QueuedRequest(0, 0, 5, 0, 60, None, 1e-6, 1e-6)] * MAX_QUEUE
     assert device.offer(1e-6).retry_after == 1
 
 
@@ -145,14 +147,14 @@ def test_whatever_comes_later_every_accepted_job_ends_when_it_was_told(offers):
 
 
 def test_the_safe_pace_does_not_count_on_batches():
-    pace = Pace()
+    pace = ServiceRate()
     for tick in range(1, 200):
         pace.advance(tick / 10, requests=8, mean_work=0.1, retired=0.4, saved=0.2)
     assert (pace.likely, pace.safe) == pytest.approx((0.25, 0.5), rel=0.05)
 
 
 def test_forecasts_are_corrected_by_what_came_of_them():
-    pace = Pace()
+    pace = ServiceRate()
     for _ in range(50):
         pace.learn_from(forecast=2, position=7, real=3)
     assert (pace.correct(4, 6), pace.correct(4, 0)) == pytest.approx((6, 4), rel=0.01)

@@ -7,7 +7,7 @@ from sdtriton.pipeline.engines import OutOfMemoryError
 from sdtriton.pipeline.engines.thread_choice import ThreadChoice
 from sdtriton.pipeline.spec.manifest import Limits
 from sdtriton.runtime.scheduling.calibration import calibrate
-from sdtriton.runtime.scheduling.cost_model import Cost, Sample
+from sdtriton.runtime.scheduling.cost_model import CostModel, Measurement
 
 
 def sd15_step(rows, area):
@@ -61,17 +61,17 @@ def test_it_learns_each_size_and_is_not_misled_by_a_crowd():
     def real(area):
         return 0.02 if area == 4096 else 0.2
 
-    cost, chance = Cost([0.05, 0, 0, 0]), random.Random(0)
+    cost, chance = CostModel([0.05, 0, 0, 0]), random.Random(0)
     for call in range(1500):
         area, crowded = chance.choice([4096, 65536]), call > 500
-        cost.learn(Sample(2, area, real(area) * (2 if crowded else 1) * chance.uniform(0.9, 1.1)), crowded)
+        cost.learn(Measurement(2, area, real(area) * (2 if crowded else 1) * chance.uniform(0.9, 1.1)), crowded)
     assert [cost.seconds(2, area) for area in (4096, 65536)] == pytest.approx([0.02, 0.2], rel=0.2)
 
 
 def test_it_follows_a_device_that_slows_down():
-    cost = Cost([1, 0, 0, 0])
+    cost = CostModel([1, 0, 0, 0])
     for _ in range(10):
-        cost.learn(Sample(2, 4096, 3))
+        cost.learn(Measurement(2, 4096, 3))
     assert cost.seconds(2, 4096) == pytest.approx(3, rel=0.05)
 
 

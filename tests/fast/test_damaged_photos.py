@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdtriton.client import InvalidRequestError
-from sdtriton.pipeline.images.input_image import Photo
+from sdtriton.pipeline.images.input_image import InputImage
 from support.pictures import file_of, make_photo
 
 
@@ -16,7 +16,9 @@ def test_a_damaged_file_is_read_or_refused_by_name(file_format):
     @given(st.dictionaries(st.integers(0, len(whole) - 1), st.integers(0, 255), min_size=1, max_size=3))
     def check(changes):
         try:
-            image = Photo("init_image", bytes(changes.get(i, byte) for i, byte in enumerate(whole))).decode("white")
+            image = InputImage("init_image", bytes(changes.get(i, byte) for i, byte in enumerate(whole))).decode(
+                "white"
+            )
         except InvalidRequestError as error:
             assert str(error).startswith("init_image ")
         else:

@@ -3,11 +3,11 @@ import time
 import pytest
 
 from sdtriton.client import UnavailableError
-from sdtriton.runtime.scheduling.admission import Applicant
+from sdtriton.runtime.scheduling.admission import NewRequest
 from sdtriton.runtime.state import server_status
-from sdtriton.runtime.state.database import Ledger
+from sdtriton.runtime.state.database import SharedState
 from sdtriton.runtime.state.device_queue import DeviceQueue, Progress, StoppedError
-from sdtriton.runtime.state.job_progress import Progresses, cancel
+from sdtriton.runtime.state.job_progress import ProgressReader, cancel
 
 
 @pytest.fixture
@@ -18,19 +18,19 @@ def clock(monkeypatch):
 
 
 def book(queue, work, *job_ids):
-    return queue.book(Applicant(work), time.monotonic(), 10, job_ids)
+    return queue.book(NewRequest(work), time.monotonic(), 10, job_ids)
 
 
 def test_pipelines_on_one_device_count_each_others_load_but_keep_their_own_handles(tmp_path, clock):
     first, second, apart = (
-        DeviceQueue(Ledger(tmp_path), *names) for names in (("gpu", "a"), ("gpu", "b"), ("cpu", "c"))
+        DeviceQueue(SharedState(tmp_path), *names) for names in (("gpu", "a"), ("gpu", "b"), ("cpu", "c"))
     )
     book(first, 20, "job")
     assert book(second, 15, "job").forecast == 35 and book(apart, 15).forecast == 15
     with pytest.raises(UnavailableError, match="retry after 2 s"):
         book(first, 15)
     cancel(second, "job")
-    assert [Progresses([queue]).of("job")["state"] for queue in (first, second, apart)] == [
+    assert [ProgressReader([queue]).of("job")["state"] for queue in (first, second, apart)] == [
         "queued",
         "cancelled",
         "unknown",
@@ -39,7 +39,7 @@ def test_pipelines_on_one_device_count_each_others_load_but_keep_their_own_handl
 
 
 def test_a_flood_of_refusals_does_not_disturb_the_ledgers_readers(tmp_path, clock):
-    queue, reader = DeviceQueue(Ledger(tmp_path), "cpu", "sd"), Ledger(tmp_path)
+    queue, reader = DeviceQueue(SharedState(tmp_path), "cpu", "sd"), SharedState(tmp_path)
     book(queue, 45)
     changes = 0
     for _ in range(50):
@@ -51,7 +51,7 @@ def test_a_flood_of_refusals_does_not_disturb_the_ledgers_readers(tmp_path, cloc
 
 
 def test_a_job_that_is_cancelled_between_stages_goes_no_further(tmp_path, clock):
-    queue = DeviceQueue(Ledger(tmp_path), "cpu", "sd")
+    queue = DeviceQueue(SharedState(tmp_path), "cpu", "sd")
     ticket = book(queue, 5, "job").ticket
     queue.hand_over(ticket, Progress(4, None, 10))
     cancel(queue, "job")
@@ -60,7 +60,7 @@ def test_a_job_that_is_cancelled_between_stages_goes_no_further(tmp_path, clock)
 
 
 def test_a_request_that_triton_drops_between_stages_stops_counting_but_a_late_one_is_not_lost(tmp_path, clock):
-    queue = DeviceQueue(Ledger(tmp_path), "cpu", "sd")
+    queue = DeviceQueue(SharedState(tmp_path), "cpu", "sd")
     ticket = book(queue, 45, "job").ticket
     queue.hand_over(ticket, Progress(44, None, 10))
     assert server_status.count_requests(queue.ledger) == 1

@@ -12,12 +12,12 @@ from sdtriton.export.memory.report import explain_choices, explain_misfit, plan_
 from sdtriton.export.settings import Settings
 from sdtriton.export.sources import open_outline
 from sdtriton.export.targets import cuda
-from sdtriton.pipeline.spec.capacity import denoiser_capacity
+from sdtriton.pipeline.spec.capacity import max_images_per_call
 from sdtriton.pipeline.spec.manifest import GraphRecord, Limits, MemoryRecord
 from sdtriton.pipeline.spec.profiles import Profile, Shape
 from sdtriton.supervisor import memory
 from sdtriton.supervisor.placement import Placement
-from sdtriton.supervisor.served_models import Served
+from sdtriton.supervisor.served_models import ServedPipeline
 from support.true_models import copy_configs
 
 GB = 10**9
@@ -79,7 +79,7 @@ def test_a_roomy_card_gives_up_nothing_and_batches_ordinary_photos(plan_for, dem
     assert plan.layout.limits == Limits(1024, 1024, 4) and explain_choices(plan) == []
     manifest = replace(demo.manifest, limits=plan.layout.limits, profiles=plan.layout.profiles)
     for photo in PHOTOS:
-        assert denoiser_capacity(manifest, "unet", manifest.architecture.padded(photo), 1, on_gpu=True) == 4
+        assert max_images_per_call(manifest, "unet", manifest.architecture.padded(photo), 1, on_gpu=True) == 4
 
 
 def test_pytorch_takes_the_vae_at_sizes_where_tensorrt_would_need_tens_of_gigabytes(plan_for):
@@ -171,5 +171,5 @@ def test_a_cpu_tiles_only_where_its_memory_is_too_small(plan_for, demo, monkeypa
     )
     for gigabytes, plan in zip((16, 11), plans, strict=True):
         monkeypatch.setattr(memory, "usable_memory", lambda gigabytes=gigabytes: gigabytes * GB)
-        served = memory.fit_host_memory(Served(manifest, Placement(("cpu",), "")), print)
+        served = memory.fit_host_memory(ServedPipeline(manifest, Placement(("cpu",), "")), print)
         assert served.as_served.limits == plan.layout.limits and served.manifest == manifest

@@ -11,7 +11,7 @@ from sdtriton.client.fields import SCHEDULERS
 from sdtriton.pipeline.calls import CallSequence, run_batch
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.staged_engine import StagedEngine
-from sdtriton.pipeline.generation import drawing_calls
+from sdtriton.pipeline.generation import generation_calls
 from sdtriton.pipeline.models.architecture import INPAINTING, INSTRUCT
 from sdtriton.pipeline.sampling import sampler as sampler_module
 from sdtriton.pipeline.sampling.sampler import Sampler
@@ -19,8 +19,8 @@ from sdtriton.pipeline.spec.profiles import Profile, Shape
 from sdtriton.pipeline.text.prompt_cache import CachedTextEncoder
 from support.pictures import make_mask, make_photo
 
-PHOTO = {"init_image": make_photo(40, 32), "strength": 0.9}
-MASKED = {**PHOTO, "mask_image": make_mask(40, 32), "cache_interval": 2, "guidance_cutoff": 0.5}
+INIT_IMAGE = {"init_image": make_photo(40, 32), "strength": 0.9}
+MASKED = {**INIT_IMAGE, "mask_image": make_mask(40, 32), "cache_interval": 2, "guidance_cutoff": 0.5}
 ANY_SHAPE = [Profile(Shape(1, 1, 1, 1), Shape(2, 8, 8, 1), Shape(8, 16, 16, 8))]
 
 
@@ -61,8 +61,8 @@ def waits_before_the_decoder(pipeline, **request):
     }
     engines["text_encoder"] = CachedTextEncoder(engines["text_encoder"], device)
     job = pipeline.job("a (red:1.2) circle", prompt_syntax="a1111", steps=5, **request)
-    samplers = [Sampler(job.plan, manifest, device) for _ in range(2)]
-    sequences = [CallSequence(drawing_calls(job, sampler, manifest, device), device) for sampler in samplers]
+    samplers = [Sampler(job.params, manifest, device) for _ in range(2)]
+    sequences = [CallSequence(generation_calls(job, sampler, manifest, device), device) for sampler in samplers]
     with Waits() as waits:
         while (graph := sequences[0].next_call.graph) != "vae_decoder":
             outputs = run_batch(engines[graph], [sequence.next_call for sequence in sequences])
@@ -81,9 +81,9 @@ def test_no_scheduler_waits(demo, scheduler, task):
 @pytest.mark.parametrize(
     ("change", "task"),
     [
-        ({"task": INPAINTING}, MASKED),
-        ({"task": INPAINTING}, {}),
-        ({"task": INSTRUCT}, PHOTO),
+        ({"denoiser_type": INPAINTING}, MASKED),
+        ({"denoiser_type": INPAINTING}, {}),
+        ({"denoiser_type": INSTRUCT}, INIT_IMAGE),
         ({"guidance_width": 16, "has_controlnet": True}, {"control_image": make_photo(40, 32)}),
     ],
 )

@@ -10,28 +10,28 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from sdtriton.client import InvalidRequestError
 from sdtriton.pipeline.images import decoders
-from sdtriton.pipeline.images.input_image import Photo
+from sdtriton.pipeline.images.input_image import InputImage
 from support.pictures import difference, file_of, make_photo, mean_difference
 
-PHOTO = make_photo(96, 64)
+INIT_IMAGE = make_photo(96, 64)
 TURNED = Image.Exif()
 TURNED[274] = 6
 
 
 def read(file):
-    return Photo("init_image", file).decode("white")
+    return InputImage("init_image", file).decode("white")
 
 
 def png_with_text(length):
     text = PngImagePlugin.PngInfo()
     text.add_itxt("XML:com.adobe.xmp", " " * length, zip=True)
-    return file_of(PHOTO, pnginfo=text)
+    return file_of(INIT_IMAGE, pnginfo=text)
 
 
 def test_a_png_with_much_text_or_a_large_profile():
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes().ljust(5 * 2**20, b"\0")
-    for file in (png_with_text(63 * 2**20), file_of(PHOTO, icc_profile=profile)):
-        assert difference(read(file), PHOTO) <= 1
+    for file in (png_with_text(63 * 2**20), file_of(INIT_IMAGE, icc_profile=profile)):
+        assert difference(read(file), INIT_IMAGE) <= 1
     with pytest.raises(InvalidRequestError, match="at most 64 MB of text"):
         read(png_with_text(65 * 2**20))
 
@@ -53,14 +53,14 @@ def test_a_jpeg_may_lack_its_end_marker_but_no_pixels(options):
 def test_a_reduced_photo_is_upright_and_keeps_its_size(monkeypatch, file_format, pixels, size):
     monkeypatch.setattr(decoders, "_MOST_PIXELS_DECODED_WHOLE", pixels)
     upright = make_photo(384, 602)
-    photo = Photo("init_image", file_of(upright.rotate(90, expand=True), file_format, exif=TURNED.tobytes()))
+    photo = InputImage("init_image", file_of(upright.rotate(90, expand=True), file_format, exif=TURNED.tobytes()))
     image = photo.decode("white")
-    assert (image.size, photo.likely_size) == (size, upright.size)
+    assert (image.size, photo.upright_size) == (size, upright.size)
     assert mean_difference(image, upright.resize(size)) < 3
 
 
 def jpeg_that_claims(width, height, **options):
-    file = bytearray(file_of(PHOTO, "JPEG", **options))
+    file = bytearray(file_of(INIT_IMAGE, "JPEG", **options))
     start = file.index(b"\xff\xc2" if options.get("progressive") else b"\xff\xc0") + 5
     file[start : start + 4] = height.to_bytes(2) + width.to_bytes(2)
     return bytes(file)
@@ -71,9 +71,9 @@ def jpeg_that_claims(width, height, **options):
     [({}, 21_000), ({"progressive": True, "subsampling": 0}, 13_000), ({"progressive": True}, 21_000)],
 )
 def test_the_most_pixels(options, most):
-    assert Photo("init_image", jpeg_that_claims(most, 10_000, **options)).pixels == most * 10_000
+    assert InputImage("init_image", jpeg_that_claims(most, 10_000, **options)).pixel_count == most * 10_000
     with pytest.raises(InvalidRequestError, match=f"this one is {most + 1}x10000"):
-        Photo("init_image", jpeg_that_claims(most + 1, 10_000, **options))
+        InputImage("init_image", jpeg_that_claims(most + 1, 10_000, **options))
 
 
 @pytest.mark.parametrize(
@@ -86,16 +86,20 @@ def test_the_most_pixels(options, most):
 )
 def test_200_megapixels_are_read_in_under_a_gigabyte(file_format, options):
     code = (
-        "import re, sys; from sdtriton.pipeline.images.input_image import Photo\n"
-        "Photo('init_image', sys.stdin.buffer.read()).decode('white').resize((96, 64)).save(sys.stdout.buffer, 'PNG')\n"
+        "import re, sys; from sdtriton.pipeline.images.input_image import InputImage\n"
+        "image = InputImage('init_image', sys.stdin.buffer.read()).decode('white')\n"
+        "image.resize((96, 64)).save(sys.stdout.buffer, 'PNG')\n"
         "sys.stderr.write(re.search(r'VmHWM:\\s+(\\d+)', open('/proc/self/status').read())[1])"
     )
-    file = file_of(PHOTO.resize((16_320, 12_240), Image.Resampling.NEAREST), file_format, **options)
+    file = file_of(INIT_IMAGE.resize((16_320, 12_240), Image.Resampling.NEAREST), file_format, **options)
     run = subprocess.run([sys.executable, "-c", code], input=file, capture_output=True, check=True)
-    assert int(run.stderr) * 1024 < 10**9 and mean_difference(Image.open(io.BytesIO(run.stdout)), PHOTO) < 3
+    assert int(run.stderr) * 1024 < 10**9 and mean_difference(Image.open(io.BytesIO(run.stdout)), INIT_IMAGE) < 3
 
 
 def test_108_megapixels_with_no_subsampling():
-    file = file_of(PHOTO.resize((12_000, 9000), Image.Resampling.NEAREST), "JPEG", progressive=True, subsampling=0)
+    file = file_of(INIT_IMAGE.resize((12_000, 9000), Image.Resampling.NEAREST), "JPEG", progressive=True, subsampling=0)
     image = read(file)
-    assert image.size == (6000, 4500) and mean_difference(image.resize(PHOTO.size, Image.Resampling.BOX), PHOTO) < 3
+    assert (
+        image.size == (6000, 4500)
+        and mean_difference(image.resize(INIT_IMAGE.size, Image.Resampling.BOX), INIT_IMAGE) < 3
+    )

@@ -12,9 +12,9 @@ from sdtriton.export.memory.profiles import plan_profiles
 from sdtriton.export.targets.cuda.builder import input_ranges
 from sdtriton.model_repository.configs import graph_config
 from sdtriton.pipeline.engines.device import Device
-from sdtriton.pipeline.generation import draw
+from sdtriton.pipeline.generation import generate
 from sdtriton.pipeline.request.sizes import choose_size
-from sdtriton.pipeline.spec.capacity import denoiser_capacity
+from sdtriton.pipeline.spec.capacity import max_images_per_call
 from sdtriton.pipeline.spec.graph_inputs import output_shapes, shape_of
 from sdtriton.pipeline.spec.manifest import Limits
 from sdtriton.pipeline.spec.profiles import Shape
@@ -82,9 +82,9 @@ def test_the_tensors_of_real_jobs_fit_in_any_batch(demo, data, native, limits):
         **{"init_image": make_photo(9, 9), "strength": 1, "steps": 2, "cache_interval": 2, "scheduler": "euler"},
         **{"width": width, "height": height},
     )
-    pictures = denoiser_capacity(manifest, "unet", job.plan.padded_size, job.text_chunks, on_gpu=True)
+    pictures = max_images_per_call(manifest, "unet", job.params.padded_size, job.text_chunks, on_gpu=True)
     engines = {graph: ShapeChecker(graph, manifest, pictures) for graph in manifest.profiles}
-    draw(job, manifest, engines, Device())
+    generate(job, manifest, engines, Device())
     assert engines["unet"].calls and engines["vae_decoder"].calls
 
 
@@ -98,29 +98,29 @@ def test_every_size_fits_up_to_the_largest_budget(demo, data, native, limits):
         size = manifest.architecture.padded(choose_size(*asked, photo, native, limits)[0])
     except InvalidRequestError:
         assume(False)
-    rows, latents = 2 * denoiser_capacity(manifest, "unet", size, 8, True), (4, size[1] // 8, size[0] // 8)
+    rows, latents = 2 * max_images_per_call(manifest, "unet", size, 8, True), (4, size[1] // 8, size[0] // 8)
     assert 2 <= rows <= 2 * limits.max_batch
     assert_fits(manifest, "unet", {"sample": (rows, *latents), "timestep": (rows, 1), "text": (rows, 616, 32)})
     assert_fits(manifest, "vae_decoder", {"latents": (1, *latents)})
     assert_fits(manifest, "vae_encoder", {"pixels": (1, 3, size[1], size[0])})
     for profiles in manifest.profiles.values():
-        assert len(profiles) <= 3 and all(profile.takes(profile.usual) for profile in profiles)
+        assert len(profiles) <= 3 and all(profile.takes(profile.opt_shape) for profile in profiles)
 
 
 def test_one_picture_and_a_full_batch_each_go_to_a_profile_that_is_tuned_for_them(demo):
     manifest = variant(demo, (512, 512), Limits(1024, 1024, 4))
     for shape in (Shape(2, 64, 64, 1), Shape(8, 64, 64, 1)):
-        assert next(profile for profile in manifest.profiles["unet"] if profile.takes(shape)).usual == shape
+        assert next(profile for profile in manifest.profiles["unet"] if profile.takes(shape)).opt_shape == shape
     assert graph_config("unet", manifest).max_batch_size == 8
 
 
 def test_on_a_cpu_large_pictures_make_smaller_batches_but_always_run(demo):
     manifest = variant(demo, (512, 512), Limits(1024, 1024, 4))
-    capacities = [denoiser_capacity(manifest, "unet", (side, side), 1, False) for side in (64, 512, 720, 1032)]
+    capacities = [max_images_per_call(manifest, "unet", (side, side), 1, False) for side in (64, 512, 720, 1032)]
     assert capacities == [4, 4, 2, 1]
 
 
 def test_tiles_bound_the_vaes_profile(demo):
     profiles = variant(demo, (512, 512), Limits(2048, 2048, 4, vae_tile=512)).profiles
-    assert [profile.largest for profile in profiles["vae_decoder"]] == [Shape(1, 64, 64, 1)]
+    assert [profile.max_shape for profile in profiles["vae_decoder"]] == [Shape(1, 64, 64, 1)]
     assert profiles["vae_encoder"] == profiles["vae_decoder"]

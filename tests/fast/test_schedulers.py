@@ -24,8 +24,8 @@ def trailing(demo):
 def test_every_scheduler_makes_the_calls_of_its_steps_and_no_more(demo, trailing, scheduler):
     assert len(AFFECTED) == 29 and AFFECTED[:2] == [61, 103]
     for steps in AFFECTED:
-        plan = demo.job(steps=steps, scheduler=scheduler).plan
-        assert len(Sampler(plan, trailing, Device()).calls) == count_denoiser_calls(plan, trailing), steps
+        params = demo.job(steps=steps, scheduler=scheduler).params
+        assert len(Sampler(params, trailing, Device()).calls) == count_denoiser_calls(params, trailing), steps
         set_timesteps(made := make_scheduler(scheduler, trailing), steps)
         assert made.timesteps.min() >= 0, steps
 

@@ -36,7 +36,7 @@ def test_the_size_alone_decides_and_admission_counts_each_tile(tiled, size, call
     areas, request = [], {"width": size[0], "height": size[1], "steps": 1}
     replace(tiled, engines={**tiled.engines, "vae_decoder": SimpleNamespace(run=decode)}).draw(**request)
     job = tiled.job(**request)
-    assert len(areas) == calls and sorted(areas) == sorted(vae_call_areas(job.plan, tiled.manifest))
+    assert len(areas) == calls and sorted(areas) == sorted(vae_call_areas(job.params, tiled.manifest))
     assert ["tiles of 64 px" in warning for warning in job.warnings] == [True] * (calls > 1)
 
 

@@ -11,11 +11,11 @@ import torch
 from sdtriton.client import ServerError
 from sdtriton.pipeline.engines import DeviceFaultError, OutOfMemoryError
 from sdtriton.pipeline.engines.device import Device, Timer
-from sdtriton.runtime.monitoring.counters import Tally
+from sdtriton.runtime.monitoring.counters import Counters
 from sdtriton.runtime.scheduling.calibration import Calibration
-from sdtriton.runtime.scheduling.cost_model import Cost
-from sdtriton.runtime.scheduling.queued_request import Ticket
-from sdtriton.runtime.state.database import Ledger
+from sdtriton.runtime.scheduling.cost_model import CostModel
+from sdtriton.runtime.scheduling.queued_request import QueuedRequest
+from sdtriton.runtime.state.database import SharedState
 from sdtriton.runtime.worker import step_loop
 from sdtriton.runtime.worker.worker import Worker
 from support.load import wait_until
@@ -24,7 +24,7 @@ from support.pictures import TOLERANCE, difference, make_mask, make_photo
 SMALL = {"width": 32, "height": 32, "steps": 3, "scheduler": "euler", "seed": 1}
 
 
-class SteadyCost(Cost):
+class SteadyCost(CostModel):
     """Every batch pays, and the real times teach it nothing."""
 
     def learn(self, sample, crowded=False):
@@ -75,9 +75,9 @@ def run_all(demo, tmp_path):
             return SimpleNamespace(run=run_graph)
 
         calls, engines = [], {graph: watched(graph) for graph in demo.engines}
-        worker = Worker(demo.manifest, engines, device or Device(), Tally(Ledger(tmp_path), "sd"))
+        worker = Worker(demo.manifest, engines, device or Device(), Counters(SharedState(tmp_path), "sd"))
         costs = {graph: SteadyCost([1, 0, 0, 0]) for graph in engines}
-        loop = worker.start(Calibration(costs, 0), lambda: ([Ticket(0, 0, 5, 0, 1e12, None, 1, 1)], 1))
+        loop = worker.start(Calibration(costs, 0), lambda: ([QueuedRequest(0, 0, 5, 0, 1e12, None, 1, 1)], 1))
         pictures = [worker.picture(demo.job(**request)) for request in requests]
         loop.add(*pictures)
         try:

@@ -23,7 +23,7 @@ from sdtriton.pipeline.calls import CallSequence
 from sdtriton.pipeline.engines import OUTPUT_AND_FEATURES, OutOfMemoryError
 from sdtriton.pipeline.engines.device import open_device
 from sdtriton.pipeline.engines.staged_engine import CUDA_GRAPHS_KEPT
-from sdtriton.pipeline.generation import drawing_calls
+from sdtriton.pipeline.generation import generation_calls
 from sdtriton.pipeline.sampling.sampler import Sampler
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
 from sdtriton.pipeline.spec.profiles import Shape
@@ -31,8 +31,8 @@ from support.oracle import SCHEDULERS, Oracle
 from support.pictures import make_mask, make_photo, psnr
 
 PROMPT = "a red circle on a blue background"
-PHOTO = {"init_image": make_photo(64, 64), "strength": 0.8}
-TASKS = {"text": {}, "mask": {**PHOTO, "mask_image": make_mask(64, 64)}}
+INIT_IMAGE = {"init_image": make_photo(64, 64), "strength": 0.8}
+TASKS = {"text": {}, "mask": {**INIT_IMAGE, "mask_image": make_mask(64, 64)}}
 
 
 @pytest.fixture(scope="module", params=["cuda", "rehearsal"])
@@ -112,7 +112,7 @@ def allocate_too_much(device):
 def test_no_step_waits_for_the_device(demo, device, worker, oracle, scheduler, task):
     request = {"seed": 1, "steps": 6, "scheduler": scheduler, **TASKS[task]}
     job = worker.job(prompt=PROMPT, **request)
-    sampler = Sampler(job.plan, demo.manifest, device)
+    sampler = Sampler(job.params, demo.manifest, device)
 
     def make_a_call():
         call = sequence.next_call
@@ -122,7 +122,7 @@ def test_no_step_waits_for_the_device(demo, device, worker, oracle, scheduler, t
         sequence.advance(demo.engines[call.graph].run(inputs, call.outputs))
 
     with torch.inference_mode():
-        sequence = CallSequence(drawing_calls(job, sampler, demo.manifest, device), device)
+        sequence = CallSequence(generation_calls(job, sampler, demo.manifest, device), device)
         # A shape's first call sets up its kernels, which may wait.
         while not sampler.steps_done:
             make_a_call()
@@ -203,7 +203,7 @@ def test_pictures_that_join_and_leave_a_batch(worker, oracle):
     for picture, request in zip(pictures, requests, strict=True):
         assert psnr(pixels_of(picture), oracle.draw(PROMPT, **request)) >= LEAST_PSNR
         assert picture.seconds["denoise"] > 0
-    assert any(picture.rows_in_steps > 2 * picture.job.plan.steps for picture in pictures)
+    assert any(picture.rows_in_steps > 2 * picture.job.params.steps for picture in pictures)
 
 
 def test_cache_interval_and_guidance_cutoff(worker, oracle):

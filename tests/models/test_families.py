@@ -12,7 +12,7 @@ from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.targets.cuda.builder import build_plan, input_ranges
 from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.pipeline.spec.manifest import GRAPH_FILE
-from support.cases import CASES, CONTROL, PHOTO, Prepared
+from support.cases import CASES, CONTROL, INIT_IMAGE, Prepared
 from support.commands import ops, serving
 from support.families import add_safety_checker
 from support.pictures import TOLERANCE, difference, psnr
@@ -69,7 +69,7 @@ def test_its_fp16_graphs_build(name, export, made_once, tmp_path):
 
 def test_the_safety_checkers_fp16_graph_builds(export, tmp_path):
     pipeline = diffusers.DiffusionPipeline.from_pretrained(MODEL_FOLDER)
-    add_safety_checker(pipeline, PHOTO, CONTROL)
+    add_safety_checker(pipeline, INIT_IMAGE, CONTROL)
     pipeline.save_pretrained(tmp_path / "model")
     repository = export("screened", "--model", tmp_path / "model", "--target", "cuda", "--defer-build")
     assert build_all(repository, "screened", tmp_path)["safety_checker"] == "fp16"

@@ -21,7 +21,7 @@ from support.commands import ops
 from support.pictures import psnr
 
 # A photograph of a cat.
-PHOTO = skimage.data.chelsea()[:296, :448]
+INIT_IMAGE = skimage.data.chelsea()[:296, :448]
 TILE = 256
 
 
@@ -65,13 +65,13 @@ def through(engines, graph, name, tensor, tile):
 
 @torch.inference_mode()
 def round_trip(engines, tile=None):
-    moments = through(engines, "vae_encoder", "pixels", to_tensor(PHOTO), tile)
+    moments = through(engines, "vae_encoder", "pixels", to_tensor(INIT_IMAGE), tile)
     return to_pixels(through(engines, "vae_decoder", "latents", moments[:, :4], tile and tile // 8))
 
 
 @torch.inference_mode()
 def test_export_finds_by_measurement_just_the_vae_that_truly_overflows(exported):
-    vae, corner = AutoencoderKL.from_pretrained(exported.folder), to_tensor(PHOTO[100:164, 150:214])
+    vae, corner = AutoencoderKL.from_pretrained(exported.folder), to_tensor(INIT_IMAGE[100:164, 150:214])
     latents = vae.encode(corner).latent_dist.mode()
     outputs = vae.half().encode(corner.half()).latent_dist.parameters, vae.decode(latents.half()).sample
     overflows = [not output.isfinite().all() for output in outputs]
@@ -91,8 +91,8 @@ def test_a_photo_survives_the_round_trip_whole_and_in_tiles(exported):
     vae = AutoencoderKL.from_pretrained(exported.folder)
     vae.enable_tiling()
     vae.tile_sample_min_size, vae.tile_latent_min_size = TILE, TILE // 8
-    expected = to_pixels(vae.decode(vae.encode(to_tensor(PHOTO)).latent_dist.mode()).sample)
-    ratios = psnr(whole, PHOTO), psnr(tiled, PHOTO), psnr(tiled, expected)
+    expected = to_pixels(vae.decode(vae.encode(to_tensor(INIT_IMAGE)).latent_dist.mode()).sample)
+    ratios = psnr(whole, INIT_IMAGE), psnr(tiled, INIT_IMAGE), psnr(tiled, expected)
     print("{}: {:.1f} dB whole, {:.1f} in tiles, and {:.1f} from diffusers' tiles".format(exported.name, *ratios))
     assert ratios[0] > 28 and ratios[1] > ratios[0] - 2 and ratios[2] > 40
     assert not np.array_equal(tiled, whole)

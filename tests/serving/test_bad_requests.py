@@ -14,12 +14,12 @@ from support.pictures import TOLERANCE, difference, file_of, make_photo
 from support.stock import infer, post, post_json
 
 pillow_heif.register_heif_opener()
-PHOTO = file_of(make_photo(64, 64))
+INIT_IMAGE = file_of(make_photo(64, 64))
 
 
 def png_that_claims(width, height):
-    header = b"IHDR" + struct.pack(">II", width, height) + PHOTO[24:29]
-    return PHOTO[:12] + header + struct.pack(">I", zlib.crc32(header)) + PHOTO[33:]
+    header = b"IHDR" + struct.pack(">II", width, height) + INIT_IMAGE[24:29]
+    return INIT_IMAGE[:12] + header + struct.pack(">I", zlib.crc32(header)) + INIT_IMAGE[33:]
 
 
 def truncated(file_format):
@@ -46,16 +46,16 @@ CASES = {
     "scheduler": ("scheduler", "Euler a", "euler_a"),
     "format": ("output_format", "gif", "png, jpeg, webp"),
     "encoding": ("output_encoding", "hex", "base64, binary"),
-    "mask alone": ("mask_image", PHOTO, "needs an init_image"),
+    "mask alone": ("mask_image", INIT_IMAGE, "needs an init_image"),
     "text": ("init_image", "just some words", "not an image"),
     "path": ("init_image", "photos/cat.png", "not an image"),
     "pdf": ("init_image", b"%PDF-1.7\n" + bytes(100), "not an image"),
     "eps": ("init_image", file_of(make_photo(8, 8), "EPS"), "not an image"),
     "empty data url": ("init_image", "data:image/png;base64,", "not an image"),
-    "past 60 MB": ("init_image", PHOTO.ljust(60 * 2**20 + 1, b"\0"), "60 MB"),
+    "past 60 MB": ("init_image", INIT_IMAGE.ljust(60 * 2**20 + 1, b"\0"), "60 MB"),
     "101 megapixels": ("init_image", png_that_claims(10_100, 10_000), "100 megapixels"),
     "4 gigapixels": ("init_image", png_that_claims(65_000, 65_000), "100 megapixels"),
-    "cut base64": ("init_image", base64.b64encode(PHOTO)[:1000], "truncated"),
+    "cut base64": ("init_image", base64.b64encode(INIT_IMAGE)[:1000], "truncated"),
     **{
         f"cut {name}": ("init_image", truncated(name), "whole")
         for name in ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "TIFF", "BMP")
@@ -116,6 +116,6 @@ def test_too_few_or_too_many_rows(server, rows):
 
 
 def test_the_limits_themselves_are_allowed(client):
-    prompt, photo = ("a " * 4050).ljust(10_000, "\u3000"), PHOTO.ljust(60 * 2**20, b"\0")
+    prompt, photo = ("a " * 4050).ljust(10_000, "\u3000"), INIT_IMAGE.ljust(60 * 2**20, b"\0")
     result = client.generate(prompt, init_image=photo, steps=1, guidance_scale=100)
     assert result.image.size == (64, 64)

@@ -13,11 +13,11 @@ from . import families
 from .oracle import SCHEDULERS, grow_to_latents
 from .pictures import make_mask, make_photo
 
-PHOTO, MASK, CONTROL = make_photo(72, 56), make_mask(72, 56), make_photo(72, 56, seed=1)
+INIT_IMAGE, MASK, CONTROL = make_photo(72, 56), make_mask(72, 56), make_photo(72, 56, seed=1)
 WORD = "my-style"
 _TEXT = {"width": 72, "height": 56}
-_PHOTO = {"init_image": PHOTO, "strength": 0.6}
-_MASKED = {"init_image": PHOTO, "mask_image": MASK}
+_PHOTO = {"init_image": INIT_IMAGE, "strength": 0.6}
+_MASKED = {"init_image": INIT_IMAGE, "mask_image": MASK}
 _USUAL = [
     _TEXT,
     {**_TEXT, "negative_prompt": "blue!!", "guidance_scale": 3.0, "scheduler": "dpmpp_2m_sde"},
@@ -32,9 +32,9 @@ _CONTROLLED = [
     {**_MASKED, "control_image": CONTROL, "control_scale": 1.5},
 ]
 _EDITS = [
-    {"init_image": PHOTO},
-    {"init_image": PHOTO, "image_guidance_scale": 2.5, "negative_prompt": "blue", "scheduler": "ddim"},
-    {"init_image": PHOTO, "image_guidance_scale": 0.5},
+    {"init_image": INIT_IMAGE},
+    {"init_image": INIT_IMAGE, "image_guidance_scale": 2.5, "negative_prompt": "blue", "scheduler": "ddim"},
+    {"init_image": INIT_IMAGE, "image_guidance_scale": 0.5},
     _MASKED,
 ]
 
@@ -103,7 +103,7 @@ class Prepared:
         if channels == 9 and not mask_image:
             # All of the picture is repainted.
             settings.setdefault("strength", 1.0)
-            init_image, mask_image = init_image or PHOTO, Image.new("L", PHOTO.size, 255)
+            init_image, mask_image = init_image or INIT_IMAGE, Image.new("L", INIT_IMAGE.size, 255)
         task = "Img2Img" if init_image else ""
         if init_image:
             settings["image"] = init_image

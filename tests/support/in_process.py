@@ -12,7 +12,7 @@ from sdtriton.export.targets import cpu
 from sdtriton.export.tracing.graphs import load_component
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.torch_engine import TorchEngine
-from sdtriton.pipeline.generation import draw
+from sdtriton.pipeline.generation import generate
 from sdtriton.pipeline.request.rows import check_row, make_job
 from sdtriton.pipeline.spec.manifest import Manifest
 from sdtriton.pipeline.text.prompts import PromptTokenizer
@@ -29,7 +29,7 @@ class InProcess:
         return make_job(check_row(cells, self.manifest), self.manifest, self.tokenizer)
 
     def draw(self, prompt="", **request):
-        return draw(self.job(prompt, **request), self.manifest, self.engines, Device())
+        return generate(self.job(prompt, **request), self.manifest, self.engines, Device())
 
 
 def load_in_process(model="demo", extras=None, overrides=None):

@@ -28,7 +28,7 @@ def with_blank_photos(input_data: dict[str, Any]) -> dict[str, Any]:
     rows = [dict(row) for row in input_data["data"]]
     for row in rows:
         for name, (value,) in row.items():
-            if FIELDS[name].kind == "photo" and value:
+            if FIELDS[name].kind == "image" and value:
                 row[name] = [_blank_photo(_size_of(name, value))]
         # Read by its alpha, a white mask would repaint nothing.
         row.pop("mask_format", None)
@@ -36,10 +36,10 @@ def with_blank_photos(input_data: dict[str, Any]) -> dict[str, Any]:
 
 
 def _size_of(name: str, photo: str) -> tuple[int, int]:
-    from ...pipeline.images.input_image import Photo
+    from ...pipeline.images.input_image import InputImage
 
     try:
-        width, height = Photo(name, photo.encode()).likely_size
+        width, height = InputImage(name, photo.encode()).upright_size
     except InvalidRequestError:
         # The server may read what can't be read here, such as HEIC.
         return _USUAL_SIZE
@@ -55,7 +55,7 @@ def _blank_photo(size: tuple[int, int]) -> str:
 
 
 def _as_json(name: str, value: Any) -> Any:
-    if FIELDS[name].kind == "photo":
+    if FIELDS[name].kind == "image":
         return value.decode() if value.startswith(b"data:") else base64.b64encode(value).decode()
     try:
         return value.decode() if isinstance(value, bytes) else value

@@ -7,8 +7,8 @@ from ...client.encoding import encode_inputs
 from ...client.errors import InvalidRequestError
 from ...client.fields import Values
 from ...ops.options import tell
-from ...pipeline.request.job import Plan
-from ...pipeline.request.rows import check_row, foresee_plan
+from ...pipeline.request.job import GenerationParams
+from ...pipeline.request.rows import check_row, predict_params
 from ...pipeline.spec.manifest import Manifest
 from ..workload import spread
 from .choices import Choice
@@ -21,7 +21,7 @@ class Sample(NamedTuple):
     label: str
     # With none of the inputs that are tuned.
     values: Values
-    plan: Plan
+    params: GenerationParams
 
 
 def choose_samples(inputs: list[Values], manifest: Manifest, count: int) -> list[Sample]:
@@ -36,11 +36,11 @@ def choose_samples(inputs: list[Values], manifest: Manifest, count: int) -> list
         label = f"{photo.name}: {values['prompt']}" if isinstance(photo, Path) else values["prompt"]
         try:
             checked = check_row({name: tensor[0, 0] for name, tensor in encode_inputs(values).items()}, manifest)
-            samples.append(Sample(label, values, foresee_plan(checked, manifest)))
+            samples.append(Sample(label, values, predict_params(checked, manifest)))
         except InvalidRequestError as error:
             errors.append(f"{photo if isinstance(photo, Path) else repr(label[:40])}: {error}")
     if not samples:
         raise InvalidRequestError(errors[0])
     for problem in dict.fromkeys(errors):
         tell(f"Warning: leaving out {problem}")
-    return spread(sorted(samples, key=lambda sample: sample.plan.area), count)
+    return spread(sorted(samples, key=lambda sample: sample.params.area), count)

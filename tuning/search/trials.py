@@ -11,7 +11,7 @@ import numpy as np
 
 from ...client import AsyncClient, InvalidRequestError, Result
 from ...client.errors import without_row
-from ...runtime.state.cost_estimates import Costs
+from ...runtime.state.cost_estimates import CostEstimates
 from .choices import Choice
 from .queueing import Goal
 from .samples import Sample
@@ -37,15 +37,15 @@ class Confirmation(NamedTuple):
 
 
 class Trials:
-    def __init__(self, client: AsyncClient, costs: Costs, samples: list[Sample], callers: int) -> None:
+    def __init__(self, client: AsyncClient, costs: CostEstimates, samples: list[Sample], callers: int) -> None:
         self.samples = samples
         self._client, self._costs, self._callers = client, costs, callers
         self._drawn: dict[tuple[Choice, int], Drawn] = {}
 
     def work(self, choice: Choice) -> float:
         """A sample's mean seconds, by the costs that the server has measured and learned. Nothing is drawn."""
-        plans = (replace(sample.plan, **choice._asdict()) for sample in self.samples)
-        return fmean(sum(self._costs.estimate(plan, 0)) for plan in plans)
+        all_params = (replace(sample.params, **choice._asdict()) for sample in self.samples)
+        return fmean(sum(self._costs.estimate(params, 0)) for params in all_params)
 
     async def warm_up(self, choice: Choice) -> None:
         """A size's first call sets up its memory."""

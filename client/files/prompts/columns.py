@@ -92,7 +92,7 @@ def _read_cell(name: str, cell: str, folder: Path) -> dict[str, Any]:
     if name == "size":
         return dict(zip(("width", "height"), parse_size(cell), strict=True))
     field = FIELDS[name]
-    if field.kind == "photo":
+    if field.kind == "image":
         return {name: cell if cell.startswith("data:") else folder / Path(cell).expanduser()}
     if field.kind == "text":
         return {name: cell.lower() if field.choices else cell}

@@ -82,7 +82,7 @@ class Cuda(Target):
         profiles = manifest.profiles[graph]
         # With no list of GPUs, Triton puts one instance on each.
         config.instance_group[0].kind = "KIND_GPU"
-        warm_up_at(config, graph, [profile.usual for profile in profiles], manifest.architecture)
+        warm_up_at(config, graph, [profile.opt_shape for profile in profiles], manifest.architecture)
         if manifest.graphs[graph].engine == TENSORRT:
             config.backend = "tensorrt"
             # Unless they are listed, only the first is loaded.

@@ -22,7 +22,7 @@ from ...tracing.upcasting import InFp32
 _TOLERANCE = 0.03
 # Odd, so that no side halves evenly, and small, for the CPU's sake. Its rows are more than one picture has, so that
 # the profile for batches is reached.
-_COMPARED_SHAPE = Shape(rows=4, latent_height=11, latent_width=9, text_chunks=2)
+_COMPARED_SHAPE = Shape(batch_size=4, latent_height=11, latent_width=9, text_chunks=2)
 
 
 class _StoredModel:

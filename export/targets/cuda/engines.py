@@ -148,7 +148,7 @@ class EngineBuilder:
                     with self._on_gpu(graph, TENSORRT) as device:
                         engine, usual = (
                             open_on_gpu(TENSORRT, graph, each, manifest, device),
-                            manifest.profiles[graph][0].usual,
+                            manifest.profiles[graph][0].opt_shape,
                         )
                         seconds.append(time_graph(engine, graph, manifest.architecture, usual, device))
                         del engine

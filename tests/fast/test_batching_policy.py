@@ -1,12 +1,12 @@
 from dataclasses import dataclass
 
-from sdtriton.runtime.scheduling.batching import Call, Lanes, Policy
-from sdtriton.runtime.scheduling.cost_model import Cost
-from sdtriton.runtime.scheduling.queued_request import Ticket
+from sdtriton.runtime.scheduling.batching import BatchingPolicy, Concurrency, PendingCall
+from sdtriton.runtime.scheduling.cost_model import CostModel
+from sdtriton.runtime.scheduling.queued_request import QueuedRequest
 
-ONE_LANE = Lanes()
-BATCHES_PAY = Cost([0.08, 0.01, 0, 0])
-BATCHES_DO_NOT_PAY = Cost([0.002, 0.049, 0, 0])
+ONE_LANE = Concurrency()
+BATCHES_PAY = CostModel([0.08, 0.01, 0, 0])
+BATCHES_DO_NOT_PAY = CostModel([0.002, 0.049, 0, 0])
 
 
 @dataclass(eq=False)
@@ -24,18 +24,18 @@ class Job:
     needs: str | None = None
 
     def __post_init__(self):
-        self.next_call = self.next_step = Call("unet", 2, self.area, self.batch_key, self.capacity)
+        self.next_call = self.next_step = PendingCall("unet", 2, self.area, self.batch_key, self.capacity)
         if self.needs:
-            self.next_call = Call(self.needs, 1, self.area, self.needs, 8 if self.needs == "text_encoder" else 1)
+            self.next_call = PendingCall(self.needs, 1, self.area, self.needs, 8 if self.needs == "text_encoder" else 1)
         if self.needs == "vae_decoder":
             self.next_step = None
 
 
 def line_up(jobs, cost=BATCHES_PAY, lanes=ONE_LANE):
-    policy, queue = Policy({"unet": cost}, lanes), []
+    policy, queue = BatchingPolicy({"unet": cost}, lanes), []
     for number, job in enumerate(jobs):
         job.ticket, work = number, 0.1 * job.steps_left
-        queue.append(Ticket(number, number, job.priority, 0, job.allowance, job.deadline, work, work))
+        queue.append(QueuedRequest(number, number, job.priority, 0, job.allowance, job.deadline, work, work))
         policy.add(job)
     return policy, queue
 
@@ -63,7 +63,7 @@ def test_where_batches_do_not_pay_jobs_go_one_by_one_but_for_a_rare_trial():
 
 
 def test_a_batch_grows_only_as_far_as_it_pays():
-    cost = Cost([0.08, 0.01, 0, 0], by_rows={"6": 0.7})
+    cost = CostModel([0.08, 0.01, 0, 0], by_rows={"6": 0.7})
     policy, queue = line_up([Job() for _ in range(4)], cost)
     sizes = [len(step(policy, queue)) for _ in range(25)]
     # The trial takes the third, and the fourth pays from there.
@@ -95,7 +95,7 @@ def test_it_waits_while_another_pipeline_leads_the_queue():
 
 def test_devices_share_the_jobs_and_none_runs_twice_at_once():
     jobs = [Job() for _ in range(3)]
-    policy, queue = line_up(jobs, lanes=Lanes(2, 2))
+    policy, queue = line_up(jobs, lanes=Concurrency(2, 2))
     assert [policy.take_batch(queue, 0) for _ in range(3)] == [jobs[:2], jobs[2:], []]
     policy.end_call(jobs[2:])
     assert policy.take_batch(queue, 0) == jobs[2:]
@@ -104,7 +104,7 @@ def test_devices_share_the_jobs_and_none_runs_twice_at_once():
 def test_on_a_cpu_only_small_calls_overlap():
     for areas, overlap in (((100, 100), True), ((100, 500), False), ((500, 100), False)):
         policy, queue = line_up(
-            [Job(key, area=area) for key, area in zip("ab", areas, strict=True)], lanes=Lanes(1, 2, 200)
+            [Job(key, area=area) for key, area in zip("ab", areas, strict=True)], lanes=Concurrency(1, 2, 200)
         )
         assert policy.take_batch(queue, 0) and bool(policy.take_batch(queue, 0)) == overlap
 
