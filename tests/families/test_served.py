@@ -12,7 +12,7 @@ import torch
 from sdtriton.client import Client, InvalidRequestError
 from sdtriton.export.demo import MODEL_FOLDER
 from support import engines
-from support.cases import CONTROL, PHOTO, Prepared
+from support.cases import CONTROL, INIT_IMAGE, Prepared
 from support.commands import ops, serving
 from support.engines import calls_by_rows
 from support.families import add_safety_checker
@@ -97,7 +97,7 @@ def test_the_safety_checker_flags_what_diffusers_flags(both, screened):
         assert result.info["flagged"] is is_flagged is bool(expected.nsfw_content_detected[0])
         assert difference(result.image, expected.images[0]) <= TOLERANCE
         assert np.asarray(result.image).any() != is_flagged
-    assert sd.generate("", init_image=PHOTO.resize((256, 1)), strength=0).image.size == (256, 1)
+    assert sd.generate("", init_image=INIT_IMAGE.resize((256, 1)), strength=0).image.size == (256, 1)
 
 
 @pytest.mark.parametrize("stream", [False, True])
