@@ -3,7 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-from ..client.errors import SdtritonError
+from ..client.fixable_error import FixableError
 
 _SERVER_MODULES = (
     "torch",
@@ -21,13 +21,13 @@ _SERVER_MODULES = (
 
 def require_linux() -> None:
     if sys.platform != "linux":
-        raise SdtritonError("Export and serving need Linux (on Windows, WSL 2); only the client runs here")
+        raise FixableError("Export and serving need Linux (on Windows, WSL 2)", fix="only the client runs here")
 
 
 def require_server_extra() -> None:
     require_linux()
     if missing := [module for module in _SERVER_MODULES if not find_spec(module)]:
-        raise SdtritonError(
-            f"Exporting and serving need {missing[0]}, which the plain client leaves out; "
-            "in a clone, run `pip install '.[server]'`, or '.[cuda]' for a GPU, under Python 3.11 or 3.12"
+        raise FixableError(
+            f"Exporting and serving need {missing[0]}, which the plain client leaves out",
+            fix="in a clone, run `pip install '.[server]'`, or '.[cuda]' for a GPU, under Python 3.11 or 3.12",
         )

@@ -2,10 +2,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ..client.errors import SdtritonError
+from ..client.fixable_error import FixableError
 
 
-class RepositoryError(SdtritonError):
+class RepositoryError(FixableError):
     """A model repository is missing, damaged or too new."""
 
 
@@ -14,7 +14,7 @@ class NewerFormatError(RepositoryError):
 
     def __init__(self, path: Path, version: int, latest_known: int) -> None:
         super().__init__(
-            f"{path} has format version {version}, and this sdtriton reads up to {latest_known}; upgrade sdtriton"
+            f"{path} has format version {version}, and this sdtriton reads up to {latest_known}", fix="upgrade sdtriton"
         )
 
 

@@ -30,7 +30,7 @@ def read_manifest(repository: Path, name: str) -> Manifest:
         return _from_stored(StoredManifest.model_validate(content))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise RepositoryError(
-            f"{path} can't be read ({describe_problem(error)}); run `ops export --name {name}` again"
+            f"{path} can't be read ({describe_problem(error)})", fix=f"run `ops export --name {name}` again"
         ) from error
 
 

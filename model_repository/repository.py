@@ -45,13 +45,15 @@ def open_repository(repository: Path) -> list[Manifest]:
     if not names:
         problem = "holds no pipeline" if repository.is_dir() else "does not exist"
         raise RepositoryError(
-            f"The repository {repository} {problem}; run `ops export` (try --model demo), or pass another --repository"
+            f"The repository {repository} {problem}",
+            fix="run `ops export` (try --model demo), or pass another --repository",
         )
     manifests = [read_manifest(repository, name) for name in names]
     for name, manifest in zip(names, manifests, strict=True):
         if manifest.name != name:
             raise RepositoryError(
-                f"{repository / name} was exported as {manifest.name!r}; rename it back, or export with --name {name}"
+                f"{repository / name} was exported as {manifest.name!r}",
+                fix=f"rename it back, or export with --name {name}",
             )
         _check_whole(repository, manifest)
     return manifests
@@ -68,7 +70,8 @@ def replacing_pipeline(repository: Path, name: str) -> Iterator[Path]:
         taken = [model for model in model_names(name) if (repository / model).exists()]
         if taken and name not in pipeline_names(repository):
             raise RepositoryError(
-                f"{repository / taken[0]} exists, and no manifest says that it is ours; move it, or pass another --name"
+                f"{repository / taken[0]} exists, and no manifest says that it is ours",
+                fix="move it, or pass another --name",
             )
         try:
             (staging / "new").mkdir(parents=True)
@@ -133,7 +136,7 @@ def _check_whole(repository: Path, manifest: Manifest) -> None:
     for path, size in sizes.items():
         if not path.is_file() or size not in (None, path.stat().st_size):
             raise RepositoryError(
-                f"{path} is missing or incomplete; copy it again, or run `ops export --name {manifest.name}`"
+                f"{path} is missing or incomplete", fix=f"copy it again, or run `ops export --name {manifest.name}`"
             )
 
 
@@ -144,7 +147,7 @@ def _locked(repository: Path) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise RepositoryError(f"An export is writing to {repository}; wait until it ends") from None
+            raise RepositoryError(f"An export is writing to {repository}", fix="wait until it ends") from None
         yield
     finally:
         os.close(descriptor)

@@ -1,11 +1,11 @@
 import numpy as np
 
-from ..client.errors import SdtritonError
+from ..client.fixable_error import FixableError
 
 
 def require_numpy_1() -> None:
     if not np.__version__.startswith("1."):
-        raise SdtritonError(
-            f"numpy {np.__version__} is installed, and under numpy 2 the embedded Triton silently corrupts tensors; "
-            "run `pip install 'numpy<2'`"
+        raise FixableError(
+            f"numpy {np.__version__} is installed, and under numpy 2 the embedded Triton silently corrupts tensors",
+            fix="run `pip install 'numpy<2'`",
         )

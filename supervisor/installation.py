@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..client.errors import SdtritonError
+from ..client.fixable_error import FixableError
 
 _PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STUB = "triton_python_backend_stub"
@@ -62,10 +62,10 @@ def find_triton() -> Triton:
     # Found, not imported: only its binaries are of use.
     package = find_spec("pytriton")
     if not package or not package.origin:
-        raise SdtritonError("No Triton is installed; in a clone, run `pip install '.[server]'`")
+        raise FixableError("No Triton is installed", fix="in a clone, run `pip install '.[server]'`")
     folder = Path(package.origin).parent / "tritonserver"
     if not _embedded_stub(folder).exists():
-        raise SdtritonError(f"The embedded Triton can't run Python {_PYTHON_VERSION}; use Python 3.11 or 3.12")
+        raise FixableError(f"The embedded Triton can't run Python {_PYTHON_VERSION}", fix="use Python 3.11 or 3.12")
     return Triton(folder, embedded=True, note=note)
 
 
@@ -104,7 +104,8 @@ def _libpython_folder() -> Path:
         for candidate in (folder, folder / (sysconfig.get_config_var("MULTIARCH") or "")):
             if (candidate / library).exists():
                 return candidate
-    raise SdtritonError(
-        f"Triton needs {library}, which this Python lacks; install it (Debian and Ubuntu: "
-        f"`apt install libpython{_PYTHON_VERSION}`), or use a Python built with --enable-shared"
+    raise FixableError(
+        f"Triton needs {library}, which this Python lacks",
+        fix="install it (Debian and Ubuntu: "
+        f"`apt install libpython{_PYTHON_VERSION}`), or use a Python built with --enable-shared",
     )

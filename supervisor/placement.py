@@ -36,7 +36,7 @@ def place(manifest: Manifest, repository: Path, allow_cpu: bool, warn: Report) -
     except HardwareError as error:
         if not allow_cpu or manifest.target == "cpu":
             raise
-        warn(f"Warning: {manifest.name} runs on the CPU, many times slower. {str(error).rpartition('; ')[0]}.")
+        warn(f"Warning: {manifest.name} runs on the CPU, many times slower. {error.problem}.")
         engines = describe_engines(manifest).replace(ENGINE_TITLES[TENSORRT], ENGINE_TITLES[ONNXRUNTIME])
         return Placement(("cpu",), f"{engines} on the CPU")
 
@@ -49,8 +49,8 @@ def place_on_target(manifest: Manifest, repository: Path) -> Placement:
     if manifest.target == "cuda":
         return place_on_gpus(manifest, repository)
     raise HardwareError(
-        f"{manifest.name} was exported for {manifest.target}, and this sdtriton knows cpu, cuda; "
-        "upgrade it, or export again"
+        f"{manifest.name} was exported for {manifest.target}, and this sdtriton knows cpu, cuda",
+        fix="upgrade it, or export again",
     )
 
 
@@ -79,12 +79,12 @@ def _require_plans(manifest: Manifest, repository: Path, gpu: gpus.Gpu) -> None:
     for graph in (graph for graph, record in manifest.graphs.items() if record.engine == TENSORRT):
         plan, path = manifest.plans.get(graph), repository / model_name(manifest.name, graph) / PLAN_FILE
         if not plan or not path.is_file() or path.stat().st_size != plan.size:
-            raise HardwareError(f"{path} is {'incomplete' if plan else 'not built yet'}; {rebuild}")
+            raise HardwareError(f"{path} is {'incomplete' if plan else 'not built yet'}", fix=rebuild)
         if plan.gpu != gpu.kind:
-            raise HardwareError(f"{path} was built for {plan.gpu}, and this is {gpu.kind}; {rebuild}")
+            raise HardwareError(f"{path} was built for {plan.gpu}, and this is {gpu.kind}", fix=rebuild)
         built_by.add(plan.tensorrt)
     version = tensorrt_library.tensorrt_version(require_tensorrt())
     if built_by != {version}:
         raise HardwareError(
-            f"{manifest.name} was built by TensorRT {', '.join(sorted(built_by))}, and this is {version}; {rebuild}"
+            f"{manifest.name} was built by TensorRT {', '.join(sorted(built_by))}, and this is {version}", fix=rebuild
         )

@@ -3,8 +3,8 @@
 import math
 import shutil
 
-from ..client.errors import SdtritonError
 from ..client.fields import MAX_IMAGE_BYTES, MAX_ROWS
+from ..client.fixable_error import FixableError
 from ..pipeline.spec.manifest import Manifest
 
 _MB = 2**20
@@ -14,8 +14,11 @@ _IDLE_BYTES = 16 * _MB
 _BYTES_PER_PIXEL = 40
 
 
-def check_shared_memory(manifests: list[Manifest]) -> str | None:
-    """Raises if one picture of the largest size would not fit. Returns a warning if a busy server might not."""
+def check_shared_memory(manifests: list[Manifest]) -> FixableError | None:
+    """Raises if one picture of the largest size would not fit.
+
+    If only a busy server might run short, the error is returned instead, to be shown as a warning.
+    """
     free = shutil.disk_usage("/dev/shm").free
     pictures = sum(_BYTES_PER_PIXEL * manifest.limits.max_area for manifest in manifests)
     least = _IDLE_BYTES * max(1, len(manifests)) + pictures
@@ -24,8 +27,8 @@ def check_shared_memory(manifests: list[Manifest]) -> str | None:
         return None
     size = f"{math.ceil(ample / 2**30)}g"
     found = f"/dev/shm has {free // _MB} MB free"
-    cure = f"give Docker --shm-size={size}, or run `sudo mount -o remount,size={size} /dev/shm`"
+    fix = f"give Docker --shm-size={size}, or run `sudo mount -o remount,size={size} /dev/shm`"
     if free < least:
         needs = f"at least {math.ceil(least / _MB)} MB, and {math.ceil(ample / _MB)} MB under load"
-        raise SdtritonError(f"{found}, and the server needs {needs}; {cure}")
-    return f"{found}, and under load the server may need {math.ceil(ample / _MB)} MB; {cure}"
+        raise FixableError(f"{found}, and the server needs {needs}", fix)
+    return FixableError(f"{found}, and under load the server may need {math.ceil(ample / _MB)} MB", fix)

@@ -1,7 +1,7 @@
 import shutil
 import subprocess
 
-from ...client.errors import SdtritonError
+from ...client.fixable_error import FixableError
 
 
 def find_compose() -> list[str]:
@@ -11,4 +11,6 @@ def find_compose() -> list[str]:
             version = subprocess.run([*command, "version", "--short"], capture_output=True, text=True)
             if version.returncode == 0 and not version.stdout.startswith("1."):
                 return command
-    raise SdtritonError("Docker Compose 2 or later is not installed; install it, or use `ops serve`, which needs none")
+    raise FixableError(
+        "Docker Compose 2 or later is not installed", fix="install it, or use `ops serve`, which needs none"
+    )

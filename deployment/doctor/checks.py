@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...client.errors import SdtritonError
+from ...client.fixable_error import FixableError
 from ...hardware import gpus
 from ...model_repository.repository import open_repository
 from ...pipeline.spec.manifest import Manifest
@@ -27,15 +27,15 @@ def examine(repository: Path | None) -> Iterator[Finding]:
     yield software.check_tensorrt(has_gpu)
     try:
         yield _describe_triton(find_triton())
-    except SdtritonError as error:
-        yield Finding.from_message("Triton", "problem", error)
+    except FixableError as error:
+        yield Finding.from_error("Triton", "problem", error)
     yield software.check_docker(has_gpu)
     manifests = []
     if repository:
         try:
             manifests = open_repository(repository)
-        except SdtritonError as error:
-            yield Finding.from_message("Repository", "problem", error)
+        except FixableError as error:
+            yield Finding.from_error("Repository", "problem", error)
         for manifest in manifests:
             yield _check_pipeline(manifest, repository)
     yield _check_shared_memory(manifests)
@@ -53,16 +53,16 @@ def _check_pipeline(manifest: Manifest, repository: Path) -> Finding:
     subject = f"Pipeline {manifest.name}"
     try:
         placement = place_on_target(manifest, repository)
-    except SdtritonError as error:
-        return Finding.from_message(subject, "problem", error)
+    except FixableError as error:
+        return Finding.from_error(subject, "problem", error)
     return Finding(subject, "ok", f"{manifest.source} ({manifest.precision}), run by {placement.description}")
 
 
 def _check_shared_memory(manifests: list[Manifest]) -> Finding:
     try:
         warning = check_shared_memory(manifests)
-    except SdtritonError as error:
-        return Finding.from_message("/dev/shm", "problem", error)
+    except FixableError as error:
+        return Finding.from_error("/dev/shm", "problem", error)
     if warning:
-        return Finding.from_message("/dev/shm", "warning", warning)
+        return Finding.from_error("/dev/shm", "warning", warning)
     return Finding("/dev/shm", "ok", f"{shutil.disk_usage('/dev/shm').free / 1e9:.1f} GB free")

@@ -1,6 +1,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ...client.fixable_error import FixableError
+
 # `absent` is for what this machine can do without.
 Status = Literal["ok", "absent", "warning", "problem"]
 
@@ -13,7 +15,5 @@ class Finding:
     cure: str = ""
 
     @classmethod
-    def from_message(cls, subject: str, status: Status, message: object) -> "Finding":
-        """Our errors and warnings read "cause; cure"."""
-        cause, _, cure = str(message).partition("; ")
-        return cls(subject, status, cause, cure)
+    def from_error(cls, subject: str, status: Status, error: FixableError) -> "Finding":
+        return cls(subject, status, error.problem, error.fix)

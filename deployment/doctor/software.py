@@ -4,7 +4,7 @@ import platform
 import subprocess
 from importlib.metadata import distributions
 
-from ...client.errors import SdtritonError
+from ...client.fixable_error import FixableError
 from ...pipeline.engines.requirements import INSTALL_CUDA_EXTRA, require_tensorrt
 from ...pipeline.engines.tensorrt_library import tensorrt_version
 from ..compose.docker import find_compose
@@ -21,8 +21,8 @@ def check_python() -> Finding:
     try:
         require_server_extra()
         require_numpy_1()
-    except SdtritonError as error:
-        return Finding.from_message("Python", "problem", error)
+    except FixableError as error:
+        return Finding.from_error("Python", "problem", error)
     return Finding("Python", "ok", f"{platform.python_version()}, with all that export and serving need")
 
 
@@ -61,8 +61,8 @@ def check_onnx_runtime(has_gpu: bool) -> Finding:
 def check_tensorrt(has_gpu: bool) -> Finding:
     try:
         return Finding("TensorRT", "ok", tensorrt_version(require_tensorrt()))
-    except SdtritonError as error:
-        finding = Finding.from_message("TensorRT", "problem", error)
+    except FixableError as error:
+        finding = Finding.from_error("TensorRT", "problem", error)
         return finding if has_gpu else Finding("TensorRT", "absent", f"{finding.found}, and only a GPU needs it")
 
 
@@ -79,8 +79,8 @@ def check_docker(has_gpu: bool) -> Finding:
     version, *runtimes = info.stdout.split()
     try:
         find_compose()
-    except SdtritonError as error:
-        return Finding.from_message("Docker", "warning", error)
+    except FixableError as error:
+        return Finding.from_error("Docker", "warning", error)
     if has_gpu and "nvidia" not in runtimes:
         cure = "install NVIDIA's Container Toolkit, and run `sudo nvidia-ctk runtime configure --runtime=docker`"
         return Finding("Docker", "warning", f"{version}, without NVIDIA's runtime", cure)

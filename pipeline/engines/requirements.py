@@ -18,9 +18,9 @@ def require_tensorrt() -> Any:
         trt = tensorrt_library.import_tensorrt()
     except ImportError as error:
         problem = "is not installed" if isinstance(error, ModuleNotFoundError) else f"can't be loaded ({error})"
-        raise HardwareError(f"TensorRT {problem}; {INSTALL_CUDA_EXTRA}") from error
+        raise HardwareError(f"TensorRT {problem}", fix=INSTALL_CUDA_EXTRA) from error
     if not hasattr(trt.ICudaEngine, "device_memory_size_v2"):
-        raise HardwareError(f"TensorRT {trt.__version__} is too old; {INSTALL_CUDA_EXTRA}")
+        raise HardwareError(f"TensorRT {trt.__version__} is too old", fix=INSTALL_CUDA_EXTRA)
     return trt
 
 
@@ -28,30 +28,32 @@ def require_cuda_provider() -> None:
     import onnxruntime
 
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-        raise HardwareError(f"This ONNX Runtime is built for the CPU alone; {INSTALL_CUDA_EXTRA}")
+        raise HardwareError("This ONNX Runtime is built for the CPU alone", fix=INSTALL_CUDA_EXTRA)
 
 
 def require_torch_for_cuda() -> None:
     """Every engine's tensors are PyTorch's."""
     if not gpus.torch_has_cuda():
-        raise HardwareError("This PyTorch is built for the CPU alone; install one for CUDA, as pytorch.org describes")
+        raise HardwareError(
+            "This PyTorch is built for the CPU alone", fix="install one for CUDA, as pytorch.org describes"
+        )
 
 
 def require_gpus(engine: str, fix_if_none: str) -> tuple[gpus.Gpu, ...]:
     found = gpus.find_gpus()
     if not found.devices:
-        raise HardwareError(f"The cuda target needs a GPU, and none was found ({found.why_none}); {fix_if_none}")
+        raise HardwareError(f"The cuda target needs a GPU, and none was found ({found.why_none})", fix=fix_if_none)
     for gpu in found.devices:
         if gpu.compute_capability < OLDEST_GPU:
             raise HardwareError(
-                f"{gpu.kind} is too old for the cuda target, which needs 7.5; "
-                "leave it out of CUDA_VISIBLE_DEVICES, or use --target cpu"
+                f"{gpu.kind} is too old for the cuda target, which needs 7.5",
+                fix="leave it out of CUDA_VISIBLE_DEVICES, or use --target cpu",
             )
     kinds = sorted({gpu.kind for gpu in found.devices})
     if engine == TENSORRT and len(kinds) > 1:
         raise HardwareError(
-            f"A TensorRT plan suits one kind of GPU, and this machine has {' and '.join(kinds)}; "
-            "pick one kind with CUDA_VISIBLE_DEVICES, or export with --engine onnxruntime"
+            f"A TensorRT plan suits one kind of GPU, and this machine has {' and '.join(kinds)}",
+            fix="pick one kind with CUDA_VISIBLE_DEVICES, or export with --engine onnxruntime",
         )
     return found.devices
 
@@ -61,4 +63,4 @@ def require_cpu_precision(precision: str) -> None:
         from .openvino_engine import cpu_has_bf16
 
         if not cpu_has_bf16():
-            raise HardwareError("This CPU has no bf16 instructions; export with --precision fp32")
+            raise HardwareError("This CPU has no bf16 instructions", fix="export with --precision fp32")

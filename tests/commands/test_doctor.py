@@ -107,7 +107,7 @@ def test_a_small_dev_shm_is_named_with_the_size_needed(demo_repository, monkeypa
     demo = read_manifest(demo_repository, "sd")
     large = SimpleNamespace(architecture=demo.architecture, limits=Limits(1536, 1536, 4))
     leave_free(64)
-    assert "--shm-size=1g" in check_shared_memory([demo])
+    assert "--shm-size=1g" in check_shared_memory([demo]).fix
     with pytest.raises(SdtritonError, match=r"has 64 MB free, and the server needs at least \d+ MB.*--shm-size=1g"):
         check_shared_memory([large])
     leave_free(4)
