@@ -6,12 +6,13 @@ from pathlib import Path
 
 import click
 
+from ..client.files.sizes import parse_size
 from ..deployment.requirements import require_server_extra
 from ..export.errors import ExportError, explaining
 from ..export.settings import DEFAULT_MAX_BATCH, Extras, Overrides, Settings
 from ..export.target import Target, detect_target, find_targets
 from ..pipeline.spec.manifest import TILE_STEP, Manifest
-from .options import name_option, parse_size, repository_option, target_option, tell
+from .options import name_option, repository_option, target_option, tell
 from .options.model import LARGEST_SIDE, source_options
 
 _TARGETS = find_targets()

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from ...ops.options import cache_folder
+from ...client.files.cache import cache_folder
 
 # Links, in a checkout, to the files of the same names at its root. A wheel holds copies.
 FILES = Path(__file__).parent / "files"

@@ -16,13 +16,6 @@ PORT = click.IntRange(0, 65535)
 _MOST_PER_MINUTE = 600_000
 
 
-def parse_size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*(\d{1,6})\s*[xX\u00d7]\s*(\d{1,6})\s*", text)
-    if not match or not int(match[1]) or not int(match[2]):
-        raise ValueError(f"{text!r} is not a size; write WIDTHxHEIGHT, such as 512x768")
-    return int(match[1]), int(match[2])
-
-
 def parse_seconds(text: str | float) -> float:
     match = re.fullmatch(r"\s*(\d{1,7}\.?\d*|\.\d+)\s*s?\s*", str(text))
     if not match or not float(match[1]):
@@ -80,10 +73,6 @@ def read_key() -> str | None:
     if not KEY_PATTERN.fullmatch(key):
         raise click.UsageError(f"{KEY_VARIABLE} must be ASCII with no spaces, since it travels in a header.")
     return key or None
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "sdtriton"
 
 
 def tell(news: str) -> None:

@@ -8,7 +8,7 @@ import click
 
 from ...client.fields import FIELDS, Values
 from ...client.files.prompts import SHORT_NAMES
-from . import parse_size
+from ...client.files.sizes import parse_size
 
 Command = Callable[..., None]
 

@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from ...client.fields import FIELDS, SCHEDULERS
+from ...client.files.sizes import parse_size
 from ...export.settings import DISTILLATIONS, Extras, Overrides
-from . import parse_size
 from .inputs import Command
 
 DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"

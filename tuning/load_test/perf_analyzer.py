@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ...client.errors import SdtritonError
-from ...ops.options import cache_folder
+from ...client.files.cache import cache_folder
 
 # The first needs glibc 2.38. The second was the last tritonclient to hold the binary, and runs on 2.36.
 _WHEELS = ("perf-analyzer==2.60.0", "tritonclient==2.51.0")

@@ -5,8 +5,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ....ops.options import parse_size
 from ...fields import FIELDS, Values
+from ..sizes import parse_size
 
 SHORT_NAMES = {"image": "init_image", "mask": "mask_image"}
 # Data sets keep their prompts under these. Beside a `prompt` column, they are something else.
