@@ -11,7 +11,8 @@ from sdtriton.client import SdtritonError
 from sdtriton.tuning.search.choices import Choice
 from sdtriton.tuning.search.quality import compare
 from sdtriton.tuning.search.queueing import Goal, Speed, devices_needed, predict_p95
-from sdtriton.tuning.search.report import to_json, to_sentences
+from sdtriton.tuning.search.report import to_html, to_json, to_sentences
+from sdtriton.tuning.search.samples import Sample
 from sdtriton.tuning.search.search import Search
 from sdtriton.tuning.search.trials import Confirmation, Drawn
 
@@ -99,6 +100,13 @@ def test_what_cannot_be_held_gets_a_number_of_devices():
     assert finding.chosen.quality.psnr >= 25
     assert 2 <= finding.devices_for(finding.chosen) < finding.devices_for(finding.full) == 48
     assert "a picture alone takes 6 s" in to_sentences(search(Goal(1, 0.05)), FULL)[1]
+
+
+def test_the_page_shows_each_sample_with_its_size_and_seed():
+    sample = Sample("a circle", {}, SimpleNamespace(width=8, height=6, seed=3))
+    image = Image.new("RGB", (8, 6))
+    page = to_html(search(Goal(20, 10)), ["The answer."], [(sample, image, image)], "sd")
+    assert "a circle (8x6, seed 3)" in " ".join(page.split()) and page.count("data:image/png") == 2
 
 
 def test_quality_of_known_pictures():
