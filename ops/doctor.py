@@ -1,11 +1,11 @@
 """`ops doctor`."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 
 import click
 
+from ..deployment.doctor.schemas import CheckJson, DoctorJson
 from ..deployment.requirements import require_linux
 from .options import json_option
 
@@ -27,7 +27,10 @@ def doctor(repository: Path | None, as_json: bool) -> None:
     findings = list(examine(repository))
     problems = [finding.subject for finding in findings if finding.status == "problem"]
     if as_json:
-        click.echo(json.dumps({"ok": not problems, "checks": [asdict(finding) for finding in findings]}, indent=2))
+        checks = [
+            CheckJson(subject=each.subject, status=each.status, found=each.found, cure=each.cure) for each in findings
+        ]
+        click.echo(json.dumps(DoctorJson(ok=not problems, checks=checks), indent=2))
     else:
         width = max(len(finding.subject) for finding in findings)
         for finding in findings:

@@ -128,7 +128,9 @@ def tune(
     path = (write_over if output else write_beside)(path, to_html(finding, lines, sheet, title).encode())
     report, is_applied = to_json(finding), apply and finding.verdict != "can't hold"
     if is_applied:
-        tuning = Tuning(manifest.source, finding.chosen.choice._asdict(), report, vars(manifest.untuned_defaults))
+        tuning = Tuning(
+            manifest.source, finding.chosen.choice.as_inputs(), dict(report), vars(manifest.untuned_defaults)
+        )
         store_tuning(repository, name, tuning)
         lines.append(f"These are now the defaults of {name}; {reload}")
     click.echo(

@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ...client.fields import Values
+
 # Both are of second order, so they come close to the full picture in few steps. Neither adds noise of its own.
 _SCHEDULERS = ("dpmpp_2m", "unipc")
 # Guidance cutoffs and cache intervals, the likeliest first, since a slow device has time for only a few.
@@ -19,9 +21,17 @@ class Choice(NamedTuple):
     guidance_cutoff: float = 1.0
     cache_interval: int = 1
 
+    def as_inputs(self) -> Values:
+        return {
+            "scheduler": self.scheduler,
+            "steps": self.steps,
+            "guidance_cutoff": self.guidance_cutoff,
+            "cache_interval": self.cache_interval,
+        }
+
     @property
     def flags(self) -> str:
-        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in self._asdict().items())
+        return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in self.as_inputs().items())
 
 
 def choices_within(full: Choice, fits: Callable[[Choice], bool]) -> Iterator[Choice]:

@@ -4,7 +4,6 @@ import base64
 import io
 import math
 from importlib.resources import files
-from typing import Any
 
 import jinja2
 from PIL import Image
@@ -15,6 +14,7 @@ from .figures import figure
 from .quality import compare
 from .queueing import MOST_LOAD
 from .samples import Sample
+from .schemas import CandidateJson, SearchResultJson
 from .search import Finding, Option
 
 _LARGEST_SHOWN = 1024
@@ -55,11 +55,12 @@ def to_sentences(finding: Finding, current: Choice) -> list[str]:
     return lines
 
 
-def to_json(finding: Finding) -> dict[str, Any]:
-    def describe(option: Option) -> dict[str, Any]:
+def to_json(finding: Finding) -> SearchResultJson:
+    def describe(option: Option) -> CandidateJson:
         return {
-            "settings": option.choice._asdict(),
-            **option.quality._asdict(),
+            "settings": option.choice.as_inputs(),
+            "psnr": option.quality.psnr,
+            "ssim": option.quality.ssim,
             "capacity": option.speed.capacity,
             "devices": finding.devices_for(option),
         }
@@ -70,7 +71,12 @@ def to_json(finding: Finding) -> dict[str, Any]:
         "full_quality": describe(finding.full),
         "chosen": describe(finding.chosen),
         "predicted_p95": finding.predicted_p95 if math.isfinite(finding.predicted_p95) else None,
-        "real_run": {**finding.confirmation._asdict(), "capacity": finding.real_capacity},
+        "real_run": {
+            "requests": finding.confirmation.requests,
+            "in_time": finding.confirmation.in_time,
+            "p95": finding.confirmation.p95,
+            "capacity": finding.real_capacity,
+        },
     }
 
 

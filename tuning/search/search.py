@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ...client.errors import SdtritonError
 from ...client.reporting import Report
@@ -11,6 +11,7 @@ from .choices import Choice, choices_within, with_most_steps
 from .figures import figure
 from .quality import Quality, compare, mean_quality
 from .queueing import Goal, Speed, affordable_share, devices_needed, holds, predict_p95
+from .schemas import Verdict
 from .trials import Confirmation, Trials, count_arrivals
 
 # Each time that a choice turns out too slow, the search goes again with less to spend.
@@ -19,8 +20,6 @@ _LEAST_TIGHTENING = 0.85
 _LEAST_DRAWN, _FINALISTS = 4, 3
 # When the goal is out of reach: the shares of the full work at which the fastest acceptable choice is sought.
 _FALLBACK_SHARES = (0.5, 0.33, 0.22, 0.15)
-
-Verdict = Literal["holds", "holds with settings", "can't hold"]
 
 
 class Option(NamedTuple):
