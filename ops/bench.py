@@ -16,11 +16,11 @@ from ..client import AccessDeniedError, Client, InvalidRequestError, SdtritonErr
 from ..client.errors import without_row
 from ..client.files.output_files import check_writable, write_over
 from ..client.transport import Address
-from ..tuning.load_test.anonymous_files import nameless_file
 from ..tuning.load_test.input_data import to_input_data, with_blank_photos
 from ..tuning.load_test.levels import Level, measure, perf_analyzer_command
 from ..tuning.load_test.perf_analyzer import find_perf_analyzer
 from ..tuning.load_test.report import draw_plot, format_table
+from ..tuning.load_test.unnamed_files import nameless_file
 from ..tuning.workload import gather_inputs, workload_options
 from .options import json_option, name_option, parse_rates, read_key, tell, url_option
 from .options.inputs import EXISTING_FILE, given_inputs, input_flags

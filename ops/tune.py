@@ -13,8 +13,8 @@ from ..client.errors import SdtritonError
 from ..client.fields import SCHEDULERS
 from ..client.files.output_files import check_writable, write_beside, write_over
 from ..deployment.requirements import require_server_extra
-from ..tuning.search.choices import Choice
 from ..tuning.search.queueing import Goal
+from ..tuning.search.sampling_settings import Choice
 from ..tuning.workload import gather_inputs, workload_options
 from .options import find_pipelines, json_option, name_option, parse_rates, parse_seconds, repository_option, tell
 from .options.inputs import given_inputs, input_flags
@@ -102,7 +102,7 @@ def tune(
     from ..supervisor.triton_server import TritonServer
     from ..tuning.search.report import to_html, to_json, to_sentences
     from ..tuning.search.samples import choose_samples
-    from ..tuning.search.session import Brief, run_search
+    from ..tuning.search.tuner import Brief, run_search
 
     (manifest,) = find_pipelines(repository, name)
     reload = f"a running server takes them up with: ops deploy reload --repository {shlex.quote(str(repository))}"

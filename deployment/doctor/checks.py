@@ -12,7 +12,7 @@ from ...supervisor.installation import Triton, find_triton
 from ...supervisor.placement import place_on_target
 from ...supervisor.shared_memory import check_shared_memory
 from . import hardware, software
-from .finding import Finding
+from .check_result import Finding
 
 
 def examine(repository: Path | None) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ...hardware import cgroups
 from ...hardware.gpus import Gpus
 from ...pipeline.engines.requirements import OLDEST_GPU
-from .finding import Finding
+from .check_result import Finding
 
 _FEATURES = ("avx2", "fma", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "asimd", "asimdhp", "sve", "bf16")
 # What SD 1.5's export and server take on a CPU.

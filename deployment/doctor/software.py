@@ -9,7 +9,7 @@ from ...pipeline.engines.requirements import INSTALL_CUDA_EXTRA, require_tensorr
 from ...pipeline.engines.tensorrt_library import tensorrt_version
 from ..compose.docker import find_compose
 from ..requirements import require_server_extra
-from .finding import Finding
+from .check_result import Finding
 
 _ONNX_RUNTIMES = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino")
 _DOCKER_SECONDS = 10

@@ -8,11 +8,11 @@ import pytest
 from PIL import Image
 
 from sdtriton.client import SdtritonError
-from sdtriton.tuning.search.choices import Choice
 from sdtriton.tuning.search.quality import compare
 from sdtriton.tuning.search.queueing import Goal, Speed, devices_needed, predict_p95
 from sdtriton.tuning.search.report import to_html, to_json, to_sentences
 from sdtriton.tuning.search.samples import Sample
+from sdtriton.tuning.search.sampling_settings import Choice
 from sdtriton.tuning.search.search import Search
 from sdtriton.tuning.search.trials import Confirmation, Drawn
 

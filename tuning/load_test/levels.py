@@ -10,8 +10,8 @@ import numpy as np
 
 from ...client.errors import SdtritonError, without_row
 from ...client.transport import Address
-from .anonymous_files import nameless_pipe
 from .perf_analyzer import PerfAnalyzer
+from .unnamed_files import nameless_pipe
 
 
 class Level(NamedTuple):

@@ -9,11 +9,11 @@ import jinja2
 from PIL import Image
 
 from ...client.fields import DEFAULT_MAX_WAIT
-from .choices import Choice
-from .figures import figure
+from .formatting import figure
 from .quality import compare
 from .queueing import MOST_LOAD
 from .samples import Sample
+from .sampling_settings import Choice
 from .schemas import CandidateJson, SearchResultJson
 from .search import Finding, Option
 

@@ -11,7 +11,7 @@ from ...pipeline.request.job import GenerationParams
 from ...pipeline.request.rows import check_row, predict_params
 from ...pipeline.spec.manifest import Manifest
 from ..workload import spread
-from .choices import Choice
+from .sampling_settings import Choice
 
 # A deadline would refuse requests that are only being timed.
 _IGNORED = (*Choice._fields, "deadline", "priority")

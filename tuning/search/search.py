@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from ...client.errors import SdtritonError
 from ...client.reporting import Report
-from .choices import Choice, choices_within, with_most_steps
-from .figures import figure
+from .formatting import figure
 from .quality import Quality, compare, mean_quality
 from .queueing import Goal, Speed, affordable_share, devices_needed, holds, predict_p95
+from .sampling_settings import Choice, choices_within, with_most_steps
 from .schemas import Verdict
 from .trials import Confirmation, Trials, count_arrivals
 

@@ -12,9 +12,9 @@ import numpy as np
 from ...client import AsyncClient, InvalidRequestError, Result
 from ...client.errors import without_row
 from ...runtime.state.cost_estimates import CostEstimates
-from .choices import Choice
 from .queueing import Goal
 from .samples import Sample
+from .sampling_settings import Choice
 
 _LEAST_ARRIVALS, _MOST_ARRIVALS = 20, 5000
 

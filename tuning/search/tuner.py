@@ -9,9 +9,9 @@ from ...client import AsyncClient
 from ...ops.options import tell
 from ...pipeline.spec.manifest import Manifest
 from ...supervisor.triton_server import TritonServer
-from .choices import Choice
 from .queueing import Goal
 from .samples import Sample
+from .sampling_settings import Choice
 from .search import Finding, Search
 from .trials import Trials
 
