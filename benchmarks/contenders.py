@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from sdtriton.client.fields import Values
-from sdtriton.export.quiet import quieten_libraries
+from sdtriton.export.quiet import silence_libraries
 
 Draw = Callable[[Values], np.ndarray]
 
@@ -36,7 +36,7 @@ def load_diffusers(model: Path) -> Draw:
 
 
 def new_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), quieten_libraries)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), silence_libraries)
 
 
 def load_in(process: ProcessPoolExecutor, load: Callable[[Path], Draw], folder: Path) -> Draw:

@@ -79,7 +79,7 @@ def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
     from safetensors.torch import save_file
 
     from sdtriton.export.models.describe import describe_pipeline
-    from sdtriton.export.settings import Settings
+    from sdtriton.export.settings import ExportSettings
     from sdtriton.export.sources import open_outline
     from sdtriton.export.sources.empty_models import empty_model
     from sdtriton.export.targets import cpu
@@ -91,7 +91,7 @@ def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
         for file in ("vocab.json", "merges.txt"):
             shutil.copyfile(architectures / "clip-tokenizer" / file, tokenizer / file)
     source = open_outline(str(folder)).source
-    architecture = describe_pipeline(source, "sd", Settings(cpu.TARGET, "torch", "fp32")).architecture
+    architecture = describe_pipeline(source, "sd", ExportSettings(cpu.TARGET, "torch", "fp32")).architecture
     torch.manual_seed(0)
     for component, part in source.parts.items():
         layers, weights = empty_model(architecture.component_class(component, part.config), part.config), {}

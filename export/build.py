@@ -7,10 +7,10 @@ from ..client.reporting import Report
 from ..model_repository.manifest_file import read_manifest, write_manifest
 from ..model_repository.repository import changing_pipeline
 from ..pipeline.spec.manifest import PLAN_FILE, Manifest
-from .errors import ExportError, explaining_build
+from .errors import ExportError, as_build_error
 from .memory.plan import MemoryPlan
 from .memory.planning import plan_build
-from .memory.report import describe_plan, explain_choices, explain_misfit, gigabytes
+from .memory.report import describe_memory_plan, explain_choices, explain_shortfall, gigabytes
 from .output.staging import open_staging
 from .output.triton_models import write_models
 from .target import target_of
@@ -19,7 +19,7 @@ from .target import target_of
 def build_pipeline(repository: Path, name: str, report: Report, retry: bool = False) -> Manifest:
     """With `retry`, builds that failed here before are tried again."""
     changing = changing_pipeline(repository, name, without=(PLAN_FILE.name,))
-    with explaining_build(repository, name), open_staging(changing, repository, name, report) as staging:
+    with as_build_error(repository, name), open_staging(changing, repository, name, report) as staging:
         manifest, folder = read_manifest(repository, name), staging.folder
         staging.forgets_failures = retry
         target, plan = target_of(manifest), plan_build(manifest, repository, staging.exported)
@@ -36,6 +36,6 @@ def _say_if_too_small(manifest: Manifest, plan: MemoryPlan, report: Report) -> N
         return
     problem = f"{manifest.name} was planned to take {gigabytes(manifest.gpu_bytes)}, which is too much for this GPU"
     if not plan.fits:
-        raise ExportError(f"{problem}, so run `ops export` again. {explain_misfit(plan)}")
-    for line in (f"{problem}, so the plan changes.", *describe_plan(plan), *explain_choices(plan)):
+        raise ExportError(f"{problem}, so run `ops export` again. {explain_shortfall(plan)}")
+    for line in (f"{problem}, so the plan changes.", *describe_memory_plan(plan), *explain_choices(plan)):
         report(line)

@@ -18,7 +18,7 @@ class GraphError(ExportError):
 
 
 @contextmanager
-def explaining(repository: Path, task: str, cure: str) -> Iterator[None]:
+def as_export_error(repository: Path, task: str, cure: str) -> Iterator[None]:
     """torch, transformers, TensorRT and the disk each have their own errors. This makes a line of any of them."""
     try:
         yield
@@ -32,5 +32,5 @@ def explaining(repository: Path, task: str, cure: str) -> Iterator[None]:
         raise ExportError(f"Could not {task} ({cause}); {cure}") from error
 
 
-def explaining_build(repository: Path, name: str) -> AbstractContextManager[None]:
-    return explaining(repository, f"build {name}", "`ops doctor` looks for the cause")
+def as_build_error(repository: Path, name: str) -> AbstractContextManager[None]:
+    return as_export_error(repository, f"build {name}", "`ops doctor` looks for the cause")

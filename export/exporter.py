@@ -10,7 +10,7 @@ from ..model_repository.repository import replacing_pipeline
 from ..model_repository.tuning_file import Tuning, read_tuning, write_tuning
 from ..pipeline.engines import TORCH
 from ..pipeline.spec.manifest import GraphRecord, Manifest
-from .errors import explaining, explaining_build
+from .errors import as_build_error, as_export_error
 from .memory.plan import MemoryPlan
 from .memory.planning import revise
 from .models.describe import describe_pipeline
@@ -19,7 +19,7 @@ from .output.staging import Staging, open_staging
 from .output.triton_models import write_models
 from .output.weights import store_weights
 from .progress import about_graph
-from .settings import Settings
+from .settings import ExportSettings
 from .sources.source import Source
 from .targets.cuda.engines import with_reusable_plans
 from .tracing.graphs import traced_graphs
@@ -28,10 +28,10 @@ from .tracing.writing import GraphWriter, graphs_from
 
 
 def export_pipeline(
-    source: Source, plan: MemoryPlan, repository: Path, name: str, settings: Settings, report: Report
+    source: Source, plan: MemoryPlan, repository: Path, name: str, settings: ExportSettings, report: Report
 ) -> Manifest:
     with (
-        explaining(repository, f"export {source.label}", "check that it loads in diffusers"),
+        as_export_error(repository, f"export {source.label}", "check that it loads in diffusers"),
         open_staging(replacing_pipeline(repository, name), repository, name, report) as staging,
     ):
         folder, tuning = staging.folder, read_tuning(repository, name)
@@ -60,7 +60,7 @@ def export_pipeline(
         if settings.defer_build:
             manifest = plan.applied_to(with_reusable_plans(plan.applied_to(manifest), staging))
         else:
-            with explaining_build(repository, name):
+            with as_build_error(repository, name):
                 manifest = settings.target.build(plan.applied_to(manifest), plan, staging, report)
         write_models(folder, manifest, settings.target)
         if tuning:
@@ -100,7 +100,7 @@ def _make(
     fingerprint: str,
     source: Source,
     manifest: Manifest,
-    settings: Settings,
+    settings: ExportSettings,
     staging: Staging,
     report: Report,
 ) -> dict[str, GraphRecord]:

@@ -3,7 +3,7 @@ import os
 import warnings
 
 
-def quieten_libraries() -> None:
+def silence_libraries() -> None:
     """Call before importing them: their notices are for their own developers, and bury our progress."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")

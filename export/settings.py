@@ -10,7 +10,7 @@ DISTILLATIONS = {"turbo": "Turbo", "lightning": "Lightning", "lcm": "LCM"}
 
 
 @dataclass(frozen=True)
-class Extras:
+class SourceOptions:
     """Export's flags about the source, beside `--model`."""
 
     vae: str | None = None
@@ -26,7 +26,7 @@ class Extras:
 
 
 @dataclass(frozen=True)
-class Overrides:
+class ModelOverrides:
     # One of DISTILLATIONS, or `no`.
     distilled: str | None = None
     steps: int | None = None
@@ -37,7 +37,7 @@ class Overrides:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ExportSettings:
     """What the user chose for an export."""
 
     target: Target
@@ -48,7 +48,7 @@ class Settings:
     max_batch: int | None = None
     defer_build: bool = False
     vae_tile: int | None = None
-    overrides: Overrides = field(default_factory=Overrides)
+    overrides: ModelOverrides = field(default_factory=ModelOverrides)
     gpu_bytes: int | None = None
     # Whether the user named the engine.
     is_engine_fixed: bool = False

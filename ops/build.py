@@ -21,9 +21,9 @@ def build(repository: Path, name: str | None, retry: bool) -> None:
         if target_of(manifest).has_build:
             target_of(manifest).require_builder(manifest.engine, manifest.precision)
 
-    from ..export.quiet import quieten_libraries
+    from ..export.quiet import silence_libraries
 
-    quieten_libraries()
+    silence_libraries()
 
     from ..export.build import build_pipeline
 

@@ -12,7 +12,7 @@ from ..client.fields import Values
 from ..client.files.output_files import check_writable, format_of, write_beside, write_over
 from ..deployment.requirements import require_server_extra
 from ..export.demo.scenes import Scene
-from ..export.settings import Settings
+from ..export.settings import ExportSettings
 from ..export.targets import cpu
 from .export import export_model
 from .options import tell
@@ -41,7 +41,7 @@ def demo(output: Path | None) -> None:
 
     require_numpy_1()
     with tempfile.TemporaryDirectory(prefix="sdtriton-demo-") as repository:
-        export_model("demo", Path(repository), "sd", Settings(cpu.TARGET, "onnxruntime", "fp32"))
+        export_model("demo", Path(repository), "sd", ExportSettings(cpu.TARGET, "onnxruntime", "fp32"))
         tell("Starting Triton")
         with TritonServer(Path(repository), log=tell) as server, Client(server.url("grpc"), timeout=300) as client:
             start = time.monotonic()

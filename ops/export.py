@@ -8,12 +8,12 @@ import click
 
 from ..client.files.sizes import parse_size
 from ..deployment.requirements import require_server_extra
-from ..export.errors import ExportError, explaining
-from ..export.settings import DEFAULT_MAX_BATCH, Extras, Overrides, Settings
+from ..export.errors import ExportError, as_export_error
+from ..export.settings import DEFAULT_MAX_BATCH, ExportSettings, ModelOverrides, SourceOptions
 from ..export.target import Target, detect_target, find_targets
 from ..pipeline.spec.manifest import TILE_STEP, Manifest
 from .options import name_option, repository_option, target_option, tell
-from .options.model import LARGEST_SIDE, source_options
+from .options.model import LARGEST_SIDE, model_options
 
 _TARGETS = find_targets()
 # In GB. Any more is surely meant as MB, or as bytes.
@@ -29,7 +29,7 @@ def _defaults(choices: str) -> str:
 
 
 @click.command()
-@source_options
+@model_options
 @target_option
 @click.option("--engine", type=_offered("engines"), help=f"What runs the graphs. {_defaults('engines')}.")
 @click.option("--precision", type=_offered("precisions"), help=f"{_defaults('precisions')}.")
@@ -68,8 +68,8 @@ def _defaults(choices: str) -> str:
 @click.option("--json", "as_json", is_flag=True, help="With --dry-run: print the plan as JSON.")
 def export(
     model: str,
-    extras: Extras,
-    overrides: Overrides,
+    source_options: SourceOptions,
+    overrides: ModelOverrides,
     target: str,
     engine: str | None,
     precision: str | None,
@@ -103,7 +103,7 @@ def export(
     engines = hardware.engines_for(precision)
     if engine and engine not in engines:
         raise click.BadParameter(f"on {hardware.name}, {precision} needs {engines[-1]}", param_hint="--engine")
-    settings = Settings(
+    settings = ExportSettings(
         hardware,
         engine or engines[0],
         precision,
@@ -116,9 +116,9 @@ def export(
         is_engine_fixed=bool(engine),
     )
     if dry_run:
-        print_plan(model, repository, name, settings, extras, as_json)
+        print_plan(model, repository, name, settings, source_options, as_json)
         return
-    export_model(model, repository, name, settings, extras)
+    export_model(model, repository, name, settings, source_options)
     next_step = "On the GPU's machine, finish it with: ops build" if defer_build else "Serve it with: ops serve"
     click.echo(f"Exported {name} to {repository}. {next_step} --repository {shlex.quote(str(repository))}")
 
@@ -138,32 +138,36 @@ def _choose(flag: str, wanted: str | None, offered: tuple[str, ...], target: Tar
     return wanted or offered[0]
 
 
-def print_plan(model: str, repository: Path, name: str, settings: Settings, extras: Extras, as_json: bool) -> None:
+def print_plan(
+    model: str, repository: Path, name: str, settings: ExportSettings, source_options: SourceOptions, as_json: bool
+) -> None:
     from ..export.sources import open_outline
 
-    source = open_outline(model, extras, settings.overrides.prediction_type).source
+    source = open_outline(model, source_options, settings.overrides.prediction_type).source
     _prepare_libraries()
 
-    from ..export.memory.planning import notes_on, plan_export
-    from ..export.memory.report import describe_plan, plan_as_json
+    from ..export.memory.planning import memory_plan_notes, plan_export
+    from ..export.memory.report import describe_memory_plan, memory_plan_as_json
 
-    with explaining(repository, f"plan for {source.label}", "check that it loads in diffusers"):
+    with as_export_error(repository, f"plan for {source.label}", "check that it loads in diffusers"):
         plan = plan_export(source, repository, name, settings, is_dry_run=True)
-        notes = notes_on(plan, repository, name)
+        notes = memory_plan_notes(plan, repository, name)
     if as_json:
-        click.echo(json.dumps(plan_as_json(plan, notes), indent=2))
+        click.echo(json.dumps(memory_plan_as_json(plan, notes), indent=2))
     else:
-        click.echo("\n".join([*describe_plan(plan), *notes, "It fits." if plan.fits else "It does not fit."]))
+        click.echo("\n".join([*describe_memory_plan(plan), *notes, "It fits." if plan.fits else "It does not fit."]))
 
 
-def export_model(model: str, repository: Path, name: str, settings: Settings, extras: Extras | None = None) -> None:
+def export_model(
+    model: str, repository: Path, name: str, settings: ExportSettings, source_options: SourceOptions | None = None
+) -> None:
     # In this order, so that missing hardware is named before a download, and a wrong --model before torch's import.
     if not settings.defer_build:
         settings.target.require_builder(settings.engine, settings.precision)
 
     from ..export.sources import open_outline
 
-    outline = open_outline(model, extras, settings.overrides.prediction_type)
+    outline = open_outline(model, source_options, settings.overrides.prediction_type)
     source = outline.source if outline.needs_download else outline.with_weights()
     tell(f"Exporting {source.label} as {name}")
     if source.class_of("safety_checker") and "safety_checker" not in source.parts:
@@ -171,14 +175,14 @@ def export_model(model: str, repository: Path, name: str, settings: Settings, ex
     _prepare_libraries()
 
     from ..export.exporter import export_pipeline
-    from ..export.memory.planning import notes_on, plan_export
-    from ..export.memory.report import describe_plan, explain_misfit
+    from ..export.memory.planning import memory_plan_notes, plan_export
+    from ..export.memory.report import describe_memory_plan, explain_shortfall
 
-    with explaining(repository, f"plan for {source.label}", "check that it loads in diffusers"):
+    with as_export_error(repository, f"plan for {source.label}", "check that it loads in diffusers"):
         plan = plan_export(source, repository, name, settings)
         if plan.on_gpu and not plan.fits:
-            raise ExportError(explain_misfit(plan))
-        tell("\n".join([*describe_plan(plan), *notes_on(plan, repository, name)]))
+            raise ExportError(explain_shortfall(plan))
+        tell("\n".join([*describe_memory_plan(plan), *memory_plan_notes(plan, repository, name)]))
     # Only now, so that nothing large is fetched for a pipeline that won't fit.
     if outline.needs_download:
         source = outline.with_weights()
@@ -196,6 +200,6 @@ def _prepare_libraries() -> None:
     # Tracing makes millions of objects, and with the usual threshold a fifth of the time goes to collecting.
     gc.set_threshold(100_000)
 
-    from ..export.quiet import quieten_libraries
+    from ..export.quiet import silence_libraries
 
-    quieten_libraries()
+    silence_libraries()

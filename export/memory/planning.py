@@ -10,7 +10,7 @@ from ...pipeline.spec.cpu_memory import MARGIN
 from ...pipeline.spec.manifest import Manifest, MemoryRecord
 from ..errors import ExportError
 from ..models.describe import describe_pipeline
-from ..settings import Settings
+from ..settings import ExportSettings
 from ..sources.source import Source, read_config
 from ..target import target_of
 from ..tracing.precision import expected_precisions
@@ -18,12 +18,12 @@ from .budget import DEFERRED_BYTES, Budget, budget_of, card_budget
 from .host import disk_bytes, export_host_bytes
 from .plan import MemoryPlan
 from .planner import Wishes
-from .report import describe_plan, explain_choices, explain_misfit, gigabytes
+from .report import describe_memory_plan, explain_choices, explain_shortfall, gigabytes
 from .sizes import ModelSizes, measure_sizes
 
 
 def plan_export(
-    source: Source, repository: Path, name: str, settings: Settings, is_dry_run: bool = False
+    source: Source, repository: Path, name: str, settings: ExportSettings, is_dry_run: bool = False
 ) -> MemoryPlan:
     """It writes nothing. The only weights that it reads are those of an SDXL VAE in a file, and not in a dry run."""
     architecture = describe_pipeline(source, name, settings).architecture
@@ -73,21 +73,21 @@ def stored_sizes(manifest: Manifest, repository: Path) -> ModelSizes:
 def revise(plan: MemoryPlan, revised: MemoryPlan, cause: str, report: Report) -> MemoryPlan:
     """For what came to light after the plan was made. It says so if the limits or the engines change."""
     if revised.on_gpu and not revised.fits:
-        raise ExportError(f"{cause}. {explain_misfit(revised)}")
+        raise ExportError(f"{cause}. {explain_shortfall(revised)}")
     if revised.layout != plan.layout:
         report(f"{cause}, so the plan changes.")
-        for line in (*describe_plan(revised), *explain_choices(revised)):
+        for line in (*describe_memory_plan(revised), *explain_choices(revised)):
             report(line)
     return revised
 
 
-def notes_on(plan: MemoryPlan, repository: Path, name: str) -> list[str]:
+def memory_plan_notes(plan: MemoryPlan, repository: Path, name: str) -> list[str]:
     """All that a user should know of it besides its figures."""
     if plan.on_gpu and not plan.fits:
-        return [f"{explain_misfit(plan)}."]
+        return [f"{explain_shortfall(plan)}."]
     notes = explain_choices(plan)
     if not plan.fits:
-        notes.append(f"Warning: serving it here may run out of memory. {explain_misfit(plan)}.")
+        notes.append(f"Warning: serving it here may run out of memory. {explain_shortfall(plan)}.")
     if plan.on_gpu:
         replaced = [each.gpu_bytes for each in exported_pipelines(repository, name) if each.name == name]
         both = plan.gpu_bytes + (replaced[0] if replaced else plan.gpu_bytes)
@@ -107,7 +107,7 @@ def notes_on(plan: MemoryPlan, repository: Path, name: str) -> list[str]:
     return notes
 
 
-def _export_budget(name: str, settings: Settings, pipelines: list[Manifest], is_dry_run: bool) -> Budget:
+def _export_budget(name: str, settings: ExportSettings, pipelines: list[Manifest], is_dry_run: bool) -> Budget:
     target, stated = settings.target, settings.gpu_bytes
     if not target.on_gpu:
         return budget_of(cgroups.usable_memory(), "this machine's memory", name, pipelines, on_gpu=False)

@@ -17,7 +17,7 @@ def gigabytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB"
 
 
-def plan_as_json(plan: MemoryPlan, notes: list[str]) -> dict[str, Any]:
+def memory_plan_as_json(plan: MemoryPlan, notes: list[str]) -> dict[str, Any]:
     layout = plan.layout
     return {
         "fits": plan.fits,
@@ -36,7 +36,7 @@ def plan_as_json(plan: MemoryPlan, notes: list[str]) -> dict[str, Any]:
     }
 
 
-def describe_plan(plan: MemoryPlan) -> list[str]:
+def describe_memory_plan(plan: MemoryPlan) -> list[str]:
     """Its figures, a line each."""
     layout, sizes = plan.layout, plan.sizes
     lines = [f"Plan for {_describe_budget(plan)}:", f"  Limits  {_describe_limits(plan)}"]
@@ -87,7 +87,7 @@ def explain_choices(plan: MemoryPlan) -> list[str]:
     return notes
 
 
-def explain_misfit(plan: MemoryPlan) -> str:
+def explain_shortfall(plan: MemoryPlan) -> str:
     """With what would fit."""
     asked = f"With this {' and '.join(plan.flags)} it" if plan.flags else "It"
     where = "on the GPU" if plan.on_gpu else "to serve"

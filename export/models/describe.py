@@ -15,7 +15,7 @@ from ...pipeline.sampling.schedulers import max_steps
 from ...pipeline.spec.manifest import TOKENIZER_FILES, Limits, Manifest, model_name
 from ..errors import ExportError
 from ..memory.planner import default_size
-from ..settings import DEFAULT_MAX_BATCH, Settings
+from ..settings import DEFAULT_MAX_BATCH, ExportSettings
 from ..sources.source import Source, decoder_widths, is_tiny, read_config
 from ..sources.vocabulary import Vocabulary, load_vocabulary
 from .family import Family, detect_family
@@ -23,7 +23,7 @@ from .family import Family, detect_family
 _LIBRARIES = ("sdtriton", "torch", "diffusers", "transformers", "onnxscript")
 
 
-def describe_pipeline(source: Source, name: str, settings: Settings, staging: Path | None = None) -> Manifest:
+def describe_pipeline(source: Source, name: str, settings: ExportSettings, staging: Path | None = None) -> Manifest:
     """From its configs, so with no graphs yet, and no memory plan. Given `staging`, it writes the tokenizers there."""
     family = detect_family(source, settings.overrides)
     vocabularies = [load_vocabulary(source, encoder) for encoder in source.text_encoders]
@@ -103,7 +103,7 @@ def _describe_adapters(source: Source, vocabulary: Vocabulary) -> list[str]:
     ]
 
 
-def _choose_limits(architecture: Architecture, settings: Settings) -> Limits:
+def _choose_limits(architecture: Architecture, settings: ExportSettings) -> Limits:
     size = settings.max_size or default_size(architecture)
     return Limits(*size, settings.max_batch or DEFAULT_MAX_BATCH, settings.vae_tile)
 

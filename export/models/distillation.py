@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..errors import ExportError
-from ..settings import DISTILLATIONS, Overrides
+from ..settings import DISTILLATIONS, ModelOverrides
 from ..sources.names import Name, folder_name, lora_name
 from ..sources.source import Source
 from ..sources.weight_files import read_metadata
@@ -19,7 +19,7 @@ class Distillation(NamedTuple):
     predicts_sample: bool
 
 
-def detect_distillation(source: Source, overrides: Overrides) -> Distillation | None:
+def detect_distillation(source: Source, overrides: ModelOverrides) -> Distillation | None:
     loras, own = _lora_names(source), _model_names(source)
     kind = overrides.distilled or _named_by(loras) or _stated_by(source) or _named_by(own)
     if not kind:
@@ -66,7 +66,7 @@ def _named_by(names: list[Name]) -> str | None:
     return next(iter(by_kind), None)
 
 
-def _stop_at_hints(names: list[Name], overrides: Overrides) -> None:
+def _stop_at_hints(names: list[Name], overrides: ModelOverrides) -> None:
     for name in names:
         if kinds := name.hinted_distillations:
             what, flag = f"{DISTILLATIONS[kinds[0]]}, for", kinds[0]

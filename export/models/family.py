@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ...pipeline.models.architecture import INPAINTING, INSTRUCT, PLAIN
 from ...pipeline.sampling.schedulers import find_incompatibility
 from ...pipeline.spec.manifest import Defaults
-from ..settings import DISTILLATIONS, Overrides
+from ..settings import DISTILLATIONS, ModelOverrides
 from ..sources.source import Config, Source, decoder_widths
 from .distillation import detect_distillation, is_makers_turbo_file
 
@@ -27,8 +27,8 @@ class Family(NamedTuple):
     scheduler_corrections: Config
 
 
-def detect_family(source: Source, overrides: Overrides | None = None) -> Family:
-    overrides, unet = overrides or Overrides(), source.parts["unet"].config
+def detect_family(source: Source, overrides: ModelOverrides | None = None) -> Family:
+    overrides, unet = overrides or ModelOverrides(), source.parts["unet"].config
     is_xl = "text_encoder_2" in source.parts
     base = "SDXL" if is_xl else "SD 2.x" if unet.get("use_linear_projection") else "SD 1.x"
     extra_channels = unet.get("in_channels", 4) - (latents := source.parts["vae"].config.get("latent_channels", 4))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from ...pipeline.engines import TENSORRT
 from ...pipeline.models.architecture import Architecture
 from ...pipeline.spec.manifest import Manifest
-from ..settings import Settings
+from ..settings import ExportSettings
 from ..sources.embeddings import read_embeddings
 from ..sources.lora import read_lora
 from ..sources.source import TEXT_ENCODERS, Source, sha256_once
@@ -20,7 +20,7 @@ _POOLING_RECIPE_VERSION, _VAE_RECIPE_VERSION = 1, 1
 
 
 class Fingerprints:
-    def __init__(self, source: Source, architecture: Architecture, settings: Settings) -> None:
+    def __init__(self, source: Source, architecture: Architecture, settings: ExportSettings) -> None:
         """This reads all the LoRAs, so one that doesn't fit fails before a graph is written."""
         self._source, self._architecture, self._settings = source, architecture, settings
         self._loras: dict[str, list[tuple[str, float, list[float]]]] = defaultdict(list)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..demo import MODEL_FOLDER
 from ..errors import ExportError
-from ..settings import Extras
+from ..settings import SourceOptions
 from .checkpoints import open_checkpoint, open_controlnet_file, open_vae_file
 from .folders import Folder, find_folder, read_pipeline, with_weights
 from .lora_files import find_lora_files
@@ -21,66 +21,68 @@ class Outline:
     source: Source
     # By part: the folder, and the subfolder in it, of those whose weights are yet to be found.
     places: dict[str, tuple[Folder, str]]
-    extras: Extras
+    source_options: SourceOptions
 
     @property
     def needs_download(self) -> bool:
         return any(folder.hub_id for folder, _ in self.places.values())
 
     def with_weights(self) -> Source:
-        source, extras = self.source, self.extras
+        source, source_options = self.source, self.source_options
         found = {
-            name: with_weights(source.parts[name], *place, extras.variant, extras.allow_pickle)
+            name: with_weights(source.parts[name], *place, source_options.variant, source_options.allow_pickle)
             for name, place in self.places.items()
         }
-        if extras.variant and all(part.variant != extras.variant for part in found.values()):
-            raise ExportError(f"{source.label} has no {extras.variant} variant; leave out --variant")
+        if source_options.variant and all(part.variant != source_options.variant for part in found.values()):
+            raise ExportError(f"{source.label} has no {source_options.variant} variant; leave out --variant")
         return replace(source, parts=source.parts | found)
 
 
-def open_source(model: str, extras: Extras | None = None, prediction_type: str | None = None) -> Source:
-    return open_outline(model, extras, prediction_type).with_weights()
+def open_source(model: str, source_options: SourceOptions | None = None, prediction_type: str | None = None) -> Source:
+    return open_outline(model, source_options, prediction_type).with_weights()
 
 
-def open_outline(model: str, extras: Extras | None = None, prediction_type: str | None = None) -> Outline:
+def open_outline(
+    model: str, source_options: SourceOptions | None = None, prediction_type: str | None = None
+) -> Outline:
     """`model` is a checkpoint file, a diffusers folder, a Hugging Face id or `demo`."""
-    extras = extras or Extras()
-    loras = tuple((file, scale) for path, scale in extras.loras for file in find_lora_files(path))
-    for path, _ in (*loras, *extras.embeddings):
-        read_shapes(path, extras.allow_pickle)
-    source, folder = _open_model(model, extras, prediction_type)
+    source_options = source_options or SourceOptions()
+    loras = tuple((file, scale) for path, scale in source_options.loras for file in find_lora_files(path))
+    for path, _ in (*loras, *source_options.embeddings):
+        read_shapes(path, source_options.allow_pickle)
+    source, folder = _open_model(model, source_options, prediction_type)
     places = {name: (folder, name) for name in source.parts} if folder else {}
     for name, named, open_file, check in (
-        ("vae", extras.vae, open_vae_file, check_vae),
-        ("controlnet", extras.controlnet, open_controlnet_file, check_controlnet),
+        ("vae", source_options.vae, open_vae_file, check_vae),
+        ("controlnet", source_options.controlnet, open_controlnet_file, check_controlnet),
     ):
         if not named:
             continue
         if (path := Path(named).expanduser()).is_file():
-            part = open_file(path, source.parts[name if name == "vae" else "unet"], extras.allow_pickle)
+            part = open_file(path, source.parts[name if name == "vae" else "unet"], source_options.allow_pickle)
             places.pop(name, None)
         else:
             part, places[name] = _open_lone_part(name, named)
         check(source, part)
         source = replace(source, parts={**source.parts, name: part})
     check_parts(source)
-    source = replace(source, loras=loras, embeddings=extras.embeddings, clip_skip=extras.clip_skip)
-    return Outline(source, places, extras)
+    source = replace(source, loras=loras, embeddings=source_options.embeddings, clip_skip=source_options.clip_skip)
+    return Outline(source, places, source_options)
 
 
-def _open_model(model: str, extras: Extras, prediction_type: str | None) -> tuple[Source, Folder | None]:
+def _open_model(model: str, source_options: SourceOptions, prediction_type: str | None) -> tuple[Source, Folder | None]:
     path, folder = Path(model).expanduser(), None
     if model == "demo":
         folder = Folder(model, MODEL_FOLDER)
     elif not path.is_file():
-        folder = find_folder(model, "--model", revision=extras.revision)
-    if extras.revision and not (folder and folder.hub_id):
+        folder = find_folder(model, "--model", revision=source_options.revision)
+    if source_options.revision and not (folder and folder.hub_id):
         raise ExportError(f"--revision is for a Hugging Face id, and {model} is on this disk; leave it out")
     if not folder:
-        return open_checkpoint(path, extras, prediction_type), None
-    if extras.config:
+        return open_checkpoint(path, source_options, prediction_type), None
+    if source_options.config:
         raise ExportError(f"--config is for a single file, and {model} has its own configs; leave it out")
-    return read_pipeline(folder, extras.safety_checker), folder
+    return read_pipeline(folder, source_options.safety_checker), folder
 
 
 def _open_lone_part(name: str, named: str) -> tuple[Part, tuple[Folder, str]]:

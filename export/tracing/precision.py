@@ -6,7 +6,7 @@ from ...client.reporting import Report
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
 from ...pipeline.models.modules import GraphModule
 from ..freeing import free_large_blocks_at_once, release_memory
-from ..settings import Settings
+from ..settings import ExportSettings
 from ..sources.source import Source, is_tiny
 from .graphs import load_graph
 from .overflow import FP16_SAFE_PEAK, peak_value
@@ -15,7 +15,7 @@ from .overflow import FP16_SAFE_PEAK, peak_value
 _measured_vaes: dict[str, bool] = {}
 
 
-def precision_of(model: str, settings: Settings) -> str:
+def precision_of(model: str, settings: ExportSettings) -> str:
     """The UNet does most of the work, and the others would lose more than they gain."""
     wanted, usual = settings.precision, settings.target.precisions[0]
     if model != "unet" and (wanted == "int8" or (wanted == "bf16" and model in ("text_encoder", "safety_checker"))):
@@ -24,7 +24,7 @@ def precision_of(model: str, settings: Settings) -> str:
 
 
 def expected_precisions(
-    source: Source, architecture: Architecture, settings: Settings, reads_weights: bool = False
+    source: Source, architecture: Architecture, settings: ExportSettings, reads_weights: bool = False
 ) -> dict[str, str]:
     """By graph, as far as the configs tell. With `reads_weights`, a VAE that has no config to tell is measured."""
     whole = {cached: graph for graph, cached in architecture.cached_denoisers.items()}

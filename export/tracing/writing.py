@@ -24,7 +24,7 @@ from ..output.staging import describe_files
 from ..passes.deep_cache import cut_cached_unet, give_features
 from ..passes.editing import read_graph, write_copy, write_graph
 from ..progress import about_graph
-from ..settings import Settings
+from ..settings import ExportSettings
 from ..sources.source import Source
 from .checking_engine import CheckingEngine
 from .int8 import quantize_unet
@@ -38,7 +38,9 @@ def graphs_from(model: str) -> tuple[str, ...]:
 
 
 class GraphWriter:
-    def __init__(self, source: Source, manifest: Manifest, settings: Settings, staging: Path, report: Report) -> None:
+    def __init__(
+        self, source: Source, manifest: Manifest, settings: ExportSettings, staging: Path, report: Report
+    ) -> None:
         self._source, self._manifest, self._settings = source, manifest, settings
         self._staging, self._report = staging, report
 

@@ -10,7 +10,7 @@ import click
 
 from ...client.fields import FIELDS, SCHEDULERS
 from ...client.files.sizes import parse_size
-from ...export.settings import DISTILLATIONS, Extras, Overrides
+from ...export.settings import DISTILLATIONS, ModelOverrides, SourceOptions
 from .inputs import Command
 
 DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
@@ -99,8 +99,8 @@ _FLAGS = [
 ]
 
 
-def source_options(command: Command) -> Command:
-    """The command gets `model`, `extras` and `overrides`."""
+def model_options(command: Command) -> Command:
+    """The command gets `model`, `source_options` and `overrides`."""
 
     @wraps(command)
     def gathered(**flags: Any) -> None:
@@ -112,8 +112,10 @@ def source_options(command: Command) -> Command:
 
 
 def gather_flags(flags: dict[str, Any]) -> dict[str, Any]:
-    extras, overrides = ({each.name: flags.pop(each.name) for each in fields(kind)} for kind in (Extras, Overrides))
-    return {**flags, "extras": Extras(**extras), "overrides": Overrides(**overrides)}
+    source_options, overrides = (
+        {each.name: flags.pop(each.name) for each in fields(kind)} for kind in (SourceOptions, ModelOverrides)
+    )
+    return {**flags, "source_options": SourceOptions(**source_options), "overrides": ModelOverrides(**overrides)}
 
 
 def _split(text: str) -> tuple[Path, str]:

@@ -17,7 +17,7 @@ from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.demo.reading import see
 from sdtriton.export.demo.scenes import Scene
 from sdtriton.export.errors import ExportError
-from sdtriton.export.sources import Extras, open_source
+from sdtriton.export.sources import SourceOptions, open_source
 from sdtriton.export.targets import cpu
 from sdtriton.export.tracing.differences import relative_error
 from sdtriton.export.tracing.timing import describe_int8_speed
@@ -159,5 +159,5 @@ def test_a_vae_that_does_not_suit_is_named(tmp_path):
         (MODEL_FOLDER / "unet", "is a UNet2DConditionModel"),
     ):
         with pytest.raises(ExportError, match=words):
-            open_source("demo", Extras(vae=str(vae)))
-    assert open_source("demo", Extras(vae=str(MODEL_FOLDER))).digest("vae") == open_source("demo").digest("vae")
+            open_source("demo", SourceOptions(vae=str(vae)))
+    assert open_source("demo", SourceOptions(vae=str(MODEL_FOLDER))).digest("vae") == open_source("demo").digest("vae")

@@ -6,8 +6,8 @@ import torch
 
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.memory.planning import plan_export
-from sdtriton.export.settings import Settings
-from sdtriton.export.sources import Extras, open_source
+from sdtriton.export.settings import ExportSettings
+from sdtriton.export.sources import SourceOptions, open_source
 from sdtriton.export.targets import cuda
 from sdtriton.export.tracing.graphs import load_graph, straining_inputs
 from sdtriton.export.tracing.overflow import FP16_SAFE_PEAK, peak_value
@@ -60,8 +60,8 @@ def test_an_sdxl_vae_in_a_file_goes_by_what_is_measured(made_once, tmp_path, fac
     weights = safetensors.torch.load_file(model / "vae/diffusion_pytorch_model.safetensors")
     weights["decoder.up_blocks.0.upsamplers.0.conv.weight"] *= factor
     safetensors.torch.save_file(weights, tmp_path / "vae.safetensors")
-    source = open_source(str(model), Extras(vae=str(tmp_path / "vae.safetensors")))
-    plan = plan_export(source, tmp_path, "sd", Settings(cuda.TARGET, "tensorrt", "fp16", defer_build=True))
+    source = open_source(str(model), SourceOptions(vae=str(tmp_path / "vae.safetensors")))
+    plan = plan_export(source, tmp_path, "sd", ExportSettings(cuda.TARGET, "tensorrt", "fp16", defer_build=True))
     for graph in ("vae_encoder", "vae_decoder"):
         assert plan.layout.precisions[graph] == precision
         assert load_in_safe_precision(graph, source, plan.sizes.architecture, "fp16", print)[1] == precision

@@ -77,7 +77,9 @@ def hub(tmp_path):
 
 
 def test_a_gated_models_revision_is_fetched_with_one_set_of_weights(hub):
-    code = "from sdtriton.export.sources import *; open_source('me/gated', Extras(revision='v2', variant='fp16'))"
+    code = (
+        "from sdtriton.export.sources import *; open_source('me/gated', SourceOptions(revision='v2', variant='fp16'))"
+    )
     subprocess.run([sys.executable, "-c", code], env=hub.variables | {"HF_TOKEN": "mine"}, check=True)
     assert hub.fetched == {name.replace(".safetensors", ".fp16.safetensors") for name in FILES}
 

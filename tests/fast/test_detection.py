@@ -8,8 +8,8 @@ from transformers import CLIPTokenizer
 from sdtriton.export.errors import ExportError
 from sdtriton.export.models.describe import describe_pipeline
 from sdtriton.export.models.family import detect_family
-from sdtriton.export.settings import Overrides, Settings
-from sdtriton.export.sources import Extras, open_source
+from sdtriton.export.settings import ExportSettings, ModelOverrides
+from sdtriton.export.sources import SourceOptions, open_source
 from sdtriton.export.sources.folders import Folder, read_pipeline
 from sdtriton.export.sources.source import Part, read_config
 from sdtriton.export.sources.supported import check_controlnet, check_pipeline, check_vae
@@ -37,7 +37,7 @@ def configs(test_data, tmp_path):
 
 
 def describe(source, folder):
-    return describe_pipeline(source, "sd", Settings(cpu.TARGET, "onnxruntime", "fp32"), folder)
+    return describe_pipeline(source, "sd", ExportSettings(cpu.TARGET, "onnxruntime", "fp32"), folder)
 
 
 def test_no_architecture_is_left_out(test_data):
@@ -94,8 +94,11 @@ def detect(test_data, tmp_path):
             file = tmp_path / f"{lora}.safetensors"
             file.parent.mkdir(parents=True, exist_ok=True)
             loras = ((write_checkpoint(file, {"a": [1]}, metadata=lora_header), 1),)
-        extras, overrides = Extras(config=str(test_data / "architectures" / family), loras=loras), Overrides(**flags)
-        return detect_family(open_source(str(path), extras, overrides.prediction_type), overrides)
+        source_options, overrides = (
+            SourceOptions(config=str(test_data / "architectures" / family), loras=loras),
+            ModelOverrides(**flags),
+        )
+        return detect_family(open_source(str(path), source_options, overrides.prediction_type), overrides)
 
     return run
 

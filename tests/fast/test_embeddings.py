@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from sdtriton.export.errors import ExportError
-from sdtriton.export.sources import Extras, open_source
+from sdtriton.export.sources import SourceOptions, open_source
 from sdtriton.export.sources.vocabulary import load_vocabulary
 from sdtriton.export.tracing.graphs import load_component
 from support.families import build_embedding, build_family
@@ -27,8 +27,8 @@ def save(tmp_path):
     return write
 
 
-def vocabulary(**extras):
-    return load_vocabulary(open_source("demo", Extras(**extras)), "text_encoder")
+def vocabulary(**source_options):
+    return load_vocabulary(open_source("demo", SourceOptions(**source_options)), "text_encoder")
 
 
 def test_an_embeddings_word(save):
@@ -59,8 +59,12 @@ def test_an_original_textual_inversion(tmp_path):
 def test_a_loras_bundled_embedding_is_as_one_in_its_own_file(save, name):
     lora, alone = save("lora", LORA | {f"bundle_emb.toy.v2.{name}": VECTORS}), save("toy.v2", {"emb_params": VECTORS})
     states = []
-    for extras in (Extras(loras=((lora, 1),)), Extras(embeddings=((alone, None),)), Extras()):
-        pipeline = load_in_process(extras=extras)
+    for source_options in (
+        SourceOptions(loras=((lora, 1),)),
+        SourceOptions(embeddings=((alone, None),)),
+        SourceOptions(),
+    ):
+        pipeline = load_in_process(source_options=source_options)
         ids = pipeline.tokenizer.tokenize({"prompt": "a toy.v2 circle"})["token_ids"][0]
         states.append(pipeline.engines["text_encoder"].run({"token_ids": torch.from_numpy(ids)})["output"])
     assert states[0].equal(states[1]) and not states[0].equal(states[2])
@@ -78,14 +82,14 @@ def test_a_bundled_word_that_is_taken_can_be_changed(save):
 def test_sdxl_pools_the_words_after_an_embedding(made_once, tmp_path):
     model = made_once("sdxl", lambda folder: build_family("sdxl", folder))
     build_embedding(tmp_path / "toy.safetensors", is_xl=True)
-    extras = Extras(embeddings=((tmp_path / "toy.safetensors", None),))
-    pipeline = load_in_process(model, extras)
+    source_options = SourceOptions(embeddings=((tmp_path / "toy.safetensors", None),))
+    pipeline = load_in_process(model, source_options)
     prompts = {"prompt": "toy red circle", "negative_prompt": "toy blue square"}
     ids = torch.from_numpy(pipeline.tokenizer.tokenize(prompts)["token_ids"][:, 0])
     architecture = pipeline.manifest.architecture
     pooled = pipeline.engines["text_encoder"].run({"token_ids": ids})["output"][:, -1, : architecture.pooled_width]
     # Told the true id, CLIP finds the end token itself.
-    clip = load_component("text_encoder_2", open_source(str(model), extras))
+    clip = load_component("text_encoder_2", open_source(str(model), source_options))
     clip.text_model.eos_token_id = architecture.end_token
     torch.testing.assert_close(pooled, clip(ids.chunk(2, dim=1)[1]).text_embeds)
     assert not pooled[0].allclose(pooled[1], atol=0.01)

@@ -18,7 +18,7 @@ from support.pictures import TOLERANCE, difference
 def test_each_task_matches_diffusers(name, made_once):
     prepared = Prepared(name, made_once)
     flags = gather_flags(export.make_context("export", list(map(str, prepared.flags))).params)
-    pipeline = load_in_process(flags["model"], flags["extras"], flags["overrides"])
+    pipeline = load_in_process(flags["model"], flags["source_options"], flags["overrides"])
     assert pipeline.manifest.family == prepared.case.title
     for request in prepared.requests():
         assert difference(pipeline.draw(prepared.prompt, **request), prepared.draw(**request)) <= TOLERANCE, request

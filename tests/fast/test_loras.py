@@ -12,8 +12,8 @@ import torch
 from sdtriton.export.errors import ExportError
 from sdtriton.export.models.describe import describe_pipeline
 from sdtriton.export.output.fingerprints import Fingerprints
-from sdtriton.export.settings import Settings
-from sdtriton.export.sources import Extras, open_source
+from sdtriton.export.settings import ExportSettings
+from sdtriton.export.sources import SourceOptions, open_source
 from sdtriton.export.targets import cpu
 from sdtriton.export.tracing.graphs import load_component
 from sdtriton.ops.options.model import parse_lora
@@ -32,7 +32,9 @@ def model(made_once):
 
 
 def fused(model, component, *loras):
-    return load_component(component, open_source(str(model), Extras(loras=tuple(map(parse_lora, map(str, loras))))))
+    return load_component(
+        component, open_source(str(model), SourceOptions(loras=tuple(map(parse_lora, map(str, loras)))))
+    )
 
 
 def config_for(component, **settings):
@@ -184,7 +186,10 @@ def test_a_neighbours_config_is_not_taken(tmp_path):
 
 def test_another_alpha_makes_export_build_again(tmp_path):
     def fingerprints():
-        source, settings = open_source("demo", Extras(loras=((tmp_path, 1),))), Settings(cpu.TARGET, "torch", "fp32")
+        source, settings = (
+            open_source("demo", SourceOptions(loras=((tmp_path, 1),))),
+            ExportSettings(cpu.TARGET, "torch", "fp32"),
+        )
         made = Fingerprints(source, describe_pipeline(source, "sd", settings).architecture, settings)
         return made.of_graph("unet", "torch"), made.of_weights("unet", "fp32"), made.of_graph("text_encoder", "torch")
 

@@ -7,9 +7,9 @@ import pytest
 from sdtriton.export.memory.budget import Budget, budget_of, card_budget
 from sdtriton.export.memory.gpu import scratch_bytes
 from sdtriton.export.memory.layout import Layout
-from sdtriton.export.memory.planning import notes_on, plan_export
-from sdtriton.export.memory.report import explain_choices, explain_misfit, plan_as_json
-from sdtriton.export.settings import Settings
+from sdtriton.export.memory.planning import memory_plan_notes, plan_export
+from sdtriton.export.memory.report import explain_choices, explain_shortfall, memory_plan_as_json
+from sdtriton.export.settings import ExportSettings
 from sdtriton.export.sources import open_outline
 from sdtriton.export.targets import cuda
 from sdtriton.pipeline.spec.capacity import max_images_per_call
@@ -32,7 +32,7 @@ def plan_for(test_data, tmp_path_factory):
         if model not in plans:
             source = open_outline(str(copy_configs(test_data, model, folder / model))).source
             plans[model] = plan_export(
-                source, folder, "sd", Settings(cuda.TARGET, "tensorrt", "fp16", defer_build=True)
+                source, folder, "sd", ExportSettings(cuda.TARGET, "tensorrt", "fp16", defer_build=True)
             )
         return replace(plans[model], budget=Budget(int(gigabytes * GB), "--gpu-memory", {})).wishing(**wishes)
 
@@ -100,7 +100,7 @@ def test_attention_in_fp32_costs_size_or_moves_the_unet_to_pytorch(plan_for):
     assert roomy.layout.engines["unet"] == "tensorrt" and roomy.layout.limits.max_width == 512
     assert "With --engine torch it would be 1024x1024." in explain_choices(roomy)
     assert tight.fits and (tight.layout.engines["unet"], tight.layout.engines["vae_decoder"]) == ("torch", "tensorrt")
-    assert "leave out --engine for what does" in explain_misfit(tight.wishing(is_engine_fixed=True))
+    assert "leave out --engine for what does" in explain_shortfall(tight.wishing(is_engine_fixed=True))
 
 
 def test_a_flag_is_kept_or_refused_with_what_would_fit(plan_for):
@@ -112,15 +112,15 @@ def test_a_flag_is_kept_or_refused_with_what_would_fit(plan_for):
             limits = plan.layout.limits
             assert value in ((limits.max_width, limits.max_height), limits.max_batch, limits.vae_tile)
         else:
-            assert f"leave out --{wish.replace('_', '-')} for what does: up to" in explain_misfit(plan)
+            assert f"leave out --{wish.replace('_', '-')} for what does: up to" in explain_shortfall(plan)
     assert not plan_for("sd15", 5, max_batch=64).fits
-    assert "leave out --precision fp32" in explain_misfit(in_fp32(plan_for("sd15", 5)))
+    assert "leave out --precision fp32" in explain_shortfall(in_fp32(plan_for("sd15", 5)))
 
 
 def test_the_card_that_a_refusal_names_is_enough(plan_for, tmp_path):
     plan = plan_for("sdxl-base", 6)
-    (note,) = notes_on(plan, tmp_path, "sd")
-    assert not plan_as_json(plan, [note])["fits"]
+    (note,) = memory_plan_notes(plan, tmp_path, "sd")
+    assert not memory_plan_as_json(plan, [note])["fits"]
     assert plan_for("sdxl-base", float(note.partition("it takes ")[2].split()[0])).fits
 
 
@@ -132,7 +132,7 @@ def test_a_graph_that_falls_back_is_counted_as_pytorchs(plan_for):
 
 
 def test_it_says_when_a_reload_must_unload_first(plan_for, tmp_path):
-    notes = [" ".join(notes_on(plan_for("sd15", gigabytes), tmp_path, "sd")) for gigabytes in (12, 24)]
+    notes = [" ".join(memory_plan_notes(plan_for("sd15", gigabytes), tmp_path, "sd")) for gigabytes in (12, 24)]
     assert ["ops deploy unload --name sd" in each for each in notes] == [True, False]
 
 
@@ -145,7 +145,7 @@ def test_other_pipelines_are_counted_but_not_the_one_that_is_replaced(demo, plan
     pipelines = [held(demo, "sd", 9, 24), held(demo, "xl", 13, 24), replace(demo.manifest, name="on-cpu")]
     assert budget_of(24 * GB, "", "xl", pipelines, on_gpu=True).others == {"sd": 9 * GB}
     third = replace(plan_for("sd15", 24), budget=budget_of(24 * GB, "", "new", pipelines, on_gpu=True))
-    assert not third.fits and "first export sd and xl again" in explain_misfit(third)
+    assert not third.fits and "first export sd and xl again" in explain_shortfall(third)
     # One that came later, with more to spend, takes nothing from it.
     assert budget_of(6 * GB, "", "sd", [held(demo, "sd", 5, 6), pipelines[1]], on_gpu=True).room == 5 * GB
 

@@ -18,7 +18,7 @@ from transformers import CLIPConfig
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.errors import ExportError
 from sdtriton.export.models.family import detect_family
-from sdtriton.export.sources import Extras, loading, open_source
+from sdtriton.export.sources import SourceOptions, loading, open_source
 from sdtriton.export.sources.checkpoints import config_id
 from sdtriton.export.sources.folders import Folder, read_pipeline
 from sdtriton.export.sources.lora import read_lora
@@ -54,7 +54,7 @@ def test_every_weight_is_found_under_the_true_names(test_data, tmp_path, monkeyp
     if old_names:
         shapes = {key.replace("transformer.text_model.", "transformer."): shape for key, shape in shapes.items()}
     path = write_checkpoint(tmp_path / "mine.safetensors", shapes)
-    source = open_source(str(path), Extras(config=str(copy_configs(test_data, configs, tmp_path / "configs"))))
+    source = open_source(str(path), SourceOptions(config=str(copy_configs(test_data, configs, tmp_path / "configs"))))
 
     def weightless(path, prefixes):
         return {key: torch.empty(shape, device="meta") for key, shape in shapes.items() if key.startswith(prefixes)}
@@ -87,15 +87,15 @@ def test_a_checkpoints_family_is_told_from_its_header(test_data, tmp_path):
     with pytest.raises(ExportError, match=r"is SD 2, and doesn't say .* --prediction-type"):
         config_id("database_512", sd2)
 
-    extras = Extras(config=str(copy_configs(test_data, "sdxl-base", tmp_path / "configs")))
+    source_options = SourceOptions(config=str(copy_configs(test_data, "sdxl-base", tmp_path / "configs")))
     marked = write_checkpoint(tmp_path / "a.safetensors", {**sdxl, "v_pred": [0], "ztsnr": [0]})
-    family = detect_family(open_source(str(marked), extras))
+    family = detect_family(open_source(str(marked), source_options))
     assert family.title == "SDXL (v-prediction)" and family.scheduler_config["rescale_betas_zero_snr"]
     with pytest.raises(ExportError, match="pass another --config"):
-        open_source(str(write_checkpoint(tmp_path / "b.safetensors", sd1)), extras)
+        open_source(str(write_checkpoint(tmp_path / "b.safetensors", sd1)), source_options)
     without_vae = {key: shape for key, shape in sdxl.items() if not key.startswith("first_stage")}
     with pytest.raises(ExportError, match="has no vae; pass one with --vae"):
-        open_source(str(write_checkpoint(tmp_path / "c.safetensors", without_vae)), extras)
+        open_source(str(write_checkpoint(tmp_path / "c.safetensors", without_vae)), source_options)
     offline = {**os.environ, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
     assert "give --config a folder" in error_of("export", "--model", marked, cwd=tmp_path, env=offline)
 
@@ -140,12 +140,12 @@ def test_pickles_need_consent_and_their_code_is_never_run(model, tmp_path):
     plain.unlink()
     with pytest.raises(ExportError, match=r"is a pickle.*--allow-pickle"):
         open_source(str(model))
-    vae = loading.load_part("vae", open_source(str(model), Extras(allow_pickle=True)).parts["vae"])
+    vae = loading.load_part("vae", open_source(str(model), SourceOptions(allow_pickle=True)).parts["vae"])
     assert vae.decoder.conv_in.weight.equal(weights["decoder.conv_in.weight"].float())
 
     torch.save({"state_dict": weights, "callback": Trap(tmp_path / "sprung")}, tmp_path / "model.ckpt")
     with pytest.raises(ExportError, match="never run"):
-        open_source(str(tmp_path / "model.ckpt"), Extras(allow_pickle=True))
+        open_source(str(tmp_path / "model.ckpt"), SourceOptions(allow_pickle=True))
     assert not (tmp_path / "sprung").exists()
 
 
@@ -175,7 +175,7 @@ def test_a_lightning_checkpoint_is_read_and_none_of_it_is_run(trainers_classes, 
     }
     torch.save(content, tmp_path / "last.ckpt")
     del sys.modules["pytorch_lightning"]
-    source = open_source("demo", Extras(vae=str(tmp_path / "last.ckpt"), allow_pickle=True))
+    source = open_source("demo", SourceOptions(vae=str(tmp_path / "last.ckpt"), allow_pickle=True))
     loaded = loading.load_part("vae", source.parts["vae"]).state_dict()
     assert all(loaded[key].equal(weight.float()) for key, weight in weights.items())
     assert not (tmp_path / "sprung").exists()
@@ -198,7 +198,7 @@ def test_a_vae_file_with_the_old_names_of_attention(tmp_path):
         old[key] = weight
     assert old.keys() != weights.keys()
     safetensors.torch.save_file(old, tmp_path / "old.safetensors")
-    source = open_source("demo", Extras(vae=str(tmp_path / "old.safetensors")))
+    source = open_source("demo", SourceOptions(vae=str(tmp_path / "old.safetensors")))
     loaded = loading.load_part("vae", source.parts["vae"]).state_dict()
     assert all(loaded[key].equal(weight.float()) for key, weight in weights.items())
 
@@ -219,7 +219,7 @@ def test_weights_that_the_config_has_no_place_for_are_not_dropped(model):
 def test_a_controlnet_file_that_would_draw_wrongly_is_refused(tmp_path, name, mark, words):
     path = write_checkpoint(tmp_path / f"{name}.safetensors", {"input_hint_block.0.weight": [2], mark: []})
     with pytest.raises(ExportError, match=words):
-        open_source("demo", Extras(controlnet=str(path)))
+        open_source("demo", SourceOptions(controlnet=str(path)))
 
 
 @pytest.mark.parametrize(
@@ -237,8 +237,10 @@ def test_fp16_variants_and_a_vae_file(model, tmp_path):
         halves = {key: (2 * weight).half() for key, weight in safetensors.torch.load_file(plain).items()}
         safetensors.torch.save_file(halves, plain.with_suffix(".fp16.safetensors"), {"format": "pt"})
 
-    def weight(name, **extras):
-        return next(loading.load_part(name, open_source(str(model), Extras(**extras)).parts[name]).parameters())
+    def weight(name, **source_options):
+        return next(
+            loading.load_part(name, open_source(str(model), SourceOptions(**source_options)).parts[name]).parameters()
+        )
 
     doubled = {name: (2 * weight(name)).half().float() for name in ("text_encoder", "vae")}
     assert weight("text_encoder", variant="fp16").equal(doubled["text_encoder"])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sdtriton.client.encoding import encode_inputs
 from sdtriton.export.models.describe import describe_pipeline
-from sdtriton.export.settings import Overrides, Settings
+from sdtriton.export.settings import ExportSettings, ModelOverrides
 from sdtriton.export.sources import open_source
 from sdtriton.export.targets import cpu
 from sdtriton.export.tracing.graphs import load_component
@@ -32,10 +32,10 @@ class InProcess:
         return generate(self.job(prompt, **request), self.manifest, self.engines, Device())
 
 
-def load_in_process(model="demo", extras=None, overrides=None):
-    overrides = overrides or Overrides()
-    source = open_source(str(model), extras, overrides.prediction_type)
-    settings = Settings(cpu.TARGET, "torch", "fp32", overrides=overrides)
+def load_in_process(model="demo", source_options=None, overrides=None):
+    overrides = overrides or ModelOverrides()
+    source = open_source(str(model), source_options, overrides.prediction_type)
+    settings = ExportSettings(cpu.TARGET, "torch", "fp32", overrides=overrides)
     with tempfile.TemporaryDirectory() as folder:
         manifest = describe_pipeline(source, "sd", settings, Path(folder))
         tokenizer = PromptTokenizer(Path(folder, "sd_prepare"), manifest)
