@@ -1,94 +1,100 @@
-"""`ops serve --model M`: exports and builds whatever the repository lacks before it can serve M."""
+"""Decides what `ops serve --model M` must export or build before it can serve M."""
 
-import json
 import shlex
-import signal
-import subprocess
-import sys
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import click
 
 from ..client.errors import SdtritonError
 from ..client.fields import DEFAULT_NAME
+from ..client.reporting import Report
 from ..hardware.errors import HardwareError
 from ..model_repository.errors import RepositoryError
 from ..model_repository.repository import open_repository, pipeline_names
-from ..ops.export import export
-from ..ops.options import tell
 from ..pipeline.spec.manifest import Manifest
-from ..supervisor.placement import place_on_target
+from .output.origin_file import StoredOrigin, read_origin, write_origin
 from .target import AUTO, target_of
 
-# Those of export's flags that a first start may need. For the rest there is `ops export`.
-_PASSED_ON = ("name", "target", "engine", "precision", "max_size", "gpu_memory")
-EXPORT_OPTIONS = [option for option in export.params if option.name in _PASSED_ON]
-# Beside the manifest. It goes when `ops export` replaces the pipeline.
-_ORIGIN_FILE = "served-from.json"
-
-# As they are typed, by flag.
+# Export flags with their values as the user typed them, such as {"--max-size": "96x96"}.
 Flags = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Origin:
-    """What `ops serve` exported a pipeline from. With no other flags behind it, it can be exported again."""
+class OnDemandExporter:
+    """Makes a repository ready to serve a model. It never replaces another model's pipeline."""
 
-    # For a model on this disk, where two can have one name.
-    digest: str | None
-    flags: Flags
+    repository: Path
+    # Runs the `ops` command that has these arguments.
+    run_ops: Callable[[list[str]], None]
+    # Takes a manifest and its repository, and raises HardwareError if the pipeline can't run here as it is.
+    check_runnable: Callable[[Manifest, Path], object]
+    report: Report
 
+    def ensure_exported(self, model: str, flags: Flags) -> str:
+        """Exports or builds `model` if necessary, and returns the name of the pipeline that serves it."""
+        flags = dict(flags)
+        requested_name = flags.pop("--name", None)
+        existing = _existing_pipelines(self.repository)
+        candidates = [manifest for name, manifest in existing.items() if requested_name in (None, name)]
+        matches = [manifest for manifest in candidates if _is_export_of(model, manifest, self.repository)]
+        for manifest in matches:
+            if not _unmet_flags(flags, manifest, self.repository):
+                self.report(f"{self.repository} already holds {manifest.source}, as {manifest.name}")
+                self._build_if_needed(manifest)
+                return manifest.name
+        if matches:
+            self._export_again(model, matches[0], flags)
+            return matches[0].name
 
-def typed_flags(context: click.Context, values: dict[str, Any]) -> Flags:
-    """The export flags that the user gave. A default is no reason to export again."""
-    flags = {}
-    for option in EXPORT_OPTIONS:
-        name = str(option.name)
-        if context.get_parameter_source(name) != click.core.ParameterSource.DEFAULT:
-            flags[option.opts[0]] = _as_typed(values[name])
-    return flags
-
-
-def ensure_exported(model: str, repository: Path, flags: Flags) -> str:
-    """Returns the name of the pipeline that serves `model`. It never replaces another model's."""
-    flags = dict(flags)
-    wanted_name = flags.pop("--name", None)
-    held = _held_pipelines(repository)
-    candidates = [held[name] for name in held if wanted_name in (None, name)]
-    matches = [manifest for manifest in candidates if _is_export_of(model, manifest, repository)]
-    for manifest in matches:
-        if not _unmet_flags(flags, manifest, repository):
-            tell(f"{repository} already holds {manifest.source}, as {manifest.name}")
-            _build_if_needed(manifest, repository)
-            return manifest.name
-
-    name = wanted_name or DEFAULT_NAME
-    if matches:
-        name = matches[0].name
-    command = ["export", "--model", model, "--name", name, "--repository", str(repository)]
-    command += [word for flag in flags.items() for word in flag]
-    if matches:
-        unmet = _unmet_flags(flags, matches[0], repository)
-        if not _read_origin(repository, name):
+        name = requested_name or DEFAULT_NAME
+        if name in existing:
+            command = shlex.join(self._export_arguments(model, name, flags))
             raise SdtritonError(
-                f"{repository} holds {matches[0].source} as {name}, but not with {unmet}.\n"
-                f"Leave that out, or run `ops {shlex.join(command)}` with any other flags that you gave before."
+                f"{self.repository} holds another model as {name}: {existing[name].source}.\n"
+                f"To keep it, pass another --name or --repository; to replace it, run `ops {command}`."
             )
-        tell(f"Exporting {name} again, for {unmet}")
-    elif name in held:
-        raise SdtritonError(
-            f"{repository} holds another model as {name}: {held[name].source}.\n"
-            f"To keep it, pass another --name or --repository; to replace it, run `ops {shlex.join(command)}`."
-        )
-    _run_ops(command)
-    origin = Origin(_digest(model), flags)
-    (repository / name / _ORIGIN_FILE).write_text(json.dumps(asdict(origin)), encoding="utf-8")
-    return name
+        self._export(model, name, flags)
+        return name
+
+    def _export_again(self, model: str, manifest: Manifest, flags: Flags) -> None:
+        """Exports a pipeline with other flags, unless `ops export` made it: the flags that it had then are unknown."""
+        unmet = _unmet_flags(flags, manifest, self.repository)
+        if not read_origin(self.repository, manifest.name):
+            command = shlex.join(self._export_arguments(model, manifest.name, flags))
+            raise SdtritonError(
+                f"{self.repository} holds {manifest.source} as {manifest.name}, but not with {unmet}.\n"
+                f"Leave that out, or run `ops {command}` with any other flags that you gave before."
+            )
+        self.report(f"Exporting {manifest.name} again, for {unmet}")
+        self._export(model, manifest.name, flags)
+
+    def _export(self, model: str, name: str, flags: Flags) -> None:
+        self.run_ops(self._export_arguments(model, name, flags))
+        write_origin(StoredOrigin(digest=_digest(model), flags=flags), self.repository, name)
+
+    def _export_arguments(self, model: str, name: str, flags: Flags) -> list[str]:
+        arguments = ["export", "--model", model, "--name", name, "--repository", str(self.repository)]
+        for flag, value in flags.items():
+            arguments += [flag, value]
+        return arguments
+
+    def _build_if_needed(self, manifest: Manifest) -> None:
+        """Builds the engines if they are missing, as after `--defer-build`, or are for another GPU or TensorRT."""
+        target = target_of(manifest)
+        if not target.has_build:
+            return
+        try:
+            target.require_builder(manifest.engine, manifest.precision)
+        except HardwareError:
+            # The server will say what is missing, or honour --allow-cpu.
+            return
+        try:
+            self.check_runnable(manifest, self.repository)
+        except HardwareError:
+            self.run_ops(["build", "--name", manifest.name, "--repository", str(self.repository)])
 
 
-def _held_pipelines(repository: Path) -> dict[str, Manifest]:
+def _existing_pipelines(repository: Path) -> dict[str, Manifest]:
     try:
         return {manifest.name: manifest for manifest in open_repository(repository)}
     except RepositoryError:
@@ -98,6 +104,7 @@ def _held_pipelines(repository: Path) -> dict[str, Manifest]:
 
 
 def _is_export_of(model: str, manifest: Manifest, repository: Path) -> bool:
+    """Tells whether the pipeline was exported from `model`, by its name and, if one is recorded, its checksum."""
     if not _is_on_disk(model):
         return manifest.source == model
     path = Path(model).expanduser()
@@ -105,7 +112,7 @@ def _is_export_of(model: str, manifest: Manifest, repository: Path) -> bool:
         path = path.resolve()
     if manifest.source != path.name:
         return False
-    origin = _read_origin(repository, manifest.name)
+    origin = read_origin(repository, manifest.name)
     return not origin or origin.digest == _digest(model)
 
 
@@ -114,6 +121,7 @@ def _is_on_disk(model: str) -> bool:
 
 
 def _digest(model: str) -> str | None:
+    """Returns a checksum of a model that is on this disk, and None for any other."""
     from .sources import open_source
     from .sources.source import sha256_once
 
@@ -127,65 +135,24 @@ def _digest(model: str) -> str | None:
 
 
 def _unmet_flags(flags: Flags, manifest: Manifest, repository: Path) -> str:
-    """Those that the pipeline neither has, nor was asked for when its export had to settle for less."""
-    has = {
+    """Returns, as text, the flags that the pipeline doesn't satisfy.
+
+    A flag that its export was given counts as satisfied, even if that export had to settle for less.
+    """
+    actual = {
         "--target": manifest.target,
         "--engine": manifest.engine,
         "--precision": manifest.precision,
-        "--max-size": _as_typed((manifest.limits.max_width, manifest.limits.max_height)),
+        "--max-size": f"{manifest.limits.max_width}x{manifest.limits.max_height}",
     }
     budget = flags.get("--gpu-memory")
     if budget and manifest.memory and 0 < manifest.memory.gpu_bytes <= float(budget) * 1e9:
-        has["--gpu-memory"] = budget
-    asked: Flags = {}
-    if origin := _read_origin(repository, manifest.name):
-        asked = origin.flags
+        actual["--gpu-memory"] = budget
+    requested_before: Flags = {}
+    if origin := read_origin(repository, manifest.name):
+        requested_before = origin.flags
     return " ".join(
-        f"{flag} {value}" for flag, value in flags.items() if value not in (AUTO, has.get(flag), asked.get(flag))
+        f"{flag} {value}"
+        for flag, value in flags.items()
+        if value not in (AUTO, actual.get(flag), requested_before.get(flag))
     )
-
-
-def _read_origin(repository: Path, name: str) -> Origin | None:
-    try:
-        return Origin(**json.loads((repository / name / _ORIGIN_FILE).read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError):
-        return None
-
-
-def _as_typed(value: object) -> str:
-    if isinstance(value, tuple):
-        return "x".join(map(str, value))
-    return str(value)
-
-
-def _build_if_needed(manifest: Manifest, repository: Path) -> None:
-    """After `--defer-build`, or a change of GPU or TensorRT."""
-    target = target_of(manifest)
-    if not target.has_build:
-        return
-    try:
-        target.require_builder(manifest.engine, manifest.precision)
-    except HardwareError:
-        # The server says what is missing, or honours --allow-cpu.
-        return
-    try:
-        place_on_target(manifest, repository)
-    except HardwareError:
-        _run_ops(["build", "--name", manifest.name, "--repository", str(repository)])
-
-
-def _run_ops(arguments: list[str]) -> None:
-    """In a process of its own: this one lives on, and would keep gigabytes of host memory and a CUDA context."""
-    command = [sys.executable, "-P", "-m", "sdtriton.ops", *arguments]
-    # Its result is only advice to run `ops serve`. In its own session it hears of Ctrl-C once, from us.
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True) as process:
-        try:
-            status = process.wait()
-        except KeyboardInterrupt:
-            process.terminate()
-            status = process.wait() or 1
-    if status < 0:
-        raise SdtritonError(f"The {arguments[0]} was ended by {signal.Signals(-status).name}; check for memory (dmesg)")
-    if status:
-        # It has said why.
-        raise click.exceptions.Exit(status)

@@ -96,6 +96,15 @@ def target_of(manifest: Manifest) -> Target:
     return known[manifest.target]
 
 
+def choose_target(name: str, report: Report) -> Target:
+    """Returns the target that `--target` names. For `auto` it detects one, and reports why."""
+    if name != AUTO:
+        return find_targets()[name]
+    target, reason = detect_target()
+    report(f"Target: {target.name}, since {reason}.")
+    return target
+
+
 def detect_target() -> tuple[Target, str]:
     """The best that is present, and why."""
     findings: list[str] = []

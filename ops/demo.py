@@ -12,9 +12,9 @@ from ..client.fields import Values
 from ..client.files.output_files import check_writable, format_of, write_beside, write_over
 from ..deployment.requirements import require_server_extra
 from ..export.demo.scenes import Scene
+from ..export.orchestration import export_model
 from ..export.settings import ExportSettings
 from ..export.targets import cpu
-from .export import export_model
 from .options import tell
 
 _SIDE = 128
@@ -41,7 +41,7 @@ def demo(output: Path | None) -> None:
 
     require_numpy_1()
     with tempfile.TemporaryDirectory(prefix="sdtriton-demo-") as repository:
-        export_model("demo", Path(repository), "sd", ExportSettings(cpu.TARGET, "onnxruntime", "fp32"))
+        export_model("demo", Path(repository), "sd", ExportSettings(cpu.TARGET, "onnxruntime", "fp32"), tell)
         tell("Starting Triton")
         with TritonServer(Path(repository), log=tell) as server, Client(server.url("grpc"), timeout=300) as client:
             start = time.monotonic()

@@ -1,38 +1,47 @@
-import gc
+"""`ops export`: checks its flags, and hands them to export/orchestration.py."""
+
 import json
 import math
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from ..client.files.sizes import parse_size
 from ..deployment.requirements import require_server_extra
-from ..export.errors import ExportError, as_export_error
+from ..export.orchestration import export_model, plan_dry_run
 from ..export.settings import DEFAULT_MAX_BATCH, ExportSettings, ModelOverrides, SourceOptions
-from ..export.target import Target, detect_target, find_targets
-from ..pipeline.spec.manifest import TILE_STEP, Manifest
+from ..export.target import AUTO, Target, choose_target, find_targets
+from ..pipeline.spec.manifest import TILE_STEP
 from .options import name_option, repository_option, target_option, tell
 from .options.model import LARGEST_SIDE, model_options
 
+if TYPE_CHECKING:
+    from ..export.memory.plan import MemoryPlan
+
 _TARGETS = find_targets()
-# In GB. Any more is surely meant as MB, or as bytes.
+# The largest --gpu-memory, in GB. A larger number is surely meant as MB, or as bytes.
 _MOST_GPU_MEMORY = 1000
 
 
-def _offered(choices: str) -> click.Choice[str]:
-    return click.Choice(sorted({choice for target in _TARGETS.values() for choice in getattr(target, choices)}))
+def _choices_of_all_targets(attribute: str) -> click.Choice[str]:
+    """Returns the `engines` or the `precisions` that any target supports."""
+    return click.Choice(sorted({choice for target in _TARGETS.values() for choice in getattr(target, attribute)}))
 
 
-def _defaults(choices: str) -> str:
-    return "By default " + ", ".join(f"{getattr(target, choices)[0]} on {name}" for name, target in _TARGETS.items())
+def _describe_defaults(attribute: str) -> str:
+    """Returns the help text that names each target's default among its `engines` or `precisions`."""
+    return "By default " + ", ".join(f"{getattr(target, attribute)[0]} on {name}" for name, target in _TARGETS.items())
 
 
 @click.command()
 @model_options
 @target_option
-@click.option("--engine", type=_offered("engines"), help=f"What runs the graphs. {_defaults('engines')}.")
-@click.option("--precision", type=_offered("precisions"), help=f"{_defaults('precisions')}.")
+@click.option(
+    "--engine", type=_choices_of_all_targets("engines"), help=f"What runs the graphs. {_describe_defaults('engines')}."
+)
+@click.option("--precision", type=_choices_of_all_targets("precisions"), help=f"{_describe_defaults('precisions')}.")
 @click.option(
     "--defer-build", is_flag=True, help="Stop after the ONNX files; `ops build` finishes on the GPU's machine."
 )
@@ -84,122 +93,72 @@ def export(
     as_json: bool,
 ) -> None:
     """Compile a model into a Triton model repository."""
+    _check_limits(max_size, vae_tile, gpu_memory)
+    if as_json and not dry_run:
+        raise click.UsageError("--json is for --dry-run")
+    require_server_extra()
+    if gpu_memory and target == AUTO:
+        target = "cuda"
+    hardware = choose_target(target, tell)
+    if gpu_memory and not hardware.on_gpu:
+        raise click.UsageError(f"--gpu-memory is for --target cuda, not {hardware.name}")
+    if defer_build and not hardware.has_build:
+        raise click.UsageError(f"--defer-build is for --target cuda; {hardware.name} has no build to defer")
+    precision = precision or hardware.precisions[0]
+    _check_supported("--precision", precision, hardware.precisions, hardware)
+    settings = ExportSettings(
+        target=hardware,
+        engine=_choose_engine(engine, precision, hardware),
+        precision=precision,
+        max_size=max_size,
+        max_batch=max_batch,
+        defer_build=defer_build,
+        vae_tile=vae_tile,
+        overrides=overrides,
+        gpu_bytes=math.ceil(gpu_memory * 1e9) if gpu_memory else None,
+        is_engine_fixed=bool(engine),
+    )
+    if dry_run:
+        _print_memory_plan(*plan_dry_run(model, repository, name, settings, source_options), as_json)
+        return
+    export_model(model, repository, name, settings, tell, source_options)
+    next_step = "Serve it with: ops serve"
+    if defer_build:
+        next_step = "On the GPU's machine, finish it with: ops build"
+    click.echo(f"Exported {name} to {repository}. {next_step} --repository {shlex.quote(str(repository))}")
+
+
+def _check_limits(max_size: tuple[int, int] | None, vae_tile: int | None, gpu_memory: float | None) -> None:
     if max_size and max(max_size) > LARGEST_SIDE:
         raise click.BadParameter(f"a side may be at most {LARGEST_SIDE}", param_hint="--max-size")
     if vae_tile and vae_tile % TILE_STEP:
         raise click.BadParameter(f"{vae_tile} is not a multiple of {TILE_STEP}", param_hint="--vae-tile")
     if gpu_memory and not (math.isfinite(gpu_memory) and gpu_memory < _MOST_GPU_MEMORY):
         raise click.BadParameter(f"{gpu_memory:g} is no card's memory in GB, as 12 is", param_hint="--gpu-memory")
-    if as_json and not dry_run:
-        raise click.UsageError("--json is for --dry-run")
-    require_server_extra()
-    hardware = choose_target("cuda" if gpu_memory and target == "auto" else target)
-    if gpu_memory and not hardware.on_gpu:
-        raise click.UsageError(f"--gpu-memory is for --target cuda, not {hardware.name}")
-    if defer_build and not hardware.has_build:
-        raise click.UsageError(f"--defer-build is for --target cuda; {hardware.name} has no build to defer")
-    precision = _choose("--precision", precision, hardware.precisions, hardware)
-    _choose("--engine", engine, hardware.engines, hardware)
-    engines = hardware.engines_for(precision)
-    if engine and engine not in engines:
-        raise click.BadParameter(f"on {hardware.name}, {precision} needs {engines[-1]}", param_hint="--engine")
-    settings = ExportSettings(
-        hardware,
-        engine or engines[0],
-        precision,
-        max_size,
-        max_batch,
-        defer_build,
-        vae_tile,
-        overrides,
-        gpu_bytes=math.ceil(gpu_memory * 1e9) if gpu_memory else None,
-        is_engine_fixed=bool(engine),
-    )
-    if dry_run:
-        print_plan(model, repository, name, settings, source_options, as_json)
-        return
-    export_model(model, repository, name, settings, source_options)
-    next_step = "On the GPU's machine, finish it with: ops build" if defer_build else "Serve it with: ops serve"
-    click.echo(f"Exported {name} to {repository}. {next_step} --repository {shlex.quote(str(repository))}")
 
 
-def choose_target(name: str) -> Target:
-    if name != "auto":
-        return _TARGETS[name]
-    target, reason = detect_target()
-    tell(f"Target: {target.name}, since {reason}.")
-    return target
+def _choose_engine(requested: str | None, precision: str, target: Target) -> str:
+    """Returns the requested engine if the target can run it in this precision, or the default if none was requested."""
+    engines = target.engines_for(precision)
+    if not requested:
+        return engines[0]
+    _check_supported("--engine", requested, target.engines, target)
+    if requested not in engines:
+        raise click.BadParameter(f"on {target.name}, {precision} needs {engines[-1]}", param_hint="--engine")
+    return requested
 
 
-def _choose(flag: str, wanted: str | None, offered: tuple[str, ...], target: Target) -> str:
-    if wanted and wanted not in offered:
-        message = f"the target {target.name} offers {', '.join(offered)}, not {wanted}; pass another --target"
+def _check_supported(flag: str, value: str, supported: tuple[str, ...], target: Target) -> None:
+    if value not in supported:
+        message = f"the target {target.name} offers {', '.join(supported)}, not {value}; pass another --target"
         raise click.BadParameter(message, param_hint=flag)
-    return wanted or offered[0]
 
 
-def print_plan(
-    model: str, repository: Path, name: str, settings: ExportSettings, source_options: SourceOptions, as_json: bool
-) -> None:
-    from ..export.sources import open_outline
-
-    source = open_outline(model, source_options, settings.overrides.prediction_type).source
-    _prepare_libraries()
-
-    from ..export.memory.planning import memory_plan_notes, plan_export
+def _print_memory_plan(memory_plan: "MemoryPlan", notes: list[str], as_json: bool) -> None:
     from ..export.memory.report import describe_memory_plan, memory_plan_as_json
 
-    with as_export_error(repository, f"plan for {source.label}", "check that it loads in diffusers"):
-        plan = plan_export(source, repository, name, settings, is_dry_run=True)
-        notes = memory_plan_notes(plan, repository, name)
     if as_json:
-        click.echo(json.dumps(memory_plan_as_json(plan, notes), indent=2))
+        click.echo(json.dumps(memory_plan_as_json(memory_plan, notes), indent=2))
     else:
-        click.echo("\n".join([*describe_memory_plan(plan), *notes, "It fits." if plan.fits else "It does not fit."]))
-
-
-def export_model(
-    model: str, repository: Path, name: str, settings: ExportSettings, source_options: SourceOptions | None = None
-) -> None:
-    # In this order, so that missing hardware is named before a download, and a wrong --model before torch's import.
-    if not settings.defer_build:
-        settings.target.require_builder(settings.engine, settings.precision)
-
-    from ..export.sources import open_outline
-
-    outline = open_outline(model, source_options, settings.overrides.prediction_type)
-    source = outline.source if outline.needs_download else outline.with_weights()
-    tell(f"Exporting {source.label} as {name}")
-    if source.class_of("safety_checker") and "safety_checker" not in source.parts:
-        tell("It has no safety checker, so pictures are not screened.")
-    _prepare_libraries()
-
-    from ..export.exporter import export_pipeline
-    from ..export.memory.planning import memory_plan_notes, plan_export
-    from ..export.memory.report import describe_memory_plan, explain_shortfall
-
-    with as_export_error(repository, f"plan for {source.label}", "check that it loads in diffusers"):
-        plan = plan_export(source, repository, name, settings)
-        if plan.on_gpu and not plan.fits:
-            raise ExportError(explain_shortfall(plan))
-        tell("\n".join([*describe_memory_plan(plan), *memory_plan_notes(plan, repository, name)]))
-    # Only now, so that nothing large is fetched for a pipeline that won't fit.
-    if outline.needs_download:
-        source = outline.with_weights()
-    tell_fallbacks(export_pipeline(source, plan, repository, name, settings, tell))
-
-
-def tell_fallbacks(manifest: Manifest) -> None:
-    """Again at the end, where it will be seen."""
-    for graph, record in manifest.graphs.items():
-        if record.fallback_reason:
-            tell(f"Note: PyTorch runs the {graph}. {record.fallback_reason}.")
-
-
-def _prepare_libraries() -> None:
-    # Tracing makes millions of objects, and with the usual threshold a fifth of the time goes to collecting.
-    gc.set_threshold(100_000)
-
-    from ..export.quiet import silence_libraries
-
-    silence_libraries()
+        verdict = "It fits." if memory_plan.fits else "It does not fit."
+        click.echo("\n".join([*describe_memory_plan(memory_plan), *notes, verdict]))

@@ -9,11 +9,11 @@ from ..client.fields import DEFAULT_MAX_WAIT, DEFAULT_NAME
 from ..client.reporting import Report
 from ..client.transport import is_loopback, local_url
 from ..deployment.requirements import require_server_extra
-from ..export.on_demand import EXPORT_OPTIONS, ensure_exported, typed_flags
 from ..supervisor import control_socket
 from ..supervisor.ports import claim_ports, listen
 from .gateway import gateway_options, open_door
 from .options import PORT, parse_seconds, repository_option, tell
+from .options.on_demand import EXPORT_OPTIONS, ensure_exported, typed_flags
 
 
 @click.command()

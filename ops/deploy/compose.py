@@ -12,7 +12,7 @@ from ...client.errors import SdtritonError
 from ...deployment.compose.docker import find_compose
 from ...deployment.compose.image import context_folder, write_context
 from ...deployment.requirements import require_linux
-from ..export import choose_target
+from ...export.target import choose_target
 from ..options import repository_option, target_option, tell
 from .targets import target_of_repository
 
@@ -59,7 +59,7 @@ def compose(
     require_linux()
     from ...deployment.compose.compose_file import render
 
-    target = choose_target(target).name if model else target_of_repository(repository, target)
+    target = choose_target(target, tell).name if model else target_of_repository(repository, target)
     context = context_folder()
     ports = {"api": api_port, "http": http_port, "grpc": grpc_port, "metrics": metrics_port}
     text = render(repository, target, model, ports, context, monitoring)
@@ -73,7 +73,7 @@ def compose(
         return
     command = find_compose()
     if target != "cpu":
-        present, finding = choose_target(target).detect()
+        present, finding = choose_target(target, tell).detect()
         if not present:
             raise SdtritonError(f"The {target} target can't run here, since {finding}; export with --target cpu")
     _make_writable(repository)

@@ -9,12 +9,13 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from sdtriton.client import Client, SdtritonError
-from sdtriton.export import on_demand
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.demo.reading import see
-from sdtriton.export.on_demand import ensure_exported
 from sdtriton.export.targets import cuda
 from sdtriton.hardware.errors import HardwareError
+from sdtriton.ops.options import on_demand
+from sdtriton.ops.options.on_demand import ensure_exported
+from sdtriton.supervisor import placement
 from support.commands import FREE_PORTS, OPS, error_of, serving
 
 
@@ -120,7 +121,7 @@ def test_engines_are_built_where_a_gpu_lacks_them(cuda_repository, commands, mon
         if not is_built:
             raise HardwareError("not built yet")
 
-    monkeypatch.setattr(on_demand, "place_on_target", place)
+    monkeypatch.setattr(placement, "place_on_target", place)
     if has_gpu:
         monkeypatch.setattr(cuda.TARGET, "require_builder", lambda *arguments: None)
     assert ensure_exported("demo", cuda_repository, {}) == "sd"
