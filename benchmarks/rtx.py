@@ -127,8 +127,8 @@ def _build(repository: Path, graph: str) -> dict[str, float]:
 def _planned(repository: Path) -> tuple[float, float]:
     """The GB of what the log tells of; and with the inputs, outputs and CUDA's own, which it doesn't."""
     from sdtriton.export.memory.gpu import gpu_memory
-    from sdtriton.export.memory.layout import Layout
     from sdtriton.export.memory.planning import stored_sizes
+    from sdtriton.export.memory.serving_setup import Layout
 
     manifest = read_manifest(repository, "sd")
     engines = {graph: record.engine for graph, record in manifest.graphs.items()}

@@ -8,9 +8,9 @@ from ..model_repository.manifest_file import read_manifest, write_manifest
 from ..model_repository.repository import changing_pipeline
 from ..pipeline.spec.manifest import PLAN_FILE, Manifest
 from .errors import ExportError, as_build_error
-from .memory.plan import MemoryPlan
+from .memory.memory_plan import MemoryPlan
 from .memory.planning import plan_build
-from .memory.report import describe_memory_plan, explain_choices, explain_shortfall, gigabytes
+from .memory.summary import describe_memory_plan, explain_choices, explain_shortfall, gigabytes
 from .output.staging import open_staging
 from .output.triton_models import write_models
 from .target import target_of

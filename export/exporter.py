@@ -11,7 +11,7 @@ from ..model_repository.tuning_file import Tuning, read_tuning, write_tuning
 from ..pipeline.engines import TORCH
 from ..pipeline.spec.manifest import GraphRecord, Manifest
 from .errors import as_build_error, as_export_error
-from .memory.plan import MemoryPlan
+from .memory.memory_plan import MemoryPlan
 from .memory.planning import revise
 from .models.describe import describe_pipeline
 from .output.fingerprints import Fingerprints

@@ -122,8 +122,8 @@ def _is_on_disk(model: str) -> bool:
 
 def _digest(model: str) -> str | None:
     """Returns a checksum of a model that is on this disk, and None for any other."""
+    from .checksums import sha256_once
     from .sources import open_source
-    from .sources.source import sha256_once
 
     if not _is_on_disk(model):
         return None

@@ -16,7 +16,7 @@ from .settings import ExportSettings, SourceOptions
 from .target import target_of
 
 if TYPE_CHECKING:
-    from .memory.plan import MemoryPlan
+    from .memory.memory_plan import MemoryPlan
 
 
 def export_model(
@@ -43,7 +43,7 @@ def export_model(
 
     from .exporter import export_pipeline
     from .memory.planning import memory_plan_notes, plan_export
-    from .memory.report import describe_memory_plan, explain_shortfall
+    from .memory.summary import describe_memory_plan, explain_shortfall
 
     with as_export_error(repository, f"plan for {source.label}", "check that it loads in diffusers"):
         memory_plan = plan_export(source, repository, name, settings)

@@ -18,7 +18,7 @@ from .options import name_option, repository_option, target_option, tell
 from .options.model import LARGEST_SIDE, model_options
 
 if TYPE_CHECKING:
-    from ..export.memory.plan import MemoryPlan
+    from ..export.memory.memory_plan import MemoryPlan
 
 _TARGETS = find_targets()
 # The largest --gpu-memory, in GB. A larger number is surely meant as MB, or as bytes.
@@ -155,7 +155,7 @@ def _check_supported(flag: str, value: str, supported: tuple[str, ...], target: 
 
 
 def _print_memory_plan(memory_plan: "MemoryPlan", notes: list[str], as_json: bool) -> None:
-    from ..export.memory.report import describe_memory_plan, memory_plan_as_json
+    from ..export.memory.summary import describe_memory_plan, memory_plan_as_json
 
     if as_json:
         click.echo(json.dumps(memory_plan_as_json(memory_plan, notes), indent=2))

@@ -6,7 +6,7 @@ from ...pipeline.engines import ONNXRUNTIME, TENSORRT, TORCH
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
 from ...pipeline.spec.graph_inputs import ShapesOf, buffer_lengths, input_shapes, output_shapes
 from ...pipeline.spec.profiles import Shape
-from .layout import VALUE_BYTES, Layout
+from .serving_setup import VALUE_BYTES, Layout
 from .sizes import ModelSizes
 
 # The CUDA context, the libraries' kernels, TensorRT's execution contexts and the CUDA graphs; and the prompt cache.

@@ -2,7 +2,7 @@
 
 from ...pipeline.engines import TENSORRT, TORCH
 from ...pipeline.spec.cpu_memory import SERVER_BYTES, cpu_serving_bytes
-from .layout import VALUE_BYTES, Layout
+from .serving_setup import VALUE_BYTES, Layout
 from .sizes import ModelSizes
 
 # PyTorch, the exporter and a traced graph.

@@ -16,10 +16,10 @@ from ..target import target_of
 from ..tracing.precision import expected_precisions
 from .budget import DEFERRED_BYTES, Budget, budget_of, card_budget
 from .host import disk_bytes, export_host_bytes
-from .plan import MemoryPlan
-from .planner import Wishes
-from .report import describe_memory_plan, explain_choices, explain_shortfall, gigabytes
+from .memory_plan import MemoryPlan
+from .search import Wishes
 from .sizes import ModelSizes, measure_sizes
+from .summary import describe_memory_plan, explain_choices, explain_shortfall, gigabytes
 
 
 def plan_export(

@@ -14,10 +14,10 @@ from ...pipeline.models.sdxl import StableDiffusionXl
 from ...pipeline.sampling.schedulers import max_steps
 from ...pipeline.spec.manifest import TOKENIZER_FILES, Limits, Manifest, model_name
 from ..errors import ExportError
-from ..memory.planner import default_size
+from ..memory.search import default_size
 from ..settings import DEFAULT_MAX_BATCH, ExportSettings
+from ..sources.adapters.vocabulary import Vocabulary, load_vocabulary
 from ..sources.source import Source, decoder_widths, is_tiny, read_config
-from ..sources.vocabulary import Vocabulary, load_vocabulary
 from .family import Family, detect_family
 
 _LIBRARIES = ("sdtriton", "torch", "diffusers", "transformers", "onnxscript")

@@ -6,10 +6,11 @@ from collections import defaultdict
 from ...pipeline.engines import TENSORRT
 from ...pipeline.models.architecture import Architecture
 from ...pipeline.spec.manifest import Manifest
+from ..checksums import sha256_once
 from ..settings import ExportSettings
-from ..sources.embeddings import read_embeddings
-from ..sources.lora import read_lora
-from ..sources.source import TEXT_ENCODERS, Source, sha256_once
+from ..sources.adapters.embeddings import read_embeddings
+from ..sources.adapters.lora import read_lora
+from ..sources.source import TEXT_ENCODERS, Source
 from ..tracing.onnx_files import RECIPE_VERSION
 from ..tracing.precision import is_vae_measured, precision_of
 

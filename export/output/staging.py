@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from ...client.reporting import Report
 from ...model_repository.repository import exported_pipelines, link_or_copy
 from ...pipeline.spec.manifest import GRAPH_FOLDER, PLAN_FILE, GraphRecord, PlanRecord, WeightsRecord, model_name
-from ..sources.source import sha256_of
+from ..checksums import sha256_of
 
 _FINISHED = ".finished"
 _RECORD_FILE, _FILES = "record.json", "files"

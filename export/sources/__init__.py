@@ -6,9 +6,9 @@ from pathlib import Path
 from ..demo import MODEL_FOLDER
 from ..errors import ExportError
 from ..settings import SourceOptions
+from .adapters.lora_files import find_lora_files
 from .checkpoints import open_checkpoint, open_controlnet_file, open_vae_file
 from .folders import Folder, find_folder, read_pipeline, with_weights
-from .lora_files import find_lora_files
 from .source import Part, Source, read_config
 from .supported import check_controlnet, check_parts, check_vae
 from .weight_files import read_shapes

@@ -3,10 +3,10 @@
 import hashlib
 import json
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ..checksums import sha256_once
 from ..errors import ExportError
 
 TEXT_ENCODERS = ("text_encoder", "text_encoder_2")
@@ -83,22 +83,3 @@ def decoder_widths(vae_config: Config) -> list[int]:
     if is_tiny(vae_config):
         return vae_config.get("decoder_block_out_channels", [64] * 4)[::-1]
     return vae_config.get("block_out_channels", [64])
-
-
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def sha256_once(path: Path) -> str:
-    """A single file holds every part, and is gigabytes long."""
-    status = path.stat()
-    return _sha256_as_of(path, status.st_size, status.st_ctime_ns)
-
-
-@cache
-def _sha256_as_of(path: Path, size: int, changed: int) -> str:
-    return sha256_of(path)

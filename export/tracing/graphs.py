@@ -9,10 +9,10 @@ from ...pipeline.models.architecture import Architecture
 from ...pipeline.models.modules import GraphModule
 from ...pipeline.spec import graph_inputs
 from ...pipeline.spec.profiles import Shape
+from ..sources.adapters.lora import fuse_loras
+from ..sources.adapters.vocabulary import add_vectors, load_vocabulary
 from ..sources.loading import load_part
-from ..sources.lora import fuse_loras
 from ..sources.source import TEXT_ENCODERS, Source
-from ..sources.vocabulary import add_vectors, load_vocabulary
 
 _STRAINING_SHAPE = Shape(batch_size=2, latent_height=16, latent_width=16, text_chunks=1)
 _OTHER_SHAPE = Shape(batch_size=3, latent_height=8, latent_width=8, text_chunks=2)

@@ -7,7 +7,7 @@ from torch import nn
 
 from sdtriton.export.errors import ExportError
 from sdtriton.export.sources import SourceOptions, open_source
-from sdtriton.export.sources.vocabulary import load_vocabulary
+from sdtriton.export.sources.adapters.vocabulary import load_vocabulary
 from sdtriton.export.tracing.graphs import load_component
 from support.families import build_embedding, build_family
 from support.in_process import load_in_process

@@ -6,9 +6,9 @@ import pytest
 
 from sdtriton.export.memory.budget import Budget, budget_of, card_budget
 from sdtriton.export.memory.gpu import scratch_bytes
-from sdtriton.export.memory.layout import Layout
 from sdtriton.export.memory.planning import memory_plan_notes, plan_export
-from sdtriton.export.memory.report import explain_choices, explain_shortfall, memory_plan_as_json
+from sdtriton.export.memory.serving_setup import Layout
+from sdtriton.export.memory.summary import explain_choices, explain_shortfall, memory_plan_as_json
 from sdtriton.export.settings import ExportSettings
 from sdtriton.export.sources import open_outline
 from sdtriton.export.targets import cuda

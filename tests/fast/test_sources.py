@@ -19,11 +19,11 @@ from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.errors import ExportError
 from sdtriton.export.models.family import detect_family
 from sdtriton.export.sources import SourceOptions, loading, open_source
+from sdtriton.export.sources.adapters.lora import read_lora
+from sdtriton.export.sources.adapters.vocabulary import load_vocabulary
 from sdtriton.export.sources.checkpoints import config_id
 from sdtriton.export.sources.folders import Folder, read_pipeline
-from sdtriton.export.sources.lora import read_lora
 from sdtriton.export.sources.source import Part
-from sdtriton.export.sources.vocabulary import load_vocabulary
 from support.commands import error_of
 from support.true_models import copy_configs, true_shapes, write_checkpoint
 

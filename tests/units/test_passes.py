@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from sdtriton.export.passes.cfg_prefix import share_rows
 from sdtriton.export.passes.editing import read_graph, value_types, write_graph
 from sdtriton.export.passes.plain_attention import write_with_plain_attention
-from sdtriton.export.passes.shared_rows import share_rows
 from sdtriton.export.passes.winograd import has_wide_convolutions, use_winograd
 from sdtriton.export.targets.cpu.engines import fit_to_cpu
 from sdtriton.export.tracing.differences import largest_error

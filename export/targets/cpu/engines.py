@@ -10,8 +10,8 @@ from ....pipeline.models.architecture import Architecture
 from ....pipeline.spec.graph_inputs import input_shapes
 from ....pipeline.spec.manifest import GRAPH_FILE
 from ....pipeline.spec.profiles import Shape
+from ...passes.cfg_prefix import share_rows
 from ...passes.editing import read_graph, write_graph
-from ...passes.shared_rows import share_rows
 from ...passes.winograd import has_wide_convolutions, use_winograd
 from ...target import AUTO
 from ...tracing.timing import CLEAR_GAIN, time_graph

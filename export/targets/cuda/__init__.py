@@ -26,7 +26,7 @@ from ...target import Detection, Target
 if TYPE_CHECKING:
     from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-    from ...memory.plan import MemoryPlan
+    from ...memory.memory_plan import MemoryPlan
     from ...output.staging import Staging
 
 

@@ -17,16 +17,16 @@ from ....pipeline.engines.opening import on_device, open_on_gpu
 from ....pipeline.engines.tensorrt_library import tensorrt_version
 from ....pipeline.engines.torch_engine import StoredModules, TorchEngine
 from ....pipeline.spec.manifest import FLOAT_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Manifest, PlanRecord
+from ...checksums import sha256_of
 from ...errors import ExportError, GraphError
 from ...freeing import release_memory
 from ...memory.gpu import CONTEXT_BYTES, scratch_bytes, weight_bytes
-from ...memory.plan import MemoryPlan
+from ...memory.memory_plan import MemoryPlan
 from ...memory.planning import revise
-from ...memory.report import gigabytes
+from ...memory.summary import gigabytes
 from ...output.fingerprints import checksum, plan_fingerprint
 from ...output.staging import Staging
 from ...progress import about_graph
-from ...sources.source import sha256_of
 from ...tracing.timing import describe_int8_speed, time_graph
 from .. import cuda
 from .builder import build_plan, input_ranges

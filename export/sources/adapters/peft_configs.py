@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import ExportError
-from .source import Config
-from .weight_files import find_files, read_metadata
+from ...errors import ExportError
+from ..source import Config
+from ..weight_files import find_files, read_metadata
 
 # What PEFT puts before each tensor's name.
 PEFT_PREFIX = "base_model.model."

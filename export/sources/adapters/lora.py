@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..errors import ExportError
+from ...errors import ExportError
+from ..source import Source
+from ..weight_files import read_tensors
 from .embeddings import BUNDLE_PREFIX
 from .lora_layers import flat_name, layers_of
 from .peft_configs import PEFT_PREFIX, PeftConfig, read_peft_config
-from .source import Source
-from .weight_files import read_tensors
 
 # What a tensor is to its layer, by the end of its name.
 _ROLES = {

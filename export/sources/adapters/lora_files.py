@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ..errors import ExportError
-from .source import TEXT_ENCODERS
-from .weight_files import find_files
+from ...errors import ExportError
+from ..source import TEXT_ENCODERS
+from ..weight_files import find_files
 
 # diffusers' name and PEFT's, and then their pickles.
 _USUAL_NAMES = (

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..errors import ExportError
-from .source import Source
-from .weight_files import read_tensors
+from ...errors import ExportError
+from ..source import Source
+from ..weight_files import read_tensors
 
 BUNDLE_PREFIX = "bundle_emb."
 _BUNDLED = re.compile(r"bundle_emb\.(?P<word>.+?)\.(?:string_to_param\.)?(?P<name>[^.]+)")

@@ -8,8 +8,8 @@ from ...pipeline.spec.manifest import GraphRecord, Manifest, MemoryRecord
 from .budget import Budget
 from .gpu import gpu_memory
 from .host import serving_host_bytes
-from .layout import Layout
-from .planner import Wishes, plan_for_cpu, plan_for_gpu
+from .search import Wishes, plan_for_cpu, plan_for_gpu
+from .serving_setup import Layout
 from .sizes import ModelSizes
 
 # The wishes that a flag of `ops export` sets, each with that flag, and its value where the flag is left out.

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .loading import outline
-from .source import Source
+from ..loading import outline
+from ..source import Source
 
 # The first trainers' names, which ComfyUI's LoRAs use, and kohya's for SDXL.
 _ORIGINAL_NAMES = {

@@ -6,9 +6,9 @@ import torch
 from tokenizers import AddedToken
 from transformers import CLIPTokenizer
 
-from ..errors import ExportError
+from ...errors import ExportError
+from ..source import Source
 from .embeddings import read_embeddings
-from .source import Source
 
 
 class Vocabulary(NamedTuple):

@@ -12,8 +12,8 @@ from ...pipeline.spec.tile_sizes import small_tiles, usual_tiles
 from ..settings import DEFAULT_MAX_BATCH
 from .gpu import gpu_memory
 from .host import cpu_weight_bytes
-from .layout import Layout
 from .profiles import plan_profiles, usual_side
+from .serving_setup import Layout
 from .sizes import ModelSizes
 
 # As multiples of the native side, from the best down.

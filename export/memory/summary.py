@@ -9,8 +9,8 @@ from ...pipeline.spec.cpu_memory import MARGIN
 from ..settings import DEFAULT_MAX_BATCH
 from .gpu import gpu_memory
 from .host import disk_bytes, export_host_bytes
-from .plan import MemoryPlan
-from .planner import default_size
+from .memory_plan import MemoryPlan
+from .search import default_size
 
 
 def gigabytes(size: float) -> str:
