@@ -80,7 +80,7 @@ def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
 
     from sdtriton.export.models.describe import describe_pipeline
     from sdtriton.export.settings import ExportSettings
-    from sdtriton.export.sources import open_outline
+    from sdtriton.export.sources import open_without_weights
     from sdtriton.export.sources.empty_models import empty_model
     from sdtriton.export.targets import cpu
 
@@ -90,10 +90,10 @@ def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
     for tokenizer in folder.glob("tokenizer*"):
         for file in ("vocab.json", "merges.txt"):
             shutil.copyfile(architectures / "clip-tokenizer" / file, tokenizer / file)
-    source = open_outline(str(folder)).source
+    source = open_without_weights(str(folder)).source
     architecture = describe_pipeline(source, "sd", ExportSettings(cpu.TARGET, "torch", "fp32")).architecture
     torch.manual_seed(0)
-    for component, part in source.parts.items():
+    for component, part in source.components.items():
         layers, weights = empty_model(architecture.component_class(component, part.config), part.config), {}
         for name, weight in layers.named_parameters():
             spread = 0.02 if weight.ndim < 2 else 0.5 / weight[0].numel() ** 0.5
@@ -128,13 +128,13 @@ def _planned(repository: Path) -> tuple[float, float]:
     """The GB of what the log tells of; and with the inputs, outputs and CUDA's own, which it doesn't."""
     from sdtriton.export.memory.gpu import gpu_memory
     from sdtriton.export.memory.planning import stored_sizes
-    from sdtriton.export.memory.serving_setup import Layout
+    from sdtriton.export.memory.serving_setup import ServingSetup
 
     manifest = read_manifest(repository, "sd")
     engines = {graph: record.engine for graph, record in manifest.graphs.items()}
     precisions = {graph: record.precision for graph, record in manifest.graphs.items()}
-    layout = Layout(manifest.limits, engines, precisions, manifest.profiles)
-    memory = gpu_memory(stored_sizes(manifest, repository), layout)
+    setup = ServingSetup(manifest.limits, engines, precisions, manifest.profiles)
+    memory = gpu_memory(stored_sizes(manifest, repository), setup)
     return (memory.weights + memory.scratch) / 1e9, manifest.gpu_bytes / 1e9
 
 

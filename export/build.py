@@ -21,21 +21,21 @@ def build_pipeline(repository: Path, name: str, report: Report, retry: bool = Fa
     changing = changing_pipeline(repository, name, without=(PLAN_FILE.name,))
     with as_build_error(repository, name), open_staging(changing, repository, name, report) as staging:
         manifest, folder = read_manifest(repository, name), staging.folder
-        staging.forgets_failures = retry
-        target, plan = target_of(manifest), plan_build(manifest, repository, staging.exported)
-        if plan:
-            _say_if_too_small(manifest, plan, report)
-        manifest = target.build(replace(manifest, plans={}), plan, staging, report)
+        staging.retries_failed_builds = retry
+        target, memory_plan = target_of(manifest), plan_build(manifest, repository, staging.exported)
+        if memory_plan:
+            _check_gpu_is_large_enough(manifest, memory_plan, report)
+        manifest = target.build(replace(manifest, plans={}), memory_plan, staging, report)
         write_models(folder, manifest, target)
         write_manifest(manifest, folder)
     return manifest
 
 
-def _say_if_too_small(manifest: Manifest, plan: MemoryPlan, report: Report) -> None:
-    if plan.fits and manifest.gpu_bytes <= plan.budget.room:
+def _check_gpu_is_large_enough(manifest: Manifest, memory_plan: MemoryPlan, report: Report) -> None:
+    if memory_plan.fits and manifest.gpu_bytes <= memory_plan.budget.available_bytes:
         return
     problem = f"{manifest.name} was planned to take {gigabytes(manifest.gpu_bytes)}, which is too much for this GPU"
-    if not plan.fits:
-        raise ExportError(f"{problem}, so run `ops export` again. {explain_shortfall(plan)}")
-    for line in (f"{problem}, so the plan changes.", *describe_memory_plan(plan), *explain_choices(plan)):
+    if not memory_plan.fits:
+        raise ExportError(f"{problem}, so run `ops export` again. {explain_shortfall(memory_plan)}")
+    for line in (f"{problem}, so the plan changes.", *describe_memory_plan(memory_plan), *explain_choices(memory_plan)):
         report(line)

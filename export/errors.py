@@ -18,7 +18,7 @@ class GraphError(ExportError):
 
 
 @contextmanager
-def as_export_error(repository: Path, task: str, cure: str) -> Iterator[None]:
+def as_export_error(repository: Path, task: str, fix: str) -> Iterator[None]:
     """torch, transformers, TensorRT and the disk each have their own errors. This makes a line of any of them."""
     try:
         yield
@@ -28,8 +28,8 @@ def as_export_error(repository: Path, task: str, cure: str) -> Iterator[None]:
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         # numpy reports a full disk as "N requested and M written", with no errno.
         if isinstance(error, OSError) and (error.errno or "written" in cause):
-            task, cure = f"write to {repository}", "check its disk's free space and permissions"
-        raise ExportError(f"Could not {task} ({cause}); {cure}") from error
+            task, fix = f"write to {repository}", "check its disk's free space and permissions"
+        raise ExportError(f"Could not {task} ({cause}); {fix}") from error
 
 
 def as_build_error(repository: Path, name: str) -> AbstractContextManager[None]:

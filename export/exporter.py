@@ -18,7 +18,7 @@ from .output.fingerprints import Fingerprints
 from .output.staging import Staging, open_staging
 from .output.triton_models import write_models
 from .output.weights import store_weights
-from .progress import about_graph
+from .progress import graph_reporter
 from .settings import ExportSettings
 from .sources.source import Source
 from .targets.cuda.engines import with_reusable_plans
@@ -28,7 +28,7 @@ from .tracing.writing import GraphWriter, graphs_from
 
 
 def export_pipeline(
-    source: Source, plan: MemoryPlan, repository: Path, name: str, settings: ExportSettings, report: Report
+    source: Source, memory_plan: MemoryPlan, repository: Path, name: str, settings: ExportSettings, report: Report
 ) -> Manifest:
     with (
         as_export_error(repository, f"export {source.label}", "check that it loads in diffusers"),
@@ -43,25 +43,25 @@ def export_pipeline(
         )
         fingerprints = Fingerprints(source, architecture, settings)
         # These get no ONNX files, so a later change of plan must leave them with PyTorch.
-        plan = plan.wishing(
-            on_torch=frozenset(graph for graph, engine in plan.layout.engines.items() if engine == TORCH)
+        memory_plan = memory_plan.with_constraints(
+            on_torch=frozenset(graph for graph, engine in memory_plan.setup.engines.items() if engine == TORCH)
         )
         for model in traced_graphs(architecture):
-            engine = plan.layout.engines[model]
+            engine = memory_plan.setup.engines[model]
             fingerprint = fingerprints.of_graph(model, engine)
             records = _reuse(model, fingerprint, manifest, staging, report)
             if not records:
                 records = _make(model, engine, fingerprint, source, manifest, settings, staging, report)
             manifest.graphs.update(records)
-            plan = _with_findings(plan, records, report)
+            memory_plan = _revise_for_records(memory_plan, records, report)
         if settings.target.on_gpu or settings.engine == TORCH:
             manifest = replace(manifest, weights=store_weights(source, manifest, fingerprints, staging, report))
 
         if settings.defer_build:
-            manifest = plan.applied_to(with_reusable_plans(plan.applied_to(manifest), staging))
+            manifest = memory_plan.applied_to(with_reusable_plans(memory_plan.applied_to(manifest), staging))
         else:
             with as_build_error(repository, name):
-                manifest = settings.target.build(plan.applied_to(manifest), plan, staging, report)
+                manifest = settings.target.build(memory_plan.applied_to(manifest), memory_plan, staging, report)
         write_models(folder, manifest, settings.target)
         if tuning:
             write_tuning(tuning, folder / name)
@@ -90,7 +90,7 @@ def _reuse(
             return {}
         records[graph] = record
     for graph in records:
-        about_graph(graph, manifest, report)("up to date")
+        graph_reporter(graph, manifest, report)("up to date")
     return records
 
 
@@ -105,12 +105,12 @@ def _make(
     report: Report,
 ) -> dict[str, GraphRecord]:
     if engine == TORCH:
-        say, precision = about_graph(model, manifest, report), precision_of(model, settings)
+        report, precision = graph_reporter(model, manifest, report), precision_of(model, settings)
         if precision == "fp16":
-            precision = load_in_safe_precision(model, source, manifest.architecture, precision, say)[1]
+            precision = load_in_safe_precision(model, source, manifest.architecture, precision, report)[1]
         records = dict.fromkeys(graphs_from(model), GraphRecord(fingerprint, 0, {}, precision, TORCH))
         for graph in records:
-            about_graph(graph, manifest, report)(f"PyTorch runs it as it is, in {precision}")
+            graph_reporter(graph, manifest, report)(f"PyTorch runs it as it is, in {precision}")
     else:
         records = dict(GraphWriter(source, manifest, settings, staging.folder, report).write(model, fingerprint))
     for graph, record in records.items():
@@ -118,12 +118,16 @@ def _make(
     return records
 
 
-def _with_findings(plan: MemoryPlan, records: dict[str, GraphRecord], report: Report) -> MemoryPlan:
+def _revise_for_records(memory_plan: MemoryPlan, records: dict[str, GraphRecord], report: Report) -> MemoryPlan:
     """The plan was made from the configs. The weights may ask for fp32, and an ONNX file may have missed its check."""
     precisions = {graph: record.precision for graph, record in records.items()}
-    missed = {graph for graph, record in records.items() if not record.files and plan.layout.engines[graph] != TORCH}
-    revised = plan.wishing(precisions=plan.wishes.precisions | precisions, on_torch=plan.wishes.on_torch | missed)
-    if revised.wishes == plan.wishes:
-        return plan
+    missed = {
+        graph for graph, record in records.items() if not record.files and memory_plan.setup.engines[graph] != TORCH
+    }
+    revised = memory_plan.with_constraints(
+        precisions=memory_plan.constraints.precisions | precisions, on_torch=memory_plan.constraints.on_torch | missed
+    )
+    if revised.constraints == memory_plan.constraints:
+        return memory_plan
     cause = f"PyTorch runs the {min(missed)}" if missed else f"The {next(iter(records))} needs fp32"
-    return revise(plan, revised, cause, report)
+    return revise(memory_plan, revised, cause, report)

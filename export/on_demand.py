@@ -131,7 +131,7 @@ def _digest(model: str) -> str | None:
     if path.is_file():
         return sha256_once(path)
     source = open_source(model)
-    return " ".join(source.digest(part) for part in sorted(source.parts))
+    return " ".join(source.digest(name) for name in sorted(source.components))
 
 
 def _unmet_flags(flags: Flags, manifest: Manifest, repository: Path) -> str:

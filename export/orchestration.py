@@ -32,12 +32,12 @@ def export_model(
     if not settings.defer_build:
         settings.target.require_builder(settings.engine, settings.precision)
 
-    from .sources import open_outline
+    from .sources import open_without_weights
 
-    outline = open_outline(model, source_options, settings.overrides.prediction_type)
-    source = outline.source if outline.needs_download else outline.with_weights()
+    pending = open_without_weights(model, source_options, settings.overrides.prediction_type)
+    source = pending.source if pending.needs_download else pending.with_weights()
     report(f"Exporting {source.label} as {name}")
-    if source.class_of("safety_checker") and "safety_checker" not in source.parts:
+    if source.class_of("safety_checker") and "safety_checker" not in source.components:
         report("It has no safety checker, so pictures are not screened.")
     _prepare_libraries()
 
@@ -51,8 +51,8 @@ def export_model(
             raise ExportError(explain_shortfall(memory_plan))
         report("\n".join([*describe_memory_plan(memory_plan), *memory_plan_notes(memory_plan, repository, name)]))
     # The weights are downloaded only now, so that nothing large is fetched for a pipeline that won't fit.
-    if outline.needs_download:
-        source = outline.with_weights()
+    if pending.needs_download:
+        source = pending.with_weights()
     manifest = export_pipeline(source, memory_plan, repository, name, settings, report)
     _report_fallbacks(manifest, report)
 
@@ -61,9 +61,9 @@ def plan_dry_run(
     model: str, repository: Path, name: str, settings: ExportSettings, source_options: SourceOptions
 ) -> tuple["MemoryPlan", list[str]]:
     """Returns the memory plan that an export would have, and its notes for the user. It reads only the configs."""
-    from .sources import open_outline
+    from .sources import open_without_weights
 
-    source = open_outline(model, source_options, settings.overrides.prediction_type).source
+    source = open_without_weights(model, source_options, settings.overrides.prediction_type).source
     _prepare_libraries()
 
     from .memory.planning import memory_plan_notes, plan_export

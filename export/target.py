@@ -28,7 +28,7 @@ AUTO = "auto"
 
 class Detection(NamedTuple):
     present: bool
-    finding: str
+    reason: str
 
 
 class Target:
@@ -55,10 +55,10 @@ class Target:
         return self.engines
 
     def require_builder(self, engine: str, precision: str) -> None:
-        """Raises HardwareError, quickly, unless `fit` and `build` can work on this machine."""
+        """Raises HardwareError, quickly, unless `adapt_graph` and `build` can work on this machine."""
 
-    def fit(
-        self, graph: str, folder: Path, engine: str, precision: str, architecture: Architecture, say: Report
+    def adapt_graph(
+        self, graph: str, folder: Path, engine: str, precision: str, architecture: Architecture, report: Report
     ) -> str:
         """Rewrites a traced graph, in its model's folder, for this hardware. Returns the engine that will run it."""
         return engine
@@ -73,7 +73,9 @@ class Target:
     def configure_graph(self, graph: str, config: "ModelConfig", manifest: Manifest) -> None:
         """The same for a compiled graph."""
 
-    def build(self, manifest: Manifest, plan: "MemoryPlan | None", staging: "Staging", report: Report) -> Manifest:
+    def build(
+        self, manifest: Manifest, memory_plan: "MemoryPlan | None", staging: "Staging", report: Report
+    ) -> Manifest:
         """Does in `staging` what only the serving machine can do, once the ONNX files are there.
 
         A pipeline of format 1 has no plan.
@@ -107,10 +109,10 @@ def choose_target(name: str, report: Report) -> Target:
 
 def detect_target() -> tuple[Target, str]:
     """The best that is present, and why."""
-    findings: list[str] = []
+    reasons: list[str] = []
     for target in sorted(find_targets().values(), key=lambda target: -target.rank):
-        present, finding = target.detect()
+        present, reason = target.detect()
         if present:
-            return target, ", and ".join(findings) or finding
-        findings.append(finding)
-    raise HardwareError(f"No target is present: {', '.join(findings)}")
+            return target, ", and ".join(reasons) or reason
+        reasons.append(reason)
+    raise HardwareError(f"No target is present: {', '.join(reasons)}")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sdtriton.export.passes.deep_cache import give_features
+from sdtriton.export.passes.deep_cache import add_features_output
 from sdtriton.export.passes.editing import read_graph, write_graph
 from sdtriton.export.passes.plain_attention import write_with_plain_attention
 from sdtriton.export.targets.cuda.builder import build_plan, input_ranges
@@ -53,7 +53,7 @@ def _trace(graph: str, pipeline: Any, manifest: Manifest, folder: Path) -> None:
     write_onnx(manifest.architecture.make_module(graph, pipeline.components).cpu().half(), path)
     if graph in manifest.architecture.denoisers:
         traced = read_graph(path)
-        give_features(traced)
+        add_features_output(traced)
         write_graph(traced, path)
     write_with_plain_attention(path, unfinished / FUSED_GRAPH_FILE)
     unfinished.rename(folder)

@@ -24,8 +24,8 @@ class Seen(NamedTuple):
     background: str | None
 
 
-def see(picture: Image.Image) -> Seen:
-    pixels = np.asarray(picture).astype(float)
+def see(image: Image.Image) -> Seen:
+    pixels = np.asarray(image).astype(float)
     ground = np.median(np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]), axis=0)
     distance = np.linalg.norm(pixels - ground, axis=2)
     if not 0.02 < (distance > 80).mean() < 0.5:

@@ -30,15 +30,15 @@ class Scene(NamedTuple):
         return f"a {self.colour} {self.shape} on a {self.background} background"
 
 
-class Layout(NamedTuple):
+class Jitter(NamedTuple):
     """How far a shape strays from the centre, and how large it is, as shares of the picture's short side."""
 
     shift: float
     radii: tuple[float, float]
 
 
-LOOSE = Layout(0.08, (0.25, 0.34))
-TIDY = Layout(0.04, (0.29, 0.31))
+LOOSE = Jitter(0.08, (0.25, 0.34))
+TIDY = Jitter(0.04, (0.29, 0.31))
 SCENES = [Scene(*words) for words in itertools.product(COLOURS, SHAPES, COLOURS) if words[0] != words[2]]
 
 
@@ -56,11 +56,11 @@ def draw_shape(image: Image.Image, shape: str, colour: Rgb, centre: tuple[float,
     image.paste(colour, mask=mask.reduce(_SUPERSAMPLING))
 
 
-def draw_scene(scene: Scene, size: tuple[int, int], rng: random.Random, layout: Layout = LOOSE) -> Image.Image:
+def draw_scene(scene: Scene, size: tuple[int, int], rng: random.Random, jitter: Jitter = LOOSE) -> Image.Image:
     image = Image.new("RGB", size, COLOURS[scene.background])
     short_side = min(size)
-    x, y = (side / 2 + short_side * rng.uniform(-layout.shift, layout.shift) for side in size)
-    draw_shape(image, scene.shape, COLOURS[scene.colour], (x, y), short_side * rng.uniform(*layout.radii))
+    x, y = (side / 2 + short_side * rng.uniform(-jitter.shift, jitter.shift) for side in size)
+    draw_shape(image, scene.shape, COLOURS[scene.colour], (x, y), short_side * rng.uniform(*jitter.radii))
     return image
 
 

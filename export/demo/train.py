@@ -19,7 +19,7 @@ from tqdm import trange
 
 from ...pipeline.request.sizes import Size
 from .architecture import build_pipeline
-from .scenes import COLOURS, LOOSE, SCENES, SHAPES, TIDY, Layout, Scene, draw_clutter, draw_scene
+from .scenes import COLOURS, LOOSE, SCENES, SHAPES, TIDY, Jitter, Scene, draw_clutter, draw_scene
 
 _SIDES = range(32, 129, 8)
 # Each way to say a scene, and how often it is used. The empty one teaches the unguided half.
@@ -135,13 +135,13 @@ def train_vae(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
 
 @torch.no_grad()
 def _latent_pool(
-    pipeline: StableDiffusionPipeline, rng: random.Random, any_size: Callable[[random.Random], Size], layout: Layout
+    pipeline: StableDiffusionPipeline, rng: random.Random, any_size: Callable[[random.Random], Size], jitter: Jitter
 ) -> list[Tensor]:
     """Every scene, encoded once, at each of many sizes."""
     pool = []
     for _ in trange(400, desc="latents", mininterval=20):
         size = any_size(rng)
-        parts = _pixels([draw_scene(scene, size, rng, layout) for scene in SCENES]).split(10)
+        parts = _pixels([draw_scene(scene, size, rng, jitter) for scene in SCENES]).split(10)
         latents = torch.cat([pipeline.vae.encode(part).latent_dist.mean for part in parts])
         pool.append(latents * pipeline.vae.config.scaling_factor)
     return pool

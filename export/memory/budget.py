@@ -11,7 +11,7 @@ DEFERRED_BYTES = 24 * 10**9
 _DRIFT = 0.1
 
 
-class Budget(NamedTuple):
+class MemoryBudget(NamedTuple):
     total: int
     # For people, such as `--gpu-memory`.
     origin: str
@@ -21,11 +21,11 @@ class Budget(NamedTuple):
     granted: int = 0
 
     @property
-    def room(self) -> int:
+    def available_bytes(self) -> int:
         return max(self.granted, int(self.total * (1 - MARGIN)) - sum(self.others.values()))
 
 
-def budget_of(total: int, origin: str, name: str, pipelines: list[Manifest], on_gpu: bool) -> Budget:
+def budget_of(total: int, origin: str, name: str, pipelines: list[Manifest], on_gpu: bool) -> MemoryBudget:
     """For the pipeline `name`, in a repository that now holds `pipelines`."""
     others, granted = {}, 0
     for manifest in pipelines:
@@ -38,10 +38,10 @@ def budget_of(total: int, origin: str, name: str, pipelines: list[Manifest], on_
             others[manifest.name] = need
         elif memory and memory.budget_bytes == total:
             granted = min(need, memory.room_bytes)
-    return Budget(total, origin, others, granted)
+    return MemoryBudget(total, origin, others, granted)
 
 
-def card_budget(total: int, free: int, name: str, pipelines: list[Manifest]) -> Budget:
+def card_budget(total: int, free: int, name: str, pipelines: list[Manifest]) -> MemoryBudget:
     """Of a card with this much memory in all, and this much free now."""
     replaced = [each.memory for each in pipelines if each.name == name and each.memory and each.gpu_bytes]
     earlier = replaced[0].budget_bytes if replaced else None

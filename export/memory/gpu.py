@@ -6,7 +6,7 @@ from ...pipeline.engines import ONNXRUNTIME, TENSORRT, TORCH
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
 from ...pipeline.spec.graph_inputs import ShapesOf, buffer_lengths, input_shapes, output_shapes
 from ...pipeline.spec.profiles import Shape
-from .serving_setup import VALUE_BYTES, Layout
+from .serving_setup import VALUE_BYTES, ServingSetup
 from .sizes import ModelSizes
 
 # The CUDA context, the libraries' kernels, TensorRT's execution contexts and the CUDA graphs; and the prompt cache.
@@ -23,7 +23,7 @@ _VAE_TORCH_VALUES = 5.0
 # For each token and each channel, in the text encoder or the safety checker.
 _TRANSFORMER_VALUES = 12
 # Of the safety checker, which is always CLIP's ViT-L/14.
-_SCREEN_TOKENS, _SCREEN_WIDTH = 257, 1024
+_SAFETY_CHECKER_TOKENS, _SAFETY_CHECKER_WIDTH = 257, 1024
 
 
 class GpuMemory(NamedTuple):
@@ -42,25 +42,25 @@ class GpuMemory(NamedTuple):
         return sum(self)
 
 
-def gpu_memory(sizes: ModelSizes, layout: Layout) -> GpuMemory:
-    on_tensorrt = [graph for graph, engine in layout.engines.items() if engine == TENSORRT]
-    on_onnxruntime = [graph for graph, engine in layout.engines.items() if engine == ONNXRUNTIME]
+def gpu_memory(sizes: ModelSizes, setup: ServingSetup) -> GpuMemory:
+    on_tensorrt = [graph for graph, engine in setup.engines.items() if engine == TENSORRT]
+    on_onnxruntime = [graph for graph, engine in setup.engines.items() if engine == ONNXRUNTIME]
     return GpuMemory(
-        weights=sum(weight_bytes(sizes, layout, graph) for graph in (*on_tensorrt, *on_onnxruntime)),
-        scratch=max((scratch_bytes(sizes, layout, graph) for graph in on_tensorrt), default=0),
-        libraries=int(_torch_bytes(sizes, layout) + _onnxruntime_bytes(sizes, layout, on_onnxruntime)),
-        buffers=_buffer_bytes(sizes.architecture, layout),
+        weights=sum(weight_bytes(sizes, setup, graph) for graph in (*on_tensorrt, *on_onnxruntime)),
+        scratch=max((scratch_bytes(sizes, setup, graph) for graph in on_tensorrt), default=0),
+        libraries=int(_torch_bytes(sizes, setup) + _onnxruntime_bytes(sizes, setup, on_onnxruntime)),
+        buffers=_buffer_bytes(sizes.architecture, setup),
     )
 
 
-def weight_bytes(sizes: ModelSizes, layout: Layout, graph: str) -> int:
-    return int(_WEIGHTS_ALLOWANCE * sizes.graphs[graph] * VALUE_BYTES[layout.precisions[graph]])
+def weight_bytes(sizes: ModelSizes, setup: ServingSetup, graph: str) -> int:
+    return int(_WEIGHTS_ALLOWANCE * sizes.graphs[graph] * VALUE_BYTES[setup.precisions[graph]])
 
 
-def scratch_bytes(sizes: ModelSizes, layout: Layout, graph: str) -> int:
+def scratch_bytes(sizes: ModelSizes, setup: ServingSetup, graph: str) -> int:
     """What TensorRT needs for the graph's largest profile. A cached denoiser counts as the whole one."""
-    value_bytes = VALUE_BYTES[layout.precisions[graph]]
-    needs = (_tensorrt_bytes(sizes, graph, profile.max_shape, value_bytes) for profile in layout.profiles[graph])
+    value_bytes = VALUE_BYTES[setup.precisions[graph]]
+    needs = (_tensorrt_bytes(sizes, graph, profile.max_shape, value_bytes) for profile in setup.profiles[graph])
     return int(_SCRATCH_ALLOWANCE * max(needs))
 
 
@@ -81,58 +81,60 @@ def _tensorrt_bytes(sizes: ModelSizes, graph: str, shape: Shape, value_bytes: in
     return max(in_convolutions, in_attention)
 
 
-def _transformer_bytes(architecture: Architecture, graph: str, rows: int, value_bytes: int) -> float:
-    tokens, width = _SCREEN_TOKENS, _SCREEN_WIDTH
+def _transformer_bytes(architecture: Architecture, graph: str, batch_size: int, value_bytes: int) -> float:
+    tokens, width = _SAFETY_CHECKER_TOKENS, _SAFETY_CHECKER_WIDTH
     if graph == "text_encoder":
         tokens, width = architecture.text_length, architecture.text_width
-    return rows * tokens * width * _TRANSFORMER_VALUES * value_bytes
+    return batch_size * tokens * width * _TRANSFORMER_VALUES * value_bytes
 
 
-def _working_bytes(sizes: ModelSizes, layout: Layout, graph: str) -> float:
+def _working_bytes(sizes: ModelSizes, setup: ServingSetup, graph: str) -> float:
     """In a library that fuses all attention, and takes memory for the shape at hand."""
-    architecture, limits, value_bytes = sizes.architecture, layout.limits, VALUE_BYTES[layout.precisions[graph]]
-    largest = [profile.max_shape for profile in layout.profiles[graph]]
+    architecture, limits, value_bytes = sizes.architecture, setup.limits, VALUE_BYTES[setup.precisions[graph]]
+    largest = [profile.max_shape for profile in setup.profiles[graph]]
     if graph in VAE_GRAPHS:
         live = limits.max_vae_area * architecture.vae_channels * _VAE_TORCH_VALUES * value_bytes
     elif graph in architecture.denoisers:
         has_controlnet = "controlnet" in architecture.components_of(graph)
         # A profile's corner may be larger than any picture that is admitted.
         most_positions = limits.max_area // architecture.vae_scale**2 + 1
-        shapes = [Shape(rows, 1, min(height * width, most_positions), 1) for rows, height, width, _ in largest]
+        shapes = [
+            Shape(batch_size, 1, min(height * width, most_positions), 1) for batch_size, height, width, _ in largest
+        ]
         live = max(sizes.denoiser.torch_bytes(shape, value_bytes, has_controlnet) for shape in shapes)
     else:
         live = _transformer_bytes(architecture, graph, largest[0].batch_size, value_bytes)
     return _TORCH_ALLOWANCE * live
 
 
-def _torch_bytes(sizes: ModelSizes, layout: Layout) -> float:
+def _torch_bytes(sizes: ModelSizes, setup: ServingSetup) -> float:
     architecture = sizes.architecture
-    graphs = [graph for graph, engine in layout.engines.items() if engine == TORCH] + list(layout.torch_past_profiles)
+    graphs = [graph for graph, engine in setup.engines.items() if engine == TORCH] + list(setup.torch_past_profiles)
     # Graphs share a component, unless they differ in precision.
     loaded = {
-        (component, VALUE_BYTES[layout.precisions[graph]])
+        (component, VALUE_BYTES[setup.precisions[graph]])
         for graph in graphs
         for component in architecture.components_of(graph)
     }
     weights = sum(sizes.components[component] * value_bytes for component, value_bytes in loaded)
-    working = {graph: _working_bytes(sizes, layout, graph) for graph in graphs}
+    working = {graph: _working_bytes(sizes, setup, graph) for graph in graphs}
     # The CUDA graphs keep a pool to themselves.
     captured = max((need for graph, need in working.items() if graph in architecture.denoisers), default=0)
     return _WEIGHTS_ALLOWANCE * weights + max(working.values(), default=0) + captured
 
 
-def _onnxruntime_bytes(sizes: ModelSizes, layout: Layout, graphs: list[str]) -> float:
+def _onnxruntime_bytes(sizes: ModelSizes, setup: ServingSetup, graphs: list[str]) -> float:
     """Each graph keeps a pool of its own, but the VAE's are emptied after each call."""
-    working = {graph: _working_bytes(sizes, layout, graph) for graph in graphs}
+    working = {graph: _working_bytes(sizes, setup, graph) for graph in graphs}
     vae = [working.pop(graph) for graph in VAE_GRAPHS if graph in working]
     return sum(working.values()) + max(vae, default=0)
 
 
-def _buffer_bytes(architecture: Architecture, layout: Layout) -> int:
+def _buffer_bytes(architecture: Architecture, setup: ServingSetup) -> int:
     def largest(graph: str, shapes_of: ShapesOf) -> int:
-        return 4 * sum(buffer_lengths(shapes_of, graph, layout.profiles[graph], architecture).values())
+        return 4 * sum(buffer_lengths(shapes_of, graph, setup.profiles[graph], architecture).values())
 
-    staged = [graph for graph, engine in layout.engines.items() if engine != TORCH or graph in architecture.denoisers]
+    staged = [graph for graph, engine in setup.engines.items() if engine != TORCH or graph in architecture.denoisers]
     outputs = [largest(graph, output_shapes) for graph in staged]
     # The caller gets a copy of the outputs.
     return sum(largest(graph, input_shapes) for graph in staged) + sum(outputs) + max(outputs)

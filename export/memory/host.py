@@ -2,7 +2,7 @@
 
 from ...pipeline.engines import TENSORRT, TORCH
 from ...pipeline.spec.cpu_memory import SERVER_BYTES, cpu_serving_bytes
-from .serving_setup import VALUE_BYTES, Layout
+from .serving_setup import VALUE_BYTES, ServingSetup
 from .sizes import ModelSizes
 
 # PyTorch, the exporter and a traced graph.
@@ -15,22 +15,22 @@ _COPIES_IN_EXPORT, _COPIES_IN_BUILD = 2.0, 2.0
 _PLAN_FILE_FACTOR = 1.1
 
 
-def export_host_bytes(sizes: ModelSizes, layout: Layout, on_gpu: bool) -> int:
+def export_host_bytes(sizes: ModelSizes, setup: ServingSetup, on_gpu: bool) -> int:
     """At the peak. The graphs are made one at a time. Trying OpenVINO takes more, but only where more is free."""
     needs = []
-    for graph, engine in layout.engines.items():
-        weights = _graph_bytes(sizes, layout, graph, on_gpu)
+    for graph, engine in setup.engines.items():
+        weights = _graph_bytes(sizes, setup, graph, on_gpu)
         needs.append(_EXPORT_BYTES + _COPIES_IN_EXPORT * weights)
         if engine == TENSORRT:
             needs.append(_EXPORT_BYTES + _CUDA_BYTES + _COPIES_IN_BUILD * weights)
     return int(max(needs))
 
 
-def serving_host_bytes(sizes: ModelSizes, layout: Layout, on_gpu: bool) -> int:
+def serving_host_bytes(sizes: ModelSizes, setup: ServingSetup, on_gpu: bool) -> int:
     if not on_gpu:
-        return cpu_serving_bytes(sizes.architecture, layout.limits, cpu_weight_bytes(sizes, layout.engines))
+        return cpu_serving_bytes(sizes.architecture, setup.limits, cpu_weight_bytes(sizes, setup.engines))
     # Weights pass through on their way to the GPU, a graph at a time.
-    return SERVER_BYTES + _CUDA_BYTES + max(_graph_bytes(sizes, layout, graph, on_gpu) for graph in layout.engines)
+    return SERVER_BYTES + _CUDA_BYTES + max(_graph_bytes(sizes, setup, graph, on_gpu) for graph in setup.engines)
 
 
 def cpu_weight_bytes(sizes: ModelSizes, engines: dict[str, str]) -> int:
@@ -39,19 +39,19 @@ def cpu_weight_bytes(sizes: ModelSizes, engines: dict[str, str]) -> int:
     return 4 * sum(counts.values())
 
 
-def disk_bytes(sizes: ModelSizes, layout: Layout, on_gpu: bool) -> int:
+def disk_bytes(sizes: ModelSizes, setup: ServingSetup, on_gpu: bool) -> int:
     """Of the pipeline in its repository."""
     if not on_gpu:
-        return cpu_weight_bytes(sizes, layout.engines)
+        return cpu_weight_bytes(sizes, setup.engines)
     total, stored = 0.0, dict.fromkeys(sizes.components, 0)
-    for graph, engine in layout.engines.items():
+    for graph, engine in setup.engines.items():
         copies = {TORCH: 0, TENSORRT: 1 + _PLAN_FILE_FACTOR}.get(engine, 1)
-        total += copies * _graph_bytes(sizes, layout, graph, on_gpu)
+        total += copies * _graph_bytes(sizes, setup, graph, on_gpu)
         for component in sizes.architecture.components_of(graph):
-            stored[component] = max(stored[component], VALUE_BYTES[layout.precisions[graph]])
+            stored[component] = max(stored[component], VALUE_BYTES[setup.precisions[graph]])
     return int(total + sum(sizes.components[component] * value_bytes for component, value_bytes in stored.items()))
 
 
-def _graph_bytes(sizes: ModelSizes, layout: Layout, graph: str, on_gpu: bool) -> int:
+def _graph_bytes(sizes: ModelSizes, setup: ServingSetup, graph: str, on_gpu: bool) -> int:
     """Whatever a CPU computes in, its graphs are traced in fp32."""
-    return sizes.graphs[graph] * (VALUE_BYTES[layout.precisions[graph]] if on_gpu else 4)
+    return sizes.graphs[graph] * (VALUE_BYTES[setup.precisions[graph]] if on_gpu else 4)

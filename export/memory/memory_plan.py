@@ -5,15 +5,15 @@ from functools import cached_property
 
 from ...pipeline.engines import ENGINE_TITLES
 from ...pipeline.spec.manifest import GraphRecord, Manifest, MemoryRecord
-from .budget import Budget
+from .budget import MemoryBudget
 from .gpu import gpu_memory
 from .host import serving_host_bytes
-from .search import Wishes, plan_for_cpu, plan_for_gpu
-from .serving_setup import Layout
+from .search import PlanConstraints, plan_for_cpu, plan_for_gpu
+from .serving_setup import ServingSetup
 from .sizes import ModelSizes
 
 # The wishes that a flag of `ops export` sets, each with that flag, and its value where the flag is left out.
-FLAGS = {
+_CONSTRAINT_FLAGS = {
     "max_batch": ("--max-batch", None),
     "vae_tile": ("--vae-tile", None),
     "max_size": ("--max-size", None),
@@ -24,73 +24,80 @@ FLAGS = {
 @dataclass(frozen=True)
 class MemoryPlan:
     sizes: ModelSizes
-    wishes: Wishes
+    constraints: PlanConstraints
     # Of the GPU's memory, or for a CPU's pipeline, of the machine's.
-    budget: Budget
+    budget: MemoryBudget
     on_gpu: bool
 
     @cached_property
-    def layout(self) -> Layout:
+    def setup(self) -> ServingSetup:
         choose = plan_for_gpu if self.on_gpu else plan_for_cpu
-        return choose(self.sizes, self.wishes, self.budget.room)
+        return choose(self.sizes, self.constraints, self.budget.available_bytes)
 
     @property
     def gpu_bytes(self) -> int:
-        return gpu_memory(self.sizes, self.layout).total if self.on_gpu else 0
+        return gpu_memory(self.sizes, self.setup).total if self.on_gpu else 0
 
     @property
     def serving_host_bytes(self) -> int:
-        return serving_host_bytes(self.sizes, self.layout, self.on_gpu)
+        return serving_host_bytes(self.sizes, self.setup, self.on_gpu)
 
     @property
-    def need(self) -> int:
+    def required_bytes(self) -> int:
         """What it takes of its budget."""
         return self.gpu_bytes if self.on_gpu else self.serving_host_bytes
 
     @property
     def fits(self) -> bool:
-        return self.need <= self.budget.room
+        return self.required_bytes <= self.budget.available_bytes
 
     @property
     def flags(self) -> list[str]:
         """Those that the user gave."""
-        return [flag for wish, (flag, _) in FLAGS.items() if getattr(self.wishes, wish)]
+        return [flag for constraint, (flag, _) in _CONSTRAINT_FLAGS.items() if getattr(self.constraints, constraint)]
 
-    def wishing(self, **changes: object) -> "MemoryPlan":
-        return replace(self, wishes=replace(self.wishes, **changes))  # type: ignore[arg-type]
+    def with_constraints(self, **changes: object) -> "MemoryPlan":
+        return replace(self, constraints=replace(self.constraints, **changes))  # type: ignore[arg-type]
 
-    def without(self, flags: list[str]) -> "MemoryPlan":
-        return self.wishing(**{wish: unset for wish, (flag, unset) in FLAGS.items() if flag in flags})
+    def without_flags(self, flags: list[str]) -> "MemoryPlan":
+        return self.with_constraints(
+            **{constraint: unset for constraint, (flag, unset) in _CONSTRAINT_FLAGS.items() if flag in flags}
+        )
 
     @property
     def scratch_allowed(self) -> int:
         """The most that TensorRT's shared scratch memory may come to."""
-        return gpu_memory(self.sizes, self.layout).scratch + self.budget.room - self.need
+        return gpu_memory(self.sizes, self.setup).scratch + self.budget.available_bytes - self.required_bytes
 
     def applied_to(self, manifest: Manifest) -> Manifest:
         """With the scratch memory of any engines that have been built, where that is more than was planned."""
-        layout, budget, gpu_bytes, graphs = self.layout, self.budget, self.gpu_bytes, dict(manifest.graphs)
+        setup, budget, gpu_bytes, graphs = self.setup, self.budget, self.gpu_bytes, dict(manifest.graphs)
         if self.on_gpu:
             graphs = {graph: self._with_engine(graph, record) for graph, record in graphs.items()}
             built = [max(plan.scratch_sizes) for plan in manifest.plans.values()]
-            gpu_bytes += max(0, max(built, default=0) - gpu_memory(self.sizes, layout).scratch)
+            gpu_bytes += max(0, max(built, default=0) - gpu_memory(self.sizes, setup).scratch)
         return replace(
             manifest,
             graphs=graphs,
             engine=graphs[manifest.architecture.denoisers[0]].engine,
-            limits=layout.limits,
-            profiles=layout.profiles,
-            torch_past_profiles=list(layout.torch_past_profiles),
+            limits=setup.limits,
+            profiles=setup.profiles,
+            torch_past_profiles=list(setup.torch_past_profiles),
             memory=MemoryRecord(
-                gpu_bytes, self.serving_host_bytes, budget.total, budget.room, self.wishes.engine, self.flags
+                gpu_bytes,
+                self.serving_host_bytes,
+                budget.total,
+                budget.available_bytes,
+                self.constraints.engine,
+                self.flags,
             ),
         )
 
     def _with_engine(self, graph: str, record: GraphRecord) -> GraphRecord:
-        engine = self.layout.engines[graph]
-        if engine == self.wishes.engine:
+        engine = self.setup.engines[graph]
+        if engine == self.constraints.engine:
             return replace(record, engine=engine, fallback_reason=None, failed_build=None)
-        if graph in self.wishes.on_torch and record.fallback_reason:
+        if graph in self.constraints.on_torch and record.fallback_reason:
             return replace(record, engine=engine)
-        reason = f"{ENGINE_TITLES[self.wishes.engine]} would not fit in {self.budget.total / 1e9:.1f} GB"
+        reason = f"{ENGINE_TITLES[self.constraints.engine]} would not fit in {self.budget.total / 1e9:.1f} GB"
         return replace(record, engine=engine, fallback_reason=reason, failed_build=None)

@@ -14,10 +14,10 @@ from ..settings import ExportSettings
 from ..sources.source import Source, read_config
 from ..target import target_of
 from ..tracing.precision import expected_precisions
-from .budget import DEFERRED_BYTES, Budget, budget_of, card_budget
+from .budget import DEFERRED_BYTES, MemoryBudget, budget_of, card_budget
 from .host import disk_bytes, export_host_bytes
 from .memory_plan import MemoryPlan
-from .search import Wishes
+from .search import PlanConstraints
 from .sizes import ModelSizes, measure_sizes
 from .summary import describe_memory_plan, explain_choices, explain_shortfall, gigabytes
 
@@ -27,8 +27,8 @@ def plan_export(
 ) -> MemoryPlan:
     """It writes nothing. The only weights that it reads are those of an SDXL VAE in a file, and not in a dry run."""
     architecture = describe_pipeline(source, name, settings).architecture
-    sizes = measure_sizes(architecture, {component: part.config for component, part in source.parts.items()})
-    wishes = Wishes(
+    sizes = measure_sizes(architecture, {component: part.config for component, part in source.components.items()})
+    constraints = PlanConstraints(
         settings.engine,
         expected_precisions(source, architecture, settings, reads_weights=not is_dry_run),
         settings.is_engine_fixed,
@@ -37,7 +37,7 @@ def plan_export(
         settings.vae_tile,
     )
     budget = _export_budget(name, settings, exported_pipelines(repository, name), is_dry_run)
-    return MemoryPlan(sizes, wishes, budget, settings.target.on_gpu)
+    return MemoryPlan(sizes, constraints, budget, settings.target.on_gpu)
 
 
 def plan_build(manifest: Manifest, repository: Path, pipelines: list[Manifest]) -> MemoryPlan | None:
@@ -45,7 +45,7 @@ def plan_build(manifest: Manifest, repository: Path, pipelines: list[Manifest]) 
     memory, limits = manifest.memory, manifest.limits
     if not memory:
         return None
-    wishes = Wishes(
+    constraints = PlanConstraints(
         memory.engine,
         {graph: record.precision for graph, record in manifest.graphs.items()},
         is_engine_fixed=True,
@@ -55,10 +55,10 @@ def plan_build(manifest: Manifest, repository: Path, pipelines: list[Manifest]) 
         on_torch=frozenset(manifest.graphs) - set(manifest.compiled_graphs),
     )
     budget = card_budget(*target_of(manifest).gpu_memory(), manifest.name, pipelines)
-    if budget.room >= memory.room_bytes:
+    if budget.available_bytes >= memory.room_bytes:
         budget = _as_exported(memory)
-    plan = MemoryPlan(stored_sizes(manifest, repository), wishes, budget, on_gpu=True)
-    return plan.without([flag for flag in plan.flags if flag not in memory.flags])
+    memory_plan = MemoryPlan(stored_sizes(manifest, repository), constraints, budget, on_gpu=True)
+    return memory_plan.without_flags([flag for flag in memory_plan.flags if flag not in memory.flags])
 
 
 def stored_sizes(manifest: Manifest, repository: Path) -> ModelSizes:
@@ -70,44 +70,47 @@ def stored_sizes(manifest: Manifest, repository: Path) -> ModelSizes:
     return measure_sizes(manifest.architecture, configs)
 
 
-def revise(plan: MemoryPlan, revised: MemoryPlan, cause: str, report: Report) -> MemoryPlan:
+def revise(memory_plan: MemoryPlan, revised: MemoryPlan, cause: str, report: Report) -> MemoryPlan:
     """For what came to light after the plan was made. It says so if the limits or the engines change."""
     if revised.on_gpu and not revised.fits:
         raise ExportError(f"{cause}. {explain_shortfall(revised)}")
-    if revised.layout != plan.layout:
+    if revised.setup != memory_plan.setup:
         report(f"{cause}, so the plan changes.")
         for line in (*describe_memory_plan(revised), *explain_choices(revised)):
             report(line)
     return revised
 
 
-def memory_plan_notes(plan: MemoryPlan, repository: Path, name: str) -> list[str]:
+def memory_plan_notes(memory_plan: MemoryPlan, repository: Path, name: str) -> list[str]:
     """All that a user should know of it besides its figures."""
-    if plan.on_gpu and not plan.fits:
-        return [f"{explain_shortfall(plan)}."]
-    notes = explain_choices(plan)
-    if not plan.fits:
-        notes.append(f"Warning: serving it here may run out of memory. {explain_shortfall(plan)}.")
-    if plan.on_gpu:
+    if memory_plan.on_gpu and not memory_plan.fits:
+        return [f"{explain_shortfall(memory_plan)}."]
+    notes = explain_choices(memory_plan)
+    if not memory_plan.fits:
+        notes.append(f"Warning: serving it here may run out of memory. {explain_shortfall(memory_plan)}.")
+    if memory_plan.on_gpu:
         replaced = [each.gpu_bytes for each in exported_pipelines(repository, name) if each.name == name]
-        both = plan.gpu_bytes + (replaced[0] if replaced else plan.gpu_bytes)
-        if both + sum(plan.budget.others.values()) > plan.budget.total:
+        both = memory_plan.gpu_bytes + (replaced[0] if replaced else memory_plan.gpu_bytes)
+        if both + sum(memory_plan.budget.others.values()) > memory_plan.budget.total:
             notes.append(
                 f"A reload can't hold the old beside the new; run `ops deploy unload --name {name}` before one."
             )
-    exporting, usable = export_host_bytes(plan.sizes, plan.layout, plan.on_gpu), cgroups.usable_memory()
+    exporting, usable = (
+        export_host_bytes(memory_plan.sizes, memory_plan.setup, memory_plan.on_gpu),
+        cgroups.usable_memory(),
+    )
     if exporting > usable:
         notes.append(
             f"Warning: the export may take {gigabytes(exporting)} of memory, and there are {gigabytes(usable)}."
         )
     disk = next(folder for folder in (repository, *repository.absolute().parents) if folder.exists())
-    files, free = disk_bytes(plan.sizes, plan.layout, plan.on_gpu), shutil.disk_usage(disk).free
+    files, free = disk_bytes(memory_plan.sizes, memory_plan.setup, memory_plan.on_gpu), shutil.disk_usage(disk).free
     if files > free:
         notes.append(f"Warning: its files take {gigabytes(files)}, and the disk has {gigabytes(free)} free.")
     return notes
 
 
-def _export_budget(name: str, settings: ExportSettings, pipelines: list[Manifest], is_dry_run: bool) -> Budget:
+def _export_budget(name: str, settings: ExportSettings, pipelines: list[Manifest], is_dry_run: bool) -> MemoryBudget:
     target, stated = settings.target, settings.gpu_bytes
     if not target.on_gpu:
         return budget_of(cgroups.usable_memory(), "this machine's memory", name, pipelines, on_gpu=False)
@@ -122,6 +125,6 @@ def _export_budget(name: str, settings: ExportSettings, pipelines: list[Manifest
     return card_budget(total, free, name, pipelines)
 
 
-def _as_exported(memory: MemoryRecord) -> Budget:
+def _as_exported(memory: MemoryRecord) -> MemoryBudget:
     taken = int(memory.budget_bytes * (1 - MARGIN)) - memory.room_bytes
-    return Budget(memory.budget_bytes, "as in the export", {"other pipelines": taken} if taken else {})
+    return MemoryBudget(memory.budget_bytes, "as in the export", {"other pipelines": taken} if taken else {})

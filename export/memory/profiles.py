@@ -37,26 +37,28 @@ def plan_profiles(
     # No admitted picture has both sides above the first, or either above the second.
     short, long = latent(math.isqrt(limits.max_area)), latent(limits.max_side)
 
-    def one_picture(rows: int, chunks: int, longest: int) -> list[Profile]:
+    def single_image_profiles(batch_size: int, chunks: int, longest: int) -> list[Profile]:
         side = min(short, longest)
-        wide = _profile(_SMALLEST, Shape(rows, *native, 1), Shape(rows, side, longest, chunks))
+        wide = _profile(_SMALLEST, Shape(batch_size, *native, 1), Shape(batch_size, side, longest, chunks))
         if side == longest:
             return [wide]
-        upright = Shape(rows, max(native) * 3 // 2, min(native), 1)
-        return [wide, _profile(Shape(1, side + 1, 1, 1), upright, Shape(rows, longest, side, chunks))]
+        upright = Shape(batch_size, max(native) * 3 // 2, min(native), 1)
+        return [wide, _profile(Shape(1, side + 1, 1, 1), upright, Shape(batch_size, longest, side, chunks))]
 
     # The kernels are tuned for one picture, as on a quiet server, and for a full batch, as on a busy one.
-    denoiser = one_picture(architecture.cfg_batch_size, _MOST_CHUNKS, long)
+    denoiser = single_image_profiles(architecture.cfg_batch_size, _MOST_CHUNKS, long)
     if limits.max_batch > 1:
-        rows = architecture.cfg_batch_size * limits.max_batch
+        batch_size = architecture.cfg_batch_size * limits.max_batch
         side = min(latent(batch_side or usual_side(architecture)), short * 9 // 8, long)
-        denoiser.append(_profile(_SMALLEST, Shape(rows, *native, 1), Shape(rows, side, side, _MOST_CHUNKS_IN_A_BATCH)))
+        denoiser.append(
+            _profile(_SMALLEST, Shape(batch_size, *native, 1), Shape(batch_size, side, side, _MOST_CHUNKS_IN_A_BATCH))
+        )
 
     vae_sides = [latent(side) for side in (limits.vae_tile, vae_side) if side]
     profiles = {
         "text_encoder": [_profile(_SMALLEST, Shape(2, 1, 1, 1), Shape(TEXT_BATCH_SIZE, 1, 1, 1))],
         **dict.fromkeys(architecture.denoisers, denoiser),
-        **dict.fromkeys(VAE_GRAPHS, one_picture(1, 1, min([long, *vae_sides]))),
+        **dict.fromkeys(VAE_GRAPHS, single_image_profiles(1, 1, min([long, *vae_sides]))),
         "safety_checker": [_profile(_SMALLEST, _SMALLEST, Shape(MAX_ROWS, 1, 1, 1))],
     }
     return {graph: profiles[graph] for graph in architecture.graphs}

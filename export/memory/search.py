@@ -13,7 +13,7 @@ from ..settings import DEFAULT_MAX_BATCH
 from .gpu import gpu_memory
 from .host import cpu_weight_bytes
 from .profiles import plan_profiles, usual_side
-from .serving_setup import Layout
+from .serving_setup import ServingSetup
 from .sizes import ModelSizes
 
 # As multiples of the native side, from the best down.
@@ -23,7 +23,7 @@ _MOST_VAE_POSITIONS = 46_340
 
 
 @dataclass(frozen=True)
-class Wishes:
+class PlanConstraints:
     """What a layout must keep to. Where a limit is None, the planner chooses."""
 
     engine: str
@@ -42,49 +42,56 @@ def default_size(architecture: Architecture) -> Size:
     return _sizes(architecture)[0]
 
 
-def plan_for_gpu(sizes: ModelSizes, wishes: Wishes, room: int) -> Layout:
-    """The first that fits in `room` bytes. If none does, the one that comes nearest."""
+def plan_for_gpu(sizes: ModelSizes, constraints: PlanConstraints, available_bytes: int) -> ServingSetup:
+    """The first that fits in `available_bytes` bytes. If none does, the one that comes nearest."""
     needs = []
-    for layout in _gpu_layouts(sizes.architecture, wishes):
-        need = gpu_memory(sizes, layout).total
-        if need <= room:
-            return layout
-        needs.append((need, layout))
+    for setup in _gpu_setups(sizes.architecture, constraints):
+        need = gpu_memory(sizes, setup).total
+        if need <= available_bytes:
+            return setup
+        needs.append((need, setup))
     return min(needs, key=lambda pair: pair[0])[1]
 
 
-def plan_for_cpu(sizes: ModelSizes, wishes: Wishes, room: int) -> Layout:
+def plan_for_cpu(sizes: ModelSizes, constraints: PlanConstraints, available_bytes: int) -> ServingSetup:
     """A CPU's graphs take any shape, and take memory only for the shape at hand. So only the tile is chosen."""
     architecture = sizes.architecture
-    size, engines = wishes.max_size or default_size(architecture), dict.fromkeys(architecture.graphs, wishes.engine)
-    limits = Limits(*size, wishes.max_batch or DEFAULT_MAX_BATCH, wishes.vae_tile)
-    if not wishes.vae_tile:
-        limits = with_tile_that_fits(architecture, limits, cpu_weight_bytes(sizes, engines), room)
-    return Layout(limits, engines, wishes.precisions, profiles={})
+    size, engines = (
+        constraints.max_size or default_size(architecture),
+        dict.fromkeys(architecture.graphs, constraints.engine),
+    )
+    limits = Limits(*size, constraints.max_batch or DEFAULT_MAX_BATCH, constraints.vae_tile)
+    if not constraints.vae_tile:
+        limits = with_tile_that_fits(architecture, limits, cpu_weight_bytes(sizes, engines), available_bytes)
+    return ServingSetup(limits, engines, constraints.precisions, profiles={})
 
 
-def _gpu_layouts(architecture: Architecture, wishes: Wishes) -> Iterator[Layout]:
+def _gpu_setups(architecture: Architecture, constraints: PlanConstraints) -> Iterator[ServingSetup]:
     """From the best down. The last thing in this order is the first to be given up.
 
     Tiles below the native size come last, since they change every picture. A smaller size refuses requests, while a
     smaller batch only slows them.
     """
-    max_sizes = [wishes.max_size] if wishes.max_size else _sizes(architecture)
-    batches = [wishes.max_batch] if wishes.max_batch else [DEFAULT_MAX_BATCH, DEFAULT_MAX_BATCH // 2, 1]
+    max_sizes = [constraints.max_size] if constraints.max_size else _sizes(architecture)
+    batches = [constraints.max_batch] if constraints.max_batch else [DEFAULT_MAX_BATCH, DEFAULT_MAX_BATCH // 2, 1]
     native_side = max(architecture.native_width, architecture.native_height)
     batch_sides = (usual_side(architecture), (usual_side(architecture) + native_side) // 2, native_side)
     # PyTorch takes the VAE at usual sizes only where no smaller tile may be chosen instead.
-    vae_sides = [usual_side(architecture), native_side] if wishes.vae_tile else [usual_side(architecture)]
+    vae_sides = [usual_side(architecture), native_side] if constraints.vae_tile else [usual_side(architecture)]
     for are_small, engines, size, batch, batch_side in product(
-        (False, True), _engine_choices(architecture, wishes), max_sizes, batches, batch_sides
+        (False, True), _engine_choices(architecture, constraints), max_sizes, batches, batch_sides
     ):
-        for tile in _tiles(architecture, wishes, are_small):
+        for tile in _tiles(architecture, constraints, are_small):
             limits = Limits(*size, batch, tile)
-            whole = Layout(limits, engines, wishes.precisions, plan_profiles(architecture, limits, batch_side))
+            whole = ServingSetup(
+                limits, engines, constraints.precisions, plan_profiles(architecture, limits, batch_side)
+            )
             yield from _vae_choices(architecture, whole, batch_side, vae_sides)
 
 
-def _vae_choices(architecture: Architecture, whole: Layout, batch_side: int, sides: list[int]) -> Iterator[Layout]:
+def _vae_choices(
+    architecture: Architecture, whole: ServingSetup, batch_side: int, sides: list[int]
+) -> Iterator[ServingSetup]:
     """TensorRT at every size, and then only up to each of these sides."""
     on_tensorrt = tuple(graph for graph in VAE_GRAPHS if whole.engines[graph] == TENSORRT)
     if not on_tensorrt or _suits_tensorrt(architecture, whole):
@@ -94,26 +101,26 @@ def _vae_choices(architecture: Architecture, whole: Layout, batch_side: int, sid
     for side in sides:
         narrow = plan_profiles(architecture, whole.limits, batch_side, side)
         profiles = whole.profiles | {graph: narrow[graph] for graph in on_tensorrt}
-        layout = replace(whole, profiles=profiles, torch_past_profiles=on_tensorrt)
-        if profiles != whole.profiles and _suits_tensorrt(architecture, layout):
-            yield layout
+        setup = replace(whole, profiles=profiles, torch_past_profiles=on_tensorrt)
+        if profiles != whole.profiles and _suits_tensorrt(architecture, setup):
+            yield setup
 
 
-def _suits_tensorrt(architecture: Architecture, layout: Layout) -> bool:
-    compiled = [graph for graph in VAE_GRAPHS if layout.engines[graph] == TENSORRT]
-    largest = [profile.max_shape for graph in compiled for profile in layout.profiles[graph]]
+def _suits_tensorrt(architecture: Architecture, setup: ServingSetup) -> bool:
+    compiled = [graph for graph in VAE_GRAPHS if setup.engines[graph] == TENSORRT]
+    largest = [profile.max_shape for graph in compiled for profile in setup.profiles[graph]]
     positions = max(shape.latent_height * shape.latent_width for shape in largest)
     return architecture.has_tiny_vae or positions <= _MOST_VAE_POSITIONS
 
 
-def _engine_choices(architecture: Architecture, wishes: Wishes) -> list[dict[str, str]]:
+def _engine_choices(architecture: Architecture, constraints: PlanConstraints) -> list[dict[str, str]]:
     """PyTorch's denoisers share their weights, and their attention is fused even in fp32."""
     moved: list[tuple[str, ...]] = [()]
     # PyTorch would run an int8 denoiser in floats.
-    if not wishes.is_engine_fixed and "int8" not in wishes.precisions.values():
+    if not constraints.is_engine_fixed and "int8" not in constraints.precisions.values():
         moved += [architecture.denoisers, architecture.graphs]
-    wished = dict.fromkeys(architecture.graphs, wishes.engine)
-    return [wished | dict.fromkeys([*wishes.on_torch, *graphs], TORCH) for graphs in moved]
+    requested = dict.fromkeys(architecture.graphs, constraints.engine)
+    return [requested | dict.fromkeys([*constraints.on_torch, *graphs], TORCH) for graphs in moved]
 
 
 def _sizes(architecture: Architecture) -> list[Size]:
@@ -122,7 +129,7 @@ def _sizes(architecture: Architecture) -> list[Size]:
     return [(int(width * factor), int(height * factor)) for factor in _SIZE_FACTORS if factor <= most]
 
 
-def _tiles(architecture: Architecture, wishes: Wishes, are_small: bool) -> Sequence[int | None]:
-    if wishes.vae_tile:
-        return [] if are_small else [wishes.vae_tile]
+def _tiles(architecture: Architecture, constraints: PlanConstraints, are_small: bool) -> Sequence[int | None]:
+    if constraints.vae_tile:
+        return [] if are_small else [constraints.vae_tile]
     return small_tiles(architecture) if are_small else [None, *usual_tiles(architecture)]

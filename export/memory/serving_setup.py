@@ -10,7 +10,7 @@ VALUE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 2}
 
 
 @dataclass(frozen=True)
-class Layout:
+class ServingSetup:
     limits: Limits
     # These three are by graph. A CPU has no profiles.
     engines: dict[str, str]

@@ -28,7 +28,7 @@ def describe_pipeline(source: Source, name: str, settings: ExportSettings, stagi
     family = detect_family(source, settings.overrides)
     vocabularies = [load_vocabulary(source, encoder) for encoder in source.text_encoders]
     architecture = _describe_architecture(source, family, vocabularies)
-    limits, vae = _choose_limits(architecture, settings), source.parts["vae"].label
+    limits, vae = _choose_limits(architecture, settings), source.components["vae"].label
     manifest = Manifest(
         name=name,
         source=source.label,
@@ -63,10 +63,10 @@ def describe_pipeline(source: Source, name: str, settings: ExportSettings, stagi
 def _describe_architecture(source: Source, family: Family, vocabularies: list[Vocabulary]) -> Architecture:
     if not family.scheduler_class.endswith("Scheduler") or not hasattr(diffusers, family.scheduler_class):
         raise ExportError(f"{source.label} names a scheduler that diffusers doesn't have: {family.scheduler_class!r}")
-    texts = [CLIPTextConfig.from_dict(source.parts[name].config) for name in source.text_encoders]
+    texts = [CLIPTextConfig.from_dict(source.components[name].config) for name in source.text_encoders]
     if source.clip_skip > (layers := min(text.num_hidden_layers for text in texts)):
         raise ExportError(f"The text encoder of {source.label} has {layers} layers; pass a lower --clip-skip")
-    unet, vae, tokenizer = source.parts["unet"].config, source.parts["vae"].config, vocabularies[0].tokenizer
+    unet, vae, tokenizer = source.components["unet"].config, source.components["vae"].config, vocabularies[0].tokenizer
     vae_widths = decoder_widths(vae)
     shared: dict[str, Any] = {
         "native_width": family.native_size[0],
@@ -85,8 +85,8 @@ def _describe_architecture(source: Source, family: Family, vocabularies: list[Vo
         "denoiser_type": family.task,
         "clip_skip": source.clip_skip,
         "guidance_width": unet.get("time_cond_proj_dim") or 0,
-        "has_controlnet": "controlnet" in source.parts,
-        "safety_checker": _describe_screen(source) if "safety_checker" in source.parts else None,
+        "has_controlnet": "controlnet" in source.components,
+        "safety_checker": _describe_safety_checker(source) if "safety_checker" in source.components else None,
     }
     if len(texts) == 1:
         return StableDiffusion(**shared)
@@ -98,7 +98,7 @@ def _describe_adapters(source: Source, vocabulary: Vocabulary) -> list[str]:
     return [
         *(f"LoRA {path.name} at {scale:g}" for path, scale in source.loras),
         *(f"embedding {word}" for word in vocabulary.words),
-        *([f"ControlNet {source.parts['controlnet'].label}"] if "controlnet" in source.parts else []),
+        *([f"ControlNet {source.components['controlnet'].label}"] if "controlnet" in source.components else []),
         *([f"clip skip {source.clip_skip}"] if source.clip_skip > 1 else []),
     ]
 
@@ -108,7 +108,7 @@ def _choose_limits(architecture: Architecture, settings: ExportSettings) -> Limi
     return Limits(*size, settings.max_batch or DEFAULT_MAX_BATCH, settings.vae_tile)
 
 
-def _describe_screen(source: Source) -> SafetyCheckerConfig:
+def _describe_safety_checker(source: Source) -> SafetyCheckerConfig:
     config = read_config(source.label, source.folder, "feature_extractor/preprocessor_config.json")
     # Older configs give a bare number.
     short, crop = (

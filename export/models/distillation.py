@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..errors import ExportError
 from ..settings import DISTILLATIONS, ModelOverrides
-from ..sources.names import Name, folder_name, lora_name
+from ..sources.names import ModelName, folder_name, lora_name
 from ..sources.source import Source
 from ..sources.weight_files import read_metadata
 
@@ -33,22 +33,22 @@ def detect_distillation(source: Source, overrides: ModelOverrides) -> Distillati
     return Distillation(kind, steps, any("1step_x0" in name.text.lower() for name in names))
 
 
-def is_makers_turbo_file(source: Source) -> bool:
+def is_official_turbo_file(source: Source) -> bool:
     """SDXL Turbo's own file is for 512 px, though others' Turbo models are for 1024."""
-    name = Name(source.label)
-    is_named = name.distillation == "turbo" and name.is_makers
-    return source.parts["unet"].is_checkpoint and (is_named or _header_says_turbo(source))
+    name = ModelName(source.label)
+    is_named = name.distillation == "turbo" and name.is_official
+    return source.components["unet"].is_checkpoint and (is_named or _header_says_turbo(source))
 
 
 def _stated_by(source: Source) -> str | None:
     """In its configs, its tensors or its header."""
-    unet = source.parts["unet"].config
+    unet = source.components["unet"].config
     if unet.get("time_cond_proj_dim") or source.class_of("scheduler") == "LCMScheduler":
         return "lcm"
     scheduler = source.scheduler_config
     # A model that starts from pure noise has this spacing too, at the usual number of steps.
     is_trailing = scheduler.get("timestep_spacing") == "trailing" and not scheduler.get("rescale_betas_zero_snr")
-    is_small_xl = "text_encoder_2" in source.parts and unet.get("sample_size") == 64
+    is_small_xl = "text_encoder_2" in source.components and unet.get("sample_size") == 64
     if (is_trailing and is_small_xl) or _header_says_turbo(source):
         return "turbo"
     return None
@@ -58,7 +58,7 @@ def _header_says_turbo(source: Source) -> bool:
     return "turbo" in source.header.get("modelspec.architecture", "")
 
 
-def _named_by(names: list[Name]) -> str | None:
+def _named_by(names: list[ModelName]) -> str | None:
     by_kind = {name.distillation: name.text for name in names if name.distillation}
     if len(by_kind) > 1:
         flags = " or ".join(f"--distilled {kind}" for kind in by_kind)
@@ -66,7 +66,7 @@ def _named_by(names: list[Name]) -> str | None:
     return next(iter(by_kind), None)
 
 
-def _stop_at_hints(names: list[Name], overrides: ModelOverrides) -> None:
+def _stop_at_hints(names: list[ModelName], overrides: ModelOverrides) -> None:
     for name in names:
         if kinds := name.hinted_distillations:
             what, flag = f"{DISTILLATIONS[kinds[0]]}, for", kinds[0]
@@ -80,16 +80,16 @@ def _stop_at_hints(names: list[Name], overrides: ModelOverrides) -> None:
         )
 
 
-def _model_names(source: Source) -> list[Name]:
-    if source.parts["unet"].is_checkpoint:
-        return [Name(source.label)]
+def _model_names(source: Source) -> list[ModelName]:
+    if source.components["unet"].is_checkpoint:
+        return [ModelName(source.label)]
     texts = [source.label, str(source.index.get("_name_or_path", ""))]
     if source.label == source.folder.name:
         texts[0] = folder_name(source.folder)
-    return [Name(text) for text in texts]
+    return [ModelName(text) for text in texts]
 
 
-def _lora_names(source: Source) -> list[Name]:
+def _lora_names(source: Source) -> list[ModelName]:
     """Of those that may be distillations. kohya counts its pictures in the header of a LoRA that it trained on them."""
     names = []
     for path, strength in source.loras:

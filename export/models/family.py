@@ -8,7 +8,7 @@ from ...pipeline.sampling.schedulers import find_incompatibility
 from ...pipeline.spec.manifest import Defaults
 from ..settings import DISTILLATIONS, ModelOverrides
 from ..sources.source import Config, Source, decoder_widths
-from .distillation import detect_distillation, is_makers_turbo_file
+from .distillation import detect_distillation, is_official_turbo_file
 
 _SCHEDULERS = {"turbo": "EulerAncestralDiscreteScheduler", "lightning": "EulerDiscreteScheduler", "lcm": "LCMScheduler"}
 _TASKS = {PLAIN: "", INPAINTING: "inpainting", INSTRUCT: "InstructPix2Pix"}
@@ -28,10 +28,10 @@ class Family(NamedTuple):
 
 
 def detect_family(source: Source, overrides: ModelOverrides | None = None) -> Family:
-    overrides, unet = overrides or ModelOverrides(), source.parts["unet"].config
-    is_xl = "text_encoder_2" in source.parts
+    overrides, unet = overrides or ModelOverrides(), source.components["unet"].config
+    is_xl = "text_encoder_2" in source.components
     base = "SDXL" if is_xl else "SD 2.x" if unet.get("use_linear_projection") else "SD 1.x"
-    extra_channels = unet.get("in_channels", 4) - (latents := source.parts["vae"].config.get("latent_channels", 4))
+    extra_channels = unet.get("in_channels", 4) - (latents := source.components["vae"].config.get("latent_channels", 4))
     task = {0: PLAIN, latents: INSTRUCT}.get(extra_channels, INPAINTING)
     distilled = detect_distillation(source, overrides)
 
@@ -66,7 +66,7 @@ def detect_family(source: Source, overrides: ModelOverrides | None = None) -> Fa
 
 def _has_scheduler_for(distillation: str, source: Source) -> bool:
     """A single file has only its family's, and so may a folder that was converted from one."""
-    if source.parts["unet"].is_checkpoint:
+    if source.components["unet"].is_checkpoint:
         return False
     is_lcm = source.class_of("scheduler") == "LCMScheduler"
     if distillation == "lcm":
@@ -75,12 +75,12 @@ def _has_scheduler_for(distillation: str, source: Source) -> bool:
 
 
 def _native_size(source: Source) -> tuple[int, int]:
-    unet = source.parts["unet"]
+    unet = source.components["unet"]
     sample_size = unet.config.get("sample_size") or 64
     height, width = (sample_size, sample_size) if isinstance(sample_size, int) else sample_size
     # Models saved before diffusers 0.9 often say 32 for 64, and diffusers' pipelines correct it.
     saved_by = [int(part) for part in unet.config.get("_diffusers_version", "0.9").split(".")[:2]]
-    if (height < 64 and saved_by < [0, 9]) or is_makers_turbo_file(source):
+    if (height < 64 and saved_by < [0, 9]) or is_official_turbo_file(source):
         height = width = 64
-    scale = 2 ** (len(decoder_widths(source.parts["vae"].config)) - 1)
+    scale = 2 ** (len(decoder_widths(source.components["vae"].config)) - 1)
     return width * scale, height * scale

@@ -26,17 +26,17 @@ class Fingerprints:
         self._source, self._architecture, self._settings = source, architecture, settings
         self._loras: dict[str, list[tuple[str, float, list[float]]]] = defaultdict(list)
         for path, strength in source.loras:
-            for component, changes in read_lora(path, source).items():
+            for component, updates in read_lora(path, source).items():
                 # PEFT keeps the scales in another file.
-                self._loras[component].append((sha256_once(path), strength, [change.scale for change in changes]))
+                self._loras[component].append((sha256_once(path), strength, [update.scale for update in updates]))
         self._embeddings = [sha256_once(embedding.path) for embedding in read_embeddings(source)]
 
-    def of_graph(self, model: str, engine: str) -> str:
-        source, precision = self._source, precision_of(model, self._settings)
-        recipe: list[object] = [RECIPE_VERSION, self._settings.target.name, engine, precision, model]
+    def of_graph(self, graph: str, engine: str) -> str:
+        source, precision = self._source, precision_of(graph, self._settings)
+        recipe: list[object] = [RECIPE_VERSION, self._settings.target.name, engine, precision, graph]
         # int8 is calibrated on the text encoder's outputs.
-        for component in (*self._architecture.components_of(model), *(TEXT_ENCODERS if precision == "int8" else ())):
-            if component in source.parts:
+        for component in (*self._architecture.components_of(graph), *(TEXT_ENCODERS if precision == "int8" else ())):
+            if component in source.components:
                 recipe += [source.digest(component), self._loras.get(component)]
             if component == "text_encoder":
                 recipe += [source.clip_skip, self._embeddings]
@@ -45,9 +45,9 @@ class Fingerprints:
                 recipe.append(len(source.text_encoders))
                 if is_vae_measured(source):
                     recipe.append(_VAE_RECIPE_VERSION)
-        if model == "text_encoder" and "text_encoder_2" in source.parts:
+        if graph == "text_encoder" and "text_encoder_2" in source.components:
             recipe.append(_POOLING_RECIPE_VERSION)
-        if engine == TENSORRT and model in self._architecture.denoisers:
+        if engine == TENSORRT and graph in self._architecture.denoisers:
             recipe.append(_ATTENTION_RECIPE_VERSION)
         return checksum(recipe)
 

@@ -29,7 +29,7 @@ class Staging:
     def __init__(self, folder: Path, repository: Path, name: str) -> None:
         self.folder, self.repository, self._name = folder, repository, name
         self.exported = exported_pipelines(repository, name)
-        self.forgets_failures = False
+        self.retries_failed_builds = False
         self._finished = repository / _FINISHED / name
 
     @property
@@ -40,27 +40,27 @@ class Staging:
         return self.folder / model_name(self._name, graph)
 
     def reuse_graph(self, graph: str, fingerprint: str) -> GraphRecord | None:
-        offers = [
+        candidates = [
             (each.graphs.get(graph), self.repository / model_name(each.name, graph) / GRAPH_FOLDER)
             for each in self.exported
         ]
-        offers += self._kept(f"graph-{graph}", GraphRecord)
-        return _take_folder(offers, fingerprint, self.model_folder(graph) / GRAPH_FOLDER)
+        candidates += self._kept(f"graph-{graph}", GraphRecord)
+        return _reuse_folder(candidates, fingerprint, self.model_folder(graph) / GRAPH_FOLDER)
 
     def reuse_weights(self, component: str, fingerprint: str, folder: Path) -> WeightsRecord | None:
-        offers = [
+        candidates = [
             (each.weights.get(component), each.weights_folder(self.repository, component)) for each in self.exported
         ]
-        return _take_folder([*offers, *self._kept(f"weights-{component}", WeightsRecord)], fingerprint, folder)
+        return _reuse_folder([*candidates, *self._kept(f"weights-{component}", WeightsRecord)], fingerprint, folder)
 
     def reuse_plan(self, graph: str, fingerprint: str, built_by: tuple[str, str] | None) -> PlanRecord | None:
         """`built_by` is the TensorRT and the GPU, where they are known."""
-        offers = [
+        candidates = [
             (each.plans.get(graph), self.repository / model_name(each.name, graph) / PLAN_FILE)
             for each in self.exported
         ]
-        offers += [(plan, files / PLAN_FILE.name) for plan, files in self._kept(f"plan-{graph}", PlanRecord)]
-        for plan, path in offers:
+        candidates += [(plan, files / PLAN_FILE.name) for plan, files in self._kept(f"plan-{graph}", PlanRecord)]
+        for plan, path in candidates:
             suits = plan and plan.fingerprint == fingerprint and built_by in (None, (plan.tensorrt, plan.gpu))
             if plan and suits and path.is_file() and sha256_of(path) == plan.sha256:
                 link_or_copy(path, self.model_folder(graph) / PLAN_FILE)
@@ -69,7 +69,7 @@ class Staging:
 
     def failed_build(self, graph: str, attempt: str) -> GraphRecord | None:
         """The graph's record from a build that failed at this same attempt."""
-        if self.forgets_failures:
+        if self.retries_failed_builds:
             return None
         records = [each.graphs.get(graph) for each in self.exported]
         records += [record for record, _ in self._kept(f"failure-{graph}", GraphRecord)]
@@ -131,9 +131,9 @@ def describe_files(folder: Path) -> dict[str, dict[str, Any]]:
     return {path.name: {"size": path.stat().st_size, "sha256": sha256_of(path)} for path in sorted(folder.glob("*"))}
 
 
-def _take_folder(offers: list[tuple[Any, Path]], fingerprint: str, destination: Path) -> Any:
+def _reuse_folder(candidates: list[tuple[Any, Path]], fingerprint: str, destination: Path) -> Any:
     """The first record that has this fingerprint, and whose files are intact."""
-    for record, folder in offers:
+    for record, folder in candidates:
         if record and record.fingerprint == fingerprint and describe_files(folder) == record.files:
             if record.files:
                 shutil.copytree(folder, destination, copy_function=link_or_copy)

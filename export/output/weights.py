@@ -18,7 +18,7 @@ def store_weights(
 ) -> dict[str, WeightsRecord]:
     """By component, each in the widest precision of the graphs that use it."""
     architecture, records = manifest.architecture, {}
-    for component in source.parts:
+    for component in source.components:
         users = [graph for graph in manifest.graphs if component in architecture.components_of(graph)]
         precision = "fp32" if any(manifest.graphs[graph].precision == "fp32" for graph in users) else "fp16"
         folder, fingerprint = (

@@ -7,22 +7,22 @@ from copy import deepcopy
 
 import onnx
 
-from .editing import Nodes, dims_of, needed_for, replace_nodes, value_types
+from .editing import NodeBuilder, dims_of, needed_for, replace_nodes, value_types
 
-_PICTURE_INPUTS = ("sample", "timestep")
+_IMAGE_INPUTS = ("sample", "timestep")
 
 
-def share_rows(model: onnx.ModelProto) -> None:
+def share_cfg_prefix(model: onnx.ModelProto) -> None:
     graph, types = model.graph, value_types(model)
     rows = dims_of(types["sample"])[0]
     shared, _ = needed_for([_first_query(graph)], graph.node)
-    once = {name: f"{name}/once" for name in (*_PICTURE_INPUTS, *(name for node in shared for name in node.output))}
+    once = {name: f"{name}/once" for name in (*_IMAGE_INPUTS, *(name for node in shared for name in node.output))}
 
-    nodes = Nodes("shared_rows")
+    nodes = NodeBuilder("shared_rows")
     is_first = _differs_from_last_row(nodes)
     firsts = nodes.add("Reshape", nodes.add("NonZero", is_first), [-1])
     spread = nodes.add("Sub", nodes.add("CumSum", nodes.add("Cast", is_first, to=onnx.TensorProto.INT64), 0), 1)
-    for name in _PICTURE_INPUTS:
+    for name in _IMAGE_INPUTS:
         nodes.add("Gather", name, firsts)
         nodes.ending_in(once[name])
     for node in map(deepcopy, shared):
@@ -52,9 +52,9 @@ def _first_query(graph: onnx.GraphProto) -> str:
     raise ValueError("the UNet has no cross-attention")
 
 
-def _differs_from_last_row(nodes: Nodes) -> str:
+def _differs_from_last_row(nodes: NodeBuilder) -> str:
     add = nodes.add
-    rows = add("Concat", *(add("Flatten", name) for name in _PICTURE_INPUTS), axis=1)
+    rows = add("Concat", *(add("Flatten", name) for name in _IMAGE_INPUTS), axis=1)
     is_equal = add("Equal", add("Slice", rows, [1], [2**31]), add("Slice", rows, [0], [-1]))
     all_equal = add("ReduceMin", add("Cast", is_equal, to=onnx.TensorProto.INT32), [1], keepdims=0)
     return add("Concat", [True], add("Not", add("Cast", all_equal, to=onnx.TensorProto.BOOL)), axis=0)

@@ -14,7 +14,7 @@ from .editing import attributes_of, dims_of, replace_nodes, value_types
 _FEATURES = "features"
 
 
-def give_features(unet: onnx.ModelProto) -> None:
+def add_features_output(unet: onnx.ModelProto) -> None:
     """Adds them to the graph's outputs."""
     types = value_types(unet)
     *_, deep = (
@@ -23,8 +23,8 @@ def give_features(unet: onnx.ModelProto) -> None:
         if node.op_type == "Concat" and attributes_of(node)["axis"] == 1 and len(dims_of(types[node.output[0]])) == 4
     )
     unet.graph.node.append(helper.make_node("Cast", [deep], [_FEATURES], _FEATURES, to=onnx.TensorProto.FLOAT))
-    rows, _, height, width = dims_of(types["sample"])
-    dims = rows, dims_of(types[deep])[1], height, width
+    batch_size, _, height, width = dims_of(types["sample"])
+    dims = batch_size, dims_of(types[deep])[1], height, width
     unet.graph.output.append(helper.make_tensor_value_info(_FEATURES, onnx.TensorProto.FLOAT, dims))
 
 

@@ -15,7 +15,7 @@ _ALIGNMENT = 4096
 _SMALL_TENSOR_BYTES = 1024
 
 
-class Nodes(list[onnx.NodeProto]):
+class NodeBuilder(list[onnx.NodeProto]):
     """New nodes. An input is a value's name, or an array, which becomes a constant."""
 
     def __init__(self, prefix: str) -> None:
@@ -31,7 +31,7 @@ class Nodes(list[onnx.NodeProto]):
         self.append(helper.make_node(operator, names, [name], name, **attributes))
         return name
 
-    def ending_in(self, name: str) -> "Nodes":
+    def ending_in(self, name: str) -> "NodeBuilder":
         self[-1].output[0] = name
         return self
 

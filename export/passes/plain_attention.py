@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from .editing import Nodes, read_graph, replace_nodes, value_types, write_graph
+from .editing import NodeBuilder, read_graph, replace_nodes, value_types, write_graph
 
 _FP16, _FP32 = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 _FUSED_DOMAIN = "com.microsoft"
@@ -43,9 +43,9 @@ def write_with_plain_attention(path: Path, original: Path) -> None:
     write_graph(model, path)
 
 
-def _written_out(fused: onnx.NodeProto, query_type: onnx.TypeProto.Tensor, halves: dict[str, str]) -> Nodes:
+def _written_out(fused: onnx.NodeProto, query_type: onnx.TypeProto.Tensor, halves: dict[str, str]) -> NodeBuilder:
     heads, width = helper.get_node_attr_value(fused, "num_heads"), query_type.shape.dim[-1].dim_value
-    nodes = Nodes(fused.output[0])
+    nodes = NodeBuilder(fused.output[0])
     add = nodes.add
 
     def by_head(tokens: str, order: list[int]) -> str:

@@ -15,7 +15,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ...pipeline.spec.graph_inputs import Arrays
-from .editing import Nodes, dims_of, read_weight, replace_nodes, value_types, write_graph_and_weights
+from .editing import NodeBuilder, dims_of, read_weight, replace_nodes, value_types, write_graph_and_weights
 
 # How much of the channels' unevenness moves to the weights.
 _SMOOTHING = 0.5
@@ -25,9 +25,9 @@ _HEADROOM = 1.1
 _LEAST_CHANNELS = 16
 
 
-def with_peaks(model: onnx.ModelProto) -> onnx.ModelProto:
+def with_peak_outputs(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy that also gives, for each input that will be quantised, the largest size in each channel."""
-    watched, nodes = deepcopy(model), Nodes("peaks")
+    watched, nodes = deepcopy(model), NodeBuilder("peaks")
     layers = _layers_by_input(model)
     for node in model.graph.node:
         nodes.append(node)
@@ -42,14 +42,17 @@ def with_peaks(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def write_quantized(model: onnx.ModelProto, folder: Path, peaks: Arrays, path: Path) -> None:
-    """`model` has its weights in `folder`, and `peaks` are the greatest that the outputs of `with_peaks` reached."""
+    """Writes the int8 form of `model` to `path`.
+
+    `model` has its weights in `folder`, and `peaks` are the largest values that `with_peak_outputs` gave.
+    """
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
 
     def weights() -> Iterator[onnx.TensorProto]:
-        before: dict[str, Nodes] = {}
+        before: dict[str, NodeBuilder] = {}
         for name, layers in _layers_by_input(model).items():
             arrays = [read_weight(stored.pop(layer.input[1]), folder) for layer in layers]
-            before[layers[0].output[0]] = nodes = Nodes(f"{name}/int8")
+            before[layers[0].output[0]] = nodes = NodeBuilder(f"{name}/int8")
             yield from _quantize(nodes, layers, arrays, peaks[f"{name}/peaks"])
         for name, tensor in stored.items():
             yield numpy_helper.from_array(read_weight(tensor, folder), name)
@@ -62,11 +65,11 @@ def _layers_by_input(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:
     """Those that work on the picture. The ones for the timestep and the text cost next to nothing."""
     shapes, types = {tensor.name: tensor.dims for tensor in model.graph.initializer}, value_types(model)
     users = Counter(name for node in model.graph.node for name in node.input)
-    from_picture, layers = {"sample"}, defaultdict(list)
+    from_image, layers = {"sample"}, defaultdict(list)
     for node in model.graph.node:
-        if node.op_type == "Shape" or not from_picture.intersection(node.input):
+        if node.op_type == "Shape" or not from_image.intersection(node.input):
             continue
-        from_picture.update(node.output)
+        from_image.update(node.output)
         if node.op_type in ("Conv", "MatMul") and node.input[1] in shapes and users[node.input[1]] == 1:
             rank = len(dims_of(types[node.input[0]]))
             if min(shapes[node.input[1]][:2]) >= _LEAST_CHANNELS and rank == (4 if node.op_type == "Conv" else 3):
@@ -75,7 +78,7 @@ def _layers_by_input(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:
 
 
 def _quantize(
-    nodes: Nodes, layers: list[onnx.NodeProto], weights: list[np.ndarray], peaks: np.ndarray
+    nodes: NodeBuilder, layers: list[onnx.NodeProto], weights: list[np.ndarray], peaks: np.ndarray
 ) -> Iterator[onnx.TensorProto]:
     """The layers that share one input. Yields their new weights."""
     dtype, is_conv = weights[0].dtype, layers[0].op_type == "Conv"

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from .editing import Nodes, attributes_of, dims_of, replace_nodes, value_types
+from .editing import NodeBuilder, attributes_of, dims_of, replace_nodes, value_types
 
 _MICROSOFT = "com.microsoft"
 _TILE, _WINDOW = 4, 6
@@ -52,7 +52,7 @@ def use_winograd(model: onnx.ModelProto) -> None:
         if not _suits(node, shapes):
             nodes.append(node)
             continue
-        new, pixels = Nodes(f"{node.output[0]}/winograd"), node.input[0]
+        new, pixels = NodeBuilder(f"{node.output[0]}/winograd"), node.input[0]
         dims = dims_of(types[pixels]) if pixels in types else ()
         size = (dims[0], *dims[2:]) if dims and all(dims) else pixels
         if size not in tilings:
@@ -87,7 +87,7 @@ def _maps() -> list[np.ndarray]:
     return [np.kron(each, each).astype(np.float32) for each in along_a_side]
 
 
-def _tile(nodes: Nodes, pixels: str) -> _Tiling:
+def _tile(nodes: NodeBuilder, pixels: str) -> _Tiling:
     add = nodes.add
 
     def rounded_up(count: str, divisor: str | int) -> str:
@@ -100,9 +100,9 @@ def _tile(nodes: Nodes, pixels: str) -> _Tiling:
     def index(major: str, count: str | int, minor: str) -> str:
         return add("Add", add("Mul", major, count), minor)
 
-    rows, height, width = (add("Gather", add("Shape", pixels), axis) for axis in (0, 2, 3))
+    batch_size, height, width = (add("Gather", add("Shape", pixels), axis) for axis in (0, 2, 3))
     down, across = rounded_up(height, _TILE), rounded_up(width, _TILE)
-    tiles = add("Mul", rows, add("Mul", down, across))
+    tiles = add("Mul", batch_size, add("Mul", down, across))
     chunks = rounded_up(tiles, _TILES_A_CHUNK)
     a_chunk = rounded_up(tiles, chunks)
     padded_height, padded_width = (add("Add", add("Mul", count, _TILE), 2) for count in (down, across))
@@ -119,7 +119,7 @@ def _tile(nodes: Nodes, pixels: str) -> _Tiling:
     within_y, within_x = np.divmod(np.arange(_WINDOW**2)[:, None], _WINDOW)
 
     y, x = counting(height, [1]), counting(width, [])
-    tile = index(index(counting(rows, [1, 2]), down, add("Div", y, _TILE)), across, add("Div", x, _TILE))
+    tile = index(index(counting(batch_size, [1, 2]), down, add("Div", y, _TILE)), across, add("Div", x, _TILE))
     within = index(add("Mod", y, _TILE), _TILE, add("Mod", x, _TILE))
     return _Tiling(
         pads=add("Concat", [0, 1, 1, 0, 0], below, right, [0], axis=0),
@@ -130,7 +130,7 @@ def _tile(nodes: Nodes, pixels: str) -> _Tiling:
     )
 
 
-def _convolve(nodes: Nodes, conv: onnx.NodeProto, shape: list[int], tiling: _Tiling) -> None:
+def _convolve(nodes: NodeBuilder, conv: onnx.NodeProto, shape: list[int], tiling: _Tiling) -> None:
     pixels, weights, *bias = conv.input
     # Always 1. But weights that depend on the input are not mapped or repacked ahead of time, and kept.
     one = nodes.add("Min", nodes.add("Size", pixels), 1)
@@ -138,14 +138,14 @@ def _convolve(nodes: Nodes, conv: onnx.NodeProto, shape: list[int], tiling: _Til
     if shape[0] * shape[1] <= _MANY_WEIGHTS:
         _convolve_tiles(nodes, pixels, weights, bias, shape, tiling)
         return
-    plain, tiled = Nodes(f"{conv.output[0]}/plain"), Nodes(f"{conv.output[0]}/tiled")
+    plain, tiled = NodeBuilder(f"{conv.output[0]}/plain"), NodeBuilder(f"{conv.output[0]}/tiled")
     plain.add("Conv", pixels, weights, *bias, pads=[1] * 4)
     _convolve_tiles(tiled, pixels, weights, bias, shape, tiling)
     nodes.add("If", tiling.has_few_tiles, then_branch=plain.as_subgraph(), else_branch=tiled.as_subgraph())
 
 
 def _convolve_tiles(
-    nodes: Nodes, pixels: str, weights: str, bias: list[str], shape: list[int], tiling: _Tiling
+    nodes: NodeBuilder, pixels: str, weights: str, bias: list[str], shape: list[int], tiling: _Tiling
 ) -> None:
     add, (outputs, inputs), values = nodes.add, shape[:2], _WINDOW**2
     input_map, weight_map, output_map = _maps()
@@ -154,7 +154,7 @@ def _convolve_tiles(
     weights = add("Gemm", weight_map, add("Reshape", weights, [-1, 9]), transB=1)
     weights = add("Reshape", weights, [values, outputs, inputs])
 
-    chunk, origins = Nodes(f"{weights}/chunk"), f"{weights}/origins"
+    chunk, origins = NodeBuilder(f"{weights}/chunk"), f"{weights}/origins"
     windows = chunk.add("Gather", pixels, chunk.add("Add", tiling.offsets, origins))
     mapped = chunk.add("MatMul", input_map, chunk.add("Reshape", windows, [values, -1]))
     mapped = chunk.add("Reshape", mapped, [values, -1, inputs])

@@ -7,9 +7,9 @@ from pathlib import Path
 from ..errors import ExportError
 from ..settings import SourceOptions
 from .folders import find_folder, read_pipeline
-from .names import Name
-from .source import Part, Source
-from .supported import not_served
+from .names import ModelName
+from .source import Component, Source
+from .supported import unsupported_model_error
 from .training import EPSILON, PREDICTION_FIX, V_PREDICTION, noise_schedule, stated_prediction
 from .weight_files import Shapes, read_metadata, read_shapes
 
@@ -59,31 +59,34 @@ def open_checkpoint(path: Path, source_options: SourceOptions, prediction_type: 
     prediction_type = prediction_type or stated_prediction(path, shapes)
     folder = find_folder(source_options.config or config_id(path.name, shapes, prediction_type), "--config")
     configs = read_pipeline(folder, wants_safety_checker=False)
-    unet = configs.parts["unet"].config
+    unet = configs.components["unet"].config
     if (expected := (unet.get("cross_attention_dim"), unet.get("in_channels", 4))) != (width, channels):
         raise ExportError(
             f"{configs.label} is for a UNet with text {expected[0]} wide and {expected[1]} channels, and {path.name} "
             f"has {width} and {channels}; pass another --config"
         )
-    for name in configs.parts:
+    for name in configs.components:
         if not (any(key.startswith(PREFIXES[name]) for key in shapes) or (name == "vae" and source_options.vae)):
-            cure = "pass one with --vae" if name == "vae" else "download the whole checkpoint"
-            raise ExportError(f"{path.name} has no {name}; {cure}")
+            fix = "pass one with --vae" if name == "vae" else "download the whole checkpoint"
+            raise ExportError(f"{path.name} has no {name}; {fix}")
     scheduler_config = configs.scheduler_config | noise_schedule(path, shapes)
     if prediction_type:
         scheduler_config["prediction_type"] = prediction_type
-    elif Name(path.name).hints_at_v_prediction and scheduler_config.get("prediction_type") != V_PREDICTION:
+    elif ModelName(path.name).hints_at_v_prediction and scheduler_config.get("prediction_type") != V_PREDICTION:
         raise ExportError(f"Only its name suggests that {path.name} is a v-prediction model; {PREDICTION_FIX}")
-    parts = {name: Part(path.name, part.config, (path,), is_checkpoint=True) for name, part in configs.parts.items()}
+    components = {
+        name: Component(path.name, component.config, (path,), is_checkpoint=True)
+        for name, component in configs.components.items()
+    }
     for key, shape in shapes.items():
         if key.startswith(PREFIXES["unet"]) and key.endswith(GUIDANCE_LAYER):
             unet = unet | {"time_cond_proj_dim": shape[-1]}
     if (width, channels) == _SD2 and prediction_type in _SD2_SIDES:
         # --config may be the other SD 2's.
         unet = unet | {"sample_size": _SD2_SIDES[prediction_type] // 8}
-    parts["unet"] = replace(parts["unet"], config=unet)
+    components["unet"] = replace(components["unet"], config=unet)
     header = read_metadata(path)
-    return replace(configs, label=path.name, parts=parts, scheduler_config=scheduler_config, header=header)
+    return replace(configs, label=path.name, components=components, scheduler_config=scheduler_config, header=header)
 
 
 def config_id(label: str, shapes: Shapes, prediction_type: str | None = None) -> str:
@@ -103,7 +106,7 @@ def config_id(label: str, shapes: Shapes, prediction_type: str | None = None) ->
     return _CONFIG_IDS[kind]
 
 
-def open_vae_file(path: Path, own: Part, allow_pickle: bool) -> Part:
+def open_vae_file(path: Path, own: Component, allow_pickle: bool) -> Component:
     """It has no config, so it takes that of the VAE that it replaces."""
     shapes = read_shapes(path, allow_pickle)
     first = next((shape for key, shape in shapes.items() if key.endswith("decoder.conv_in.weight")), None)
@@ -111,10 +114,10 @@ def open_vae_file(path: Path, own: Part, allow_pickle: bool) -> Part:
         raise ExportError(
             f"{path.name} holds no VAE that suits {own.label}; for a tiny one, give --vae its folder or id"
         )
-    return Part(path.name, own.config, (path,), is_checkpoint=True)
+    return Component(path.name, own.config, (path,), is_checkpoint=True)
 
 
-def open_controlnet_file(path: Path, unet: Part, allow_pickle: bool) -> Part:
+def open_controlnet_file(path: Path, unet: Component, allow_pickle: bool) -> Component:
     """It has no config, but a ControlNet is a copy of its UNet's first half."""
     shapes = read_shapes(path, allow_pickle)
     if _kind_of(shapes) != ("a ControlNet", "--controlnet"):
@@ -126,20 +129,20 @@ def open_controlnet_file(path: Path, unet: Part, allow_pickle: bool) -> Part:
         raise ExportError(f"{path.name} is the Shuffle ControlNet, which can't be served; pass another --controlnet")
     config = {**unet.config, "_class_name": "ControlNetModel", "in_channels": unet.config.get("out_channels", 4)}
     config["cross_attention_dim"] = _text_width(shapes) or config["cross_attention_dim"]
-    return Part(path.name, config, (path,), is_checkpoint=True)
+    return Component(path.name, config, (path,), is_checkpoint=True)
 
 
 def _identify(label: str, shapes: Shapes) -> tuple[int, int]:
     """The width of the text that its UNet takes, and its channels."""
     for mark, reason in _OTHER_MODELS.items():
         if any(mark in key for key in shapes):
-            raise not_served(label, reason)
+            raise unsupported_model_error(label, reason)
     if len(shapes.get(_FIRST_LAYER, ())) != 4:
         if kind := _kind_of(shapes):
             raise ExportError(f"{label} is {kind[0]}, not a whole model; pass it with {kind[1]}")
         if "conv_in.weight" in shapes:
             raise ExportError(f"{label} is a UNet alone; pass the whole checkpoint, or its diffusers folder")
-        raise not_served(label, "it holds no UNet that is known")
+        raise unsupported_model_error(label, "it holds no UNet that is known")
     return _text_width(shapes), shapes[_FIRST_LAYER][1]
 
 

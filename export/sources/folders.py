@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ..errors import ExportError
 from .hub import HUB_ID, download
-from .source import TEXT_ENCODERS, Part, Source, class_in, read_config
-from .supported import check_parts, check_pipeline
+from .source import TEXT_ENCODERS, Component, Source, class_in, read_config
+from .supported import check_components, check_pipeline
 from .weight_files import WEIGHT_SUFFIXES, find_files, read_shapes
 
 _COMPONENTS = (*TEXT_ENCODERS, "unet", "vae", "safety_checker")
@@ -38,8 +38,8 @@ def find_folder(named: str, flag: str, configs: list[str] = _CONFIGS, revision: 
     if path.is_dir():
         return Folder(path.resolve().name, path)
     if HUB_ID.fullmatch(named) and not path.exists() and path.suffix not in WEIGHT_SUFFIXES:
-        cure = "try --model demo" if flag == "--model" else f"give {flag} a folder"
-        return Folder(named, download(named, configs, revision, cure), named, revision)
+        fix = "try --model demo" if flag == "--model" else f"give {flag} a folder"
+        return Folder(named, download(named, configs, revision, fix), named, revision)
     takes = "a diffusers folder" if flag == "--config" else "a .safetensors file, a diffusers folder"
     kind = "file" if path.suffix in WEIGHT_SUFFIXES and not path.exists() else "folder"
     raise ExportError(f"There is no {kind} {named}; {flag} takes {takes} or a Hugging Face id")
@@ -58,13 +58,15 @@ def read_pipeline(folder: Folder, wants_safety_checker: bool = True) -> Source:
     names = [
         name for name in _COMPONENTS if class_in(index, name) and (wants_safety_checker or name != _COMPONENTS[-1])
     ]
-    parts = {name: Part(label, read_config(label, path, f"{name}/config.json")) for name in names}
-    source = Source(label, path, parts, read_config(label, path, "scheduler/scheduler_config.json"), index=index)
-    check_parts(source)
+    components = {name: Component(label, read_config(label, path, f"{name}/config.json")) for name in names}
+    source = Source(label, path, components, read_config(label, path, "scheduler/scheduler_config.json"), index=index)
+    check_components(source)
     return source
 
 
-def with_weights(part: Part, folder: Folder, subfolder: str, variant: str | None, allow_pickle: bool) -> Part:
+def with_weights(
+    component: Component, folder: Folder, subfolder: str, variant: str | None, allow_pickle: bool
+) -> Component:
     """Only one set is fetched, though a repository often holds fp16, non-EMA and pickled twins."""
     for suffix in ("safetensors", "bin"):
         for each in dict.fromkeys((variant, None, "fp16")):
@@ -76,8 +78,8 @@ def with_weights(part: Part, folder: Folder, subfolder: str, variant: str | None
             if files := [file for pattern in patterns for file in find_files(folder.path / subfolder, pattern)]:
                 for file in files:
                     read_shapes(file, allow_pickle)
-                return replace(part, files=tuple(files), variant=each)
-    cure = "if it has only pickles (.bin) and you trust them, pass --allow-pickle"
+                return replace(component, files=tuple(files), variant=each)
+    fix = "if it has only pickles (.bin) and you trust them, pass --allow-pickle"
     if subfolder == "safety_checker":
-        cure = "add them, or pass --no-safety-checker"
-    raise ExportError(f"{folder.label} has no .safetensors weights in {subfolder or '.'}/; {cure}")
+        fix = "add them, or pass --no-safety-checker"
+    raise ExportError(f"{folder.label} has no .safetensors weights in {subfolder or '.'}/; {fix}")

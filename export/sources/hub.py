@@ -8,7 +8,7 @@ from ..errors import ExportError
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def download(model: str, patterns: list[str], revision: str | None = None, cure: str = "try --model demo") -> Path:
+def download(model: str, patterns: list[str], revision: str | None = None, fix: str = "try --model demo") -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
@@ -21,10 +21,10 @@ def download(model: str, patterns: list[str], revision: str | None = None, cure:
         raise ExportError(f"{model} has no branch, tag or commit {revision!r}; check --revision") from error
     except errors.RepositoryNotFoundError as error:
         raise ExportError(
-            f"{model} is neither a folder nor a model on Hugging Face; check the spelling, set HF_TOKEN, or {cure}"
+            f"{model} is neither a folder nor a model on Hugging Face; check the spelling, set HF_TOKEN, or {fix}"
         ) from error
     except Exception as error:  # The hub's client, its HTTP library and the disk each have their own errors.
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise ExportError(
-            f"{model} could not be downloaded ({cause}); check the network and the disk, or {cure}"
+            f"{model} could not be downloaded ({cause}); check the network and the disk, or {fix}"
         ) from error

@@ -10,58 +10,60 @@ from ...pipeline.models.sd_modules import component_class
 from ..errors import ExportError
 from .checkpoints import GUIDANCE_LAYER, PREFIXES
 from .empty_models import empty_model
-from .source import TEXT_ENCODERS, Part
-from .weight_files import read_halved, read_tensors
+from .source import TEXT_ENCODERS, Component
+from .weight_files import read_tensors, read_tensors_in_fp16
 
 # Always named, since a config may name an attention kernel on the hub, which is code.
 _ATTENTION = {**dict.fromkeys(TEXT_ENCODERS, "sdpa"), "safety_checker": "eager"}
 # The others come with tensors that no picture needs, such as a VAE's discriminator and a text encoder's projection.
-_USED_WHOLE = ("unet", "controlnet")
+_MUST_USE_ALL_WEIGHTS = ("unet", "controlnet")
 # What diffusers once called the layers of a VAE's attention.
 _OLD_VAE_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
-def load_part(name: str, part: Part, half: bool = False) -> Any:
+def load_base_component(name: str, component: Component, half: bool = False) -> Any:
     """In fp32, or for a denoiser with `half`, in fp16 without ever holding it in fp32. SDXL's would take 10 GB."""
-    if part.is_checkpoint or half:
-        model, missing, unused = _from_tensors(name, part, half)
+    if component.is_checkpoint or half:
+        model, missing, unused = _from_tensors(name, component, half)
     else:
-        model, report = component_class(name, part.config).from_pretrained(
-            part.files[0].parent,
-            use_safetensors=part.files[0].suffix == ".safetensors",
-            variant=part.variant,
+        model, report = component_class(name, component.config).from_pretrained(
+            component.files[0].parent,
+            use_safetensors=component.files[0].suffix == ".safetensors",
+            variant=component.variant,
             output_loading_info=True,
             **({"attn_implementation": _ATTENTION[name]} if name in _ATTENTION else {}),
         )
         missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
-    cure = "download it again, or pass another --config" if part.is_checkpoint else "download it again"
+    fix = "download it again, or pass another --config" if component.is_checkpoint else "download it again"
     if missing:
-        raise ExportError(f"The {name} of {part.label} lacks weights of the right shape, such as {missing[0]}; {cure}")
-    if unused and name in _USED_WHOLE:
         raise ExportError(
-            f"The {name} of {part.label} has weights that its config has no place for, such as {unused[0]}, and would "
-            "draw wrongly without them; use the plain model, with its own configs"
+            f"The {name} of {component.label} lacks weights of the right shape, such as {missing[0]}; {fix}"
+        )
+    if unused and name in _MUST_USE_ALL_WEIGHTS:
+        raise ExportError(
+            f"The {name} of {component.label} has weights that its config has no place for, such as {unused[0]}, "
+            "and would draw wrongly without them; use the plain model, with its own configs"
         )
     return (model.half() if half else model.float()).eval().requires_grad_(False)
 
 
-def outline(name: str, part: Part) -> Any:
+def empty_component(name: str, component: Component) -> Any:
     """The model's layers, with weights that take no memory."""
-    return empty_model(component_class(name, part.config), part.config, _ATTENTION.get(name, "eager"))
+    return empty_model(component_class(name, component.config), component.config, _ATTENTION.get(name, "eager"))
 
 
-def _from_tensors(name: str, part: Part, half: bool) -> tuple[Any, list[str], list[str]]:
+def _from_tensors(name: str, component: Component, half: bool) -> tuple[Any, list[str], list[str]]:
     """Returns the model, the weights that the files lack, and those that it has no place for."""
-    model, read = outline(name, part), read_halved if half else read_tensors
+    model, read = empty_component(name, component), read_tensors_in_fp16 if half else read_tensors
     tensors: dict[str, Any] = {}
-    for path in part.files:
+    for path in component.files:
         # The part may have a file to itself.
         tensors |= read(path, PREFIXES.get(name, ("",))) or read(path)
     if name == "vae":
         tensors = {_with_todays_vae_name(key): tensor for key, tensor in tensors.items()}
     shapes = {key: weight.shape for key, weight in model.named_parameters()}
     try:
-        has_own_names = not part.is_checkpoint or shapes.keys() <= tensors.keys()
+        has_own_names = not component.is_checkpoint or shapes.keys() <= tensors.keys()
         renamed = tensors if has_own_names else _rename(name, model, tensors)
     except KeyError as error:
         return model, [str(error)], []

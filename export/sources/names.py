@@ -20,7 +20,7 @@ _CACHE_PREFIX = "models--"
 
 
 @dataclass(frozen=True)
-class Name:
+class ModelName:
     text: str
     is_lora: bool = False
 
@@ -38,12 +38,12 @@ class Name:
         if self.steps or "lcm lora" in " ".join(self.words):
             return kind
         # A LoRA that is called just `sdxl_lightning` may well draw lightning.
-        if self.is_makers and (kind == "lcm" or not self.is_lora):
+        if self.is_official and (kind == "lcm" or not self.is_lora):
             return kind
         return None
 
     @property
-    def is_makers(self) -> bool:
+    def is_official(self) -> bool:
         """Whether it has only a family and a method, as `sd_xl_turbo_1.0_fp16` has."""
         words = set(self.words)
         return bool(words & _FAMILY_WORDS) and words <= {*_FAMILY_WORDS, *_FILE_WORDS, *_DISTILLATIONS, "step"}
@@ -73,11 +73,11 @@ class Name:
         return re.findall(r"[a-z]+", self._spaced)
 
 
-def lora_name(path: Path) -> Name:
+def lora_name(path: Path) -> ModelName:
     """diffusers and PEFT give every LoRA the same file name, and then it is the folder's that counts."""
-    name = Name(path.name, is_lora=True)
+    name = ModelName(path.name, is_lora=True)
     if set(name.words) <= _FILE_WORDS:
-        return Name(folder_name(path.absolute().parent), is_lora=True)
+        return ModelName(folder_name(path.absolute().parent), is_lora=True)
     return name
 
 

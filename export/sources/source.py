@@ -15,7 +15,7 @@ Config = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Part:
+class Component:
     """One of a pipeline's models."""
 
     # What the user named to get it.
@@ -32,7 +32,7 @@ class Source:
     label: str
     # Of the configs and tokenizers.
     folder: Path
-    parts: dict[str, Part]
+    components: dict[str, Component]
     scheduler_config: Config
     # Each file, and its scale.
     loras: tuple[tuple[Path, float], ...] = ()
@@ -45,14 +45,14 @@ class Source:
 
     @property
     def text_encoders(self) -> list[str]:
-        return [name for name in TEXT_ENCODERS if name in self.parts]
+        return [name for name in TEXT_ENCODERS if name in self.components]
 
     def class_of(self, component: str) -> str | None:
         return class_in(self.index, component)
 
     def digest(self, component: str) -> str:
         """Of the part as it is stored, before any adapter."""
-        part = self.parts[component]
+        part = self.components[component]
         # Keys with an underscore say only who saved it, and where.
         config = json.dumps({key: value for key, value in part.config.items() if key[:1] != "_"}, sort_keys=True)
         return hashlib.sha256("".join([config, *map(sha256_once, part.files)]).encode()).hexdigest()

@@ -1,7 +1,7 @@
 """Which models can be served, from their configs. Only our own choice of classes is ever loaded."""
 
 from ..errors import ExportError
-from .source import Config, Part, Source, class_in, decoder_widths, is_tiny
+from .source import Component, Config, Source, class_in, decoder_widths, is_tiny
 
 _PIPELINES = {
     *(
@@ -36,53 +36,59 @@ _LATENT_SPACES = {0.18215: "SD 1.x and 2.x", 0.13025: "SDXL"}
 _SHARED_WITH_UNET = ("cross_attention_dim", "block_out_channels", "layers_per_block", "addition_embed_type")
 
 
-def not_served(label: str, reason: str) -> ExportError:
+def unsupported_model_error(label: str, reason: str) -> ExportError:
     return ExportError(f"{label} can't be served: {reason}. Use a model of Stable Diffusion 1.x, 2.x or SDXL")
 
 
 def check_pipeline(label: str, index: Config) -> None:
     pipeline = index.get("_class_name")
     if isinstance(pipeline, list):
-        raise not_served(label, "it needs code of its own, which is never run")
+        raise unsupported_model_error(label, "it needs code of its own, which is never run")
     if not isinstance(pipeline, str) or pipeline not in _PIPELINES:
         known = [f" ({name})" for start, name in _OTHER_FAMILIES.items() if str(pipeline).startswith(start)]
-        raise not_served(label, f"it is a {pipeline}{''.join(known)}")
+        raise unsupported_model_error(label, f"it is a {pipeline}{''.join(known)}")
     if class_in(index, "text_encoder_2") and not class_in(index, "text_encoder"):
-        raise not_served(label, "it is SDXL's refiner")
+        raise unsupported_model_error(label, "it is SDXL's refiner")
     if (scheduler := str(class_in(index, "scheduler"))).startswith(_OTHER_SCHEDULERS):
-        raise not_served(label, f"its scheduler is {scheduler}")
+        raise unsupported_model_error(label, f"its scheduler is {scheduler}")
     for component, expected in _CLASSES.items():
         if (found := class_in(index, component)) not in expected:
-            raise not_served(label, f"its {component} is a {found}")
+            raise unsupported_model_error(label, f"its {component} is a {found}")
         if found and index[component][0] not in ("diffusers", "transformers", "stable_diffusion"):
-            raise not_served(label, f"its {component} needs code of its own, which is never run")
+            raise unsupported_model_error(label, f"its {component} needs code of its own, which is never run")
 
 
-def check_parts(source: Source) -> None:
-    for name, part in source.parts.items():
+def check_components(source: Source) -> None:
+    for name, component in source.components.items():
         for key in (*_UNSERVED_KEYS.get(name, ()), "quantization_config"):
-            if part.config.get(key):
-                raise not_served(part.label, f"its {name} sets {key}")
-    unet, vae, is_xl = source.parts["unet"].config, source.parts["vae"].config, "text_encoder_2" in source.parts
+            if component.config.get(key):
+                raise unsupported_model_error(component.label, f"its {name} sets {key}")
+    unet, vae, is_xl = (
+        source.components["unet"].config,
+        source.components["vae"].config,
+        "text_encoder_2" in source.components,
+    )
     channels, latents = unet.get("in_channels", 4), vae.get("latent_channels", 4)
     if channels not in (latents, 2 * latents + 1, *([] if is_xl else [2 * latents])):
-        raise not_served(source.label, f"its UNet takes {channels} channels")
+        raise unsupported_model_error(source.label, f"its UNet takes {channels} channels")
     if unet.get("addition_embed_type") != ("text_time" if is_xl else None):
-        raise not_served(source.label, f"its UNet's addition_embed_type is {unet.get('addition_embed_type')}")
-    if channels == 2 * latents and (is_tiny(vae) or "controlnet" in source.parts):
+        raise unsupported_model_error(
+            source.label, f"its UNet's addition_embed_type is {unet.get('addition_embed_type')}"
+        )
+    if channels == 2 * latents and (is_tiny(vae) or "controlnet" in source.components):
         raise ExportError("InstructPix2Pix takes neither a tiny autoencoder nor a ControlNet; export it without")
 
 
-def check_vae(source: Source, vae: Part) -> None:
+def check_vae(source: Source, vae: Component) -> None:
     def latents(config: Config) -> str:
         return f"{config.get('latent_channels', 4)} channels at 1/{2 ** (len(decoder_widths(config)) - 1)} size"
 
     if (kind := vae.config.get("_class_name")) not in _VAES:
         raise ExportError(f"{vae.label} is a {kind}; --vae takes an AutoencoderKL or an AutoencoderTiny")
-    needed, given = latents(source.parts["vae"].config), latents(vae.config)
+    needed, given = latents(source.components["vae"].config), latents(vae.config)
     if needed != given:
         raise ExportError(f"{source.label} needs latents of {needed}, and {vae.label} has {given}; pass another --vae")
-    own, other = _latent_space(source.parts["vae"].config), _latent_space(vae.config)
+    own, other = _latent_space(source.components["vae"].config), _latent_space(vae.config)
     if own and other and own != other:
         raise ExportError(f"{source.label} needs a VAE for {own}, and {vae.label} is for {other}; pass another --vae")
 
@@ -93,11 +99,11 @@ def _latent_space(vae_config: Config) -> str | None:
     return _LATENT_SPACES.get(vae_config.get("scaling_factor", 0.18215))
 
 
-def check_controlnet(source: Source, controlnet: Part) -> None:
+def check_controlnet(source: Source, controlnet: Component) -> None:
     if (kind := controlnet.config.get("_class_name")) != "ControlNetModel":
         raise ExportError(f"{controlnet.label} is a {kind}; --controlnet takes a ControlNetModel")
     for key in _SHARED_WITH_UNET:
-        needed, given = source.parts["unet"].config.get(key), controlnet.config.get(key)
+        needed, given = source.components["unet"].config.get(key), controlnet.config.get(key)
         if needed != given:
             raise ExportError(
                 f"{controlnet.label} is for another family of models: its {key} is {given}, and {source.label} has "

@@ -7,7 +7,7 @@ import yaml
 
 from ..errors import ExportError
 from .source import Config
-from .supported import not_served
+from .supported import unsupported_model_error
 from .weight_files import Shapes, read_metadata
 
 EPSILON, V_PREDICTION = "epsilon", "v_prediction"
@@ -21,7 +21,7 @@ _PREDICTIONS = {
 _HEADER_KEYS = ("modelspec.prediction_type", "modelspec.predict_key")
 _ARCHITECTURES = {"stable-diffusion-v2-512": EPSILON, "stable-diffusion-v2-768-v": V_PREDICTION}
 # Stability's own files of SD 2, which have no header to say it.
-_MAKERS_FILES = {
+_OFFICIAL_FILES = {
     r"v2-1_512-(non)?ema-pruned|512-base-ema|sd_turbo": EPSILON,
     r"v2-1_768-(non)?ema-pruned|768-v-ema": V_PREDICTION,
 }
@@ -35,14 +35,14 @@ def stated_prediction(path: Path, shapes: Shapes) -> str | None:
     stated = _in_header(read_metadata(path)) | _in_config_beside(path)
     for place, value in stated.items():
         if value not in _PREDICTIONS:
-            raise not_served(path.name, f"its {place} is {value}")
+            raise unsupported_model_error(path.name, f"its {place} is {value}")
     predictions = {_PREDICTIONS[value] for value in stated.values()}
     if len(predictions) > 1:
         claims = " and ".join(f"{place} says {value}" for place, value in stated.items())
         raise ExportError(f"For {path.name}, {claims}; {PREDICTION_FIX}")
     if predictions:
         return predictions.pop()
-    return next((kind for name, kind in _MAKERS_FILES.items() if re.fullmatch(name, path.stem)), None)
+    return next((kind for name, kind in _OFFICIAL_FILES.items() if re.fullmatch(name, path.stem)), None)
 
 
 def noise_schedule(path: Path, shapes: Shapes) -> Config:

@@ -48,7 +48,7 @@ def read_tensors(path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any
         return {name: file.get_tensor(name) for name in list(file.keys()) if name.startswith(prefixes)}
 
 
-def read_halved(path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any]:
+def read_tensors_in_fp16(path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any]:
     """As `read_tensors`, in fp16. What has been read of a file stays in memory until it is closed, so it often is."""
     if _is_pickle(path):
         return {name: tensor.half() for name, tensor in read_tensors(path, prefixes).items()}

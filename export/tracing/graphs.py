@@ -11,10 +11,10 @@ from ...pipeline.spec import graph_inputs
 from ...pipeline.spec.profiles import Shape
 from ..sources.adapters.lora import fuse_loras
 from ..sources.adapters.vocabulary import add_vectors, load_vocabulary
-from ..sources.loading import load_part
+from ..sources.loading import load_base_component
 from ..sources.source import TEXT_ENCODERS, Source
 
-_STRAINING_SHAPE = Shape(batch_size=2, latent_height=16, latent_width=16, text_chunks=1)
+_STRESS_SHAPE = Shape(batch_size=2, latent_height=16, latent_width=16, text_chunks=1)
 _OTHER_SHAPE = Shape(batch_size=3, latent_height=8, latent_width=8, text_chunks=2)
 
 
@@ -25,7 +25,7 @@ def traced_graphs(architecture: Architecture) -> list[str]:
 
 def load_component(component: str, source: Source, half: bool = False) -> Any:
     """With the adapters fused in."""
-    model = load_part(component, source.parts[component], half)
+    model = load_base_component(component, source.components[component], half)
     fuse_loras(model, component, source)
     if component in TEXT_ENCODERS:
         add_vectors(model.get_input_embeddings(), load_vocabulary(source, component).new_vectors)
@@ -41,7 +41,7 @@ def load_graph(graph: str, source: Source, architecture: Architecture, half: boo
 def dynamic_axes(module: GraphModule) -> dict[str, list[int]]:
     """Each input, and which of its axes vary."""
     one, other = (
-        graph_inputs.input_shapes(module.name, shape, module.architecture) for shape in (_STRAINING_SHAPE, _OTHER_SHAPE)
+        graph_inputs.input_shapes(module.name, shape, module.architecture) for shape in (_STRESS_SHAPE, _OTHER_SHAPE)
     )
     return {name: [axis for axis, side in enumerate(one[name]) if side != other[name][axis]] for name in one}
 
@@ -50,9 +50,9 @@ def sample_inputs(module: GraphModule, shape: Shape) -> tuple[Tensor, ...]:
     return tuple(map(torch.from_numpy, graph_inputs.sample_inputs(module.name, shape, module.architecture).values()))
 
 
-def straining_inputs(module: GraphModule) -> list[tuple[Tensor, ...]]:
+def stress_inputs(module: GraphModule) -> list[tuple[Tensor, ...]]:
     """Inputs on which the model's numbers grow about as large as they will in use."""
-    inputs = sample_inputs(module, _STRAINING_SHAPE)
+    inputs = sample_inputs(module, _STRESS_SHAPE)
     if module.name != "vae_encoder":
         return [inputs]
     white = torch.ones_like(inputs[0][:1])

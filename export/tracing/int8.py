@@ -22,7 +22,7 @@ from ...pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
 from ...pipeline.spec.profiles import Shape
 from ...pipeline.text.prompts import PromptTokenizer
 from ..passes.editing import read_graph, write_graph
-from ..passes.quantize import with_peaks, write_quantized
+from ..passes.quantize import with_peak_outputs, write_quantized
 from .onnx_files import Reference
 
 _CALIBRATION_PROMPTS = (
@@ -37,10 +37,10 @@ _STEPS = 8
 _LARGEST_SIDE = 256
 
 
-def quantize_unet(staging: Path, manifest: Manifest, float_folder: Path, say: Report) -> list[Reference]:
+def quantize_unet(staging: Path, manifest: Manifest, float_folder: Path, report: Report) -> list[Reference]:
     """From the UNet in `float_folder`. Returns a picture's calls to that one, which the calibration did not see."""
     model, watched = read_graph(float_folder / GRAPH_FILE), (float_folder / GRAPH_FILE).with_suffix(".watched")
-    write_graph(watching := with_peaks(model), watched)
+    write_graph(watching := with_peak_outputs(model), watched)
     names = [output.name for output in watching.graph.output]
     engine = OnnxEngine("unet", watched)
     watched.unlink()
@@ -50,7 +50,7 @@ def quantize_unet(staging: Path, manifest: Manifest, float_folder: Path, say: Re
 
     peaks: Arrays = {}
     for seed, prompt in enumerate(_CALIBRATION_PROMPTS):
-        say(f"calibrating int8 on picture {seed + 1} of {len(_CALIBRATION_PROMPTS)}")
+        report(f"calibrating int8 on picture {seed + 1} of {len(_CALIBRATION_PROMPTS)}")
         for _, outputs in denoise(prompt, seed, [name for name in names if name != "features"]):
             peaks = {name: np.maximum(peak, peaks.get(name, 0)) for name, peak in outputs.items()}
     held_out = list(denoise(_HELD_OUT_PROMPT, len(_CALIBRATION_PROMPTS), ["output", "features"]))

@@ -17,7 +17,7 @@ from ..errors import ExportError, GraphError
 from .differences import largest_error, relative_error
 from .graphs import dynamic_axes, sample_inputs
 from .rewrites import rewrite_for_export
-from .upcasting import InFp32
+from .upcasting import UpcastToFp32
 
 # Raise it when a change here, in pipeline/models/, rewrites.py or passes/ should rebuild users' graphs.
 RECIPE_VERSION = 2
@@ -38,7 +38,7 @@ def compute_references(graph: GraphModule) -> list[Reference]:
     references = []
     for shape in _CHECKED_SHAPES:
         inputs = dict(zip(graph.input_names, sample_inputs(graph, shape), strict=True))
-        with InFp32():
+        with UpcastToFp32():
             outputs = graph.compute(inputs, list(output_shapes(graph.name, shape, graph.architecture)))
         references.append(
             Reference(*({name: each.numpy() for name, each in part.items()} for part in (inputs, outputs)))
@@ -88,13 +88,13 @@ def check_graph(name: str, engine: Engine, references: list[Reference], precisio
             expected = outputs[key]
             error = relative_error(output, expected) if precision == "int8" else largest_error(output, expected)
             if not error <= tolerance:
-                cure = (
+                fix = (
                     "the library versions in sdtriton's constraints.txt" if precision == "fp32" else "--precision fp32"
                 )
                 raise GraphError(
                     f"The exported {name} differs from PyTorch by {error:.2g} (limit {tolerance}) at output shape "
                     f"{expected.shape}",
-                    f"try {cure}",
+                    f"try {fix}",
                 )
             if key in OUTPUT:
                 errors.append(error)

@@ -12,8 +12,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...pipeline.models.modules import GraphModule
-from .graphs import straining_inputs
-from .upcasting import InFp32
+from .graphs import stress_inputs
+from .upcasting import UpcastToFp32
 
 # Half of fp16's range, since real inputs go further than the samples.
 FP16_SAFE_PEAK = 65504 / 2
@@ -47,9 +47,9 @@ class _PeakWatcher(TorchFunctionMode):
 
 def peak_value(graph: GraphModule) -> float:
     """The largest number that the graph makes on the way to its output, when it is computed in fp32."""
-    samples = straining_inputs(graph)
+    samples = stress_inputs(graph)
     attentions = [layer for name, layer in graph.named_modules() if name.endswith(("attn1", "attn2"))]
-    with InFp32(), _PeakWatcher() as watcher:
+    with UpcastToFp32(), _PeakWatcher() as watcher:
         watcher.counts_scores = not (attentions and all(layer.upcast_attention for layer in attentions))
         for inputs in samples:
             if not graph(*inputs).isfinite().all():

@@ -15,10 +15,10 @@ from .overflow import FP16_SAFE_PEAK, peak_value
 _measured_vaes: dict[str, bool] = {}
 
 
-def precision_of(model: str, settings: ExportSettings) -> str:
+def precision_of(graph: str, settings: ExportSettings) -> str:
     """The UNet does most of the work, and the others would lose more than they gain."""
     wanted, usual = settings.precision, settings.target.precisions[0]
-    if model != "unet" and (wanted == "int8" or (wanted == "bf16" and model in ("text_encoder", "safety_checker"))):
+    if graph != "unet" and (wanted == "int8" or (wanted == "bf16" and graph in ("text_encoder", "safety_checker"))):
         return usual
     return wanted
 
@@ -36,10 +36,10 @@ def expected_precisions(
 
 
 def load_in_safe_precision(
-    graph: str, source: Source, architecture: Architecture, wanted: str, say: Report
+    graph: str, source: Source, architecture: Architecture, wanted: str, report: Report
 ) -> tuple[GraphModule, str]:
     """Returns the precision that it can take. Its weights are in fp32, but for a denoiser that can take fp16."""
-    say("loading")
+    report("loading")
     release_memory()
     half = wanted == "fp16" and graph in architecture.denoisers
     if half:
@@ -48,15 +48,15 @@ def load_in_safe_precision(
     if wanted != "fp16":
         return module, wanted
     if _is_known_to_overflow(graph, source, architecture, reads_weights=True):
-        say("kept in fp32, since SDXL's VAE overflows in fp16; --vae takes one that was mended for it")
+        report("kept in fp32, since SDXL's VAE overflows in fp16; --vae takes one that was mended for it")
         return module, "fp32"
     peak = peak_value(module)
     if peak <= FP16_SAFE_PEAK:
         return module, wanted
     if math.isfinite(peak):
-        say(f"kept in fp32, since its values reach {peak:,.0f} and fp16 ends at 65,504")
+        report(f"kept in fp32, since its values reach {peak:,.0f} and fp16 ends at 65,504")
     else:
-        say("kept in fp32, since its values are past fp16's range")
+        report("kept in fp32, since its values are past fp16's range")
     if half:
         del module
         release_memory()
@@ -66,7 +66,7 @@ def load_in_safe_precision(
 
 def is_vae_measured(source: Source) -> bool:
     """One from a single file has borrowed SDXL's config, which says nothing of whether it was mended for fp16."""
-    return "text_encoder_2" in source.parts and source.parts["vae"].is_checkpoint
+    return "text_encoder_2" in source.components and source.components["vae"].is_checkpoint
 
 
 def _is_known_to_overflow(graph: str, source: Source, architecture: Architecture, reads_weights: bool) -> bool:
@@ -75,7 +75,7 @@ def _is_known_to_overflow(graph: str, source: Source, architecture: Architecture
         return False
     if reads_weights and is_vae_measured(source):
         return _vae_overflows(source, architecture)
-    config = source.parts["vae"].config
+    config = source.components["vae"].config
     return config.get("force_upcast", not is_tiny(config))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 
-class InFp32(TorchFunctionMode):
+class UpcastToFp32(TorchFunctionMode):
     """Within it, each operation gets fp32 copies of its fp16 arguments."""
 
     def __torch_function__(

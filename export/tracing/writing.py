@@ -21,9 +21,9 @@ from ...pipeline.spec.manifest import (
 from ..errors import GraphError
 from ..freeing import release_memory
 from ..output.staging import describe_files
-from ..passes.deep_cache import cut_cached_unet, give_features
+from ..passes.deep_cache import add_features_output, cut_cached_unet
 from ..passes.editing import read_graph, write_copy, write_graph
-from ..progress import about_graph
+from ..progress import graph_reporter
 from ..settings import ExportSettings
 from ..sources.source import Source
 from .checking_engine import CheckingEngine
@@ -45,49 +45,49 @@ class GraphWriter:
         self._staging, self._report = staging, report
 
     def write(self, model: str, fingerprint: str) -> Iterator[tuple[str, GraphRecord]]:
-        start, say = time.monotonic(), about_graph(model, self._manifest, self._report)
+        start, report = time.monotonic(), graph_reporter(model, self._manifest, self._report)
         wanted = precision_of(model, self._settings)
         precision = self._settings.target.precisions[0] if wanted == "int8" else wanted
         folder = self._staging / "float" if wanted == "int8" else self._folder(model)
-        references, precision = self._trace(model, precision, folder, say)
+        references, precision = self._trace(model, precision, folder, report)
         float_seconds = None
         if wanted == "int8":
-            held_out = quantize_unet(self._staging, self._manifest, folder, say)
-            float_seconds = self._retire_float_unet(folder, references, precision, say)
+            held_out = quantize_unet(self._staging, self._manifest, folder, report)
+            float_seconds = self._finish_float_unet(folder, references, precision, report)
             references, float_precision, precision = held_out, precision, wanted
         if model in CACHED_UNETS:
             path = self._folder(model) / GRAPH_FILE
             write_copy(cut_cached_unet(read_graph(path)), path.parent, self._folder(CACHED_UNETS[model]) / GRAPH_FILE)
 
         for graph in graphs_from(model):
-            say, folder = about_graph(graph, self._manifest, self._report), self._folder(graph)
+            report, folder = graph_reporter(graph, self._manifest, self._report), self._folder(graph)
             try:
-                engine, running, error = self._fit_and_check(graph, folder, references, precision, say)
+                engine, running, error = self._adapt_and_check(graph, folder, references, precision, report)
             except GraphError as failure:
                 # Only a GPU's pipeline stores the weights that PyTorch needs, and they aren't int8.
                 if not self._settings.target.on_gpu or precision == "int8":
                     raise
-                say(f"PyTorch will run it. {failure.reason}")
+                report(f"PyTorch will run it. {failure.reason}")
                 shutil.rmtree(folder)
                 yield graph, GraphRecord(fingerprint, 0, {}, precision, TORCH, failure.reason)
                 continue
             if float_seconds and graph == "unet":
                 seconds = time_graph(running, graph, self._manifest.architecture)
-                say(describe_int8_speed(seconds, float_seconds, float_precision))
+                report(describe_int8_speed(seconds, float_seconds, float_precision))
             del running
             yield graph, GraphRecord(fingerprint, error, describe_files(folder / GRAPH_FOLDER), precision, engine)
             amount = f"{error:.1%} on a picture's steps" if precision == "int8" else f"{error:.0e}"
-            say(f"done in {time.monotonic() - start:.0f} s, error {amount}")
+            report(f"done in {time.monotonic() - start:.0f} s, error {amount}")
             start = time.monotonic()
 
     def _folder(self, graph: str) -> Path:
         return self._staging / model_name(self._manifest.name, graph)
 
-    def _trace(self, model: str, precision: str, folder: Path, say: Report) -> tuple[list[Reference], str]:
+    def _trace(self, model: str, precision: str, folder: Path, report: Report) -> tuple[list[Reference], str]:
         """Returns what PyTorch gives, and the precision that the model can take."""
-        graph, precision = load_in_safe_precision(model, self._source, self._manifest.architecture, precision, say)
+        graph, precision = load_in_safe_precision(model, self._source, self._manifest.architecture, precision, report)
         references = compute_references(graph)
-        say("writing ONNX")
+        report("writing ONNX")
         # Converting the ONNX file afterwards instead gives three times the error.
         write_onnx(graph.half() if precision == "fp16" else graph, folder / GRAPH_FILE)
         # Let PyTorch's weights go before an engine loads its own.
@@ -95,17 +95,19 @@ class GraphWriter:
         release_memory()
         if model in CACHED_UNETS:
             traced = read_graph(folder / GRAPH_FILE)
-            give_features(traced)
+            add_features_output(traced)
             write_graph(traced, folder / GRAPH_FILE)
         return references, precision
 
-    def _fit_and_check(
-        self, graph: str, folder: Path, references: list[Reference], precision: str, say: Report
+    def _adapt_and_check(
+        self, graph: str, folder: Path, references: list[Reference], precision: str, report: Report
     ) -> tuple[str, Engine, float]:
         """Returns the engine's name, the graph loaded on the CPU, and its error."""
         settings = self._settings
-        engine = settings.target.fit(graph, folder, settings.engine, precision, self._manifest.architecture, say)
-        say("checking against PyTorch" if precision != "int8" else "measuring the error")
+        engine = settings.target.adapt_graph(
+            graph, folder, settings.engine, precision, self._manifest.architecture, report
+        )
+        report("checking against PyTorch" if precision != "int8" else "measuring the error")
         running: Engine
         if settings.target.on_gpu:
             running = CheckingEngine(folder / GRAPH_FILE)
@@ -118,11 +120,11 @@ class GraphWriter:
             error = max(error, check_graph(graph, running, references, precision))
         return engine, running, error
 
-    def _retire_float_unet(
-        self, folder: Path, references: list[Reference], precision: str, say: Report
+    def _finish_float_unet(
+        self, folder: Path, references: list[Reference], precision: str, report: Report
     ) -> float | None:
         """Checks the UNet that int8 was made from. Returns its seconds, or keeps it for the build to time."""
-        _, running, _ = self._fit_and_check("unet", folder, references, precision, say)
+        _, running, _ = self._adapt_and_check("unet", folder, references, precision, report)
         seconds = None
         if self._settings.target.has_build:
             write_copy(read_graph(folder / GRAPH_FILE), folder / GRAPH_FOLDER, self._folder("unet") / FLOAT_GRAPH_FILE)

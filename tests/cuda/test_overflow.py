@@ -9,7 +9,7 @@ from sdtriton.export.memory.planning import plan_export
 from sdtriton.export.settings import ExportSettings
 from sdtriton.export.sources import SourceOptions, open_source
 from sdtriton.export.targets import cuda
-from sdtriton.export.tracing.graphs import load_graph, straining_inputs
+from sdtriton.export.tracing.graphs import load_graph, stress_inputs
 from sdtriton.export.tracing.overflow import FP16_SAFE_PEAK, peak_value
 from sdtriton.export.tracing.precision import load_in_safe_precision
 from sdtriton.model_repository.manifest_file import read_manifest
@@ -27,7 +27,7 @@ def test_what_truly_overflows_in_fp16_is_found(load):
     assert peak_value(decoder) < FP16_SAFE_PEAK
     # A group norm follows, so in fp32 the picture stays finite, as with SDXL's VAE.
     decoder.model.decoder.up_blocks[0].upsamplers[0].conv.weight *= 30_000
-    [inputs] = straining_inputs(decoder)
+    [inputs] = stress_inputs(decoder)
     assert decoder(*inputs).isfinite().all()
     assert peak_value(decoder) > FP16_SAFE_PEAK
     assert not decoder.half()(*inputs).isfinite().all()
@@ -61,10 +61,10 @@ def test_an_sdxl_vae_in_a_file_goes_by_what_is_measured(made_once, tmp_path, fac
     weights["decoder.up_blocks.0.upsamplers.0.conv.weight"] *= factor
     safetensors.torch.save_file(weights, tmp_path / "vae.safetensors")
     source = open_source(str(model), SourceOptions(vae=str(tmp_path / "vae.safetensors")))
-    plan = plan_export(source, tmp_path, "sd", ExportSettings(cuda.TARGET, "tensorrt", "fp16", defer_build=True))
+    memory_plan = plan_export(source, tmp_path, "sd", ExportSettings(cuda.TARGET, "tensorrt", "fp16", defer_build=True))
     for graph in ("vae_encoder", "vae_decoder"):
-        assert plan.layout.precisions[graph] == precision
-        assert load_in_safe_precision(graph, source, plan.sizes.architecture, "fp16", print)[1] == precision
+        assert memory_plan.setup.precisions[graph] == precision
+        assert load_in_safe_precision(graph, source, memory_plan.sizes.architecture, "fp16", print)[1] == precision
 
 
 @pytest.mark.slow

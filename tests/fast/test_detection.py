@@ -11,7 +11,7 @@ from sdtriton.export.models.family import detect_family
 from sdtriton.export.settings import ExportSettings, ModelOverrides
 from sdtriton.export.sources import SourceOptions, open_source
 from sdtriton.export.sources.folders import Folder, read_pipeline
-from sdtriton.export.sources.source import Part, read_config
+from sdtriton.export.sources.source import Component, read_config
 from sdtriton.export.sources.supported import check_controlnet, check_pipeline, check_vae
 from sdtriton.export.targets import cpu
 from sdtriton.pipeline.text.prompts import PromptTokenizer
@@ -56,7 +56,9 @@ def test_each_architecture_is_told_from_its_configs(configs, tmp_path, name):
 
 
 def test_a_controlnet_suits_only_its_own_family(configs, test_data):
-    controlnet = Part("canny", read_config("canny", test_data / "architectures/controlnet-sd15-canny", "config.json"))
+    controlnet = Component(
+        "canny", read_config("canny", test_data / "architectures/controlnet-sd15-canny", "config.json")
+    )
     for name in ("sd15", "sd15-inpainting", "lcm-dreamshaper-v7"):
         check_controlnet(configs(name), controlnet)
     for name in ("sd21", "sdxl-base"):
@@ -66,10 +68,10 @@ def test_a_controlnet_suits_only_its_own_family(configs, test_data):
 
 def test_a_vae_suits_only_its_own_family(configs):
     sd1, sd2, sdxl = map(configs, ("sd15", "sd21", "sdxl-base"))
-    check_vae(sd1, sd2.parts["vae"])
+    check_vae(sd1, sd2.components["vae"])
     for model, other in ((sd1, sdxl), (sdxl, sd1)):
         with pytest.raises(ExportError, match="needs a VAE for"):
-            check_vae(model, other.parts["vae"])
+            check_vae(model, other.components["vae"])
 
 
 def test_a_folder_with_cosxls_noise_schedule_is_refused(configs):

@@ -23,7 +23,7 @@ from sdtriton.export.sources.adapters.lora import read_lora
 from sdtriton.export.sources.adapters.vocabulary import load_vocabulary
 from sdtriton.export.sources.checkpoints import config_id
 from sdtriton.export.sources.folders import Folder, read_pipeline
-from sdtriton.export.sources.source import Part
+from sdtriton.export.sources.source import Component
 from support.commands import error_of
 from support.true_models import copy_configs, true_shapes, write_checkpoint
 
@@ -60,17 +60,19 @@ def test_every_weight_is_found_under_the_true_names(test_data, tmp_path, monkeyp
         return {key: torch.empty(shape, device="meta") for key, shape in shapes.items() if key.startswith(prefixes)}
 
     monkeypatch.setattr(loading, "read_tensors", weightless)
-    counts = {name: loading.load_part(name, part).num_parameters() for name, part in source.parts.items()}
+    counts = {
+        name: loading.load_base_component(name, part).num_parameters() for name, part in source.components.items()
+    }
     assert (counts["unet"], counts["vae"]) == ({"sd15": 859_520_964, "sdxl-base": 2_567_463_684}[configs], 83_653_863)
     # As in a file whose weights were scaled to fit fp8.
     scale = "model.diffusion_model.middle_block.1.proj_in.scale_weight"
     shapes[scale] = []
     with pytest.raises(ExportError, match=r"no place for, such as .*scale_weight"):
-        loading.load_part("unet", source.parts["unet"])
+        loading.load_base_component("unet", source.components["unet"])
     del shapes[scale]
     shapes.pop(next(key for key in shapes if "middle_block.1.proj_in.weight" in key))
     with pytest.raises(ExportError, match=r"lacks weights .* mid_block\.attentions\.0\.proj_in"):
-        loading.load_part("unet", source.parts["unet"])
+        loading.load_base_component("unet", source.components["unet"])
 
 
 def test_a_checkpoints_family_is_told_from_its_header(test_data, tmp_path):
@@ -140,7 +142,9 @@ def test_pickles_need_consent_and_their_code_is_never_run(model, tmp_path):
     plain.unlink()
     with pytest.raises(ExportError, match=r"is a pickle.*--allow-pickle"):
         open_source(str(model))
-    vae = loading.load_part("vae", open_source(str(model), SourceOptions(allow_pickle=True)).parts["vae"])
+    vae = loading.load_base_component(
+        "vae", open_source(str(model), SourceOptions(allow_pickle=True)).components["vae"]
+    )
     assert vae.decoder.conv_in.weight.equal(weights["decoder.conv_in.weight"].float())
 
     torch.save({"state_dict": weights, "callback": Trap(tmp_path / "sprung")}, tmp_path / "model.ckpt")
@@ -176,7 +180,7 @@ def test_a_lightning_checkpoint_is_read_and_none_of_it_is_run(trainers_classes, 
     torch.save(content, tmp_path / "last.ckpt")
     del sys.modules["pytorch_lightning"]
     source = open_source("demo", SourceOptions(vae=str(tmp_path / "last.ckpt"), allow_pickle=True))
-    loaded = loading.load_part("vae", source.parts["vae"]).state_dict()
+    loaded = loading.load_base_component("vae", source.components["vae"]).state_dict()
     assert all(loaded[key].equal(weight.float()) for key, weight in weights.items())
     assert not (tmp_path / "sprung").exists()
 
@@ -185,8 +189,8 @@ def test_macos_files_beside_the_weights_change_nothing(model):
     for path in list(model.rglob("*")):
         path.with_name(f"._{path.name}").write_bytes(APPLE_DOUBLE)
     source, clean = open_source(str(model)), open_source("demo")
-    for name, part in source.parts.items():
-        assert source.digest(name) == clean.digest(name) and loading.load_part(name, part)
+    for name, part in source.components.items():
+        assert source.digest(name) == clean.digest(name) and loading.load_base_component(name, part)
     assert load_vocabulary(source, "text_encoder").tokenizer("a red circle").input_ids
 
 
@@ -199,7 +203,7 @@ def test_a_vae_file_with_the_old_names_of_attention(tmp_path):
     assert old.keys() != weights.keys()
     safetensors.torch.save_file(old, tmp_path / "old.safetensors")
     source = open_source("demo", SourceOptions(vae=str(tmp_path / "old.safetensors")))
-    loaded = loading.load_part("vae", source.parts["vae"]).state_dict()
+    loaded = loading.load_base_component("vae", source.components["vae"]).state_dict()
     assert all(loaded[key].equal(weight.float()) for key, weight in weights.items())
 
 
@@ -209,7 +213,7 @@ def test_weights_that_the_config_has_no_place_for_are_not_dropped(model):
     safetensors.torch.save_file({key: weight.clone() for key, weight in weights.items()}, path, {"format": "pt"})
     for half in (False, True):
         with pytest.raises(ExportError, match=r"no place for, such as time_embedding\.cond_proj"):
-            loading.load_part("unet", open_source(str(model)).parts["unet"], half)
+            loading.load_base_component("unet", open_source(str(model)).components["unet"], half)
 
 
 @pytest.mark.parametrize(
@@ -239,7 +243,9 @@ def test_fp16_variants_and_a_vae_file(model, tmp_path):
 
     def weight(name, **source_options):
         return next(
-            loading.load_part(name, open_source(str(model), SourceOptions(**source_options)).parts[name]).parameters()
+            loading.load_base_component(
+                name, open_source(str(model), SourceOptions(**source_options)).components[name]
+            ).parameters()
         )
 
     doubled = {name: (2 * weight(name)).half().float() for name in ("text_encoder", "vae")}
@@ -275,7 +281,10 @@ def test_a_lora_that_comfyui_extracted_from_a_whole_unet_finds_its_place(test_da
         elif name.startswith("diffusion_model."):
             shapes[f"{name}.diff_b" if kind == "bias" else f"{name}.diff"] = shape
     changes = read_lora(write_checkpoint(tmp_path / "all.safetensors", shapes), source)["unet"]
-    layers = {name.rpartition(".")[0] for name, _ in loading.outline("unet", source.parts["unet"]).named_parameters()}
+    layers = {
+        name.rpartition(".")[0]
+        for name, _ in loading.empty_component("unet", source.components["unet"]).named_parameters()
+    }
     assert sorted(change.layer for change in changes) == sorted(layers)
 
 
@@ -314,5 +323,5 @@ def test_sd15s_safety_checker_loads_under_the_names_that_it_was_saved_with(test_
     old = {re.sub(r"^(vision_model\.)+", "vision_model.vision_model.", key): value for key, value in saved.items()}
     old["vision_model.vision_model.embeddings.position_ids"] = torch.arange(257)[None]
     safetensors.torch.save_file(old, tmp_path / "model.safetensors", {"format": "pt"})
-    loaded = loading.load_part("safety_checker", Part("sd15", config, (tmp_path / "model.safetensors",)))
+    loaded = loading.load_base_component("safety_checker", Component("sd15", config, (tmp_path / "model.safetensors",)))
     assert all(value.equal(saved[key]) for key, value in loaded.state_dict().items())

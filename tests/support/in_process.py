@@ -40,6 +40,6 @@ def load_in_process(model="demo", source_options=None, overrides=None):
         manifest = describe_pipeline(source, "sd", settings, Path(folder))
         tokenizer = PromptTokenizer(Path(folder, "sd_prepare"), manifest)
     architecture = manifest.architecture
-    components = {name: load_component(name, source) for name in source.parts}
+    components = {name: load_component(name, source) for name in source.components}
     engines = {graph: TorchEngine(architecture.make_module(graph, components)) for graph in architecture.graphs}
     return InProcess(manifest, tokenizer, engines)

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from sdtriton.export.passes.cfg_prefix import share_rows
+from sdtriton.export.passes.cfg_prefix import share_cfg_prefix
 from sdtriton.export.passes.editing import read_graph, value_types, write_graph
 from sdtriton.export.passes.plain_attention import write_with_plain_attention
 from sdtriton.export.passes.winograd import has_wide_convolutions, use_winograd
-from sdtriton.export.targets.cpu.engines import fit_to_cpu
+from sdtriton.export.targets.cpu.engines import adapt_to_cpu
 from sdtriton.export.tracing.differences import largest_error
 from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.pipeline.engines import ONNXRUNTIME, OPENVINO
@@ -88,7 +88,7 @@ def test_the_faster_engine_gets_the_graph_in_its_own_form(demo_repository, tmp_p
         "sdtriton.export.targets.cpu.engines.time_graph", lambda engine, *_: times[type(engine).__name__]
     )
 
-    assert fit_to_cpu("vae_decoder", tmp_path, "auto", "fp32", architecture, print) == winner
+    assert adapt_to_cpu("vae_decoder", tmp_path, "auto", "fp32", architecture, print) == winner
     assert has_wide_convolutions(read_graph(tmp_path / GRAPH_FILE)) == (winner == OPENVINO)
     engine = open_on_cpu(winner, "vae_decoder", tmp_path)
     assert largest_error(run_arrays(engine, inputs)["output"], expected) < 3e-5
@@ -98,7 +98,7 @@ def test_the_faster_engine_gets_the_graph_in_its_own_form(demo_repository, tmp_p
 def test_rows_are_shared_only_where_they_are_equal(demo_repository, tmp_path, engine):
     folder = shutil.copytree(demo_repository / "sd_unet", tmp_path / "unet")
     plain, model = open_on_cpu(ONNXRUNTIME, "unet", demo_repository / "sd_unet"), read_graph(folder / GRAPH_FILE)
-    share_rows(model)
+    share_cfg_prefix(model)
     write_graph(model, folder / GRAPH_FILE)
     assert next(node for node in model.graph.node if node.op_type == "Conv").input[0] == "sample/once"
     shared, architecture = open_on_cpu(engine, "unet", folder), read_manifest(demo_repository, "sd").architecture

@@ -81,7 +81,7 @@ def _vectors_of(path: Path, tensors: Tensors, source: Source) -> Tensors:
     else:
         raise ExportError(f"{path.name} is not a textual inversion; pass another --embedding")
     vectors = {encoder: torch.atleast_2d(tensor).float() for encoder, tensor in by_encoder.items()}
-    widths = {encoder: (source.parts[encoder].config.get("hidden_size"),) for encoder in source.text_encoders}
+    widths = {encoder: (source.components[encoder].config.get("hidden_size"),) for encoder in source.text_encoders}
     if {encoder: rows.shape[1:] for encoder, rows in vectors.items() if len(rows)} != widths:
         raise ExportError(
             f"The embedding in {path.name} is for another family of models than {source.label}; pass another file"

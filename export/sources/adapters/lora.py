@@ -48,7 +48,7 @@ _OTHER_KINDS = {"hada_w": "LoHa", "lokr_w": "LoKr", "lora_mid": "Tucker"}
 Roles = dict[str, Tensor]
 
 
-class Change(NamedTuple):
+class LayerUpdate(NamedTuple):
     """What a LoRA does to one layer."""
 
     layer: str
@@ -76,15 +76,15 @@ class Change(NamedTuple):
         return None
 
 
-def read_lora(path: Path, source: Source) -> dict[str, list[Change]]:
+def read_lora(path: Path, source: Source) -> dict[str, list[LayerUpdate]]:
     """By component. Raises unless every tensor in the file has its place in the model."""
     tensors = read_tensors(path)
     by_component, config = _sort_tensors(path, tensors), read_peft_config(path, list(tensors))
-    changes = defaultdict(list)
+    updates = defaultdict(list)
     for component, by_layer in by_component.items():
         if component == _UNNAMED:
             component = _find_component(path, by_layer, config, source)
-        layers = layers_of(component, source) if component in source.parts else {}
+        layers = layers_of(component, source) if component in source.components else {}
         for name, roles in by_layer.items():
             # ComfyUI's first text encoder has this layer, though no Stable Diffusion uses its output.
             if (component, name) == ("text_encoder", "text_projection"):
@@ -95,21 +95,21 @@ def read_lora(path: Path, source: Source) -> dict[str, list[Change]]:
                     f"{path.name} is for another family of models: the {component} of {source.label} has no layer "
                     f"{name} of that size; pass another --lora"
                 )
-            changes[component].append(Change(own_name, roles, _scale(component, name, roles, config)))
-    return changes
+            updates[component].append(LayerUpdate(own_name, roles, _scale(component, name, roles, config)))
+    return updates
 
 
 def fuse_loras(model: nn.Module, component: str, source: Source) -> None:
     by_layer = defaultdict(list)
     for path, strength in source.loras:
-        for change in read_lora(path, source).get(component, ()):
-            by_layer[change.layer].append((change, strength))
-    for name, changes in by_layer.items():
+        for update in read_lora(path, source).get(component, ()):
+            by_layer[update.layer].append((update, strength))
+    for name, updates in by_layer.items():
         layer = model.get_submodule(name)
         # Each is worked out from the model's own weight, as it was trained, so their order makes no difference.
-        layer.weight += sum(strength * change.to_weight(layer.weight) for change, strength in changes)
-        for change, strength in changes:
-            if (added := change.to_bias()) is not None:
+        layer.weight += sum(strength * update.to_weight(layer.weight) for update, strength in updates)
+        for update, strength in updates:
+            if (added := update.to_bias()) is not None:
                 layer.bias += strength * added
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..loading import outline
+from ..loading import empty_component
 from ..source import Source
 
 # The first trainers' names, which ComfyUI's LoRAs use, and kohya's for SDXL.
@@ -32,7 +32,7 @@ _ORIGINAL_ENDINGS = {
 
 def layers_of(component: str, source: Source) -> dict[str, tuple[str, Any]]:
     """Each layer that has weights, with its own name, under the `flat_name` of every name that a file may give it."""
-    model = outline(component, source.parts[component])
+    model = empty_component(component, source.components[component])
     blocks = dict(_original_blocks(model)) if component == "unet" else {}
     return {
         flat_name(alias): (name, layer)

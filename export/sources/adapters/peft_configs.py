@@ -17,7 +17,7 @@ _CONFIG_FILE = "adapter_config.json"
 # With these, an adapter is more than a sum with the model's own weights.
 _OTHER_METHODS = ("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "use_bdlora")
 # These change the model's weights before training starts, and the adapter fits only the changed ones.
-_CHANGING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_WEIGHT_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class PeftConfig:
 
     def _check_method(self, settings: Config) -> None:
         methods = [key for key in _OTHER_METHODS if settings.get(key)]
-        if (start := str(settings.get("init_lora_weights")).lower()).startswith(_CHANGING_STARTS):
+        if (start := str(settings.get("init_lora_weights")).lower()).startswith(_WEIGHT_CHANGING_INITS):
             methods.append(f"init_lora_weights={start}")
         if methods:
             raise ExportError(

@@ -24,12 +24,12 @@ class Cpu(Target):
     def require_builder(self, engine: str, precision: str) -> None:
         require_cpu_precision(precision)
 
-    def fit(
-        self, graph: str, folder: Path, engine: str, precision: str, architecture: Architecture, say: Report
+    def adapt_graph(
+        self, graph: str, folder: Path, engine: str, precision: str, architecture: Architecture, report: Report
     ) -> str:
-        from .engines import fit_to_cpu
+        from .engines import adapt_to_cpu
 
-        return fit_to_cpu(graph, folder, engine, precision, architecture, say)
+        return adapt_to_cpu(graph, folder, engine, precision, architecture, report)
 
 
 TARGET = Cpu()

@@ -10,14 +10,16 @@ from ....pipeline.models.architecture import Architecture
 from ....pipeline.spec.graph_inputs import input_shapes
 from ....pipeline.spec.manifest import GRAPH_FILE
 from ....pipeline.spec.profiles import Shape
-from ...passes.cfg_prefix import share_rows
+from ...passes.cfg_prefix import share_cfg_prefix
 from ...passes.editing import read_graph, write_graph
 from ...passes.winograd import has_wide_convolutions, use_winograd
 from ...target import AUTO
 from ...tracing.timing import CLEAR_GAIN, time_graph
 
 
-def fit_to_cpu(graph: str, folder: Path, engine: str, precision: str, architecture: Architecture, say: Report) -> str:
+def adapt_to_cpu(
+    graph: str, folder: Path, engine: str, precision: str, architecture: Architecture, report: Report
+) -> str:
     """Returns the engine for it."""
     path = folder / GRAPH_FILE
     model = read_graph(path)
@@ -25,36 +27,38 @@ def fit_to_cpu(graph: str, folder: Path, engine: str, precision: str, architectu
     is_wide = has_wide_convolutions(model)
     # SDXL's rows differ from the first layer on, and LCM has no second row.
     if graph == "unet" and is_wide and "conditions" not in input_shapes(graph, Shape(1, 1, 1, 1), architecture):
-        share_rows(model)
+        share_cfg_prefix(model)
         write_graph(model, path)
     if engine == OPENVINO or precision == "bf16":
         return OPENVINO
     plain = path.read_bytes()
-    rival_seconds = None
+    openvino_seconds = None
     if engine == AUTO and (is_wide or precision == "int8"):
-        say("timing OpenVINO and ONNX Runtime")
-        rival_seconds = _time_openvino(graph, folder, precision, architecture, say)
+        report("timing OpenVINO and ONNX Runtime")
+        openvino_seconds = _time_openvino(graph, folder, precision, architecture, report)
     if is_wide:
         use_winograd(model)
         write_graph(model, path)
-    if rival_seconds is None:
+    if openvino_seconds is None:
         return ONNXRUNTIME
     seconds = time_graph(open_on_cpu(ONNXRUNTIME, graph, folder), graph, architecture)
-    say(f"ONNX Runtime takes {seconds:.3g} s, and OpenVINO {rival_seconds:.3g} s")
+    report(f"ONNX Runtime takes {seconds:.3g} s, and OpenVINO {openvino_seconds:.3g} s")
     # OpenVINO holds the weights twice, so a draw goes against it.
-    if seconds < CLEAR_GAIN * rival_seconds:
+    if seconds < CLEAR_GAIN * openvino_seconds:
         return ONNXRUNTIME
     path.write_bytes(plain)
     return OPENVINO
 
 
-def _time_openvino(graph: str, folder: Path, precision: str, architecture: Architecture, say: Report) -> float | None:
+def _time_openvino(
+    graph: str, folder: Path, precision: str, architecture: Architecture, report: Report
+) -> float | None:
     weights = sum(file.stat().st_size for file in (folder / GRAPH_FILE).parent.iterdir())
     if 3 * weights > free_memory():
-        say("OpenVINO is not tried, for lack of memory")
+        report("OpenVINO is not tried, for lack of memory")
         return None
     try:
         return time_graph(open_on_cpu(OPENVINO, graph, folder, precision=precision), graph, architecture)
     except RuntimeError as error:
-        say(f"OpenVINO can't run it ({' '.join(str(error).split())[-200:]})")
+        report(f"OpenVINO can't run it ({' '.join(str(error).split())[-200:]})")
         return None

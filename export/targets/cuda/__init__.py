@@ -60,8 +60,8 @@ class Cuda(Target):
             require_cuda_provider()
         require_torch_for_cuda()
 
-    def fit(
-        self, graph: str, folder: Path, engine: str, precision: str, architecture: Architecture, say: Report
+    def adapt_graph(
+        self, graph: str, folder: Path, engine: str, precision: str, architecture: Architecture, report: Report
     ) -> str:
         from ...passes.plain_attention import write_with_plain_attention
 
@@ -94,10 +94,12 @@ class Cuda(Target):
             config.parameters["cudnn_conv_algo_search"].string_value = "1"
             config.parameters["arena_extend_strategy"].string_value = "1"
 
-    def build(self, manifest: Manifest, plan: "MemoryPlan | None", staging: "Staging", report: Report) -> Manifest:
+    def build(
+        self, manifest: Manifest, memory_plan: "MemoryPlan | None", staging: "Staging", report: Report
+    ) -> Manifest:
         from .engines import EngineBuilder
 
-        return EngineBuilder(manifest, plan, staging, report).build()
+        return EngineBuilder(manifest, memory_plan, staging, report).build()
 
 
 TARGET = Cuda()

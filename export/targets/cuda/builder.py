@@ -33,7 +33,7 @@ def build_plan(
     profiles: list[InputRanges],
     plan: Path,
     timing_cache: Path,
-    say: Report,
+    report: Report,
     workspace: int | None = None,
     flags: Sequence[Any] = (),
 ) -> list[str]:
@@ -49,7 +49,7 @@ def build_plan(
         return GraphError(f"TensorRT could not {step} {graph.parents[2].name} ({cause})", fix)
 
     free_large_blocks_at_once()
-    logger = _logger(trt, errors, log, say)
+    logger = _logger(trt, errors, log, report)
     builder = trt.Builder(logger)
     # The graph's own types hold, so what it computes in fp32 stays so. TensorRT 11 knows no other way.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -80,7 +80,7 @@ def build_plan(
             break
     errors.clear()
 
-    if not _build_into(plan, trt, builder, network, config, say):
+    if not _build_into(plan, trt, builder, network, config, report):
         raise failure("build")
     cache = config.get_timing_cache()
     if cache is not None:
@@ -90,7 +90,7 @@ def build_plan(
     return log
 
 
-def _logger(trt: Any, errors: list[str], log: list[str], say: Report) -> Any:
+def _logger(trt: Any, errors: list[str], log: list[str], report: Report) -> Any:
     warnings: set[str] = set()
 
     class Logger(trt.ILogger):
@@ -102,14 +102,14 @@ def _logger(trt: Any, errors: list[str], log: list[str], say: Report) -> Any:
             elif int(severity) == int(trt.ILogger.WARNING) and message not in warnings:
                 warnings.add(message)
                 if len(warnings) <= _MOST_WARNINGS:
-                    say(f"TensorRT warns: {' '.join(message.split())}")
+                    report(f"TensorRT warns: {' '.join(message.split())}")
                 elif len(warnings) == _MOST_WARNINGS + 1:
-                    say("TensorRT has more warnings, which are not shown")
+                    report("TensorRT has more warnings, which are not shown")
 
     return Logger()
 
 
-def _build_into(plan: Path, trt: Any, builder: Any, network: Any, config: Any, say: Report) -> bool:
+def _build_into(plan: Path, trt: Any, builder: Any, network: Any, config: Any, report: Report) -> bool:
     """As a stream, since a plan that is made in memory is one more copy of the weights."""
     unfinished = plan.with_suffix(".partial")
     disk_errors: list[OSError] = []
@@ -127,7 +127,7 @@ def _build_into(plan: Path, trt: Any, builder: Any, network: Any, config: Any, s
         with unfinished.open("wb") as file:
             writer = Writer()
             is_built = _interruptibly(
-                lambda: builder.build_serialized_network_to_stream(network, config, writer), trt, config, say
+                lambda: builder.build_serialized_network_to_stream(network, config, writer), trt, config, report
             )
         if disk_errors:
             raise disk_errors[0]
@@ -138,7 +138,7 @@ def _build_into(plan: Path, trt: Any, builder: Any, network: Any, config: Any, s
         unfinished.unlink(missing_ok=True)
 
 
-def _interruptibly(work: Callable[[], bool], trt: Any, config: Any, say: Report) -> bool:
+def _interruptibly(work: Callable[[], bool], trt: Any, config: Any, report: Report) -> bool:
     """A build is one call that takes minutes, in which Python would hear no Ctrl-C."""
 
     class Monitor(trt.IProgressMonitor):
@@ -166,7 +166,7 @@ def _interruptibly(work: Callable[[], bool], trt: Any, config: Any, say: Report)
             building = pool.submit(build)
             may_start.set()
             while not wait([building], 60).done:
-                say(f"still building after {(time.monotonic() - start) / 60:.0f} min")
+                report(f"still building after {(time.monotonic() - start) / 60:.0f} min")
         finally:
             monitor.wanted = False
             may_start.set()

@@ -16,7 +16,7 @@ from ....pipeline.spec.profiles import Shape
 from ...errors import GraphError
 from ...tracing.checking_engine import CheckingEngine
 from ...tracing.differences import relative_error
-from ...tracing.upcasting import InFp32
+from ...tracing.upcasting import UpcastToFp32
 
 # Of the output's root mean square. fp16's rounding stays well below it, and a wrong layer goes far above.
 _TOLERANCE = 0.03
@@ -38,7 +38,7 @@ class _StoredModel:
         self._module = architecture.make_module(graph, components)
 
     def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
-        with torch.no_grad(), InFp32():
+        with torch.no_grad(), UpcastToFp32():
             return self._module.compute(inputs, outputs)
 
 

@@ -26,7 +26,7 @@ from ...memory.planning import revise
 from ...memory.summary import gigabytes
 from ...output.fingerprints import checksum, plan_fingerprint
 from ...output.staging import Staging
-from ...progress import about_graph
+from ...progress import graph_reporter
 from ...tracing.timing import describe_int8_speed, time_graph
 from .. import cuda
 from .builder import build_plan, input_ranges
@@ -36,9 +36,9 @@ from .check import check_engine, open_reference
 class EngineBuilder:
     """A pipeline of format 1 has no memory plan and no PyTorch weights, so there a failure ends the build."""
 
-    def __init__(self, manifest: Manifest, plan: MemoryPlan | None, staging: Staging, report: Report) -> None:
-        self._manifest = plan.applied_to(manifest) if plan else manifest
-        self._plan, self._staging, self._report = plan, staging, report
+    def __init__(self, manifest: Manifest, memory_plan: MemoryPlan | None, staging: Staging, report: Report) -> None:
+        self._manifest = memory_plan.applied_to(manifest) if memory_plan else manifest
+        self._memory_plan, self._staging, self._report = memory_plan, staging, report
         compiled = [graph for graph, record in self._manifest.graphs.items() if record.engine != TORCH]
         self._engine = self._manifest.graphs[compiled[0]].engine if compiled else TORCH
         self._trt = cuda.require_tensorrt() if self._engine == TENSORRT else None
@@ -53,7 +53,7 @@ class EngineBuilder:
         self._device = open_device("cuda:0") if compiled else Device()
 
     def build(self) -> Manifest:
-        self._recall_failures()
+        self._apply_earlier_failures()
         # A failure changes the plan, and so perhaps the profiles of graphs that were ready.
         while graph := self._next_graph():
             try:
@@ -61,18 +61,18 @@ class EngineBuilder:
                 self._ready.add((graph, plan_fingerprint(graph, self._manifest)))
                 continue
             except GraphError as failure:
-                if not self._plan:
+                if not self._memory_plan:
                     raise
                 reason = failure.reason
             self._recover(graph, reason)
-        if self._plan:
-            return self._plan.applied_to(self._manifest)
+        if self._memory_plan:
+            return self._memory_plan.applied_to(self._manifest)
         return self._manifest
 
-    def _recall_failures(self) -> None:
+    def _apply_earlier_failures(self) -> None:
         for graph, attempt in self._attempts.items():
-            if self._plan and (earlier := self._staging.failed_build(graph, attempt)):
-                self._say(graph)("its build failed here before; `ops build --retry` tries again")
+            if self._memory_plan and (earlier := self._staging.failed_build(graph, attempt)):
+                self._reporter(graph)("its build failed here before; `ops build --retry` tries again")
                 self._fall_back(graph, str(earlier.fallback_reason))
 
     def _next_graph(self) -> str | None:
@@ -83,42 +83,42 @@ class EngineBuilder:
         return None
 
     def _make_ready(self, graph: str) -> None:
-        say, folder, start = self._say(graph), self._staging.model_folder(graph), time.monotonic()
+        report, folder, start = self._reporter(graph), self._staging.model_folder(graph), time.monotonic()
         if self._engine == ONNXRUNTIME:
             # It compiles nothing, but its graphs get the same check.
             with self._on_gpu(graph, ONNXRUNTIME) as device:
                 error = self._check(graph, open_on_gpu(ONNXRUNTIME, graph, folder, self._manifest, device), device)
-            say(f"checked on the GPU, error {error:.0e}")
+            report(f"checked on the GPU, error {error:.0e}")
         elif graph in self._manifest.plans:
-            say("engine up to date")
+            report("engine up to date")
         else:
-            say("building for {1} with TensorRT {0}".format(*self._built_by))
+            report("building for {1} with TensorRT {0}".format(*self._built_by))
             self._compile(graph, folder / GRAPH_FILE, folder / PLAN_FILE)
-            say("checking the engine")
+            report("checking the engine")
             with self._on_gpu(graph, TENSORRT) as device:
                 record = self._check_plan(graph, device)
             self._staging.keep_plan(graph, record)
             self._manifest.plans[graph] = record
             if (folder / FLOAT_GRAPH_FILE).exists():
                 self._time_int8(graph)
-            say(f"engine done in {time.monotonic() - start:.0f} s, error {record.error:.0e}")
+            report(f"engine done in {time.monotonic() - start:.0f} s, error {record.error:.0e}")
 
     def _compile(self, graph: str, onnx_file: Path, plan_file: Path, profiles: slice = slice(None)) -> None:
         # Outside the staging folder, so that what a failed build measured is not lost.
         timing_cache = self._staging.repository / f".timing-cache-{checksum(' '.join(self._built_by))[:12]}"
         ranges = input_ranges(graph, self._manifest)[profiles]
-        workspace = self._plan.scratch_allowed if self._plan else None
+        workspace = self._memory_plan.scratch_allowed if self._memory_plan else None
         release_memory()
-        build_plan(self._trt, onnx_file, ranges, plan_file, timing_cache, self._say(graph), workspace)
+        build_plan(self._trt, onnx_file, ranges, plan_file, timing_cache, self._reporter(graph), workspace)
 
     def _check_plan(self, graph: str, device: Device) -> PlanRecord:
         folder = self._staging.model_folder(graph)
         engine: Any = open_on_gpu(TENSORRT, graph, folder, self._manifest, device)
         scratch_sizes = engine.binder.scratch_sizes
-        if self._plan and max(scratch_sizes) > self._plan.scratch_allowed:
+        if self._memory_plan and max(scratch_sizes) > self._memory_plan.scratch_allowed:
             raise GraphError(
                 f"TensorRT's {graph} needs {gigabytes(max(scratch_sizes))} of scratch memory, and there is room for "
-                f"{gigabytes(self._plan.scratch_allowed)}",
+                f"{gigabytes(self._memory_plan.scratch_allowed)}",
                 "export with a smaller --max-size",
             )
         return PlanRecord(
@@ -137,8 +137,8 @@ class EngineBuilder:
 
     def _time_int8(self, graph: str) -> None:
         """The engine is good whatever comes of this."""
-        say, folder, manifest = self._say(graph), self._staging.model_folder(graph), self._manifest
-        say("building the float UNet too, to time int8 against it")
+        report, folder, manifest = self._reporter(graph), self._staging.model_folder(graph), self._manifest
+        report("building the float UNet too, to time int8 against it")
         try:
             with TemporaryDirectory(dir=self._staging.folder) as twin:
                 Path(twin, PLAN_FILE).parent.mkdir()
@@ -152,19 +152,19 @@ class EngineBuilder:
                         )
                         seconds.append(time_graph(engine, graph, manifest.architecture, usual, device))
                         del engine
-            say(describe_int8_speed(seconds[0], seconds[1], "fp16"))
+            report(describe_int8_speed(seconds[0], seconds[1], "fp16"))
         except GraphError as failure:
-            say(f"int8 could not be timed. {failure.reason}")
+            report(f"int8 could not be timed. {failure.reason}")
 
     def _recover(self, graph: str, reason: str) -> None:
         """PyTorch takes the graph, unless the failure says nothing of it."""
-        assert self._plan
-        has_faulted, sizes, layout = self._device.has_faulted(), self._plan.sizes, self._plan.layout
+        assert self._memory_plan
+        has_faulted, sizes, setup = self._device.has_faulted(), self._memory_plan.sizes, self._memory_plan.setup
         if not has_faulted:
             release_memory()
-            need, free = weight_bytes(sizes, layout, graph) + scratch_bytes(sizes, layout, graph), gpus.free_memory(0)
+            need, free = weight_bytes(sizes, setup, graph) + scratch_bytes(sizes, setup, graph), gpus.free_memory(0)
             # Others hold memory that the plan counted on, as a server of the old pipeline does.
-            if free < min(need + CONTEXT_BYTES, self._plan.budget.room - CONTEXT_BYTES):
+            if free < min(need + CONTEXT_BYTES, self._memory_plan.budget.available_bytes - CONTEXT_BYTES):
                 raise ExportError(
                     f"{reason}. The GPU has only {gigabytes(free)} free; stop what else uses it, or if that is a "
                     "server, run `ops deploy unload`"
@@ -180,13 +180,13 @@ class EngineBuilder:
             raise ExportError(f"{reason}, and this process can use the GPU no more; run the same command again")
 
     def _fall_back(self, graph: str, reason: str) -> None:
-        assert self._plan
-        self._say(graph)(f"PyTorch will run it. {reason}")
+        assert self._memory_plan
+        self._reporter(graph)(f"PyTorch will run it. {reason}")
         graphs = self._manifest.graphs
         graphs[graph] = replace(graphs[graph], fallback_reason=reason, failed_build=self._attempts.get(graph))
-        revised = self._plan.wishing(on_torch=self._plan.wishes.on_torch | {graph})
-        self._plan = revise(self._plan, revised, f"PyTorch runs the {graph}", self._report)
-        self._manifest = self._plan.applied_to(self._manifest)
+        revised = self._memory_plan.with_constraints(on_torch=self._memory_plan.constraints.on_torch | {graph})
+        self._memory_plan = revise(self._memory_plan, revised, f"PyTorch runs the {graph}", self._report)
+        self._manifest = self._memory_plan.applied_to(self._manifest)
 
     @contextmanager
     def _on_gpu(self, graph: str, engine: str) -> Iterator[Device]:
@@ -201,8 +201,8 @@ class EngineBuilder:
                 f"{ENGINE_TITLES[engine]} could not run the {graph} ({cause})", "try another --engine"
             ) from error
 
-    def _say(self, graph: str) -> Report:
-        return about_graph(graph, self._manifest, self._report)
+    def _reporter(self, graph: str) -> Report:
+        return graph_reporter(graph, self._manifest, self._report)
 
 
 def with_reusable_plans(manifest: Manifest, staging: Staging, built_by: tuple[str, str] | None = None) -> Manifest:
