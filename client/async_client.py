@@ -1,3 +1,5 @@
+"""The client for asyncio programs. The blocking client and the gateway are both built on it."""
+
 from __future__ import annotations
 
 import asyncio
@@ -13,7 +15,14 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .encoding import encode_inputs, encode_text
-from .errors import InvalidRequestError, PipelineNotFoundError, SdtritonError, ServerConnectionError, UnavailableError
+from .errors import (
+    InvalidRequestError,
+    PipelineNotFoundError,
+    SdtritonError,
+    ServerConnectionError,
+    UnavailableError,
+    deadline_passed_error,
+)
 from .fields import DEFAULT_NAME, DESCRIPTION_PARAMETER, NAME_PATTERN, Settings, Values
 from .result import Result
 from .transport import DEFAULT_URL, KEY_PATTERN, Address, NoAnswerInTimeError, Tensors, Transport
@@ -32,9 +41,9 @@ _SECONDS_PAST_DEADLINE = 1
 
 
 class AsyncClient:
-    """Gets pictures from the pipeline `name` at `http://HOST:PORT` or `grpc://HOST:PORT`.
+    """Generates images with the pipeline `name` at `http://HOST:PORT` or `grpc://HOST:PORT`.
 
-    `timeout` is in seconds a try. By default a call waits as long as its picture takes.
+    `timeout` is in seconds for each attempt. By default a call waits as long as its image takes.
     `retries` is how often a request is sent again when the server asks for that.
     `api_key` is for a gateway that has a key.
     """
@@ -62,38 +71,26 @@ class AsyncClient:
     async def generate(
         self, prompt: str, *, on_progress: OnProgress | None = None, **settings: Unpack[Settings]
     ) -> Result:
-        """Makes one picture. The keywords are the pipeline's inputs. If the call is abandoned, so is the job."""
+        """Makes one image. The keywords are the pipeline's inputs. If the call is abandoned, so is the job."""
         start = time.monotonic()
         encoding = settings.get("output_encoding") or "binary"
         job_id = settings.get("job_id") or uuid.uuid4().hex
         values: Values = {**settings, "prompt": prompt, "output_encoding": encoding, "job_id": job_id}
         # Reading or compressing a photo can take seconds, which other tasks should not wait for.
         tensors = await asyncio.to_thread(encode_inputs, values)
-        deadline = values.get("deadline")
-        due = start + float(deadline) if isinstance(deadline, numbers.Real) and not deadline < 0 else float("inf")
-        tries = 0
-        while True:
-            try:
-                outputs = await self.send(tensors, job_id, due, on_progress)
-                image, info = outputs["image"][0, 0], outputs["info"][0, 0]
-                return Result(base64.b64decode(image) if encoding == "base64" else image, json.loads(info))
-            except (UnavailableError, ServerConnectionError) as error:
-                wait = _seconds_before_retry(error, tries)
-                if wait is None or tries >= self._retries or time.monotonic() + wait >= due:
-                    raise
-            if on_progress:
-                on_progress({"job_id": job_id, "state": "refused", "retry_after": round(wait, 2)})
-            await asyncio.sleep(wait)
-            tries += 1
-            if due < float("inf"):
-                tensors |= encode_inputs({"deadline": max(0, due - time.monotonic())})
+        due = start + _seconds_allowed(values.get("deadline"))
+        outputs = await self._send_with_retries(tensors, job_id, due, on_progress)
+        file = outputs["image"][0, 0]
+        if encoding == "base64":
+            file = base64.b64decode(file)
+        return Result(file, json.loads(outputs["info"][0, 0]))
 
     async def progress(self, job_id: str) -> dict[str, Any]:
         """The job's `state`, and while it lasts its `position`, `step`, `steps` and `seconds_left`."""
         return await self._ask_jobs(self._name, "progress", job_id)
 
     async def cancel(self, job_id: str) -> bool:
-        """False if the job had ended otherwise, or the server doesn't know it."""
+        """Cancels a job. Returns False if it had already ended otherwise, or the server doesn't know it."""
         return (await self._ask_jobs(self._name, "cancel", job_id))["state"] == "cancelled"
 
     async def load(self) -> dict[str, Any]:
@@ -103,7 +100,9 @@ class AsyncClient:
     async def status(self) -> dict[str, Any]:
         """Whether the server is ready, and each pipeline's source, defaults, limits and load."""
         transport = self._connect()
-        version, ready, pipelines = (await transport.server_metadata())["version"], await transport.is_ready(), {}
+        version = (await transport.server_metadata())["version"]
+        ready = await transport.is_ready()
+        pipelines = {}
         for name, description in (await self._pipelines()).items():
             # It may have been unloaded since it was listed.
             with suppress(PipelineNotFoundError):
@@ -137,59 +136,90 @@ class AsyncClient:
         parameters: dict[str, str | int] | None = None,
         progress_seconds: float = PROGRESS_SECONDS,
     ) -> Tensors:
-        """One try, for the gateway too. `tensors` holds `job_id`, and `due` is its deadline on the monotonic clock."""
+        """Sends encoded inputs once, with no retry, and returns the outputs. The gateway uses this too.
 
-        async def follow() -> Tensors:
-            while on_progress and not (await asyncio.wait([call], timeout=progress_seconds))[0]:
-                progress = {}
-                with suppress(SdtritonError):
-                    progress = await self.progress(job_id)
-                if "step" in progress:
-                    on_progress(progress)
-            return await asyncio.shield(call)
-
+        `tensors` must hold `job_id`. `due` is the request's deadline on the monotonic clock.
+        """
         call = asyncio.ensure_future(self._connect().infer(self._name, tensors, parameters))
-        patience = None if due == math.inf else max(0, due - time.monotonic()) + _SECONDS_PAST_DEADLINE
+        timeout = None
+        if due < math.inf:
+            timeout = max(0, due - time.monotonic()) + _SECONDS_PAST_DEADLINE
         try:
             try:
-                return await asyncio.wait_for(follow(), patience)
+                return await asyncio.wait_for(self._follow(call, job_id, on_progress, progress_seconds), timeout)
             except asyncio.TimeoutError:
-                raise UnavailableError("deadline passed") from None
+                raise deadline_passed_error() from None
         except PipelineNotFoundError as error:
-            raise await self._not_found() from error
+            raise await self._not_found_error() from error
         except BaseException as error:
             if not call.done() or call.cancelled() or isinstance(error, NoAnswerInTimeError):
-                # A task of its own, which `close` waits for: the caller may be cancelled again and again.
-                cancelling = asyncio.ensure_future(self._abandon(call, job_id))
+                # A task of its own, which `close` waits for, since the caller may be cancelled again and again.
+                cancelling = asyncio.ensure_future(self._cancel_abandoned(call, job_id))
                 self._cancellations.add(cancelling)
                 cancelling.add_done_callback(self._cancellations.discard)
             raise
 
-    async def _abandon(self, call: asyncio.Future[Tensors], job_id: str) -> None:
-        """Triton lets a job run on when its caller hangs up, so the job is cancelled by name."""
+    async def _send_with_retries(
+        self, tensors: Tensors, job_id: str, due: float, on_progress: OnProgress | None
+    ) -> Tensors:
+        retries = 0
+        while True:
+            try:
+                return await self.send(tensors, job_id, due, on_progress)
+            except (UnavailableError, ServerConnectionError) as error:
+                wait = _seconds_before_retry(error, retries)
+                if wait is None or retries >= self._retries or time.monotonic() + wait >= due:
+                    raise
+            if on_progress:
+                on_progress({"job_id": job_id, "state": "refused", "retry_after": round(wait, 2)})
+            await asyncio.sleep(wait)
+            retries += 1
+            if due < math.inf:
+                # The server counts a deadline from when the request reaches it.
+                tensors = tensors | encode_inputs({"deadline": max(0, due - time.monotonic())})
 
-        async def insist() -> None:
-            # The request may still be on its way.
+    async def _follow(
+        self, call: asyncio.Future[Tensors], job_id: str, on_progress: OnProgress | None, interval: float
+    ) -> Tensors:
+        """Polls the job's progress until the call ends. Cancelling this leaves the call itself running."""
+        while on_progress:
+            done, _ = await asyncio.wait([call], timeout=interval)
+            if done:
+                break
+            progress = {}
+            with suppress(SdtritonError):
+                progress = await self.progress(job_id)
+            if "step" in progress:
+                on_progress(progress)
+        return await asyncio.shield(call)
+
+    async def _cancel_abandoned(self, call: asyncio.Future[Tensors], job_id: str) -> None:
+        """Cancels a job by its id, since Triton lets a job run on when its caller hangs up."""
+
+        async def cancel_once_known() -> None:
+            # The request may still be on its way to the server.
             while not await self.cancel(job_id) and not call.done():
                 await asyncio.sleep(0.02)
 
         with suppress(SdtritonError, asyncio.TimeoutError):
-            await asyncio.wait_for(insist(), min(_CANCELLING_SECONDS, self._timeout or _CANCELLING_SECONDS))
+            await asyncio.wait_for(cancel_once_known(), min(_CANCELLING_SECONDS, self._timeout or _CANCELLING_SECONDS))
         call.cancel()
         await asyncio.gather(call, return_exceptions=True)
 
     async def _ask_jobs(self, name: str, action: str, job_id: str | None = None) -> dict[str, Any]:
+        """Calls the pipeline's `<name>_jobs` model, and returns its JSON."""
         tensors = {**encode_inputs({"job_id": job_id}), "action": encode_text(action)}
         try:
             return json.loads((await self._connect().infer(f"{name}_jobs", tensors))["info"][0, 0])
         except PipelineNotFoundError as error:
-            raise await self._not_found() from error
+            raise await self._not_found_error() from error
 
-    async def _not_found(self) -> PipelineNotFoundError:
+    async def _not_found_error(self) -> PipelineNotFoundError:
         served = ", ".join(await self._pipelines()) or "none"
         return PipelineNotFoundError(f"The server has no pipeline named {self._name!r}; it has: {served}")
 
     async def _pipelines(self) -> dict[str, Any]:
+        """Returns the description of each pipeline that the server has, by name."""
         transport = self._connect()
         pipelines = {}
         # From the statistics, since `ops serve` closes the repository's API.
@@ -201,11 +231,24 @@ class AsyncClient:
         return pipelines
 
 
-def _seconds_before_retry(error: SdtritonError, tries: int) -> float | None:
-    """None if it should not be sent again. A server that asked for a retry may be restarting when that comes."""
-    asked = error.retry_after if isinstance(error, UnavailableError) else None
-    is_restarting = tries and isinstance(error, ServerConnectionError) and not isinstance(error, NoAnswerInTimeError)
-    if asked is None and not is_restarting:
+def _seconds_allowed(deadline: object) -> float:
+    """A request's deadline in seconds. It is infinite if none is given; a wrong one is the server's to reject."""
+    if isinstance(deadline, numbers.Real) and float(deadline) >= 0:
+        return float(deadline)
+    return math.inf
+
+
+def _seconds_before_retry(error: SdtritonError, retries: int) -> float | None:
+    """How long to wait before sending a failed request again, or None if it should not be sent again."""
+    if isinstance(error, UnavailableError):
+        if error.retry_after is None:
+            return None
+        least = error.retry_after
+    elif retries and not isinstance(error, NoAnswerInTimeError):
+        # The server asked for this retry, and may be in the middle of its restart.
+        least = 0
+    else:
         return None
-    # Callers that were refused together should not come back together.
-    return max(asked or 0, min(_LONGEST_BACKOFF, 2 ** min(tries, 10))) * random.uniform(1, 1.25)
+    backoff = min(_LONGEST_BACKOFF, 2 ** min(retries, 10))
+    # With jitter, so that callers who were rejected together don't all come back together.
+    return max(least, backoff) * random.uniform(1, 1.25)

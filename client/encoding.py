@@ -1,4 +1,4 @@
-"""Python values to input tensors. Ranges are the server's to judge."""
+"""Converts Python values to input tensors. It checks their types, and leaves their ranges to the server."""
 
 import io
 import numbers
@@ -25,7 +25,7 @@ def encode_text(text: str) -> np.ndarray:
 
 def _encode(field: Field, value: object) -> np.ndarray:
     if field.kind == "image":
-        return np.array([[_photo_file(field, value)]], dtype=object)
+        return np.array([[_image_file(field, value)]], dtype=object)
     if field.kind == "text" and isinstance(value, str):
         return encode_text(value)
     try:
@@ -35,34 +35,37 @@ def _encode(field: Field, value: object) -> np.ndarray:
             with np.errstate(over="ignore"):
                 return np.array([[float(value)]], dtype=np.float32)
     except OverflowError:
-        raise InvalidRequestError(f"{field.name} must be {field.allowed}") from None
+        raise InvalidRequestError(f"{field.name} must be {field.allowed}", field.name) from None
     expected = {"text": "str", "integer": "int", "number": "float"}[field.kind]
-    raise InvalidRequestError(f"{field.name} must be of type {expected}, not {type(value).__name__}")
+    raise InvalidRequestError(f"{field.name} must be of type {expected}, not {type(value).__name__}", field.name)
 
 
-def _photo_file(field: Field, photo: object) -> bytes:
-    if isinstance(photo, str) and photo.startswith("data:"):
-        return photo.encode()
+def _image_file(field: Field, source: object) -> bytes:
+    """Returns the bytes to send for a PIL image, a path, a file's bytes or a data URL."""
+    if isinstance(source, str) and source.startswith("data:"):
+        return source.encode()
     try:
-        if isinstance(photo, Image.Image):
-            return _save(photo)
-        if isinstance(photo, str | os.PathLike):
-            with open(photo, "rb") as file:
-                photo = file.read(MAX_IMAGE_BYTES + 1)
-            if len(photo) > MAX_IMAGE_BYTES:
-                raise InvalidRequestError(f"{field.name} must be {field.allowed}; {file.name} is larger")
+        if isinstance(source, Image.Image):
+            return _encode_pil_image(source)
+        if isinstance(source, str | os.PathLike):
+            with open(source, "rb") as file:
+                source = file.read(MAX_IMAGE_BYTES + 1)
+            if len(source) > MAX_IMAGE_BYTES:
+                raise InvalidRequestError(f"{field.name} must be {field.allowed}; {file.name} is larger", field.name)
     except (OSError, ValueError) as error:
-        raise InvalidRequestError(f"{field.name} can't be read: {str(error)[:300]}") from error
-    if not isinstance(photo, bytes | bytearray | memoryview):
-        raise InvalidRequestError(f"{field.name} must be a PIL image, a path or bytes, not {type(photo).__name__}")
-    if not photo:
+        raise InvalidRequestError(f"{field.name} can't be read: {str(error)[:300]}", field.name) from error
+    if not isinstance(source, bytes | bytearray | memoryview):
+        raise InvalidRequestError(
+            f"{field.name} must be a PIL image, a path or bytes, not {type(source).__name__}", field.name
+        )
+    if not source:
         # The server would read this as "no photo" and draw something unrelated.
-        raise InvalidRequestError(f"{field.name} is an empty file")
-    return bytes(photo)
+        raise InvalidRequestError(f"{field.name} is an empty file", field.name)
+    return bytes(source)
 
 
-def _save(image: Image.Image) -> bytes:
-    """Upright, with its colour profile, and lossless unless that would be too large to send."""
+def _encode_pil_image(image: Image.Image) -> bytes:
+    """Saves an image upright, with its colour profile, and lossless unless that would be too large to send."""
     image = ImageOps.exif_transpose(image)
     profile = image.info.get("icc_profile")
     if image.mode not in _PNG_MODES | {"CMYK", "I", "F", "I;16B"}:

@@ -1,26 +1,67 @@
-import re
+"""The errors that sdtriton raises. Programs go by the class and the `reason`; the message is for people."""
+
+from enum import Enum
+
+# How long a caller is asked to wait while a server starts, restarts or shuts down.
+RESTART_SECONDS = 5
+
+
+class Reason(str, Enum):
+    """Why a request failed. The values are the reason codes that a server sends, so none may be renamed."""
+
+    INVALID_INPUT = "invalid_input"
+    PIPELINE_NOT_FOUND = "pipeline_not_found"
+    SERVER_ERROR = "server_error"
+    # Admission control rejected it, since the queue is too long.
+    OVERLOADED = "overloaded"
+    STARTING = "starting"
+    RESTARTING = "restarting"
+    SHUTTING_DOWN = "shutting_down"
+    # The pipeline is being unloaded, or has just been.
+    UNLOADED = "unloaded"
+    # It had been admitted, and then a process died or the GPU had a fault. It can be sent again.
+    INTERRUPTED = "interrupted"
+    CANCELLED = "cancelled"
+    DEADLINE_PASSED = "deadline_passed"
+    # The error came with no code, or with one that this version doesn't know.
+    UNKNOWN = "unknown"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Reason":
+        return cls.UNKNOWN
 
 
 class SdtritonError(Exception):
     """The base of every error here. Its message is meant for the user."""
 
+    reason = Reason.UNKNOWN
+
 
 class InvalidRequestError(SdtritonError):
     """An input is wrong (HTTP 400, INVALID_ARGUMENT). Sending it again won't help."""
+
+    reason = Reason.INVALID_INPUT
+
+    def __init__(self, message: str, input_name: str | None = None) -> None:
+        """`input_name` is the input that is at fault, if there is just one."""
+        super().__init__(message)
+        self.input_name = input_name
 
 
 class PipelineNotFoundError(SdtritonError):
     """The server has no pipeline of that name."""
 
+    reason = Reason.PIPELINE_NOT_FOUND
+
 
 class UnavailableError(SdtritonError):
     """The server can't take the request now, or ended it early (HTTP 503, UNAVAILABLE)."""
 
-    @property
-    def retry_after(self) -> float | None:
-        """The seconds that the server asked the caller to wait. None after a cancel or a passed deadline."""
-        match = re.search(r"retry after (\d+) s", str(self))
-        return float(match[1]) if match else None
+    def __init__(self, message: str, reason: Reason = Reason.UNKNOWN, retry_after: float | None = None) -> None:
+        """`retry_after` is the seconds that the caller should wait. It is None after a cancel or a passed deadline."""
+        super().__init__(message)
+        self.reason = reason
+        self.retry_after = retry_after
 
 
 class ServerConnectionError(SdtritonError):
@@ -34,7 +75,30 @@ class AccessDeniedError(SdtritonError):
 class ServerError(SdtritonError):
     """The server failed while working on a valid request."""
 
+    reason = Reason.SERVER_ERROR
+
+
+# Users' programs look for the words of the messages below, which the reference lists.
+
+
+def retry_later_error(problem: str, reason: Reason, seconds: int = RESTART_SECONDS) -> UnavailableError:
+    """The error for a request that the server has done no work on, and may take later."""
+    return UnavailableError(f"{problem}; retry after {seconds} s", reason, seconds)
+
+
+def interrupted_error(problem: str) -> UnavailableError:
+    """The error for a request that the server lost after admitting it."""
+    return UnavailableError(f"{problem}; send the request again", Reason.INTERRUPTED)
+
+
+def cancelled_error() -> UnavailableError:
+    return UnavailableError("cancelled", Reason.CANCELLED)
+
+
+def deadline_passed_error() -> UnavailableError:
+    return UnavailableError("deadline passed", Reason.DEADLINE_PASSED)
+
 
 def without_row(error: Exception | str) -> str:
-    """The message, for a request of one row, where its number says nothing."""
+    """The message without its `row 0: `, which tells a user nothing when the request had only one row."""
     return str(error).removeprefix("row 0: ")

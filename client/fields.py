@@ -37,15 +37,19 @@ SCHEDULERS = (
 )
 # The parameter of a pipeline's Triton config that describes it to clients, as JSON.
 DESCRIPTION_PARAMETER = "sdtriton"
-# The parameters that a gateway adds to a request. The first is the same for all the pictures of one of its own
-# requests. The second is how long ago that reached the gateway, in milliseconds.
-GROUP_PARAMETER, AGE_PARAMETER = "group", "age_ms"
+# A gateway sends each image of a caller's request as a Triton request of its own, with these two parameters.
+# The group is the same for all of them, so that their input images are decoded only once.
+GROUP_PARAMETER = "group"
+# The milliseconds since the caller's request reached the gateway.
+AGE_PARAMETER = "age_ms"
 
 ImageSource = Image.Image | bytes | str | os.PathLike
 
 
 @dataclass(frozen=True)
 class Field:
+    """One input of a request: its type, its help text, and the values that it allows."""
+
     kind: Literal["text", "image", "integer", "number"]
     help: str
     bounds: tuple[int, int] | None = None
@@ -55,10 +59,12 @@ class Field:
 
     @property
     def datatype(self) -> str:
+        """Triton's name for its tensor's type."""
         return {"integer": "INT64", "number": "FP32"}.get(self.kind, "BYTES")
 
     @property
     def allowed(self) -> str:
+        """The allowed values in words, to follow "must be" in an error."""
         if self.choices:
             return "one of " + ", ".join(self.choices)
         if self.bounds:
@@ -90,8 +96,8 @@ class Settings(TypedDict, total=False):
         ImageSource | None, Field("image", "What the ControlNet follows, such as edges or a pose.")
     ]
     control_scale: Annotated[float | None, Field("number", "How hard to follow the control image; 0 is off.", (0, 10))]
-    width: Annotated[int | None, Field("integer", "The picture's width in pixels.")]
-    height: Annotated[int | None, Field("integer", "The picture's height in pixels.")]
+    width: Annotated[int | None, Field("integer", "The image's width in pixels.")]
+    height: Annotated[int | None, Field("integer", "The image's height in pixels.")]
     resize_mode: Annotated[
         str | None, Field("text", "How a photo meets a size of another shape.", choices=("crop", "pad", "stretch"))
     ]
@@ -101,14 +107,16 @@ class Settings(TypedDict, total=False):
         float | None, Field("number", "InstructPix2Pix: how hard to keep the photo.", (0, 100))
     ]
     strength: Annotated[float | None, Field("number", "How far to depart from the photo; 0 returns it.", (0, 1))]
-    seed: Annotated[int | None, Field("integer", "The same seed makes the same picture.", (0, 2**63 - 1))]
+    seed: Annotated[int | None, Field("integer", "The same seed makes the same image.", (0, 2**63 - 1))]
     scheduler: Annotated[str | None, Field("text", "The sampling method.", choices=SCHEDULERS)]
-    guidance_cutoff: Annotated[float | None, Field("number", "Shortcut: the share of steps guided; 1 is off.", (0, 1))]
-    cache_interval: Annotated[int | None, Field("integer", "Shortcut: a whole UNet call in N; 1 is off.", (1, 500))]
-    output_format: Annotated[str | None, Field("text", "The picture's file format.", choices=("png", "jpeg", "webp"))]
+    guidance_cutoff: Annotated[
+        float | None, Field("number", "Approximate: the share of steps with CFG; 1 is off.", (0, 1))
+    ]
+    cache_interval: Annotated[int | None, Field("integer", "Approximate: run the whole UNet every N steps.", (1, 500))]
+    output_format: Annotated[str | None, Field("text", "The image's file format.", choices=("png", "jpeg", "webp"))]
     output_encoding: Annotated[str | None, Field("text", "How the file travels.", choices=("base64", "binary"))]
-    job_id: Annotated[str | None, Field("text", "A handle for progress and cancelling.", max_characters=200)]
-    deadline: Annotated[float | None, Field("number", "Seconds after which the picture is useless.", (0, 10**7))]
+    job_id: Annotated[str | None, Field("text", "An id for progress and cancelling.", max_characters=200)]
+    deadline: Annotated[float | None, Field("number", "Seconds after which the image is useless.", (0, 10**7))]
     priority: Annotated[int | None, Field("integer", "1 is the most urgent; the default is 5.", (1, 9))]
 
 
@@ -121,6 +129,7 @@ FIELDS: dict[str, Field] = {
 }
 JOB_ACTIONS = Field("text", "What `<name>_jobs` does.", choices=("progress", "cancel", "load"), name="action")
 
+# A row's inputs as Python values, by name. Those that are not given are left out.
 Values = dict[str, Any]
 
 # What diffusers and AUTOMATIC1111 call our inputs.
@@ -136,6 +145,7 @@ _OTHER_NAMES = {
 
 
 def suggest_name(unknown: str, known: Collection[str]) -> str | None:
+    """Returns the known name that a misspelt one, or another tool's, probably stands for."""
     if _OTHER_NAMES.get(unknown) in known:
         return _OTHER_NAMES[unknown]
     return next(iter(difflib.get_close_matches(unknown[:40], known, 1)), None)

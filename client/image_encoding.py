@@ -1,4 +1,4 @@
-"""From a picture to its file."""
+"""Encodes a generated image as PNG, JPEG or WebP."""
 
 import io
 
@@ -7,11 +7,13 @@ from PIL import Image
 _DEFAULT_QUALITY = 95
 
 
-def encode_image(picture: Image.Image, file_format: str, quality: int | None = None) -> bytes:
-    """`quality` runs from 0 to 100. PNG loses nothing, and has none."""
+def encode_image(image: Image.Image, file_format: str, quality: int | None = None) -> bytes:
+    """Returns the file. `quality` runs from 0 to 100, and has no effect on PNG, which is lossless."""
+    if quality is None:
+        quality = _DEFAULT_QUALITY
     file = io.BytesIO()
     if file_format == "png":
-        picture.save(file, file_format, compress_level=3)
+        image.save(file, file_format, compress_level=3)
     else:
-        picture.save(file, file_format, quality=_DEFAULT_QUALITY if quality is None else quality, subsampling=0)
+        image.save(file, file_format, quality=quality, subsampling=0)
     return file.getvalue()

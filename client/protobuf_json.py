@@ -1,10 +1,13 @@
-"""Triton's gRPC answers, as its HTTP routes write them."""
+"""Converts Triton's gRPC responses to the JSON that its HTTP routes would return."""
 
 from typing import Any
 
 
 def as_json(answer: Any) -> dict[str, Any]:
-    """An HTTP answer is that already. protobuf's own JSON has 64-bit numbers as strings, where Triton's has numbers."""
+    """Converts a protobuf message, and returns an HTTP response's dict as it is.
+
+    protobuf's own `MessageToDict` won't do: it writes 64-bit numbers as strings, where Triton writes numbers.
+    """
     if isinstance(answer, dict):
         return answer
     fields = [field for field in answer.DESCRIPTOR.fields if not field.has_presence or answer.HasField(field.name)]

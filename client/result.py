@@ -1,3 +1,5 @@
+"""What `generate` returns."""
+
 import io
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,7 +10,7 @@ from PIL import Image
 
 @dataclass(frozen=True)
 class Result:
-    """One picture: its file as the server encoded it, and the settings that made it."""
+    """One generated image: its file as the server encoded it, and the settings that made it."""
 
     data: bytes = field(repr=False)
     info: dict[str, Any]

@@ -1,13 +1,17 @@
+"""The blocking client."""
+
 from __future__ import annotations
 
-import asyncio
 import threading
 import weakref
-from collections.abc import Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from .async_client import DEFAULT_RETRIES, AsyncClient, OnProgress
 from .errors import ServerConnectionError
@@ -33,45 +37,45 @@ class Client:
         retries: int = DEFAULT_RETRIES,
         api_key: str | None = None,
     ) -> None:
-        # tritonclient's own blocking HTTP client is bound to the thread that made it.
+        # tritonclient's own blocking HTTP client is bound to the thread that made it, so this runs the async one on a
+        # thread of its own.
         self._client = AsyncClient(url, name, timeout=timeout, retries=retries, api_key=api_key)
-        self._loop = asyncio.new_event_loop()
-        self._calls: set[asyncio.Task[Any]] = set()
-        arguments = self._loop, self._client, self._calls
-        thread = threading.Thread(target=_serve, args=arguments, name="sdtriton", daemon=True)
-        thread.start()
-        self._stop = weakref.finalize(self, _stop, self._loop, thread)
+        resources = ExitStack()
+        event_loop = resources.enter_context(start_blocking_portal())
+        self._portal = resources.enter_context(event_loop.wrap_async_context_manager(_open_portal(self._client)))
+        self._close_once = weakref.finalize(self, _close, resources, event_loop.call(threading.get_ident))
 
     def generate(self, prompt: str, *, on_progress: OnProgress | None = None, **settings: Unpack[Settings]) -> Result:
-        """Makes one picture. The keywords are the pipeline's inputs. If the call is interrupted, so is the job."""
+        """Makes one image. The keywords are the pipeline's inputs. If the call is interrupted, so is the job."""
         if on_progress is None:
-            return self._wait_for(self._client.generate(prompt, **settings))
+            return self._wait_for(partial(self._client.generate, prompt, **settings))
         # The callback runs in the caller's thread, where it may use this client, to cancel say.
-        news: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
-        with self._running(self._client.generate(prompt, on_progress=news.put, **settings)) as future:
-            future.add_done_callback(lambda _: news.put(None))
-            for progress in iter(news.get, None):
+        updates: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
+        with self._running(partial(self._client.generate, prompt, on_progress=updates.put, **settings)) as future:
+            future.add_done_callback(lambda _: updates.put(None))
+            for progress in iter(updates.get, None):
                 on_progress(progress)
             return future.result()
 
     def progress(self, job_id: str) -> dict[str, Any]:
         """The job's `state`, and while it lasts its `position`, `step`, `steps` and `seconds_left`."""
-        return self._wait_for(self._client.progress(job_id))
+        return self._wait_for(partial(self._client.progress, job_id))
 
     def cancel(self, job_id: str) -> bool:
-        """False if the job had ended otherwise, or the server doesn't know it."""
-        return self._wait_for(self._client.cancel(job_id))
+        """Cancels a job. Returns False if it had already ended otherwise, or the server doesn't know it."""
+        return self._wait_for(partial(self._client.cancel, job_id))
 
     def load(self) -> dict[str, Any]:
         """This pipeline's `load`, as in `status`."""
-        return self._wait_for(self._client.load())
+        return self._wait_for(self._client.load)
 
     def status(self) -> dict[str, Any]:
         """Whether the server is ready, and each pipeline's source, defaults, limits and load."""
-        return self._wait_for(self._client.status())
+        return self._wait_for(self._client.status)
 
     def close(self) -> None:
-        self._stop()
+        """Cancels any calls that are still running, and their jobs."""
+        self._close_once()
 
     def __enter__(self) -> Client:
         return self
@@ -79,43 +83,33 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _wait_for(self, call: Coroutine[Any, Any, T]) -> T:
+    def _wait_for(self, call: Callable[[], Awaitable[T]]) -> T:
         with self._running(call) as future:
             return future.result()
 
     @contextmanager
-    def _running(self, call: Coroutine[Any, Any, T]) -> Iterator[Future[T]]:
-        if not self._stop.alive:
-            call.close()
+    def _running(self, call: Callable[[], Awaitable[T]]) -> Iterator[Future[T]]:
+        """Starts a call on the client's thread, and cancels it if the block is left early, as by Ctrl-C."""
+        if not self._close_once.alive:
             raise ServerConnectionError("The client is closed")
-        future = asyncio.run_coroutine_threadsafe(_listed(call, self._calls), self._loop)
+        future = self._portal.start_task_soon(call)
         try:
             yield future
         finally:
             future.cancel()
 
 
-async def _listed(call: Coroutine[Any, Any, T], calls: set[asyncio.Task[Any]]) -> T:
-    task = asyncio.current_task()
-    assert task
-    calls.add(task)
-    task.add_done_callback(calls.discard)
-    return await call
+@asynccontextmanager
+async def _open_portal(client: AsyncClient) -> AsyncIterator[BlockingPortal]:
+    """The portal ends its calls before the client closes, since a cancelled call needs the client to cancel its job."""
+    async with client, BlockingPortal() as portal:
+        yield portal
+        await portal.stop(cancel_remaining=True)
 
 
-def _serve(loop: asyncio.AbstractEventLoop, client: AsyncClient, calls: set[asyncio.Task[Any]]) -> None:
-    asyncio.set_event_loop(loop)
-    loop.run_forever()
-    unfinished = list(calls)
-    for task in unfinished:
-        task.cancel()
-    # In this order, since a call that is cancelled has the server cancel its job.
-    loop.run_until_complete(asyncio.gather(*unfinished, return_exceptions=True))
-    loop.run_until_complete(client.close())
-    loop.close()
-
-
-def _stop(loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
-    loop.call_soon_threadsafe(loop.stop)
-    if thread is not threading.current_thread():
-        thread.join()
+def _close(resources: ExitStack, event_loop_thread: int) -> None:
+    if threading.get_ident() == event_loop_thread:
+        # The garbage collector can get here on the event loop's own thread, which can't wait for itself.
+        threading.Thread(target=resources.close).start()
+    else:
+        resources.close()

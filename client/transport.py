@@ -4,7 +4,8 @@ import asyncio
 import ipaddress
 import re
 import socket
-from collections.abc import Awaitable
+import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -22,6 +23,7 @@ from .errors import (
     UnavailableError,
 )
 from .protobuf_json import as_json
+from .reason_codes import parse_error, without_ensemble_prefix
 
 T = TypeVar("T")
 Tensors = dict[str, np.ndarray]
@@ -31,6 +33,10 @@ KEY_PATTERN = re.compile("[!-~]*")
 _DEFAULT_PORTS = {"http": 8000, "https": 443, "grpc": 8001, "grpcs": 443}
 # By default gRPC waits ever longer, up to two minutes, to find a server that has restarted.
 LOCAL_RECONNECT_SECONDS, _REMOTE_RECONNECT_SECONDS = 0.1, 1
+# When a connection breaks, gRPC may fail its calls a moment before it changes the channel's state.
+_CHANNEL_STATE_SECONDS = 0.25
+# Triton's own errors have no reason code, and it gives a missing model several different statuses.
+_TRITON_HAS_NO_MODEL = re.compile(r"(Request for )?unknown model|model '[^']*'.* is not ready$")
 
 
 class NoAnswerInTimeError(ServerConnectionError):
@@ -103,7 +109,7 @@ def grpc_options(address: Address) -> list[tuple[str, int]]:
 
 
 class Transport:
-    """One connection pool. Make it inside the event loop that will use it."""
+    """Calls one Triton server over HTTP or gRPC. Make it inside the event loop that will use it."""
 
     def __init__(self, address: Address, timeout: float | None, api_key: str | None = None) -> None:
         self._address = address
@@ -136,67 +142,102 @@ class Transport:
         for name, tensor in tensors.items():
             inputs.append(self._protocol.InferInput(name, list(tensor.shape), np_to_triton_dtype(tensor.dtype)))
             inputs[-1].set_data_from_numpy(tensor)
-        answer = await self._call(self._triton.infer(model, inputs, headers=dict(self._headers), parameters=parameters))
+        answer = await self._call(self._triton.infer, model, inputs, parameters=parameters)
         response = answer.get_response()
         if self._address.grpc:
             return {output.name: answer.as_numpy(output.name) for output in response.outputs}
         return {output["name"]: answer.as_numpy(output["name"]) for output in response["outputs"]}
 
     async def is_ready(self) -> bool:
-        return await self._call(self._triton.is_server_ready(headers=self._headers))
+        return await self._call(self._triton.is_server_ready)
 
     async def is_model_ready(self, model: str) -> bool:
-        return await self._call(self._triton.is_model_ready(model, headers=self._headers))
+        return await self._call(self._triton.is_model_ready, model)
 
-    # These four give what Triton's HTTP routes do, over either protocol.
+    # Over either protocol, these four return the JSON that Triton's HTTP routes do.
 
     async def server_metadata(self) -> dict[str, Any]:
-        return as_json(await self._call(self._triton.get_server_metadata(headers=self._headers)))
+        return as_json(await self._call(self._triton.get_server_metadata))
 
     async def model_metadata(self, model: str) -> dict[str, Any]:
-        return as_json(await self._call(self._triton.get_model_metadata(model, headers=self._headers)))
+        return as_json(await self._call(self._triton.get_model_metadata, model))
 
     async def statistics(self, model: str = "") -> dict[str, Any]:
-        return as_json(await self._call(self._triton.get_inference_statistics(model, headers=self._headers)))
+        return as_json(await self._call(self._triton.get_inference_statistics, model))
 
     async def config(self, model: str) -> dict[str, Any]:
-        config = as_json(await self._call(self._triton.get_model_config(model, headers=self._headers)))
+        config = as_json(await self._call(self._triton.get_model_config, model))
         return config.get("config", config)
 
     async def close(self) -> None:
         await self._triton.close()
 
-    async def _call(self, call: Awaitable[T]) -> T:
+    async def _call(self, method: Callable[..., Awaitable[T]], *arguments: Any, **options: Any) -> T:
+        """Calls one of tritonclient's methods, within the timeout, and raises its failure as one of our errors."""
+
+        async def call_when_connected() -> T:
+            was_connected = await self._wait_for_connection()
+            try:
+                return await method(*arguments, headers=dict(self._headers), **options)
+            except InferenceServerException as error:
+                raise await self._to_typed_error(error, was_connected) from error
+
         try:
-            return await asyncio.wait_for(call, self._timeout)
+            return await asyncio.wait_for(call_when_connected(), self._timeout)
         except asyncio.TimeoutError as error:
             raise NoAnswerInTimeError(f"{self._address.url} did not answer within {self._timeout} s") from error
-        except InferenceServerException as error:
-            raise self._typed(error) from error
+        except self._connecting_errors as error:
+            raise NotConnectedError(self._no_answer_message) from error
         except self._network_errors as error:
-            raise self._unreachable(was_connected=not isinstance(error, self._connecting_errors)) from error
+            raise ServerConnectionError(self._no_answer_message) from error
 
-    def _typed(self, error: InferenceServerException) -> SdtritonError:
+    async def _to_typed_error(self, error: InferenceServerException, was_connected: bool) -> SdtritonError:
         status = str(error.status()).removeprefix("StatusCode.")
-        message = re.sub(r"^in ensemble '[^']*', ", "", str(error.message() or status))
-        if "unknown model" in message[:40] or re.fullmatch(r"model '[^']*'.* is not ready", message):
+        text = str(error.message() or status)
+        if typed := parse_error(text):
+            return typed
+
+        # With no reason code, it comes from Triton itself, from gRPC, or from the gateway's checks of HTTP.
+        message = without_ensemble_prefix(text)
+        if _TRITON_HAS_NO_MODEL.match(message):
             return PipelineNotFoundError(message)
         if status in ("400", "413", "INVALID_ARGUMENT"):
             return InvalidRequestError(message)
         if status in ("401", "403"):
             return AccessDeniedError(message)
-        # gRPC has one status for a broken connection and a busy server.
-        if status == "UNAVAILABLE" and re.search(r"connect|socket|resol|DNS|stream|GOAWAY|Cancelling", message, re.I):
-            return self._unreachable(was_connected=not re.search("failed to connect|resol|DNS", message))
+        # gRPC has one status for a broken connection and a busy server, so the channel's state tells them apart.
+        if status == "UNAVAILABLE" and not was_connected:
+            return NotConnectedError(self._no_answer_message)
+        if status == "UNAVAILABLE" and await self._has_lost_connection():
+            return ServerConnectionError(self._no_answer_message)
         if status in ("503", "UNAVAILABLE"):
             return UnavailableError(message)
         if status in ("404", "405", "501", "UNIMPLEMENTED"):
             return ServerConnectionError(f"What answers at {self._address.url} is not Triton; check the port")
         return ServerError(message)
 
-    def _unreachable(self, was_connected: bool) -> ServerConnectionError:
-        kind = ServerConnectionError if was_connected else NotConnectedError
+    async def _wait_for_connection(self) -> bool:
+        """Waits while a gRPC channel is connecting, and returns whether it succeeded. HTTP connects in each call."""
+        if not self._address.grpc:
+            return True
+        while (state := self._channel.get_state(try_to_connect=True)).name in ("IDLE", "CONNECTING"):
+            await self._channel.wait_for_state_change(state)
+        return state.name == "READY"
+
+    async def _has_lost_connection(self) -> bool:
+        give_up_at = time.monotonic() + _CHANNEL_STATE_SECONDS
+        while self._channel.get_state().name == "READY":
+            if time.monotonic() > give_up_at:
+                return False
+            await asyncio.sleep(0.01)
+        return True
+
+    @property
+    def _channel(self) -> Any:
+        """tritonclient has no public way to ask for its gRPC channel's state."""
+        return self._triton._channel
+
+    @property
+    def _no_answer_message(self) -> str:
         protocol = "gRPC" if self._address.grpc else "HTTP"
-        return kind(
-            f"No answer from {self._address.url}; check that `ops serve` is running and this is its {protocol} port"
-        )
+        return f"No answer from {self._address.url}; check that `ops serve` is running and this is its {protocol} port"

@@ -12,9 +12,9 @@ class ExportError(SdtritonError):
 class GraphError(ExportError):
     """One graph can't be compiled, or misses its check. Where PyTorch can run it instead, the export goes on."""
 
-    def __init__(self, reason: str, fix: str) -> None:
-        super().__init__(f"{reason}; {fix}")
-        self.reason = reason
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(f"{problem}; {fix}")
+        self.problem = problem
 
 
 @contextmanager

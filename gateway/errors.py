@@ -8,16 +8,16 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from ..client.errors import (
+    RESTART_SECONDS,
     InvalidRequestError,
     PipelineNotFoundError,
+    Reason,
     ServerConnectionError,
     ServerError,
     UnavailableError,
     without_row,
 )
-from ..client.fields import FIELDS
 
-_RESTART_SECONDS = 5
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # OpenAI's SDKs retry 408, 409 and 500 unless they are told not to.
 _FINAL = {"x-should-retry": "false"}
@@ -54,7 +54,7 @@ def too_busy(message: str, seconds: float) -> ApiError:
 
 
 def is_full(error: BaseException) -> bool:
-    return isinstance(error, UnavailableError) and "too busy" in str(error)
+    return isinstance(error, UnavailableError) and error.reason is Reason.OVERLOADED
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -65,14 +65,15 @@ def as_api_error(error: Exception) -> ApiError:
         hint = f"{error.detail}; /docs lists the routes"
         return ApiError(error.status_code, "unknown_route", hint, headers=dict(error.headers or {}))
     if isinstance(error, InvalidRequestError):
-        subject = message.partition(" ")[0]
-        return invalid(message, subject if subject in FIELDS else None)
+        return invalid(message, error.input_name)
     if isinstance(error, PipelineNotFoundError):
         return ApiError(404, "model_not_found", message, "model")
     if isinstance(error, UnavailableError):
         return _unavailable(error)
     if isinstance(error, ServerConnectionError):
-        return _unavailable(UnavailableError("Triton doesn't answer; it may be starting or restarting"))
+        return _unavailable(
+            UnavailableError("Triton doesn't answer; it may be starting or restarting", Reason.RESTARTING)
+        )
     if isinstance(error, ServerError):
         return ApiError(500, "server_error", message, headers=_FINAL)
     log.error("The gateway failed on a request", exc_info=error)
@@ -80,11 +81,11 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def _unavailable(error: UnavailableError) -> ApiError:
-    message, seconds = without_row(error), error.retry_after or _RESTART_SECONDS
+    message, seconds = without_row(error), error.retry_after or RESTART_SECONDS
     if is_full(error):
         return too_busy(message, seconds)
-    if "deadline passed" in message:
+    if error.reason is Reason.DEADLINE_PASSED:
         return ApiError(408, "deadline_passed", message, "deadline", _FINAL)
-    if "cancelled" in message:
+    if error.reason is Reason.CANCELLED:
         return ApiError(409, "cancelled", message, headers=_FINAL)
     return ApiError(503, "unavailable", message, headers={"Retry-After": f"{seconds:.0f}"})

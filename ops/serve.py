@@ -89,19 +89,22 @@ def serve(
     for pipeline in server.first_pipelines:
         tell(f"Loading and warming {pipeline.manifest.name}, run by {pipeline.placement.description}")
 
-    def carry_out(action: str, name: str | None, say: Report) -> None:
-        def say_and_log(news: str) -> None:
-            tell(news)
-            say(news)
+    def run_command(action: str, name: str | None, report: Report) -> None:
+        def report_and_log(line: str) -> None:
+            tell(line)
+            report(line)
 
-        server.unload(str(name), say_and_log) if action == "unload" else server.reload(name, say_and_log)
+        if action == "unload":
+            server.unload(str(name), report_and_log)
+        else:
+            server.reload(name, report_and_log)
 
     with (
         suppress(KeyboardInterrupt),
         door.gateway([server.url("grpc")]) as gateway,
         door.triton_http(http_listener, server.url("grpc")) as triton_http,
         server,
-        control_socket.listening(repository, carry_out),
+        control_socket.listening(repository, run_command),
     ):
         first = next(each.manifest for each in server.first_pipelines if wanted in (None, each.manifest.name))
         prompt = "a red circle on a blue background" if first.source == "demo" else "a lighthouse at dawn"

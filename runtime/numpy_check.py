@@ -1,3 +1,5 @@
+"""Guards against numpy 2, with which the embedded Triton returns wrong tensors and no error."""
+
 import numpy as np
 
 from ..client.fixable_error import FixableError

@@ -17,7 +17,7 @@ _SIGNAL_STATUS = 128
 
 
 def keep_serving(command: Sequence[str], restart_seconds: float = _RESTART_SECONDS) -> int:
-    """Starts a server that has been ready again and again. Returns the container's exit status, which is never 0."""
+    """Runs the server, and restarts it if it had become ready. Returns the container's exit status, never 0."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         while True:

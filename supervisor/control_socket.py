@@ -1,6 +1,6 @@
 """How `ops deploy reload` and `unload` reach the `ops serve` of a repository.
 
-Through an abstract Unix socket named after the repository. It leaves no file behind, and no network can reach it.
+They use an abstract Unix socket named after the repository. It leaves no file behind, and no network can reach it.
 """
 
 import hashlib
@@ -19,11 +19,12 @@ from ..client.reporting import Report
 # Takes the action, the pipeline's name and a way to report.
 Handler = Callable[[str, str | None, Report], None]
 
-_SERVERS_A_REPOSITORY = 64
+_MAX_SERVERS_PER_REPOSITORY = 64
 
 
 @contextmanager
 def listening(repository: Path, handler: Handler) -> Iterator[None]:
+    """Passes commands to `handler` while the block lasts."""
     with socket.socket(socket.AF_UNIX) as listener:
         for address in _addresses(repository):
             with suppress(OSError):
@@ -34,8 +35,8 @@ def listening(repository: Path, handler: Handler) -> Iterator[None]:
         yield
 
 
-def order(repository: Path, action: str, name: str | None, say: Report) -> None:
-    """Has each server of the repository do it, one after another."""
+def send_command(repository: Path, action: str, name: str | None, report: Report) -> None:
+    """Has each server of the repository reload or unload a pipeline, one server after another."""
     reached = False
     for address in _addresses(repository):
         with socket.socket(socket.AF_UNIX) as connection:
@@ -43,7 +44,7 @@ def order(repository: Path, action: str, name: str | None, say: Report) -> None:
                 continue
             reached = True
             _send(connection, action=action, name=name)
-            _follow(connection, say)
+            _read_replies(connection, report)
     if not reached:
         raise SdtritonError(
             f"No `ops serve` of yours is serving {repository} here; pass its --repository.\n"
@@ -51,35 +52,35 @@ def order(repository: Path, action: str, name: str | None, say: Report) -> None:
         )
 
 
-def _follow(connection: socket.socket, say: Report) -> None:
+def _read_replies(connection: socket.socket, report: Report) -> None:
     with connection.makefile(encoding="utf-8") as lines:
         for reply in map(json.loads, lines):
             if "error" in reply:
                 raise SdtritonError(reply["error"])
-            if "news" not in reply:
+            if "progress" not in reply:
                 return
-            say(reply["news"])
+            report(reply["progress"])
     raise SdtritonError("The server stopped meanwhile; see its log")
 
 
 def _accept(listener: socket.socket, handler: Handler) -> None:
     with suppress(OSError):
         while True:
-            threading.Thread(target=_serve, args=(listener.accept()[0], handler), daemon=True).start()
+            threading.Thread(target=_handle_connection, args=(listener.accept()[0], handler), daemon=True).start()
 
 
-def _serve(connection: socket.socket, handler: Handler) -> None:
+def _handle_connection(connection: socket.socket, handler: Handler) -> None:
     def reply(**message: object) -> None:
         # The work goes on if its caller has gone.
         with suppress(OSError):
             _send(connection, **message)
 
     with connection, connection.makefile(encoding="utf-8") as lines:
-        if _peer(connection) not in (0, os.getuid()):
+        if _peer_user(connection) not in (0, os.getuid()):
             return reply(error="Another user runs that server; run this as that user")
         try:
             request = json.loads(lines.readline(1000))
-            handler(request["action"], request["name"], lambda news: reply(news=news))
+            handler(request["action"], request["name"], lambda line: reply(progress=line))
         except Exception as error:
             reply(error=str(error))
         else:
@@ -88,15 +89,15 @@ def _serve(connection: socket.socket, handler: Handler) -> None:
 
 def _addresses(repository: Path) -> list[str]:
     digest = hashlib.sha256(os.fsencode(repository.resolve())).hexdigest()[:32]
-    return [f"\0sdtriton-{digest}-{number}" for number in range(_SERVERS_A_REPOSITORY)]
+    return [f"\0sdtriton-{digest}-{number}" for number in range(_MAX_SERVERS_PER_REPOSITORY)]
 
 
 def _is_trusted(connection: socket.socket) -> bool:
-    return os.getuid() in (0, _peer(connection))
+    return os.getuid() in (0, _peer_user(connection))
 
 
-def _peer(connection: socket.socket) -> int:
-    """The user at the other end."""
+def _peer_user(connection: socket.socket) -> int:
+    """The id of the user at the other end."""
     return struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[1]
 
 

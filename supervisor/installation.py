@@ -19,6 +19,8 @@ _USUAL_BINARY = "/opt/tritonserver/bin/tritonserver"
 
 @dataclass(frozen=True)
 class Triton:
+    """A Triton installation: the machine's own, or the embedded one from the wheel."""
+
     # Holds bin/ and backends/.
     folder: Path
     embedded: bool
@@ -38,6 +40,7 @@ class Triton:
         return sorted(path.parent.name for path in self.folder.glob("backends/*/libtriton_*.so"))
 
     def backend_directory(self, run_folder: Path) -> Path:
+        """Returns the folder of backends to start it with. For the embedded Triton, this makes one."""
         if not self.embedded:
             return self.folder / "backends"
         # The backend and the stub for this Python must share a folder. Copies would lose their libraries.
@@ -52,12 +55,16 @@ def find_triton() -> Triton:
     _libpython_folder()
     note = ""
     if binary := shutil.which("tritonserver") or shutil.which(_USUAL_BINARY):
-        beside_link = Path(binary).absolute().parents[1]
-        folder = beside_link if (beside_link / "backends").is_dir() else Path(binary).resolve().parents[1]
+        folder = Path(binary).absolute().parents[1]
+        if not (folder / "backends").is_dir():
+            # It is a link to the installation.
+            folder = Path(binary).resolve().parents[1]
         python = _linked_library(folder / "backends/python" / _STUB, rb"libpython3\.\d+")
         if python == f"libpython{_PYTHON_VERSION}":
             return Triton(folder, embedded=False)
-        fault = f"runs Python {python.removeprefix('libpython')}, not {_PYTHON_VERSION}" if python else "is missing"
+        fault = "is missing"
+        if python:
+            fault = f"runs Python {python.removeprefix('libpython')}, not {_PYTHON_VERSION}"
         note = f"{binary} is not used, since its Python backend {fault}"
     # Found, not imported: only its binaries are of use.
     package = find_spec("pytriton")
@@ -70,17 +77,19 @@ def find_triton() -> Triton:
 
 
 def environment() -> dict[str, str]:
-    def first(variable: str, folder: object) -> str:
+    """The environment that Triton is started in."""
+
+    def prepend(variable: str, folder: object) -> str:
         return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
 
     return {
-        # Memory in huge pages is several times quicker to take, and the VAE takes gigabytes for each picture.
+        # Memory in huge pages is several times quicker to take, and the VAE takes gigabytes for each image.
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
         **os.environ,
         # The stub embeds Python, which finds its virtual environment through PATH.
-        "PATH": first("PATH", Path(sys.executable).parent),
-        "LD_LIBRARY_PATH": first("LD_LIBRARY_PATH", _libpython_folder()),
-        # The cores are the graphs'. A stage's own thread pools would only spin against them.
+        "PATH": prepend("PATH", Path(sys.executable).parent),
+        "LD_LIBRARY_PATH": prepend("LD_LIBRARY_PATH", _libpython_folder()),
+        # The graphs need all the cores. A stage's own thread pools would only spin and slow them down.
         "OMP_NUM_THREADS": "1",
         "MKL_NUM_THREADS": "1",
         "OPENBLAS_NUM_THREADS": "1",
@@ -93,9 +102,10 @@ def _embedded_stub(folder: Path) -> Path:
 
 
 def _linked_library(binary: Path, pattern: bytes) -> str:
-    """A binary holds the names of its libraries as plain text."""
-    match = re.search(pattern, binary.read_bytes()) if binary.is_file() else None
-    return match[0].decode() if match else ""
+    """Returns the name of a library that a binary links to, which it holds as plain text, or "" if it has none."""
+    if binary.is_file() and (match := re.search(pattern, binary.read_bytes())):
+        return match[0].decode()
+    return ""
 
 
 def _libpython_folder() -> Path:

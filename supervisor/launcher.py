@@ -1,4 +1,4 @@
-"""Triton's parent: `python launcher.py RUN_FOLDER COMMAND...`.
+"""The launcher is Triton's parent process: `python launcher.py RUN_FOLDER COMMAND...`.
 
 When its standard input closes, it stops Triton and removes all that Triton leaves. The system closes that pipe
 however `ops` ends, so this holds even if `ops` is killed outright.
@@ -33,17 +33,21 @@ def main(run_folder: Path, command: list[str]) -> int:
     triton.wait()
     _wait_for_group(triton.pid)
     remove_leftovers(run_folder)
-    return triton.returncode if triton.returncode >= 0 else 128 - triton.returncode
+    if triton.returncode < 0:
+        # As a shell reports a signal.
+        return 128 - triton.returncode
+    return triton.returncode
 
 
 def remove_leftovers(run_folder: Path) -> None:
+    """Removes the run folder, and the shared memory that a killed Triton leaves behind."""
     for region in Path("/dev/shm").glob(f"{run_folder.name}*"):
         region.unlink(missing_ok=True)
     shutil.rmtree(run_folder, ignore_errors=True)
 
 
 def _wait_for_group(group: int) -> None:
-    """Bounded, because an orphan stays in its group until init reaps it, and a container's init may never."""
+    """The wait is bounded, because an orphan stays in its group until init reaps it, as a container's may not."""
     with suppress(ProcessLookupError):
         for _ in range(40):
             os.killpg(group, 0)

@@ -1,4 +1,4 @@
-"""Whether pipelines fit beside each other. A worker that ran out would take the accepted requests with it."""
+"""Checks that pipelines fit in memory together. A worker that ran out would lose the admitted requests."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,11 +14,11 @@ from ..pipeline.spec.cpu_memory import MARGIN, with_tile_that_fits
 from .served_models import ServedPipeline
 
 # ONNX Runtime holds some weights twice while it loads them.
-_MEMORY_A_WEIGHT = 1.4
+_MEMORY_PER_WEIGHT_BYTE = 1.4
 
 
 def require_gpu_memory(pipelines: Iterable[ServedPipeline]) -> None:
-    """Each GPU holds all of them."""
+    """Raises HardwareError unless all these pipelines fit on the smallest GPU, since each GPU holds them all."""
     needs = [(each.manifest.name, each.manifest.gpu_bytes) for each in pipelines if each.placement.on_gpu]
     if not needs:
         return
@@ -31,9 +31,9 @@ def require_gpu_memory(pipelines: Iterable[ServedPipeline]) -> None:
 
 
 def fit_host_memory(pipeline: ServedPipeline, warn: Report) -> ServedPipeline:
-    """On a CPU it gets smaller tiles where it needs them, as one that was planned for another machine may.
+    """Gives a CPU pipeline smaller VAE tiles if it needs them here, as one that was exported elsewhere may.
 
-    They follow the machine's memory in all, and not what is free, so that a seed keeps its picture.
+    The tiles follow the machine's memory in all, and not what is free, so that a seed keeps its image.
     """
     manifest = pipeline.manifest
     if pipeline.placement.on_gpu:
@@ -49,12 +49,13 @@ def fit_host_memory(pipeline: ServedPipeline, warn: Report) -> ServedPipeline:
 
 
 def require_host_memory(pipeline: ServedPipeline, running: list[psutil.Process]) -> None:
-    """For one that is loaded into a running server."""
+    """Raises unless there is memory to load this pipeline beside the processes that are running."""
     manifest = pipeline.manifest
-    if pipeline.placement.on_gpu:
-        needed = manifest.memory.host_bytes if manifest.memory else 0.0
-    else:
-        needed = _MEMORY_A_WEIGHT * manifest.weight_file_bytes
+    needed = 0.0
+    if not pipeline.placement.on_gpu:
+        needed = _MEMORY_PER_WEIGHT_BYTE * manifest.weight_file_bytes
+    elif manifest.memory:
+        needed = manifest.memory.host_bytes
     used = sum(process.memory_info().rss for process in running)
     free = min(psutil.virtual_memory().available, usable_memory() - used)
     if free < needed:

@@ -1,4 +1,4 @@
-"""The pipelines in one Triton: bringing them in, replacing them and taking them out, with no accepted request lost."""
+"""Loads, replaces and unloads the pipelines in a running Triton, without losing an admitted request."""
 
 import itertools
 import time
@@ -13,7 +13,6 @@ from ..client.errors import SdtritonError
 from ..client.reporting import Report
 from ..model_repository.manifest_file import read_manifest
 from ..pipeline.spec.manifest import API_MODELS, model_name
-from ..runtime.state.server_status import count_requests, set_closed
 from .memory import require_gpu_memory, require_host_memory
 from .served_models import ServedPipeline
 from .triton_process import TritonProcess
@@ -22,82 +21,103 @@ from .triton_process import TritonProcess
 _SETTLING_SECONDS = 1
 
 
-class Pipelines:
+class LoadedPipelines:
+    """The pipelines in one Triton process."""
+
     def __init__(self, process: TritonProcess, repository: Path) -> None:
         self._process, self._repository = process, repository
         self._generations = map(str, itertools.count(2))
         self.served: dict[str, ServedPipeline] = {}
 
     def start(self, pipelines: list[ServedPipeline]) -> None:
+        """Starts Triton with these pipelines, and calibrates each."""
         for pipeline in pipelines:
-            pipeline.write_parts(self._repository, self._process.models, with_api_models=True)
+            pipeline.write_models(self._repository, self._process.models, with_api_models=True)
             pipeline.write_ensemble(self._process.models)
         self._process.start(self._repository, has_gpu=any(each.placement.on_gpu for each in pipelines))
         # One at a time, or each would time the others.
         for pipeline in pipelines:
-            self._measure(pipeline)
+            self._calibrate(pipeline)
             self.served[pipeline.manifest.name] = pipeline
 
-    def bring_in(self, pipeline: ServedPipeline, say: Report) -> None:
-        """The new models load beside the old, and the ensemble then turns to them. A failure leaves the old serving."""
-        name, old = pipeline.manifest.name, self.served.get(pipeline.manifest.name)
-        if old and old.placement.devices != pipeline.placement.devices:
-            raise SdtritonError(f"{name} would move to another device; run `ops deploy unload --name {name}` first")
-        new = replace(pipeline, generation=next(self._generations) if old else "")
-        models: list[str] = []
-        say(f"Loading and warming {name}, run by {new.placement.description}")
-        try:
-            require_gpu_memory([*self.served.values(), new])
-            require_host_memory(new, self._process.processes)
-            models = new.write_parts(self._repository, self._process.models, with_api_models=not old)
-            if not old:
-                new.write_ensemble(self._process.models)
-            for model in models:
-                self._process.load(model)
-            self._measure(new)
-            if read_manifest(self._repository, name) != new.manifest:
-                raise SdtritonError("it was exported again meanwhile")
-            set_closed(self._process.ledger, None, name)
-            new.write_ensemble(self._process.models)
-            self._process.load(name)
-        except (SdtritonError, OSError, psutil.Error) as error:
-            with suppress(SdtritonError):
-                self._process.unload([*models, *([] if old else [name])])
-            state = (
-                f"The old one still serves; if both don't fit in memory, run `ops deploy unload --name {name}` first"
-            )
-            raise SdtritonError(f"{name} could not be loaded: {error}" + (f"\n{state}" if old else "")) from error
-        self.served[name] = new
+    def load(self, pipeline: ServedPipeline, report: Report) -> None:
+        """Loads a pipeline, or a new export of one that is being served. A failure leaves the old one serving."""
+        name = pipeline.manifest.name
+        old = self.served.get(name)
         if old:
-            self.wait_for_requests(say, name, old.generation)
-            self._process.unload(old.models(old.stages))
+            if old.placement.devices != pipeline.placement.devices:
+                raise SdtritonError(f"{name} would move to another device; run `ops deploy unload --name {name}` first")
+            pipeline = replace(pipeline, generation=next(self._generations))
+        report(f"Loading and warming {name}, run by {pipeline.placement.description}")
+        try:
+            self._load_models(pipeline, is_new=old is None)
+        except (SdtritonError, OSError, psutil.Error) as error:
+            message = f"{name} could not be loaded: {error}"
+            if old:
+                message += (
+                    "\nThe old one still serves; if both don't fit in memory, "
+                    f"run `ops deploy unload --name {name}` first"
+                )
+            raise SdtritonError(message) from error
+        self.served[name] = pipeline
+        if old:
+            self.wait_for_requests(report, name, old.generation)
+            self._process.unload(old.model_names(old.stages))
 
-    def take_out(self, name: str, say: Report) -> None:
-        set_closed(self._process.ledger, f"the pipeline {name} is being unloaded", name)
-        self.wait_for_requests(say, name)
-        self._process.unload([*(model_name(name, front) for front in API_MODELS), name])
+    def unload(self, name: str, report: Report) -> None:
+        """Rejects the pipeline's new requests, waits for the admitted ones, and unloads its models."""
+        self._process.state.status.close_pipeline(name)
+        self.wait_for_requests(report, name)
+        self._process.unload([*(model_name(name, part) for part in API_MODELS), name])
         pipeline = self.served.pop(name)
-        self._process.unload(pipeline.models(pipeline.stages))
+        self._process.unload(pipeline.model_names(pipeline.stages))
 
     def wait_for_requests(
         self,
-        say: Report,
+        report: Report,
         name: str | None = None,
         generation: str | None = None,
         more_will_come: Callable[[], bool] = lambda: False,
     ) -> None:
-        if count := count_requests(self._process.ledger, name, generation):
-            say(f"Waiting for {count} accepted request{'s' * (count > 1)} to end")
+        """Waits until the admitted requests have ended: all, or one pipeline's, or one generation's of it."""
+        if count := self._process.state.requests.count_unfinished(name, generation):
+            noun = "request" if count == 1 else "requests"
+            report(f"Waiting for {count} accepted {noun} to end")
         busy_at = time.monotonic()
         while time.monotonic() < busy_at + _SETTLING_SECONDS:
             if fault := self._process.find_fault():
                 raise SdtritonError(f"{fault} meanwhile; see the server's log")
             time.sleep(0.1)
-            if more_will_come() or count_requests(self._process.ledger, name, generation):
+            if more_will_come() or self._process.state.requests.count_unfinished(name, generation):
                 busy_at = time.monotonic()
 
-    def _measure(self, pipeline: ServedPipeline) -> None:
+    def _load_models(self, pipeline: ServedPipeline, is_new: bool) -> None:
+        """Loads the stages beside any old ones, and then points the ensemble at them. A failure unloads them again."""
+        name, folder = pipeline.manifest.name, self._process.models
+        models: list[str] = []
         try:
-            self._process.call(*pipeline.models(("prepare",)), prompt="", measure_only=True)
+            require_gpu_memory([*self.served.values(), pipeline])
+            require_host_memory(pipeline, self._process.processes)
+            models = pipeline.write_models(self._repository, folder, with_api_models=is_new)
+            if is_new:
+                pipeline.write_ensemble(folder)
+            for model in models:
+                self._process.load(model)
+            self._calibrate(pipeline)
+            if read_manifest(self._repository, name) != pipeline.manifest:
+                raise SdtritonError("it was exported again meanwhile")
+            self._process.state.status.open_pipeline(name)
+            pipeline.write_ensemble(folder)
+            self._process.load(name)
+        except (SdtritonError, OSError, psutil.Error):
+            if is_new:
+                models.append(name)
+            with suppress(SdtritonError):
+                self._process.unload(models)
+            raise
+
+    def _calibrate(self, pipeline: ServedPipeline) -> None:
+        try:
+            self._process.calibrate(model_name(pipeline.manifest.name, "prepare", pipeline.generation))
         except SdtritonError as error:
             raise SdtritonError(f"{pipeline.manifest.name} could not be timed: {error}") from error

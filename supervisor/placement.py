@@ -19,7 +19,7 @@ from ..pipeline.spec.manifest import PLAN_FILE, Manifest, model_name
 
 
 class Placement(NamedTuple):
-    """How a pipeline is run."""
+    """Where a pipeline runs, with a description for people."""
 
     # One for each worker, by PyTorch's names.
     devices: tuple[str, ...]
@@ -31,6 +31,7 @@ class Placement(NamedTuple):
 
 
 def place(manifest: Manifest, repository: Path, allow_cpu: bool, warn: Report) -> Placement:
+    """As `place_on_target`, but with `allow_cpu` a GPU's pipeline falls back to the CPU, with a warning."""
     try:
         return place_on_target(manifest, repository)
     except HardwareError as error:
@@ -74,6 +75,7 @@ def describe_engines(manifest: Manifest) -> str:
 
 
 def _require_plans(manifest: Manifest, repository: Path, gpu: gpus.Gpu) -> None:
+    """Raises HardwareError unless each TensorRT plan was built for this GPU, by this TensorRT."""
     rebuild = f"run `ops build --repository {shlex.quote(str(repository))}`"
     built_by = set()
     for graph in (graph for graph, record in manifest.graphs.items() if record.engine == TENSORRT):

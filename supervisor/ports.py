@@ -1,3 +1,5 @@
+"""Checks that the server's ports are free before anything slow starts."""
+
 import errno
 import socket
 from contextlib import ExitStack
@@ -8,19 +10,19 @@ from ..client.transport import local_url
 
 
 @dataclass(frozen=True)
-class Listener:
+class TritonPorts:
     """Where Triton listens."""
 
     host: str
-    # By protocol.
-    ports: dict[str, int]
+    # The keys are `grpc` and `metrics`.
+    by_protocol: dict[str, int]
 
     @property
     def bracketed_host(self) -> str:
         return f"[{self.host}]" if ":" in self.host else self.host
 
     def url(self, protocol: str) -> str:
-        return local_url("grpc" if protocol == "grpc" else "http", self.host, self.ports[protocol])
+        return local_url("grpc" if protocol == "grpc" else "http", self.host, self.by_protocol[protocol])
 
 
 def claim_ports(host: str, wanted: dict[str, int]) -> dict[str, int]:

@@ -1,13 +1,11 @@
-"""The models that `ops serve` shows Triton. They are written from the manifest at each start.
+"""Writes the models that the supervisor gives to Triton. They are made from the manifest at each start.
 
 So a repository of any age gets today's worker. Its own configs are for stock Triton, and are not read.
 """
 
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..model_repository import TEMPLATES
 from ..model_repository.configs import ensemble_config, stage_config, write_ensemble, write_model
 from ..model_repository.manifest_file import write_manifest
 from ..pipeline.spec.manifest import (
@@ -19,6 +17,7 @@ from ..pipeline.spec.manifest import (
     model_name,
     worker_parts,
 )
+from .model_wrapper import wrap_model
 from .placement import Placement
 
 
@@ -28,42 +27,43 @@ class ServedPipeline:
 
     manifest: Manifest
     placement: Placement
+    # A reload loads the stages again under new names, which end in this.
     generation: str = ""
     # The manifest's own, unless this machine needs smaller tiles than those.
     limits: Limits | None = None
 
     @property
     def as_served(self) -> Manifest:
+        """The manifest that Triton's models get, with this machine's limits."""
         return replace(self.manifest, limits=self.limits or self.manifest.limits)
 
     @property
     def stages(self) -> tuple[str, ...]:
         return "prepare", *worker_parts(len(self.placement.devices)), "finish"
 
-    def models(self, parts: tuple[str, ...]) -> list[str]:
+    def model_names(self, parts: tuple[str, ...]) -> list[str]:
         return [model_name(self.manifest.name, part, self.generation) for part in parts]
 
-    def write_parts(self, repository: Path, models: Path, with_api_models: bool) -> list[str]:
-        """Returns the models' names."""
+    def write_models(self, repository: Path, models: Path, with_api_models: bool) -> list[str]:
+        """Writes every model but the ensemble into the folder `models`, and returns their names."""
         manifest, workers = self.as_served, worker_parts(len(self.placement.devices))
         (models / manifest.name).mkdir(parents=True, exist_ok=True)
         write_manifest(manifest, models)
-        parts = (*self.stages, *API_MODELS) if with_api_models else self.stages
-        for part, name in zip(parts, self.models(parts), strict=True):
+        parts = self.stages
+        if with_api_models:
+            parts += API_MODELS
+        for part, name in zip(parts, self.model_names(parts), strict=True):
             template = workers[0] if part in workers else part
             config = stage_config(template, manifest)
             config.name = name
             config.parameters[DEVICES_PARAMETER].string_value = ",".join(self.placement.devices)
             write_model(models, template, config)
-            (models / name / "1/model.py").rename(models / name / "1/inner.py")
-            shutil.copyfile(TEMPLATES / "guarded/1/model.py", models / name / "1/model.py")
-            # A file, so that Python writes no cache. Triton would take that for a change, and load the model again.
-            (models / name / "1/__pycache__").touch()
+            wrap_model(models / name)
         for file in TOKENIZER_FILES[: len(manifest.architecture.text_widths)]:
             link = models / model_name(manifest.name, "prepare", self.generation) / file
             link.unlink(missing_ok=True)
             link.symlink_to(repository / model_name(manifest.name, "prepare") / file)
-        return self.models(parts)
+        return self.model_names(parts)
 
     def write_ensemble(self, models: Path) -> None:
         runs_on = self.manifest.target if self.placement.on_gpu else "cpu"

@@ -1,4 +1,4 @@
-"""Every photo and picture crosses between Triton's processes through /dev/shm, and Docker gives that only 64 MB."""
+"""Checks the size of /dev/shm. Every image crosses between Triton's processes there, and Docker gives it 64 MB."""
 
 import math
 import shutil
@@ -10,19 +10,19 @@ from ..pipeline.spec.manifest import Manifest
 _MB = 2**20
 # Each model's region starts at 1 MB, grows as it must, and never shrinks.
 _IDLE_BYTES = 16 * _MB
-# A photo, a control image, a mask and the picture lie in the stages' regions, on their way in and out.
+# The three input images and the output lie in the stages' regions, on their way in and out.
 _BYTES_PER_PIXEL = 40
 
 
 def check_shared_memory(manifests: list[Manifest]) -> FixableError | None:
-    """Raises if one picture of the largest size would not fit.
+    """Raises if one image of the largest size would not fit.
 
     If only a busy server might run short, the error is returned instead, to be shown as a warning.
     """
     free = shutil.disk_usage("/dev/shm").free
-    pictures = sum(_BYTES_PER_PIXEL * manifest.limits.max_area for manifest in manifests)
-    least = _IDLE_BYTES * max(1, len(manifests)) + pictures
-    ample = least + (MAX_ROWS - 1) * pictures + 4 * MAX_IMAGE_BYTES
+    images = sum(_BYTES_PER_PIXEL * manifest.limits.max_area for manifest in manifests)
+    least = _IDLE_BYTES * max(1, len(manifests)) + images
+    ample = least + (MAX_ROWS - 1) * images + 4 * MAX_IMAGE_BYTES
     if free >= ample:
         return None
     size = f"{math.ceil(ample / 2**30)}g"

@@ -9,21 +9,19 @@ from pathlib import Path
 
 import psutil
 
-from ..client.errors import SdtritonError
+from ..client.errors import Reason, SdtritonError
 from ..client.fields import DEFAULT_MAX_WAIT
 from ..client.reporting import Report
 from ..model_repository.repository import open_repository
 from ..pipeline.spec.manifest import Manifest
-from ..runtime.monitoring.counters import Counters
 from ..runtime.numpy_check import require_numpy_1
-from ..runtime.state.cost_estimates import CostEstimates
-from ..runtime.state.database import SharedState
-from ..runtime.state.server_status import RESTARTING, set_closed, set_starting, start_draining, stop_all
+from ..runtime.state.cost_estimates import CostEstimates, SavedCalibrations
+from ..runtime.state.shared_state import SharedState
 from . import installation
 from .memory import fit_host_memory, require_gpu_memory
-from .pipelines import Pipelines
+from .pipelines import LoadedPipelines
 from .placement import place
-from .ports import Listener, claim_ports
+from .ports import TritonPorts, claim_ports
 from .served_models import ServedPipeline
 from .shared_memory import check_shared_memory
 from .triton_process import TritonProcess
@@ -58,8 +56,8 @@ class TritonServer:
         require_gpu_memory(self.first_pipelines)
         for warning in filter(None, [self.triton.note, check_shared_memory(manifests)]):
             log(f"Warning: {warning}.")
-        self._listener = Listener(host, claim_ports(host, ports))
-        self.url = self._listener.url
+        self._ports = TritonPorts(host, claim_ports(host, ports))
+        self.url = self._ports.url
         self._unloaded: set[str] = set()
         self._restarts = 0
         # One restart, reload or unload at a time.
@@ -70,23 +68,23 @@ class TritonServer:
         return self._process.processes
 
     def __enter__(self) -> "TritonServer":
-        self._start(self.first_pipelines, costs={})
+        self._start(self.first_pipelines, SavedCalibrations({}, {}))
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._process.stop()
 
-    def costs_of(self, name: str) -> CostEstimates:
+    def cost_estimates_of(self, name: str) -> CostEstimates:
         served = self._pipelines.served[name]
-        return CostEstimates(self._process.ledger, served.as_served, served.placement.devices[0])
+        return CostEstimates(self._process.state, served.as_served, served.placement.devices[0])
 
     def require_alive(self) -> None:
-        """For a caller that doesn't `watch`."""
+        """Raises if a process has died or hung. It is for a caller that doesn't `watch`."""
         if fault := self._process.find_fault():
             raise SdtritonError(f"{fault}; check for memory (dmesg), and try again")
 
     def watch(self) -> None:
-        """Blocks until interrupted, or until Triton can't be restarted."""
+        """Restarts Triton after each fault. It blocks until interrupted, or until Triton can't be restarted."""
         while True:
             time.sleep(_WATCH_SECONDS)
             if fault := self._process.find_fault():
@@ -95,15 +93,15 @@ class TritonServer:
                 self._log("Ready again.")
 
     def drain(self, gateway_is_busy: Callable[[], bool]) -> None:
-        """Refuses new requests, and returns once the accepted ones, and those open in the gateway, are answered."""
+        """Rejects new requests, and returns once the admitted ones, and those open in the gateway, are answered."""
         if self._process.is_serving:
-            start_draining(self._process.ledger)
+            self._process.state.status.set_phase("draining")
             self._pipelines.wait_for_requests(
-                lambda news: self._log(f"{news}; interrupt again to stop at once"), more_will_come=gateway_is_busy
+                lambda line: self._log(f"{line}; interrupt again to stop at once"), more_will_come=gateway_is_busy
             )
 
-    def reload(self, name: str | None, say: Report) -> None:
-        """With no name: each pipeline that is new or has changed, but for those that were unloaded."""
+    def reload(self, name: str | None, report: Report) -> None:
+        """Loads the named pipeline again. With no name, it loads each that is new or has changed, unless unloaded."""
         with self._changing:
             manifests = open_repository(self._repository)
             served = {name: pipeline.manifest for name, pipeline in self._pipelines.served.items()}
@@ -115,49 +113,49 @@ class TritonServer:
             else:
                 wanted = [new for new in manifests if new != served.get(new.name) and new.name not in self._unloaded]
             if not wanted:
-                say("Nothing has changed; --name reloads a pipeline regardless")
+                report("Nothing has changed; --name reloads a pipeline regardless")
             elif warning := check_shared_memory(wanted):
-                say(f"Warning: {warning}.")
-            for pipeline in self._place(wanted, say):
-                self._pipelines.bring_in(pipeline, say)
+                report(f"Warning: {warning}.")
+            for pipeline in self._place(wanted, report):
+                self._pipelines.load(pipeline, report)
                 self._unloaded.discard(pipeline.manifest.name)
-                say(f"Serving the {'new ' * (pipeline.manifest.name in served)}{pipeline.manifest.name}")
+                if pipeline.manifest.name in served:
+                    report(f"Serving the new {pipeline.manifest.name}")
+                else:
+                    report(f"Serving the {pipeline.manifest.name}")
 
-    def unload(self, name: str, say: Report) -> None:
+    def unload(self, name: str, report: Report) -> None:
         with self._changing:
             if name not in self._pipelines.served:
                 names = ", ".join(self._pipelines.served) or "none"
                 raise SdtritonError(f"The server has no pipeline named {name}; it has: {names}")
             self._unloaded.add(name)
-            self._pipelines.take_out(name, say)
-            say(f"Unloaded {name}; `ops deploy reload --name {name}` brings it back")
+            self._pipelines.unload(name, report)
+            report(f"Unloaded {name}; `ops deploy reload --name {name}` brings it back")
 
     def _place(self, manifests: list[Manifest], warn: Report) -> list[ServedPipeline]:
+        """Chooses each pipeline's devices, and limits that fit this machine's memory."""
         placed = [ServedPipeline(each, place(each, self._repository, self._allow_cpu, warn)) for each in manifests]
         return [fit_host_memory(each, warn) for each in placed]
 
-    def _start(self, pipelines: list[ServedPipeline], costs: dict[str, object]) -> None:
-        self._process = process = TritonProcess(self.triton, self._listener, self._log, self._verbose)
+    def _start(self, pipelines: list[ServedPipeline], calibrations: SavedCalibrations) -> None:
+        self._process = process = TritonProcess(self.triton, self._ports, self._log, self._verbose)
         try:
-            for key, value in {**costs, "max_wait": self._max_wait}.items():
-                process.ledger.set_fact(key, value)
-            tally = Counters(process.ledger, "")
-            tally.add("restarts", amount=self._restarts)
-            tally.flush()
-            self._pipelines = Pipelines(process, self._repository.resolve())
-            set_starting(process.ledger, True)
+            calibrations.restore(process.state)
+            process.state.status.set_starting(self._max_wait, self._restarts)
+            self._pipelines = LoadedPipelines(process, self._repository.resolve())
             self._pipelines.start(pipelines)
-            set_starting(process.ledger, False)
+            process.state.status.set_started()
         except BaseException:
             process.stop()
             raise
 
     def _restart(self) -> None:
-        """All of Triton, since only its end frees the callers of a model that has died."""
-        ledger = self._process.ledger
-        costs = ledger.facts("costs/")
-        # On a thread, since a process that has hung may hold the ledger locked.
-        telling = threading.Thread(target=_tell_callers_of_restart, args=(ledger,), daemon=True)
+        """Restarts all of Triton, since only its end frees the callers of a model that has died."""
+        state = self._process.state
+        calibrations = SavedCalibrations.read(state)
+        # On a thread, since a process that has hung may hold the shared state locked.
+        telling = threading.Thread(target=_tell_callers_of_restart, args=(state,), daemon=True)
         telling.start()
         telling.join(1)
         self._process.stop(at_once=True)
@@ -168,17 +166,17 @@ class TritonServer:
                 time.sleep(delay)
                 try:
                     manifests = [each for each in open_repository(self._repository) if each.name in names]
-                    return self._start(self._place(manifests, self._log), costs)
+                    return self._start(self._place(manifests, self._log), calibrations)
                 except (SdtritonError, OSError) as error:
                     if delay == _RESTART_DELAYS[-1]:
                         raise
                     self._log(f"{error}\nTrying again.")
 
 
-def _tell_callers_of_restart(ledger: SharedState) -> None:
+def _tell_callers_of_restart(state: SharedState) -> None:
     # The folder is gone if it was Triton that died.
     with suppress(OSError, sqlite3.Error):
-        set_closed(ledger, RESTARTING)
-        stop_all(ledger, "one of the server's processes died, and it is restarting; send the request again")
+        state.status.set_phase("restarting")
+        state.requests.stop_all(Reason.INTERRUPTED)
         # The stages that live answer their requests with that.
         time.sleep(0.3)

@@ -25,7 +25,7 @@ class _Watched:
 
 
 class Watchdog:
-    """Processes go by their model's name, or else by one for people."""
+    """Finds processes that have died or stopped beating. A model's process goes by the model's name."""
 
     def __init__(self, run_folder: Path) -> None:
         self._run_folder = run_folder
@@ -42,8 +42,11 @@ class Watchdog:
     def add(
         self, name: str, process: psutil.Process, health_flag: HealthFlag | None = None, beats: bool = True
     ) -> None:
+        heartbeat = None
+        if beats:
+            heartbeat = Heartbeat(self._run_folder, name)
         with self._lock:
-            self._watched[name] = _Watched(process, Heartbeat(self._run_folder, name) if beats else None, health_flag)
+            self._watched[name] = _Watched(process, heartbeat, health_flag)
 
     def remove(self, names: Collection[str]) -> None:
         with self._lock:
@@ -54,7 +57,7 @@ class Watchdog:
 
     @contextmanager
     def excusing(self, name: str) -> Iterator[None]:
-        """Meanwhile, that process need not beat."""
+        """While the block lasts, that process need not beat."""
         self._excused = name
         try:
             yield
@@ -62,7 +65,7 @@ class Watchdog:
             self._excused = None
 
     def find_fault(self) -> str | None:
-        """What has happened to which process, as the start of a sentence."""
+        """Says which process has died or hung, as the start of a sentence, if any has."""
         with self._lock:
             watched = dict(self._watched)
         statuses = {name: _status_of(each.process) for name, each in watched.items()}
@@ -90,8 +93,10 @@ class Watchdog:
             watched.health_flag.set()
         if watched.heartbeat:
             beat = watched.heartbeat.read()
-            is_silent = beat == watched.last_beat and name != self._excused
-            watched.silent_seconds = watched.silent_seconds + _TICK_SECONDS if is_silent else 0
+            if beat == watched.last_beat and name != self._excused:
+                watched.silent_seconds += _TICK_SECONDS
+            else:
+                watched.silent_seconds = 0
             watched.last_beat = beat
 
 

@@ -28,7 +28,7 @@ from sdtriton.runtime.monitoring.counters import Counters
 from sdtriton.runtime.scheduling.calibration import Calibration
 from sdtriton.runtime.scheduling.cost_model import CostModel
 from sdtriton.runtime.scheduling.queued_request import QueuedRequest
-from sdtriton.runtime.state.database import SharedState
+from sdtriton.runtime.state.shared_state import SharedState
 from sdtriton.runtime.worker.active_job import ActiveGeneration
 from sdtriton.runtime.worker.worker import Worker
 
@@ -97,11 +97,11 @@ class LocalWorker:
     def __init__(self, manifest: Manifest, engines: Mapping[str, Engine], device: Device, folder: Path) -> None:
         self._manifest, self._tokenizer = manifest, PromptTokenizer(folder, manifest)
         self.worker = Worker(manifest, engines, device, Counters(SharedState(folder), manifest.name))
-        self._tickets: dict[int, QueuedRequest] = {}
+        self._queue: dict[int, QueuedRequest] = {}
         self._numbers = itertools.count(1)
         # Calibrating would spend half a minute on predictions, which only admission needs.
         costs = {graph: CostModel([_FIRST_GUESS_SECONDS, 0, 0, 0]) for graph in engines}
-        self._loop = self.worker.start(Calibration(costs, 0), lambda: (list(self._tickets.values()), 1))
+        self._loop = self.worker.start(Calibration(costs, 0), lambda: (list(self._queue.values()), 1))
 
     def job(self, **inputs: Any) -> Job:
         """They are a client's."""
@@ -112,10 +112,12 @@ class LocalWorker:
         """They arrive together."""
         pictures = []
         for job in jobs:
-            job.ticket = number = next(self._numbers)
-            self._tickets[number] = QueuedRequest(number, number, 1, time.monotonic(), math.inf, None, total=1, work=1)
-            pictures.append(self.worker.picture(job))
-            pictures[-1].ended.add_done_callback(self._leaving(number))
+            job.request_id = number = next(self._numbers)
+            self._queue[number] = QueuedRequest(
+                number, number, 1, time.monotonic(), math.inf, None, total_work=1, remaining_work=1
+            )
+            pictures.append(self.worker.make_generation(job))
+            pictures[-1].result.add_done_callback(self._leaving(number))
         self._loop.add(*pictures)
         return pictures
 
@@ -129,8 +131,8 @@ class LocalWorker:
     def close(self) -> None:
         self._loop.close()
 
-    def _leaving(self, ticket: int) -> Callable[[object], object]:
-        return lambda _: self._tickets.pop(ticket)
+    def _leaving(self, request_id: int) -> Callable[[object], object]:
+        return lambda _: self._queue.pop(request_id)
 
 
 @contextmanager
@@ -147,7 +149,7 @@ def local_worker(
 
 def pixels_of(picture: ActiveGeneration) -> np.ndarray:
     """Waits for them."""
-    picture.job.output_image = picture.ended.result()
+    picture.job.output_image = picture.result.result()
     return paste_back(picture.job)
 
 

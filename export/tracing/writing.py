@@ -67,9 +67,9 @@ class GraphWriter:
                 # Only a GPU's pipeline stores the weights that PyTorch needs, and they aren't int8.
                 if not self._settings.target.on_gpu or precision == "int8":
                     raise
-                report(f"PyTorch will run it. {failure.reason}")
+                report(f"PyTorch will run it. {failure.problem}")
                 shutil.rmtree(folder)
-                yield graph, GraphRecord(fingerprint, 0, {}, precision, TORCH, failure.reason)
+                yield graph, GraphRecord(fingerprint, 0, {}, precision, TORCH, failure.problem)
                 continue
             if float_seconds and graph == "unet":
                 seconds = time_graph(running, graph, self._manifest.architecture)

@@ -39,10 +39,13 @@ export class Settings {
     for (const [name, value] of Object.entries({ ...model.defaults, width, height, strength, prompt })) {
       this.form.elements[name]?.setAttribute("placeholder", value);
     }
-    const isInstruct = model.family.includes("Pix2Pix");
-    const has = { photo: hasPhoto && !isInstruct, control: model.takes_control_image, instruct: isInstruct };
-    for (const label of this.form.querySelectorAll("[data-needs]")) {
-      label.hidden = label.control.disabled = !has[label.dataset.needs];
+    for (const label of this.form.querySelectorAll("[data-if-supported]")) {
+      const { name } = label.control;
+      // Stock Triton shows the description that was exported, and in the first format that lists no inputs.
+      const isSupported = model.inputs?.includes(name) ?? true;
+      const isUsable = isSupported && (hasPhoto || name !== "strength");
+      label.hidden = !isUsable;
+      label.control.disabled = !isUsable;
     }
   }
 

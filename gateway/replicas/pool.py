@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...client import InvalidRequestError, PipelineNotFoundError, SdtritonError, ServerConnectionError, UnavailableError
+from ...client.errors import Reason, deadline_passed_error
 from ...client.transport import NotConnectedError, Tensors, Transport
 from ..errors import is_full
 from .directory import Directory
@@ -52,7 +53,7 @@ class Replicas:
                     raise
             await asyncio.sleep(min(seconds, job.due - time.monotonic()))
             if time.monotonic() >= job.due:
-                raise UnavailableError("deadline passed")
+                raise deadline_passed_error()
             job.is_refused = False
 
     async def wait_for_pipelines(self, wanted: Callable[[Collection[str]], object]) -> dict[str, dict[str, Any]]:
@@ -161,7 +162,7 @@ class Replicas:
             except (UnavailableError, ServerConnectionError, PipelineNotFoundError) as error:
                 self.restarts.note(error)
                 job.deaths += is_death(error)
-                if job.deaths >= _MAX_DEATHS or any(word in str(error) for word in ("cancelled", "deadline passed")):
+                if job.deaths >= _MAX_DEATHS or error.reason in (Reason.CANCELLED, Reason.DEADLINE_PASSED):
                     raise
                 failures.append(error)
             replica = await self._choose(replicas, job.pipeline, failures)
@@ -186,7 +187,9 @@ class Replicas:
             if isinstance(load, SdtritonError):
                 failures.append(load)
             elif load["closed"]:
-                failures.append(UnavailableError(load["closed"]))
+                # During a rolling upgrade, a replica of the last release sends neither of these keys.
+                reason, retry_after = Reason(load.get("closed_reason")), load.get("retry_after")
+                failures.append(UnavailableError(load["closed"], reason, retry_after))
             else:
                 waits[replica] = replica.predicted_wait(pipeline, load), replica.open_jobs
         return min(waits, key=waits.__getitem__, default=None)

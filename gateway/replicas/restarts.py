@@ -3,11 +3,12 @@
 import math
 import time
 
-from ...client import SdtritonError, ServerConnectionError
+from ...client import Reason, SdtritonError, ServerConnectionError
 from ...client.transport import NotConnectedError
 
 # A server on another machine may be gone for good.
 _REMOTE_SECONDS = 60
+_RESTART_REASONS = (Reason.INTERRUPTED, Reason.RESTARTING, Reason.STARTING)
 
 
 class Restarts:
@@ -17,12 +18,12 @@ class Restarts:
         self._last_seen_at = -math.inf
 
     def note(self, error: SdtritonError) -> None:
-        if is_death(error) or "restarting" in str(error):
+        if is_death(error) or error.reason is Reason.RESTARTING:
             self._last_seen_at = time.monotonic()
 
     def may_end(self, error: SdtritonError) -> bool:
         """Whether this error is one of a restart, which can be waited out."""
-        is_down = isinstance(error, ServerConnectionError) or is_death(error) or "starting" in str(error)
+        is_down = isinstance(error, ServerConnectionError) or error.reason in _RESTART_REASONS
         return is_down and (self.are_supervised or time.monotonic() < self._last_seen_at + _REMOTE_SECONDS)
 
 
@@ -30,4 +31,4 @@ def is_death(error: SdtritonError) -> bool:
     """Whether the server had the job, and lost it."""
     if isinstance(error, ServerConnectionError):
         return not isinstance(error, NotConnectedError)
-    return "send the request again" in str(error)
+    return error.reason is Reason.INTERRUPTED

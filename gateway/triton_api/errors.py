@@ -4,7 +4,17 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from ...client.errors import InvalidRequestError, PipelineNotFoundError, ServerConnectionError, UnavailableError
+from ...client.errors import (
+    InvalidRequestError,
+    PipelineNotFoundError,
+    Reason,
+    ServerConnectionError,
+    ServerError,
+    UnavailableError,
+    interrupted_error,
+    retry_later_error,
+)
+from ...client.reason_codes import format_error
 from ...client.transport import NotConnectedError
 from ..errors import as_api_error, json_response
 
@@ -23,17 +33,23 @@ def is_triton_route(path: str) -> bool:
 
 
 def as_triton_error(error: Exception) -> TritonError:
-    """All that a caller may try again is a 503, and is told apart by its words."""
-    if isinstance(error, InvalidRequestError):
-        return TritonError(400, str(error))
-    if isinstance(error, PipelineNotFoundError):
-        prefix = "" if "unknown model" in str(error) else "Request for unknown model. "
-        return TritonError(404, f"{prefix}{error}")
+    """Everything that a caller may try again is a 503, which its reason code tells apart."""
     if isinstance(error, NotConnectedError):
-        error = UnavailableError("the server is starting or restarting; retry after 5 s")
+        error = retry_later_error("the server is starting or restarting", Reason.RESTARTING)
     elif isinstance(error, ServerConnectionError):
-        error = UnavailableError("Triton stopped answering, and may be restarting; send the request again")
+        error = interrupted_error("Triton stopped answering, and may be restarting")
+    if isinstance(error, InvalidRequestError):
+        return TritonError(400, format_error(error))
+    if isinstance(error, PipelineNotFoundError):
+        # Triton's own message starts with these words, and its clients' programs may look for them.
+        message = format_error(error).removeprefix("Request for unknown model: ")
+        return TritonError(404, f"Request for unknown model: {message}")
     if isinstance(error, UnavailableError):
-        return TritonError(503, str(error), {"Retry-After": f"{error.retry_after:.0f}"} if error.retry_after else None)
+        headers = {}
+        if error.retry_after:
+            headers["Retry-After"] = f"{error.retry_after:.0f}"
+        return TritonError(503, format_error(error), headers)
     api_error = as_api_error(error)
-    return TritonError(503 if api_error.status == 429 else api_error.status, str(api_error), api_error.headers)
+    if isinstance(error, ServerError):
+        return TritonError(api_error.status, format_error(error), api_error.headers)
+    return TritonError(api_error.status, str(api_error), api_error.headers)

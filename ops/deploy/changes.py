@@ -15,7 +15,7 @@ from ..options import name_option, parse_name, repository_option, tell
 def reload(repository: Path, name: str | None) -> None:
     """Bring a new export into the running server, with no request lost."""
     require_linux()
-    control_socket.order(repository, "reload", name, tell)
+    control_socket.send_command(repository, "reload", name, tell)
 
 
 @click.command()
@@ -24,4 +24,4 @@ def reload(repository: Path, name: str | None) -> None:
 def unload(repository: Path, name: str) -> None:
     """Take a pipeline out of the running server, once its requests have ended."""
     require_linux()
-    control_socket.order(repository, "unload", name, tell)
+    control_socket.send_command(repository, "unload", name, tell)

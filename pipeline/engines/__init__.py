@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from ...client.errors import ServerError, UnavailableError
+from ...client.errors import Reason, ServerError, UnavailableError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,7 +50,9 @@ class DeviceFaultError(UnavailableError):
     """The device is past use until its process is started again."""
 
     def __init__(self) -> None:
-        super().__init__("the GPU had a fault, and the server is restarting; send the request again")
+        super().__init__(
+            "the GPU had a fault, and the server is restarting; send the request again", Reason.INTERRUPTED
+        )
 
 
 def is_out_of_memory(error: Exception) -> bool:

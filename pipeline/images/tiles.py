@@ -1,6 +1,6 @@
 """Which pictures go through the VAE in tiles, and where the tiles lie. They are those of diffusers' `enable_tiling`."""
 
-from ..request.job import GenerationParams
+from ..request.params import GenerationParams
 from ..spec.manifest import Manifest
 
 

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
     from ..engines import Tensors
     from ..engines.device import Device
-    from ..request.job import GenerationParams, Job
+    from ..request.job import Job
+    from ..request.params import GenerationParams
     from .modules import GraphModule
 
 # Width and height, in pixels.

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
     from ..engines import Tensors
     from ..engines.device import Device
-    from ..request.job import GenerationParams, Job
+    from ..request.job import Job
+    from ..request.params import GenerationParams
     from .modules import GraphModule
 
 # Each whole UNet, and the graph of its two ends that `cache_interval` runs.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..request.job import GenerationParams
+from ..request.params import GenerationParams
 from ..spec.manifest import Manifest
 from .schedulers import count_denoiser_calls
 

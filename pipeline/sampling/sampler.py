@@ -12,7 +12,7 @@ from ...client.errors import InvalidRequestError
 from ..calls import GraphCall
 from ..engines import OUTPUT, OUTPUT_AND_FEATURES, Tensors
 from ..engines.device import Device
-from ..request.job import GenerationParams
+from ..request.params import GenerationParams
 from ..spec.manifest import Manifest
 from .denoiser_calls import DenoiserCall, list_denoiser_calls
 from .host_coefficients import HostCoefficients
@@ -103,7 +103,7 @@ class Sampler:
             set_timesteps(scheduler, params.steps, **({"strength": params.strength} if params.runs_all_steps else {}))
         except ValueError as error:
             raise InvalidRequestError(
-                f"steps of {params.steps} don't suit the scheduler {params.scheduler}; change one of them"
+                f"steps of {params.steps} don't suit the scheduler {params.scheduler}; change one of them", "steps"
             ) from error
         first = (params.steps - params.steps_run) * scheduler.order
         if hasattr(scheduler, "set_begin_index"):

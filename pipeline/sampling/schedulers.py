@@ -6,7 +6,7 @@ from copy import deepcopy
 from functools import cache
 from typing import Any
 
-from ..request.job import GenerationParams
+from ..request.params import GenerationParams
 from ..spec.manifest import Manifest
 
 _NO_KARRAS = {"use_karras_sigmas": False}

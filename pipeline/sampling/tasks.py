@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..models.architecture import INPAINTING, INSTRUCT, Architecture
-from ..request.job import GenerationParams
+from ..request.params import GenerationParams
 
 if TYPE_CHECKING:
     from torch import Tensor

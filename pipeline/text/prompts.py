@@ -50,13 +50,16 @@ def check_prompt(name: str, text: str, syntax: str) -> None:
     if _NETWORK_TAG.search(text):
         raise InvalidRequestError(
             f"{name} has a tag such as <lora:...>, which the server can't apply; "
-            "remove it, and fuse the file with export's --lora"
+            "remove it, and fuse the file with export's --lora",
+            name,
         )
     if syntax == "a1111":
         read_emphasis(name, text)
         EditedPrompt(name, text)
         if re.search(r"\bAND\b", text):
-            raise InvalidRequestError(f"{name} has AND, and the server can't combine prompts; write and, or BREAK")
+            raise InvalidRequestError(
+                f"{name} has AND, and the server can't combine prompts; write and, or BREAK", name
+            )
 
 
 class PromptTokenizer:
@@ -81,7 +84,8 @@ class PromptTokenizer:
             if len(versions) * most > _MOST_CHUNKS_IN_ALL_VERSIONS:
                 raise InvalidRequestError(
                     f"prompt editing may make at most {_MOST_CHUNKS_IN_ALL_VERSIONS} chunks of {self._room} tokens, "
-                    f"and this makes {len(versions)} versions of {most}; edit it in fewer places"
+                    f"and this makes {len(versions)} versions of {most}; edit it in fewer places",
+                    "prompt",
                 )
         arrays = self._frame(chunked, most)
         if len(versions) > 1:
@@ -107,7 +111,8 @@ class PromptTokenizer:
         if len(chunks) > self._most_chunks:
             raise InvalidRequestError(
                 f"{name} must fit in {self._most_chunks} chunks of {self._room} tokens "
-                f"({self._most_chunks * self._room:,} tokens), and this one takes {len(chunks)}; shorten it"
+                f"({self._most_chunks * self._room:,} tokens), and this one takes {len(chunks)}; shorten it",
+                name,
             )
         return chunks
 

@@ -1,1 +1,1 @@
-"""Where the time went: what the stages count, and the reports that are made of it."""
+"""Monitoring: the stages' counters, the load report, and the heartbeats that show a process has not hung."""

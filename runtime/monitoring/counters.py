@@ -1,74 +1,64 @@
-"""A stage's counts, gathered in memory and added to the ledger a few times a second."""
+"""Collects a stage's counts in memory, and adds them to the shared state a few times a second."""
 
-import json
 import threading
 import time
 from collections import Counter, defaultdict
 
-from ..state.database import SharedState
-
-_KEPT_TIMINGS = 4096
-
-# By pipeline, name and label. Several labels are joined by commas.
-Counts = dict[tuple[str, str, str], float]
+from ..state.counter_table import CounterKey, CounterName, Timings
+from ..state.shared_state import SharedState
 
 
 class Counters:
-    def __init__(self, ledger: SharedState, pipeline: str) -> None:
-        self._ledger, self._pipeline = ledger, pipeline
+    """One process's counts for one pipeline. Any thread may add to them, without waiting for the database."""
+
+    def __init__(self, state: SharedState, pipeline: str) -> None:
+        self._state = state
+        self._pipeline = pipeline
         self._lock = threading.Lock()
-        self._counts: dict[tuple[str, str], float] = defaultdict(float)
-        self._timings: list[dict[str, float]] = []
-        self._calls: Counter[str] = Counter()
+        self._amounts: dict[CounterKey, float] = defaultdict(float)
+        self._timings: list[Timings] = []
+        # Both by graph.
+        self._calls_in_flight: Counter[str] = Counter()
         self._busy_since: dict[str, float] = {}
 
     @property
     def is_busy(self) -> bool:
         return bool(self._busy_since)
 
-    def add(self, name: str, label: object = "", amount: float = 1) -> None:
+    def add(self, name: CounterName, *labels: str | int, amount: float = 1) -> None:
         with self._lock:
-            self._counts[name, str(label)] += amount
+            self._amounts[CounterKey(self._pipeline, name, tuple(map(str, labels)))] += amount
 
-    def add_timings(self, timings: dict[str, float]) -> None:
+    def add_timings(self, timings: Timings) -> None:
         with self._lock:
             self._timings.append(timings)
 
     def start_call(self, graph: str) -> None:
         """The graph counts as busy until `end_call`. Calls that overlap count once."""
         with self._lock:
-            self._calls[graph] += 1
+            self._calls_in_flight[graph] += 1
             self._busy_since.setdefault(graph, time.monotonic())
 
     def end_call(self, graph: str) -> None:
         with self._lock:
-            self._calls[graph] -= 1
-            if not self._calls[graph]:
-                self._counts["device_busy_seconds", graph] += time.monotonic() - self._busy_since.pop(graph)
+            self._calls_in_flight[graph] -= 1
+            if not self._calls_in_flight[graph]:
+                self._count_busy_time(graph)
+                del self._busy_since[graph]
 
     def flush(self) -> None:
+        """Adds all that has been counted to the shared state, with the time so far of the calls that are running."""
         with self._lock:
-            now = time.monotonic()
-            for graph, since in self._busy_since.items():
-                self._counts["device_busy_seconds", graph] += now - since
-                self._busy_since[graph] = now
-            counts, self._counts = self._counts, defaultdict(float)
+            for graph in self._busy_since:
+                self._count_busy_time(graph)
+            amounts, self._amounts = self._amounts, defaultdict(float)
             timings, self._timings = self._timings, []
-        if not counts and not timings:
-            return
-        with self._ledger.writing():
-            for (name, label), amount in counts.items():
-                self._ledger.write(
-                    "INSERT INTO counts VALUES (?, ?, ?, ?) "
-                    "ON CONFLICT (pipeline, name, label) DO UPDATE SET value = value + excluded.value",
-                    *(self._pipeline, name, label, amount),
-                )
-            for seconds in timings:
-                self._ledger.write("INSERT INTO timings VALUES (NULL, ?, ?)", self._pipeline, json.dumps(seconds))
-            if timings:
-                self._ledger.write("DELETE FROM timings WHERE id <= (SELECT max(id) FROM timings) - ?", _KEPT_TIMINGS)
+        if amounts or timings:
+            with self._state.transaction():
+                self._state.counters.add(amounts)
+                self._state.counters.add_timings(self._pipeline, timings)
 
-
-def read_counts(ledger: SharedState) -> Counts:
-    rows = ledger.read(["pipeline", "name", "label", "value"], "counts")
-    return {(pipeline, name, label): value for pipeline, name, label, value in rows}
+    def _count_busy_time(self, graph: str) -> None:
+        now = time.monotonic()
+        self._amounts[CounterKey(self._pipeline, "device_busy_seconds", (graph,))] += now - self._busy_since[graph]
+        self._busy_since[graph] = now

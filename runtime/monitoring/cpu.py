@@ -1,4 +1,4 @@
-"""Who has been using the cores that the server runs on."""
+"""Measures how the cores that the server runs on are being used."""
 
 import os
 from contextlib import suppress
@@ -10,7 +10,7 @@ from ...hardware.cgroups import throttled_seconds
 
 
 class CpuSeconds(NamedTuple):
-    """Running totals."""
+    """Running totals of CPU time, by who used it."""
 
     server: float
     # Other programs, and other virtual machines.

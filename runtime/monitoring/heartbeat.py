@@ -1,4 +1,4 @@
-"""How each of the server's processes shows `ops serve` that it has not hung."""
+"""How each of the server's processes shows the supervisor that it has not hung."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +9,7 @@ HANG_SECONDS = 15
 
 
 class Heartbeat:
-    """A file's time stamp. Not a fact in the ledger, since a process that has hung may hold that locked."""
+    """A file's time stamp. It is not in the shared state, since a process that has hung may hold that locked."""
 
     def __init__(self, run_folder: Path, name: str) -> None:
         self._file = run_folder / f"{name}.heartbeat"
@@ -20,7 +20,7 @@ class Heartbeat:
             self._file.touch()
 
     def read(self) -> int:
-        """It changes with each beat."""
+        """Returns a number that changes with each beat."""
         try:
             return self._file.stat().st_mtime_ns
         except OSError:

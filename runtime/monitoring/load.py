@@ -1,72 +1,73 @@
-"""A pipeline's load over the last few seconds, and its bottleneck."""
+"""Reports a pipeline's load over the last few seconds, and names its bottleneck."""
 
-import json
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple, get_args
 
-from ..state.device_queue import DeviceQueue
-from .counters import Counts
+from ...client.schemas import Load, Outcome
+from ..state.counter_table import CounterKey, CounterName
+from ..state.device_queue import DeviceQueue, total_backlog
 from .cpu import CpuSeconds
 
-OUTCOMES = ("done", "refused", "cancelled", "expired", "invalid", "failed")
-_RECENT_PICTURES = 20
-_STEPS_OR_PIXELS = "fewer steps or pixels, or a faster device, would help"
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+_TIMED_IMAGES = 20
 
 
 class Reading(NamedTuple):
+    """The server's running totals at one moment."""
+
     time: float
-    counts: Counts
+    counters: dict[CounterKey, float]
     cpu: CpuSeconds
 
 
-def read_backlog(queues: list[DeviceQueue]) -> tuple[int, float]:
-    """The requests on all these devices, and the seconds until the last of them ends."""
-    counts, seconds = zip(*(queue.backlog() for queue in queues), strict=True)
-    return sum(counts), max(seconds)
+def report_load(queues: list[DeviceQueue], graphs: tuple[str, ...], before: Reading, now: Reading) -> Load:
+    """Describes the time between two readings. `queues` has the pipeline's queue on each of its devices."""
+    state, pipeline = queues[0].state, queues[0].pipeline
+    seconds = max(now.time - before.time, 1e-3)
+
+    def increase(name: CounterName) -> dict[tuple[str, ...], float]:
+        """How much a counter has risen, by its labels."""
+        keys = [key for key in now.counters if (key.pipeline, key.name) == (pipeline, name)]
+        return {key.labels: now.counters[key] - before.counters.get(key, 0) for key in keys}
+
+    calls = {int(batch_size): count for (batch_size,), count in increase("unet_calls").items()}
+    mean_batch_size = sum(batch_size * count for batch_size, count in calls.items()) / max(1, sum(calls.values()))
+    busy_seconds = dict.fromkeys(graphs, 0.0)
+    for (graph,), busy in increase("device_busy_seconds").items():
+        busy_seconds[graph] = busy
+    backlog, server, not_ready = total_backlog(queues), state.status.read(), state.status.why_not_ready(pipeline)
+    load = Load(
+        queued=backlog.requests,
+        backlog_seconds=round(backlog.seconds, 2),
+        max_wait=server.max_wait,
+        closed=None,
+        closed_reason=None,
+        retry_after=None,
+        requests={each: int(now.counters.get(CounterKey(pipeline, "requests", (each,)), 0)) for each in OUTCOMES},
+        restarts=server.restarts,
+        timings=_mean_timings(state.counters.latest_timings(pipeline, _TIMED_IMAGES)),
+        window_seconds=round(seconds, 1),
+        pictures_a_minute=round(60 * sum(increase("pictures").values()) / seconds, 1),
+        refusals_a_minute=round(60 * increase("requests").get(("refused",), 0) / seconds, 1),
+        rows_a_call=round(mean_batch_size, 2),
+        busy={graph: round(min(1, busy / seconds / len(queues)), 3) for graph, busy in busy_seconds.items()},
+        cpu=_cpu_shares(before.cpu, now.cpu, seconds),
+        bottleneck="",
+        advice="",
+    )
+    if not_ready:
+        load["closed"] = str(not_ready)
+        load["closed_reason"] = not_ready.reason.value
+        load["retry_after"] = not_ready.retry_after
+    load["bottleneck"], load["advice"] = name_bottleneck(load, queues[0].device)
+    return load
 
 
-def report_load(queues: list[DeviceQueue], graphs: tuple[str, ...], before: Reading, now: Reading) -> dict[str, Any]:
-    queue, seconds = queues[0], max(now.time - before.time, 1e-3)
-
-    def lately(name: str) -> dict[str, float]:
-        return {
-            key[2]: value - before.counts.get(key, 0)
-            for key, value in now.counts.items()
-            if key[:2] == (queue.pipeline, name)
-        }
-
-    calls, busy = lately("unet_calls"), lately("device_busy_seconds")
-    rows = sum(int(size) * count for size, count in calls.items())
-    cpu = CpuSeconds(*(max(0, new - old) for new, old in zip(now.cpu, before.cpu, strict=True)))
-    all_cores = max(cpu.server + cpu.others + cpu.idle, 1e-3)
-    queued, backlog_seconds = read_backlog(queues)
-    load = {
-        "queued": queued,
-        "backlog_seconds": round(backlog_seconds, 2),
-        "max_wait": queue.max_wait,
-        "closed": queue.why_closed or queue.ledger.fact("starting"),
-        "requests": {outcome: int(now.counts.get((queue.pipeline, "requests", outcome), 0)) for outcome in OUTCOMES},
-        "restarts": int(now.counts.get(("", "restarts", ""), 0)),
-        "timings": _recent_timings(queue),
-        "window_seconds": round(seconds, 1),
-        "pictures_a_minute": round(60 * sum(lately("pictures").values()) / seconds, 1),
-        "refusals_a_minute": round(60 * lately("requests").get("refused", 0) / seconds, 1),
-        "rows_a_call": round(rows / max(1, sum(calls.values())), 2),
-        "busy": {graph: round(min(1, busy.get(graph, 0) / seconds / len(queues)), 3) for graph in (*graphs, *busy)},
-        "cpu": {
-            **{user: round(getattr(cpu, user) / all_cores, 3) for user in ("server", "others", "idle")},
-            "throttled": round(min(1, cpu.throttled / seconds), 3),
-        },
-    }
-    bottleneck, advice = name_bottleneck(load, queue.device)
-    return {**load, "bottleneck": bottleneck, "advice": advice}
-
-
-def name_bottleneck(load: dict[str, Any], device: str) -> tuple[str, str]:
-    cpu, busy = load["cpu"], load["busy"]
-    graph = max(busy, key=busy.get)
-    working = min(1, sum(busy.values()))
-    if not load["queued"] and working < 0.01:
+def name_bottleneck(load: Load, device: str) -> tuple[str, str]:
+    """Returns what limits the pipeline's throughput, and advice about it."""
+    cpu, busy, timings = load["cpu"], load["busy"], load["timings"]
+    utilisation = min(1, sum(busy.values()))
+    if not load["queued"] and utilisation < 0.01:
         return "none", "the server is idle"
     if cpu["idle"] < 0.1 and cpu["others"] >= 0.3:
         return "cpu", f"starved, since other programs take {cpu['others']:.0%} of it; stop them or move them"
@@ -74,18 +75,31 @@ def name_bottleneck(load: dict[str, Any], device: str) -> tuple[str, str]:
         return "cpu", f"starved, since a CPU limit holds the server back {cpu['throttled']:.0%} of the time; raise it"
     if cpu["idle"] < 0.1 and not device.startswith("cpu"):
         return "cpu", "starved, since it has no time left to feed the GPU; give the server more cores"
-    if working >= 0.8:
-        return graph, f"it works {busy[graph]:.0%} of the time; {_STEPS_OR_PIXELS}"
-    timings = load["timings"]
-    if load["queued"] > 1 and timings and (stage := max(timings, key=timings.get)) in ("prepare", "finish"):
-        cure = "send smaller photos" if stage == "prepare" else "ask for JPEG"
-        return stage, f"the device waits for it {1 - working:.0%} of the time; {cure}"
-    if load["queued"] > 1 and working < 0.5 and timings.get("queue", 0) > timings.get("denoise", 0):
-        return "queue", "other pipelines are using the device"
-    return "none", f"the device has {1 - working:.0%} of its time to spare"
+    if utilisation >= 0.8:
+        graph = max(busy, key=busy.__getitem__)
+        return graph, f"it works {busy[graph]:.0%} of the time; fewer steps or pixels, or a faster device, would help"
+    if load["queued"] > 1 and timings:
+        slowest_stage = max(timings, key=timings.__getitem__)
+        fixes = {"prepare": "send smaller photos", "finish": "ask for JPEG"}
+        if slowest_stage in fixes:
+            return slowest_stage, f"the device waits for it {1 - utilisation:.0%} of the time; {fixes[slowest_stage]}"
+        if utilisation < 0.5 and timings["queue"] > timings["denoise"]:
+            return "queue", "other pipelines are using the device"
+    return "none", f"the device has {1 - utilisation:.0%} of its time to spare"
 
 
-def _recent_timings(queue: DeviceQueue) -> dict[str, float]:
-    rest = "timings WHERE pipeline = ? ORDER BY id DESC LIMIT ?"
-    pictures = [json.loads(text) for (text,) in queue.ledger.read(["seconds"], rest, queue.pipeline, _RECENT_PICTURES)]
-    return {stage: round(fmean(picture[stage] for picture in pictures), 4) for stage in (pictures or [{}])[0]}
+def _cpu_shares(before: CpuSeconds, now: CpuSeconds, seconds: float) -> dict[str, float]:
+    used = CpuSeconds(*(max(0, new - old) for new, old in zip(now, before, strict=True)))
+    total = max(used.server + used.others + used.idle, 1e-3)
+    return {
+        "server": round(used.server / total, 3),
+        "others": round(used.others / total, 3),
+        "idle": round(used.idle / total, 3),
+        "throttled": round(min(1, used.throttled / seconds), 3),
+    }
+
+
+def _mean_timings(images: list[dict[str, float]]) -> dict[str, float]:
+    if not images:
+        return {}
+    return {stage: round(fmean(timings[stage] for timings in images), 4) for stage in images[0]}

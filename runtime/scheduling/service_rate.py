@@ -1,58 +1,72 @@
-"""How fast the device gets through a queue."""
+"""Measures how fast a device really gets through its queue, compared with the cost models' predictions."""
 
 import math
 from dataclasses import dataclass, field
 
-_QUEUE_CLASSES = 6
+# Latency errors are learned separately for queues of 0, 1, 2-3, 4-7, 8-15, and 16 or more requests.
+_QUEUE_BUCKETS = 6
+_LEARNING_RATE = 0.15
+# Of one request's error, as a logarithm, so that an outlier does little.
+_MAX_LOG_ERROR = 0.3
 
 
 @dataclass
 class ServiceRate:
-    """Seconds on the clock for each second of work, where work is counted as if each request ran alone.
+    """A moving average of how much work a device completes in how much time.
 
-    Batches, overlapping calls and further GPUs take it below 1. A CPU that is busy with other things takes it above.
+    The cost models predict each request as if it ran alone. The slowdown is the real seconds that one second of such
+    work takes. Batching, overlapping calls and further GPUs bring it below 1. A CPU that is busy with other programs
+    brings it above 1.
     """
 
-    clock: float = 0
-    # Sums over the recent past, while there was a queue. `saved` is the work that batches made unnecessary.
-    elapsed: float = 0
-    retired: float = 0
-    saved: float = 0
-    # Work is retired in lumps. While the sums are small, this much at a pace of 1 keeps a lump from swaying them.
-    ballast: float = 1
-    # The logarithm of real over forecast time, by the length of the queue that a request joined.
-    shortfalls: list[float] = field(default_factory=lambda: [0.0] * _QUEUE_CLASSES)
+    updated_at: float = 0
+    # Exponentially decayed sums over the recent times when there was a queue.
+    elapsed_seconds: float = 0
+    completed_work: float = 0
+    work_saved_by_batching: float = 0
+    # A prior: this much work at a slowdown of 1 is added to the sums. Work is completed in lumps, and without the
+    # prior one lump would swing the average while the sums are small.
+    prior_work: float = 1
+    # The logarithm of real over predicted latency, by the length of the queue that a request joined.
+    log_errors: list[float] = field(default_factory=lambda: [0.0] * _QUEUE_BUCKETS)
 
     @property
-    def likely(self) -> float:
-        return (self.elapsed + self.ballast) / (self.retired + self.ballast)
+    def expected_slowdown(self) -> float:
+        """The slowdown as it has been measured. Latencies that are shown to callers use this."""
+        return (self.elapsed_seconds + self.prior_work) / (self.completed_work + self.prior_work)
 
     @property
-    def safe(self) -> float:
-        """As if nothing could be batched, since the next requests may all differ in size."""
-        return (self.elapsed + self.ballast) / (max(0, self.retired - self.saved) + self.ballast)
+    def safe_slowdown(self) -> float:
+        """The slowdown if nothing could be batched. Admission uses it, as the next requests may all differ in size."""
+        unbatched_work = max(0, self.completed_work - self.work_saved_by_batching)
+        return (self.elapsed_seconds + self.prior_work) / (unbatched_work + self.prior_work)
 
-    def correct(self, forecast: float, position: int) -> float:
-        """For all that the sums leave out: the hops between stages, and the company that a request has once it runs."""
-        return forecast * math.exp(self.shortfalls[_queue_class(position)])
+    def correct_latency(self, predicted: float, position: int) -> float:
+        """Corrects a prediction for what it leaves out: the hops between stages, and sharing the device."""
+        return predicted * math.exp(self.log_errors[_queue_bucket(position)])
 
-    def learn_from(self, forecast: float, position: int, real: float) -> None:
-        """`forecast` is the one before `correct`."""
-        error = math.log(max(real, 1e-6) / max(self.correct(forecast, position), 1e-6))
-        self.shortfalls[_queue_class(position)] += 0.15 * min(0.3, max(-0.3, error))
+    def record_latency(self, predicted: float, position: int, real: float) -> None:
+        """Learns from a request that has ended. `predicted` is its latency before `correct_latency`."""
+        error = math.log(max(real, 1e-6) / max(self.correct_latency(predicted, position), 1e-6))
+        self.log_errors[_queue_bucket(position)] += _LEARNING_RATE * min(_MAX_LOG_ERROR, max(-_MAX_LOG_ERROR, error))
 
-    def advance(self, now: float, requests: int, mean_work: float, retired: float = 0, saved: float = 0) -> None:
-        """Call it whenever the queue changes, with the queue as it has been since the last call."""
-        elapsed, self.clock = now - self.clock, now
-        # A lone request can't show what overlapping gains, and `CostModel` learns its slowness.
-        if requests > 1 or (requests == 1 and self.likely > 1):
-            elapsed = elapsed if requests > 1 else retired
-            kept = math.exp(-elapsed / max(3, 8 * mean_work))
-            self.elapsed = kept * self.elapsed + elapsed
-            self.retired = kept * self.retired + retired
-            self.saved = kept * self.saved + saved
-            self.ballast = max(mean_work - self.retired / 4, mean_work / 10, 1e-3)
+    def update(self, now: float, requests: int, mean_work: float, completed: float = 0, saved: float = 0) -> None:
+        """Adds the time since the last update. Call it whenever the queue changes, with the queue as it was before."""
+        elapsed = now - self.updated_at
+        self.updated_at = now
+        if requests == 0 or (requests == 1 and self.expected_slowdown <= 1):
+            # A lone request can't show what batching or overlapping gains.
+            return
+        if requests == 1:
+            # The cost models learn how slow a lone request is, so here it counts as on time. A high slowdown then
+            # returns to 1 once the queue has gone.
+            elapsed = completed
+        decay = math.exp(-elapsed / max(3, 8 * mean_work))
+        self.elapsed_seconds = decay * self.elapsed_seconds + elapsed
+        self.completed_work = decay * self.completed_work + completed
+        self.work_saved_by_batching = decay * self.work_saved_by_batching + saved
+        self.prior_work = max(mean_work - self.completed_work / 4, mean_work / 10, 1e-3)
 
 
-def _queue_class(position: int) -> int:
-    return min(position.bit_length(), _QUEUE_CLASSES - 1)
+def _queue_bucket(position: int) -> int:
+    return min(position.bit_length(), _QUEUE_BUCKETS - 1)

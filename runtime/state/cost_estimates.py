@@ -1,89 +1,64 @@
-"""A pipeline's costs, as its stages share them, and the work that they foretell for a picture."""
+"""A pipeline's cost models on one device. Its worker measures and updates them, and admission reads them."""
 
-import math
-from collections import Counter
-from collections.abc import Callable
 from typing import NamedTuple
 
-from ...pipeline.images.tiles import vae_call_areas
-from ...pipeline.request.job import GenerationParams
-from ...pipeline.sampling.denoiser_calls import DenoiserCall, list_denoiser_calls
-from ...pipeline.sampling.tasks import task_of
+from ...pipeline.request.params import GenerationParams
 from ...pipeline.spec.manifest import Manifest
 from ..scheduling.calibration import Calibration
 from ..scheduling.cost_model import CostModel
-from .database import SharedState
-
-_CHARACTERS_A_CHUNK = 300
-# Rough, and small beside a graph's. They keep a flood of huge photos from counting as no work.
-_SECONDS_TO_READ_A_PIXEL = 1e-8
-_SECONDS_TO_WRITE_A_PIXEL = 5e-8
-
-
-class Work(NamedTuple):
-    """A picture's seconds in each part of its way, with the device to itself. The middle three are the worker's."""
-
-    prepare: float
-    encode: float
-    denoise: float
-    decode: float
-    finish: float
+from ..scheduling.work_estimate import WorkEstimate, estimate_work
+from .shared_state import OverlapLimit, SharedState
 
 
 class CostEstimates:
-    """Filed under what they depend on, so that a restart, or a reload of the same graphs, measures nothing again."""
+    """They are stored under all that they depend on, so a reload of the same graphs measures nothing again."""
 
-    def __init__(self, ledger: SharedState, manifest: Manifest, device: str) -> None:
-        self._ledger, self._manifest = ledger, manifest
+    def __init__(self, state: SharedState, manifest: Manifest, device: str) -> None:
+        self._state = state
+        self._manifest = manifest
         fingerprints = "".join(record.fingerprint[:12] + record.engine for record in manifest.graphs.values())
-        self._prefix = f"costs/{device}/{manifest.name}/{fingerprints}/"
+        self._key = f"{device}/{manifest.name}/{fingerprints}"
 
-    @property
-    def are_measured(self) -> bool:
-        return self.overlap_area is not None
+    def estimate(self, params: GenerationParams, input_pixels: int) -> WorkEstimate:
+        """Predicts the work of one image. The device must have been calibrated."""
+        return estimate_work(params, input_pixels, self._manifest, self._cost_model)
 
-    @property
-    def overlap_area(self) -> int:
-        return self._ledger.fact(self._prefix + "overlap_area")
-
-    def of(self, graph: str) -> CostModel:
-        return CostModel(**self._ledger.fact(self._prefix + graph))
-
-    def store(self, graph: str, cost: CostModel) -> None:
-        self._ledger.set_fact(self._prefix + graph, vars(cost))
-
-    def read_calibration(self) -> Calibration:
-        return Calibration({graph: self.of(graph) for graph in self._manifest.graphs}, self.overlap_area)
+    def read_calibration(self) -> Calibration | None:
+        """Returns None if the device has not been calibrated for these graphs."""
+        overlap_limit = self._state.overlap_limits.get(self._key)
+        if overlap_limit is None:
+            return None
+        return Calibration({graph: self._cost_model(graph) for graph in self._manifest.graphs}, overlap_limit.area)
 
     def store_calibration(self, calibration: Calibration) -> None:
-        with self._ledger.writing():
-            for graph, cost in calibration.costs.items():
-                self.store(graph, cost)
-            self._ledger.set_fact(self._prefix + "overlap_area", calibration.overlap_area)
+        with self._state.transaction():
+            self.store_cost_models(calibration.costs)
+            self._state.overlap_limits.put(self._key, OverlapLimit(calibration.overlap_area))
 
-    def estimate(self, params: GenerationParams, photo_pixels: int) -> Work:
-        reading = photo_pixels * _SECONDS_TO_READ_A_PIXEL
-        architecture = self._manifest.architecture
-        finishing = params.area * _SECONDS_TO_WRITE_A_PIXEL
-        if architecture.safety_checker:
-            finishing += self.of("safety_checker").seconds(1, 0)
-        if params.returns_init_image:
-            return Work(reading, 0, 0, 0, finishing)
-        prompts = 2 if params.guided else 1
-        characters = max(len(params.prompt), len(params.negative_prompt), 1)
-        chunks = math.ceil(characters / _CHARACTERS_A_CHUNK)
-        encoding = self.of("text_encoder").seconds(prompts * chunks, 0)
-        if photos := len(task_of(params, architecture).images_to_encode):
-            encoding += photos * self._vae_seconds("vae_encoder", params)
-        denoising = seconds_of_calls(list_denoiser_calls(params, self._manifest), params.area, self.of)
-        return Work(reading, encoding, denoising, self._vae_seconds("vae_decoder", params), finishing)
+    def store_cost_models(self, by_graph: dict[str, CostModel]) -> None:
+        for graph, cost_model in by_graph.items():
+            self._state.cost_models.put(f"{self._key}/{graph}", cost_model)
 
-    def _vae_seconds(self, graph: str, params: GenerationParams) -> float:
-        cost = self.of(graph)
-        return sum(cost.seconds(1, area) for area in vae_call_areas(params, self._manifest))
+    def _cost_model(self, graph: str) -> CostModel:
+        cost_model = self._state.cost_models.get(f"{self._key}/{graph}")
+        assert cost_model
+        return cost_model
 
 
-def seconds_of_calls(calls: list[DenoiserCall], area: int, cost_of: Callable[[str], CostModel]) -> float:
-    return sum(
-        count * cost_of(graph).seconds(batch_size, area) for (graph, batch_size), count in Counter(calls).items()
-    )
+class SavedCalibrations(NamedTuple):
+    """Every pipeline's calibration. The supervisor carries them across a restart, which then measures nothing."""
+
+    cost_models: dict[str, CostModel]
+    overlap_limits: dict[str, OverlapLimit]
+
+    @classmethod
+    def read(cls, state: SharedState) -> "SavedCalibrations":
+        # The limits first: each is stored with its cost models, so none of those can then be missing.
+        overlap_limits = state.overlap_limits.all()
+        return cls(state.cost_models.all(), overlap_limits)
+
+    def restore(self, state: SharedState) -> None:
+        for key, cost_model in self.cost_models.items():
+            state.cost_models.put(key, cost_model)
+        for key, overlap_limit in self.overlap_limits.items():
+            state.overlap_limits.put(key, overlap_limit)

@@ -1,4 +1,4 @@
-"""What a server's processes share: a SQLite file of its requests, and of the facts that they are scheduled by."""
+"""The SQLite file behind the shared state. Only the tables in this folder use it; everyone else calls their methods."""
 
 import fcntl
 import json
@@ -11,81 +11,70 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-_SCHEMA = """
-CREATE TABLE IF NOT EXISTS tickets (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, place, priority, arrival, allowance, deadline, total, work,
-    device, pipeline, generation, stage, handed_at, step, steps, stopped, position, forecast
-);
-CREATE INDEX IF NOT EXISTS queue ON tickets (device, place);
-CREATE TABLE IF NOT EXISTS handles (pipeline, job_id, ticket INTEGER, outcome, PRIMARY KEY (pipeline, job_id));
-CREATE INDEX IF NOT EXISTS handles_by_ticket ON handles (ticket);
-CREATE TABLE IF NOT EXISTS facts (key PRIMARY KEY, value) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS counts (pipeline, name, label, value, PRIMARY KEY (pipeline, name, label)) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS timings (id INTEGER PRIMARY KEY, pipeline, seconds);
-"""
 
+class Database:
+    """A SQLite file that several processes and threads use at once. Readers never wait."""
 
-class SharedState:
-    """Threads may share one. Readers never wait."""
-
-    def __init__(self, folder: Path, one_connection: bool = False) -> None:
-        """Each thread has a connection of its own. With `one_connection` they share one, and must take turns."""
+    def __init__(self, folder: Path, schema: str, one_connection: bool = False) -> None:
+        """Each thread gets a connection of its own. With `one_connection` they share one, and must take turns."""
         self._folder = folder
-        self._local: Any = SimpleNamespace() if one_connection else threading.local()
-        with self._locked():
+        self._local: Any = threading.local()
+        if one_connection:
+            self._local = SimpleNamespace()
+        with self._write_lock():
             self._connection.execute("PRAGMA journal_mode = WAL")
-            self._connection.executescript(_SCHEMA)
+            self._connection.executescript(schema)
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        """One transaction. A block inside another joins it."""
+    def transaction(self) -> Iterator[None]:
+        """Makes the block one write transaction. A block inside another joins the outer one."""
         if self._connection.in_transaction:
             yield
             return
-        with self._locked(), self._connection:
+        with self._write_lock(), self._connection:
             self._connection.execute("BEGIN IMMEDIATE")
             yield
 
     def write(self, statement: str, *values: object) -> sqlite3.Cursor:
-        with self.writing():
+        with self.transaction():
             return self._connection.execute(statement, values)
 
-    def read(self, columns: Sequence[str], rest: str, *values: object) -> list[list[Any]]:
-        """`SELECT columns FROM rest`. As one JSON value, since sqlite3 gives up the GIL at every row."""
+    def read_one(self, query: str, *values: object) -> tuple[Any, ...] | None:
+        """Runs a query that has at most one row."""
+        # `fetchone` would leave the read transaction open.
+        rows = self._connection.execute(query, values).fetchall()
+        return rows[0] if rows else None
+
+    def read_many(self, columns: Sequence[str], source: str, *values: object) -> list[list[Any]]:
+        """Runs `SELECT columns FROM source`.
+
+        The rows come back as one JSON value, since sqlite3 gives up the GIL at every row, and on a busy process each
+        of those costs a thread switch.
+        """
         inner = ", ".join(f"{column} AS c{index}" for index, column in enumerate(columns))
         outer = ", ".join(f"c{index}" for index in range(len(columns)))
-        query = f"SELECT json_group_array(json_array({outer})) FROM (SELECT {inner} FROM {rest})"
+        query = f"SELECT json_group_array(json_array({outer})) FROM (SELECT {inner} FROM {source})"
         return json.loads(self._connection.execute(query, values).fetchall()[0][0])
 
     def has_changed(self) -> bool:
-        """By another connection, since this one last asked."""
-        version = self._connection.execute("PRAGMA data_version").fetchall()
-        changed, self._local.version = version != getattr(self._local, "version", None), version
-        return changed
-
-    def fact(self, key: str, default: Any = None) -> Any:
-        rows = self._connection.execute("SELECT value FROM facts WHERE key = ?", (key,)).fetchall()
-        return json.loads(rows[0][0]) if rows else default
-
-    def facts(self, prefix: str) -> dict[str, Any]:
-        return {key: json.loads(value) for key, value in self.read(["key", "value"], "facts") if key.startswith(prefix)}
-
-    def set_fact(self, key: str, value: object) -> None:
-        self.write("REPLACE INTO facts VALUES (?, ?)", key, json.dumps(value))
+        """Whether another connection has written since this one last asked."""
+        previous = getattr(self._local, "data_version", None)
+        self._local.data_version = self.read_one("PRAGMA data_version")
+        return self._local.data_version != previous
 
     @property
     def _connection(self) -> sqlite3.Connection:
         if not hasattr(self._local, "connection"):
             self._local.connection = sqlite3.connect(
-                self._folder / "ledger.db", timeout=60, isolation_level=None, check_same_thread=False
+                self._folder / "state.db", timeout=60, isolation_level=None, check_same_thread=False
             )
-            # It is of no use after a crash.
+            # The file is of no use after a crash, so it need not survive one.
             self._local.connection.execute("PRAGMA synchronous = OFF")
         return self._local.connection
 
     @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """SQLite's own writers wait by sleeping, for up to 100 ms at a time. The kernel wakes these at once."""
+    def _write_lock(self) -> Iterator[None]:
+        """SQLite's own writers wait by sleeping, for up to 100 ms at a time. With `flock` the kernel wakes them."""
         descriptor = os.open(self._folder, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -1,215 +1,206 @@
-"""One pipeline's view of its device's queue, which every pipeline on that device shares."""
+"""A request's life in its device's queue: it is admitted, passes from stage to stage, and ends."""
 
+import math
 import time
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
-from ...client.errors import InvalidRequestError, UnavailableError
-from ...client.fields import DEFAULT_MAX_WAIT
-from ..monitoring.heartbeat import HANG_SECONDS
+from ...client.errors import (
+    InvalidRequestError,
+    Reason,
+    UnavailableError,
+    cancelled_error,
+    deadline_passed_error,
+    interrupted_error,
+)
+from ...client.schemas import Outcome
 from ..scheduling.admission import Admission, AdmissionController, NewRequest
 from ..scheduling.queued_request import QueuedRequest
 from ..scheduling.service_rate import ServiceRate
-from .database import SharedState
-
-CANCELLED = "cancelled"
-DEADLINE_PASSED = "deadline passed"
-SHUTTING_DOWN = "the server is shutting down; retry after 5 s"
-# Triton drops a request between two stages if its gRPC caller has gone, and tells no one.
-# So a ticket that no stage has taken up stops counting, and much later is forgotten.
-_LAPSES_AFTER = 3
-_FORGOTTEN_AFTER = 600
-_REMEMBERED_REQUESTS = 10_000
-# A condition on `tickets`. It takes the time.
-IS_LIVE = f"(handed_at IS NULL OR handed_at > ? - {_LAPSES_AFTER})"
-# Likewise. The next stage may only have paused, so nothing is given up on before that would count as a hang.
-MAY_BE_LIVE = f"(handed_at IS NULL OR handed_at > ? - {HANG_SECONDS})"
+from .request_table import NewEntry, Progress, StageName
+from .shared_state import SharedState
 
 
 class StoppedError(UnavailableError):
-    """An accepted request was ended early. The message is the reason."""
+    """An admitted request was ended early: by a cancel, by its deadline, or by a restart."""
+
+    def __init__(self, reason: Reason) -> None:
+        errors = {
+            Reason.CANCELLED: cancelled_error(),
+            Reason.DEADLINE_PASSED: deadline_passed_error(),
+            Reason.INTERRUPTED: interrupted_error("one of the server's processes died, and it is restarting"),
+        }
+        super().__init__(str(errors[reason]), reason)
 
 
-class Booking(NamedTuple):
-    ticket: int
-    place: int
-    forecast: float
+class AdmittedRequest(NamedTuple):
+    id: int
+    order: int
+    # In seconds from its arrival.
+    predicted_latency: float
 
 
-class Progress(NamedTuple):
-    work: float
-    # None until its first step.
-    step: int | None
-    steps: int
+class Backlog(NamedTuple):
+    """All that a device has admitted and not finished."""
+
+    requests: int
+    seconds: float
 
 
 class DeviceQueue:
-    def __init__(self, ledger: SharedState, device: str, pipeline: str, generation: str = "") -> None:
-        self.ledger, self.device, self.pipeline, self._generation = ledger, device, pipeline, generation
+    """One pipeline's view of a device's queue. All the pipelines on a device share that queue."""
+
+    def __init__(self, state: SharedState, device: str, pipeline: str, generation: str = "") -> None:
+        self.state = state
+        self.device = device
+        self.pipeline = pipeline
+        self._generation = generation
 
     @property
-    def max_wait(self) -> float:
-        return self.ledger.fact("max_wait", DEFAULT_MAX_WAIT)
+    def service_rate(self) -> ServiceRate:
+        return self.state.service_rates.get(self.device) or ServiceRate()
 
-    @property
-    def pace(self) -> ServiceRate:
-        return ServiceRate(**self.ledger.fact(f"pace/{self.device}", {}))
-
-    @property
-    def why_closed(self) -> str | None:
-        return self.ledger.fact("closed/") or self.ledger.fact(f"closed/{self.pipeline}")
-
-    def tickets(self) -> list[QueuedRequest]:
-        return self._select(f"stopped IS NULL AND {IS_LIVE} ORDER BY place", time.monotonic())
+    def requests(self) -> list[QueuedRequest]:
+        return self.state.requests.queue(self.device)
 
     def next_for_workers(self, count: int) -> list[QueuedRequest]:
-        return self._select("stopped IS NULL AND stage = 'denoise' AND handed_at IS NULL ORDER BY place LIMIT ?", count)
+        return self.state.requests.at_workers(self.device, count)
 
-    def backlog(self) -> tuple[int, float]:
-        """In requests, and in seconds."""
-        tickets = self.tickets()
-        return len(tickets), self.pace.likely * sum(ticket.work for ticket in tickets)
+    def backlog(self) -> Backlog:
+        requests = self.requests()
+        work = sum(request.remaining_work for request in requests)
+        return Backlog(len(requests), self.service_rate.expected_slowdown * work)
 
-    def is_alone(self) -> bool:
-        return self._count_and_mean(time.monotonic())[0] <= 1
+    def has_several_requests(self) -> bool:
+        count, _ = self.state.requests.count_and_mean_work(self.device)
+        return count > 1
 
-    def book(
-        self, applicant: NewRequest, arrival: float, steps: int, job_ids: Collection[str], age: float = 0
-    ) -> Booking:
-        """Raises UnavailableError to refuse. The deadline counts from arrival. `age` is its time in a gateway."""
-        with self.ledger.writing():
-            now = time.monotonic()
-            reason = self.why_closed
-            if reason == SHUTTING_DOWN and arrival - age < self.ledger.fact("draining_since"):
-                reason = None
-            if reason:
-                raise UnavailableError(reason)
-            self._require_unused(job_ids, now)
-            queue, pace, key = self.tickets(), self.pace, f"admissions/{self.device}"
-            remembered = self.ledger.fact(key, {})
-            admissions = AdmissionController(**remembered)
-            left = applicant._replace(deadline=applicant.deadline - (now - arrival))
-            try:
-                admission = admissions.decide(left, queue, now, self.max_wait, pace)
-            except UnavailableError as error:
-                refusal: UnavailableError | None = error
-            else:
-                refusal = None
-                self._advance_pace(pace, now)
-                place = self._make_place(queue[admission.position :])
-                ticket = self._insert(applicant, admission, place, arrival, steps, job_ids)
-            # Any write makes the step loop read the queue again, which a flood of refusals must not.
-            if vars(admissions) != remembered:
-                self.ledger.set_fact(key, vars(admissions))
-        if refusal:
-            raise refusal
-        return Booking(ticket, place, now - arrival + pace.correct(admission.forecast, admission.position))
+    def admit(
+        self, request: NewRequest, arrival: float, steps: int, job_ids: Collection[str], age: float = 0
+    ) -> AdmittedRequest:
+        """Adds a request to the queue, or raises UnavailableError to reject it.
 
-    def take_up(self, ticket: int, stage: str) -> int:
-        """Returns its place. Raises StoppedError if it was stopped on its way here."""
-        with self.ledger.writing():
-            self.ledger.write("UPDATE tickets SET stage = ?, handed_at = NULL WHERE id = ?", stage, ticket)
-            rows = self.ledger.read(["place"], "tickets WHERE id = ?", ticket)
-        if reason := self.stopped().get(ticket) if rows else CANCELLED:
+        Its deadline counts from `arrival`. `age` is how long it had been in a gateway by then.
+        """
+        with self.state.transaction():
+            self.state.status.require_open(self.pipeline, first_arrival=arrival - age)
+            self._require_unused(job_ids)
+            now, queue, rate = time.monotonic(), self.requests(), self.service_rate
+            waited = now - arrival
+            decision = self._decide(request._replace(deadline=request.deadline - waited), queue, now, rate)
+            if isinstance(decision, Admission):
+                self._update_service_rate(rate)
+                order = self._make_room(behind=queue[decision.position :])
+                request_id = self.state.requests.add(self._entry(request, decision, order, arrival, steps))
+                for job_id in job_ids:
+                    self.state.job_ids.add(self.pipeline, job_id, request_id)
+                latency = waited + rate.correct_latency(decision.predicted_latency, decision.position)
+                return AdmittedRequest(request_id, order, latency)
+        # Only now, since an error would roll back what the controller remembers of this rejection.
+        raise decision
+
+    def enter_stage(self, request_id: int, stage: StageName) -> int:
+        """Records that a stage has the request, and returns its order. Raises StoppedError if it must not go on."""
+        with self.state.transaction():
+            self.state.requests.set_stage(request_id, stage)
+            status = self.state.requests.status(request_id)
+        if status is None:
+            raise StoppedError(Reason.CANCELLED)
+        if reason := self.state.requests.stopped().get(request_id):
             raise StoppedError(reason)
-        return rows[0][0]
+        return status.order
 
-    def report(self, progress: dict[int, Progress], saved: float = 0) -> None:
-        with self.ledger.writing():
-            retired = 0.0
-            for ticket, (work, step, steps) in progress.items():
-                retired += self._work_of(ticket, otherwise=work) - work
-                self.ledger.write(
-                    "UPDATE tickets SET work = ?, step = ?, steps = ? WHERE id = ?", work, step, steps, ticket
-                )
-            self._advance_pace(self.pace, time.monotonic(), retired, saved)
+    def report_progress(self, by_request: dict[int, Progress], saved_work: float = 0) -> None:
+        """Records how far these requests have got. `saved_work` is what batching has saved since the last report."""
+        with self.state.transaction():
+            completed_work = 0.0
+            for request_id, progress in by_request.items():
+                if before := self.state.requests.status(request_id):
+                    completed_work += before.progress.remaining_work - progress.remaining_work
+                    self.state.requests.set_progress(request_id, progress)
+            self._update_service_rate(self.service_rate, completed_work, saved_work)
 
-    def hand_over(self, ticket: int, progress: Progress) -> None:
-        with self.ledger.writing():
-            self.report({ticket: progress})
-            self.ledger.write("UPDATE tickets SET handed_at = ? WHERE id = ?", time.monotonic(), ticket)
+    def leave_stage(self, request_id: int, progress: Progress) -> None:
+        """Records that the request is on its way to the next stage."""
+        with self.state.transaction():
+            self.report_progress({request_id: progress})
+            self.state.requests.set_in_transit(request_id)
 
-    def end(self, ticket: int, outcome: str) -> None:
-        with self.ledger.writing():
-            now = time.monotonic()
-            rows = self.ledger.read(["work", "forecast", "position", "arrival"], "tickets WHERE id = ?", ticket)
-            if rows and outcome == "done":
-                work, forecast, position, arrival = rows[0]
-                pace = self.pace
-                pace.learn_from(forecast, position, now - arrival)
-                self._advance_pace(pace, now, work)
-            else:
-                self._advance_pace(self.pace, now)
-            self.ledger.write("DELETE FROM tickets WHERE id = ? OR handed_at < ?", ticket, now - _FORGOTTEN_AFTER)
-            self.ledger.write("UPDATE handles SET outcome = ? WHERE ticket = ?", outcome, ticket)
-            self.ledger.write(
-                "DELETE FROM handles WHERE ticket < ? AND ticket NOT IN (SELECT id FROM tickets)",
-                ticket - _REMEMBERED_REQUESTS,
-            )
+    def end(self, request_id: int, outcome: Outcome) -> None:
+        """Takes a request out of the queue. If it succeeded, later predictions learn from its latency."""
+        with self.state.transaction():
+            rate, completed_work = self.service_rate, 0.0
+            status = self.state.requests.status(request_id)
+            if status and outcome == "done":
+                latency = time.monotonic() - status.arrival
+                rate.record_latency(status.predicted_latency, status.first_position, latency)
+                completed_work = status.progress.remaining_work
+            self._update_service_rate(rate, completed_work)
+            self.state.requests.remove(request_id)
+            self.state.job_ids.set_outcome(request_id, outcome)
 
-    def stopped(self) -> dict[int, str]:
-        """The tickets that must end now, and why."""
-        rows = self.ledger.read(["id", "stopped"], "tickets WHERE stopped NOTNULL OR deadline < ?", time.monotonic())
-        return {ticket: reason or DEADLINE_PASSED for ticket, reason in rows}
+    def cancel(self, job_id: str) -> None:
+        """Stops the request that has this job id, if there is one."""
+        if job := self.state.job_ids.find(self.pipeline, job_id):
+            self.state.requests.stop(job.request_id, Reason.CANCELLED)
 
-    def _select(self, condition: str, *values: object) -> list[QueuedRequest]:
-        rows = self.ledger.read(
-            QueuedRequest._fields, f"tickets WHERE device = ? AND {condition}", self.device, *values
-        )
-        return list(map(QueuedRequest._make, rows))
+    def _decide(
+        self, request: NewRequest, queue: list[QueuedRequest], now: float, rate: ServiceRate
+    ) -> Admission | UnavailableError:
+        """Asks the device's admission controller, and stores what it remembers."""
+        before = self.state.admission_controllers.get(self.device) or AdmissionController()
+        controller = replace(before)
+        try:
+            return controller.decide(request, queue, now, self.state.status.read().max_wait, rate)
+        except UnavailableError as rejection:
+            return rejection
+        finally:
+            # Any write makes the step loop read the queue again, which a flood of rejections must not do.
+            if controller != before:
+                self.state.admission_controllers.put(self.device, controller)
 
-    def _work_of(self, ticket: int, otherwise: float) -> float:
-        rows = self.ledger.read(["work"], "tickets WHERE id = ?", ticket)
-        return rows[0][0] if rows else otherwise
-
-    def _count_and_mean(self, now: float) -> list:
-        rest = f"tickets WHERE device = ? AND {IS_LIVE}"
-        return self.ledger.read(["count(*)", "ifnull(avg(total), 0)"], rest, self.device, now)[0]
-
-    def _advance_pace(self, pace: ServiceRate, now: float, retired: float = 0, saved: float = 0) -> None:
-        requests, mean_work = self._count_and_mean(now)
-        pace.advance(now, requests, mean_work, retired, saved)
-        self.ledger.set_fact(f"pace/{self.device}", vars(pace))
-
-    def _require_unused(self, job_ids: Collection[str], now: float) -> None:
-        rest = f"handles JOIN tickets ON id = ticket WHERE handles.pipeline = ? AND job_id = ? AND {IS_LIVE}"
+    def _require_unused(self, job_ids: Collection[str]) -> None:
         for job_id in job_ids:
-            if self.ledger.read(["id"], rest, self.pipeline, job_id, now):
-                raise InvalidRequestError(f"job_id {job_id!r} belongs to a request that has not ended; use another")
+            job = self.state.job_ids.find(self.pipeline, job_id)
+            if job and self.state.requests.counts_as_load(job.request_id):
+                message = f"job_id {job_id!r} belongs to a request that has not ended; use another"
+                raise InvalidRequestError(message, "job_id")
 
-    def _make_place(self, behind: list[QueuedRequest]) -> int:
+    def _make_room(self, behind: list[QueuedRequest]) -> int:
+        """Returns the order for a new request that goes just before these."""
         if not behind:
-            return self.ledger.read(["ifnull(max(place), 0) + 1"], "tickets WHERE device = ?", self.device)[0][0]
-        before = behind[0].place
-        self.ledger.write("UPDATE tickets SET place = place + 1 WHERE device = ? AND place >= ?", self.device, before)
-        return before
+            return self.state.requests.order_at_end(self.device)
+        self.state.requests.free_order(self.device, behind[0].order)
+        return behind[0].order
 
-    def _insert(
-        self,
-        applicant: NewRequest,
-        admission: Admission,
-        place: int,
-        arrival: float,
-        steps: int,
-        job_ids: Collection[str],
-    ) -> int:
-        row = {
-            "place": place,
-            "priority": applicant.priority,
-            "arrival": arrival,
-            **admission._asdict(),
-            "deadline": arrival + applicant.deadline if applicant.deadline < float("inf") else None,
-            "total": applicant.work,
-            "work": applicant.work,
-            "device": self.device,
-            "pipeline": self.pipeline,
-            "generation": self._generation,
-            "stage": "prepare",
-            "steps": steps,
-        }
-        statement = f"INSERT INTO tickets ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
-        ticket = self.ledger.write(statement, *row.values()).lastrowid
-        assert ticket is not None
-        for job_id in job_ids:
-            self.ledger.write("REPLACE INTO handles VALUES (?, ?, ?, NULL)", self.pipeline, job_id, ticket)
-        return ticket
+    def _entry(self, request: NewRequest, admission: Admission, order: int, arrival: float, steps: int) -> NewEntry:
+        deadline = None
+        if request.deadline < math.inf:
+            deadline = arrival + request.deadline
+        return NewEntry(
+            device=self.device,
+            pipeline=self.pipeline,
+            generation=self._generation,
+            queue_order=order,
+            priority=request.priority,
+            arrival=arrival,
+            latency_budget=admission.latency_budget,
+            deadline=deadline,
+            total_work=request.work,
+            remaining_work=request.work,
+            first_position=admission.position,
+            predicted_latency=admission.predicted_latency,
+            steps=steps,
+        )
+
+    def _update_service_rate(self, rate: ServiceRate, completed_work: float = 0, saved_work: float = 0) -> None:
+        count, mean_work = self.state.requests.count_and_mean_work(self.device)
+        rate.update(time.monotonic(), count, mean_work, completed_work, saved_work)
+        self.state.service_rates.put(self.device, rate)
+
+
+def total_backlog(queues: list[DeviceQueue]) -> Backlog:
+    """The requests on all these devices, and the seconds until the last of them ends."""
+    backlogs = [queue.backlog() for queue in queues]
+    return Backlog(sum(each.requests for each in backlogs), max(each.seconds for each in backlogs))

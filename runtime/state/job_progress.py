@@ -1,55 +1,68 @@
-"""Progress and cancelling, by `job_id`."""
+"""Tells a caller how far its job has got."""
 
-import time
-from typing import Any
+from typing import NamedTuple
 
-from ..scheduling.queued_request import end_times
-from .device_queue import CANCELLED, MAY_BE_LIVE, DeviceQueue
+from ...client.errors import Reason
+from ...client.schemas import JobProgress, JobState
+from ..scheduling.queued_request import predict_end_times
+from .device_queue import DeviceQueue
+from .request_table import RequestStatus
+
+
+class _Prediction(NamedTuple):
+    position: int
+    seconds_left: float
 
 
 class ProgressReader:
-    """Reads a pipeline's queues once, to answer for any number of jobs."""
+    """Reads a pipeline's queues once, and can then answer for any number of jobs."""
 
     def __init__(self, queues: list[DeviceQueue]) -> None:
-        self._queues, self._queue = queues, queues[0]
-        self._forecasts: dict[int, tuple[int, float]] = {}
-        for queue in queues:
-            tickets = queue.tickets()
-            for position, seconds in enumerate(end_times(tickets, 0, queue.pace.likely)):
-                self._forecasts[tickets[position].id] = position, seconds
+        self._queues = queues
+        self._predictions = self._predict()
 
-    def of(self, job_id: str) -> dict[str, Any]:
-        rows = self._queue.ledger.read(
-            ["ticket", "outcome", "stage", "step", "steps", "stopped", f"id NOTNULL AND {MAY_BE_LIVE}"],
-            "handles LEFT JOIN tickets ON id = ticket WHERE handles.pipeline = ? AND job_id = ?",
-            time.monotonic(),
-            self._queue.pipeline,
-            job_id,
+    def progress_of(self, job_id: str) -> JobState:
+        """Returns a JobProgress while the job is queued or running."""
+        state, pipeline = self._queues[0].state, self._queues[0].pipeline
+        job = state.job_ids.find(pipeline, job_id)
+        if job is None:
+            return JobState(job_id=job_id, state="unknown")
+        status = state.requests.status(job.request_id)
+        if status is None:
+            # It has ended, perhaps only since the job was read. With no outcome even now, Triton dropped it.
+            job = state.job_ids.find(pipeline, job_id) or job
+            return JobState(job_id=job_id, state=job.outcome or "cancelled")
+        if status.stop_reason is Reason.INTERRUPTED:
+            return JobState(job_id=job_id, state="failed")
+        if status.stop_reason or status.is_dropped:
+            return JobState(job_id=job_id, state="cancelled")
+        return self._progress(job_id, job.request_id, status)
+
+    def _progress(self, job_id: str, request_id: int, status: RequestStatus) -> JobProgress:
+        if request_id not in self._predictions:
+            self._predictions = self._predict()
+        position, seconds_left = self._predictions.get(request_id, _Prediction(0, 0))
+        _, step, steps = status.progress
+        if status.stage == "finish" or step == steps:
+            state, position = "finishing", 0
+        elif step is None:
+            state = "queued"
+        else:
+            state, position = "denoising", 0
+        return JobProgress(
+            job_id=job_id,
+            state=state,
+            position=position,
+            step=step or 0,
+            steps=steps,
+            seconds_left=round(seconds_left, 2),
         )
-        if not rows:
-            return {"job_id": job_id, "state": "unknown"}
-        ticket, outcome, stage, step, steps, stopped, is_live = rows[0]
-        if outcome or stopped or not is_live:
-            return {"job_id": job_id, "state": outcome or (CANCELLED if stopped in (None, CANCELLED) else "failed")}
-        if ticket not in self._forecasts:
-            self._forecasts = ProgressReader(self._queues)._forecasts
-        position, seconds = self._forecasts.get(ticket, (0, 0))
-        state = "finishing" if stage == "finish" or step == steps else "queued" if step is None else "denoising"
-        return {
-            "job_id": job_id,
-            "state": state,
-            "position": position if state == "queued" else 0,
-            "step": step or 0,
-            "steps": steps,
-            "seconds_left": round(seconds, 2),
-        }
 
-
-def cancel(queue: DeviceQueue, job_id: str) -> None:
-    queue.ledger.write(
-        "UPDATE tickets SET stopped = ? "
-        "WHERE stopped IS NULL AND id IN (SELECT ticket FROM handles WHERE pipeline = ? AND job_id = ?)",
-        CANCELLED,
-        queue.pipeline,
-        job_id,
-    )
+    def _predict(self) -> dict[int, _Prediction]:
+        """Returns a prediction for each queued request, by its id."""
+        predictions = {}
+        for queue in self._queues:
+            requests = queue.requests()
+            for position, seconds in enumerate(predict_end_times(requests, 0, queue.service_rate.expected_slowdown)):
+                predictions[requests[position].id] = _Prediction(position, seconds)
+        return predictions

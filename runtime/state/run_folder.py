@@ -1,4 +1,4 @@
-"""The folder that one Triton's processes share."""
+"""The temporary folder that one Triton's processes share, and the variables that the supervisor gives them."""
 
 import os
 import stat
@@ -10,7 +10,7 @@ import psutil
 from ...client.errors import ServerError
 
 RUN_FOLDER_VARIABLE = "SDTRITON_RUN_FOLDER"
-# What `ops serve` shows to its own model in Triton, to have other models loaded.
+# The key that the supervisor shows to the model `_server`, to have other models loaded.
 CONTROL_KEY_VARIABLE = "SDTRITON_CONTROL_KEY"
 # Where the models can call their own Triton.
 TRITON_URL_VARIABLE = "SDTRITON_TRITON_URL"
@@ -19,7 +19,7 @@ REPOSITORY_LINK = "repository"
 
 
 def find_run_folder() -> Path:
-    """From inside one of its models. `ops serve` names it; a Triton started by hand gets one named after itself."""
+    """Call it inside a model. The supervisor names the folder; a Triton started by hand gets one named after it."""
     if named := os.environ.get(RUN_FOLDER_VARIABLE):
         return Path(named)
     triton = psutil.Process(os.getppid())

@@ -8,7 +8,7 @@ from .bls import call_model
 
 
 class BlsEngine:
-    """Its tensors cross through the host, and each call waits. Several threads may call it at once."""
+    """Runs a graph by calling its model. Tensors go through the host, and each call waits. It is thread-safe."""
 
     def __init__(self, model: str, device: Device) -> None:
         self._model, self._device = model, device

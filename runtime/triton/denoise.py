@@ -1,10 +1,13 @@
-"""The second stage: a worker, which takes each job from tokens and a photo to pixels on its device."""
+"""The second stage: connects Triton to a worker, which turns each job's tokens and input images into an image.
+
+The steps themselves run in runtime/worker/step_loop.py.
+"""
 
 import asyncio
 import os
 from collections.abc import Collection
 
-from ...client.errors import ServerConnectionError, UnavailableError
+from ...client.errors import ServerConnectionError
 from ...pipeline.request.input_values import prefix_errors_with_row
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
@@ -12,53 +15,54 @@ from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, split
 from ..numpy_check import require_numpy_1
 from ..state.queue_snapshot import QueueSnapshot
 from ..state.run_folder import REPOSITORY_LINK, find_run_folder
-from ..state.server_status import RESTARTING, set_closed
-from ..worker.active_job import ActiveJob
+from ..state.server_status import restarting_error
+from ..worker.active_job import ActiveGeneration, ActiveJob
 from ..worker.request import ActiveRequest
 from ..worker.step_loop import StepLoop
+from ..worker.worker import Worker
+from .model import ModelRequest
 from .responses import log_error
 from .stage import CALIBRATE, Stage, pack_jobs, unpack_jobs
 from .worker_setup import open_own_worker, open_stock_worker
 
-# A batch is drawn from this many requests at the head of the queue, for each picture that it can hold.
+# A batch is chosen from this many requests at the head of the queue, for each image that it can hold.
 _LOOKAHEAD = 12
-# After a fault, for the errors to reach their callers.
+# After a fault, the process stays for this long, so that the errors reach their callers.
 _SECONDS_TO_ANSWER = 1
 
 
 class Denoise(Stage):
+    """There is one of these models for each device."""
+
     _step_loop: StepLoop | None = None
     _has_reported_fault = False
 
     def load(self) -> None:
         super().load()
         require_numpy_1()
-        self._number = worker_parts(len(self.devices)).index(split_model_name(self.name)[1])
-        self._queue, self._costs = self.queues[self._number], self.costs[self._number]
-        self._is_supervised = DEVICES_PARAMETER in self.parameters
-        if self._is_supervised:
-            repository = find_run_folder() / REPOSITORY_LINK
-            self._worker = open_own_worker(self.manifest, repository, self.devices[self._number], self.tally)
-        else:
-            on_gpu = ON_GPU_PARAMETER in self.parameters
-            self._worker = open_stock_worker(self.manifest, self.folder.parent, on_gpu, self.tally)
+        _, part, _ = split_model_name(self.name)
+        self._number = worker_parts(len(self.devices)).index(part)
+        self._queue = self.queues[self._number]
+        self._costs = self.costs[self._number]
+        self._is_supervised = DEVICES_PARAMETER in self.config_parameters
+        self._worker = self._open_worker()
         self._requests: dict[int, ActiveRequest] = {}
         # The step loop reads it before every call, which is how a cancel takes effect within a step.
         length = _LOOKAHEAD * self.manifest.limits.max_batch
         self._snapshot = QueueSnapshot(find_run_folder(), self._queue.device, self.manifest.name, length)
         self._starting = asyncio.Lock()
 
-    async def answer(self, inputs: Arrays, sender: object) -> Arrays:
-        if inputs["job"][0, 0] == CALIBRATE:
-            await self._start()
-            return inputs
-        jobs = unpack_jobs(inputs)
+    async def handle(self, request: ModelRequest) -> Arrays:
+        if request.inputs["job"][0, 0] == CALIBRATE:
+            await self._start_step_loop()
+            return request.inputs
+        jobs = unpack_jobs(request.inputs)
         if jobs[0].worker != self._number:
-            return await self._pass_on(inputs, jobs[0].worker)
-        if jobs[0].checker_input is not None:
-            return await self._screen(jobs[0])
+            return await self._forward(request.inputs, jobs[0].worker)
+        if jobs[0].safety_checker_input is not None:
+            return await self._run_safety_checker(jobs[0])
         with self.counting_failure():
-            return await self._draw(jobs)
+            return await self._generate(jobs)
 
     async def close(self) -> None:
         if self._step_loop:
@@ -67,77 +71,98 @@ class Denoise(Stage):
     def is_stuck(self) -> bool:
         return bool(self._step_loop and self._step_loop.is_stuck)
 
-    def tick(self) -> None:
-        super().tick()
-        if not (steps := self._step_loop):
-            return
-        costs, saved = steps.take_estimates()
-        news = {ticket: request.progress(costs) for ticket, request in self._requests.items() if request.has_news}
-        steps.is_crowded = not self._queue.is_alone()
-        with self.ledger.writing():
-            for graph, cost in costs.items():
-                self._costs.store(graph, cost)
-            if news or saved:
-                self._queue.report(news, saved)
-        for ticket, progress in news.items():
-            self._requests[ticket].reported_step = progress.step
-        # Now, so that what was just written costs the step loop nothing between two steps.
-        self._snapshot.read()
-        if steps.fault and not self._has_reported_fault:
-            self._has_reported_fault = True
-            log_error(steps.fault)
-            if self._is_supervised:
-                set_closed(self.ledger, RESTARTING)
-                # CUDA can't be used again in this process. Its end has `ops serve` start another.
-                asyncio.get_running_loop().call_later(_SECONDS_TO_ANSWER, os._exit, 1)
+    def sync(self) -> None:
+        super().sync()
+        if step_loop := self._step_loop:
+            self._report_progress(step_loop)
+            step_loop.is_contended = self._queue.has_several_requests()
+            # Now, so that what was just written costs the step loop nothing between two steps.
+            self._snapshot.read()
+            if step_loop.fault and not self._has_reported_fault:
+                self._report_fault(step_loop.fault)
 
-    async def _start(self) -> StepLoop:
+    def _open_worker(self) -> Worker:
+        if self._is_supervised:
+            repository = find_run_folder() / REPOSITORY_LINK
+            return open_own_worker(self.manifest, repository, self.devices[self._number], self.counters)
+        on_gpu = ON_GPU_PARAMETER in self.config_parameters
+        return open_stock_worker(self.manifest, self.folder.parent, on_gpu, self.counters)
+
+    async def _start_step_loop(self) -> StepLoop:
+        """Starts it once. The device is calibrated first, unless that was done before a restart or a reload."""
         async with self._starting:
             if not self._step_loop:
-                if not self._costs.are_measured:
-                    self._costs.store_calibration(await asyncio.to_thread(self._worker.calibrate))
-                self._step_loop = self._worker.start(self._costs.read_calibration(), self._snapshot.read)
-                self.tally.flush()
+                calibration = self._costs.read_calibration()
+                if calibration is None:
+                    calibration = await asyncio.to_thread(self._worker.calibrate)
+                    self._costs.store_calibration(calibration)
+                self._step_loop = self._worker.start(calibration, self._snapshot.read)
+                self.counters.flush()
         return self._step_loop
 
-    async def _pass_on(self, inputs: Arrays, worker: int) -> Arrays:
-        """An ensemble's step names one model, so the first worker gets the others' jobs too."""
-        try:
-            return await self.triton.infer(self.worker_model(worker), inputs)
-        except ServerConnectionError as error:
-            raise UnavailableError(RESTARTING) from error
-
-    async def _screen(self, job: Job) -> Arrays:
-        screening = self._worker.screening(job)
-        try:
-            await self._run([screening])
-        finally:
-            self.tick_soon()
-        return pack_jobs([Job(job.params, checker_scores=screening.ended.result())])
-
-    async def _draw(self, jobs: list[Job]) -> Arrays:
-        ticket, pictures = jobs[0].ticket, {}
-        with self.holding(self._queue, ticket):
+    async def _generate(self, jobs: list[Job]) -> Arrays:
+        request_id = jobs[0].request_id
+        with self.working_on(self._queue, request_id):
+            generations: dict[int, ActiveGeneration] = {}
             for row, job in enumerate(jobs):
                 if not job.params.returns_init_image:
                     with prefix_errors_with_row(row):
-                        pictures[row] = self._worker.picture(job)
-            self._queue.take_up(ticket, "denoise")
-            self._requests[ticket] = request = ActiveRequest(jobs, pictures)
+                        generations[row] = self._worker.make_generation(job)
+            self._queue.enter_stage(request_id, "denoise")
+            self._requests[request_id] = request = ActiveRequest(jobs, generations)
             try:
-                await self._run(pictures.values())
+                await self._run(generations.values())
             finally:
-                del self._requests[ticket]
-            packed = pack_jobs(request.drawn_jobs())
-            self._queue.hand_over(ticket, request.progress({}))
+                del self._requests[request_id]
+            packed = pack_jobs(request.finished_jobs())
+            self._queue.leave_stage(request_id, request.progress({}))
             return packed
 
-    async def _run(self, jobs: Collection[ActiveJob]) -> None:
-        steps = self._step_loop or await self._start()
-        steps.is_crowded = len(jobs) > 1 or not self._queue.is_alone()
-        steps.add(*jobs)
+    async def _run_safety_checker(self, job: Job) -> Arrays:
+        safety_check = self._worker.make_safety_check(job)
         try:
-            await asyncio.gather(*(asyncio.wrap_future(job.ended) for job in jobs))
+            await self._run([safety_check])
+        finally:
+            self.sync_soon()
+        return pack_jobs([Job(job.params, safety_checker_scores=safety_check.result.result())])
+
+    async def _run(self, jobs: Collection[ActiveJob]) -> None:
+        """Gives the jobs to the step loop, and waits until all have their results."""
+        step_loop = self._step_loop or await self._start_step_loop()
+        step_loop.is_contended = len(jobs) > 1 or self._queue.has_several_requests()
+        step_loop.add(*jobs)
+        try:
+            await asyncio.gather(*(asyncio.wrap_future(job.result) for job in jobs))
         finally:
             for job in jobs:
-                steps.remove(job)
+                step_loop.remove(job)
+
+    async def _forward(self, inputs: Arrays, worker: int) -> Arrays:
+        """An ensemble's step names one model, so the first worker gets the other workers' jobs, and sends them on."""
+        try:
+            return await self.own_server.infer(self.worker_model(worker), inputs)
+        except ServerConnectionError as error:
+            raise restarting_error() from error
+
+    def _report_progress(self, step_loop: StepLoop) -> None:
+        """Shares the cost models as learned so far, and the progress of each request that has made a step."""
+        cost_models, saved_work = step_loop.take_estimates()
+        progress = {
+            request_id: request.progress(cost_models)
+            for request_id, request in self._requests.items()
+            if request.step != request.reported_step
+        }
+        with self.state.transaction():
+            self._costs.store_cost_models(cost_models)
+            if progress or saved_work:
+                self._queue.report_progress(progress, saved_work)
+        for request_id, reported in progress.items():
+            self._requests[request_id].reported_step = reported.step
+
+    def _report_fault(self, fault: Exception) -> None:
+        self._has_reported_fault = True
+        log_error(fault)
+        if self._is_supervised:
+            self.state.status.set_phase("restarting")
+            # CUDA can't be used again in this process. When it exits, the supervisor restarts Triton.
+            asyncio.get_running_loop().call_later(_SECONDS_TO_ANSWER, os._exit, 1)

@@ -1,8 +1,9 @@
-"""The last stage: pastes the photo back around a mask, has the picture screened, and encodes the file."""
+"""The last stage: restores the init image around a mask, runs the safety checker, and encodes the file."""
 
 import asyncio
 import base64
 import json
+from functools import partial
 
 import numpy as np
 from PIL import Image
@@ -16,6 +17,7 @@ from ...pipeline.models.architecture import SafetyCheckerConfig
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
 from .bls import call_model
+from .model import ModelRequest
 from .responses import column
 from .stage import Stage, pack_jobs, unpack_jobs
 from .threads import PriorityThreadPool
@@ -25,54 +27,61 @@ class Finish(Stage):
     def load(self) -> None:
         super().load()
         self._encoders = PriorityThreadPool(2)
-        # Their own threads, since they mostly wait for a worker, which screens in one call all that it is sent.
-        self._screeners = PriorityThreadPool(MAX_ROWS)
+        # Threads of their own, since they mostly wait for a worker, which checks in one call all that it is sent.
+        self._safety_checkers = PriorityThreadPool(MAX_ROWS)
         for file_format in FIELDS["output_format"].choices:
             encode_image(Image.new("RGB", (8, 8)), file_format)
 
     def is_stuck(self) -> bool:
         return self._encoders.is_stuck
 
-    async def handle(self, inputs: Arrays) -> Arrays:
-        jobs = unpack_jobs(inputs)
-        queue, ticket = self.queues[jobs[0].worker], jobs[0].ticket
-        with self.holding(queue, ticket):
-            place = queue.take_up(ticket, "finish")
-            files = await asyncio.gather(*(self._make_file(job, place) for job in jobs))
-            queue.end(ticket, "done")
-        self.tally.add("requests", "done")
-        self.tally.add("pictures", amount=len(jobs))
-        for job in jobs:
-            self.tally.add_timings(job.timings)
-        return {"image": column(files), "info": column([_info(job) for job in jobs])}
+    async def handle(self, request: ModelRequest) -> Arrays:
+        with self.counting_failure():
+            jobs = unpack_jobs(request.inputs)
+            queue, request_id = self.queues[jobs[0].worker], jobs[0].request_id
+            with self.working_on(queue, request_id):
+                order = queue.enter_stage(request_id, "finish")
+                files = await asyncio.gather(*(self._make_file(job, order) for job in jobs))
+                queue.end(request_id, "done")
+            self._count_success(jobs)
+            return {"image": column(files), "info": column([json.dumps(_info_of(job)).encode() for job in jobs])}
 
-    async def _make_file(self, job: Job, place: int) -> bytes:
-        pixels, screen = paste_back(job), self.manifest.architecture.safety_checker
-        if screen:
-            job.is_flagged = await self._screeners.run(self._is_flagged, job, pixels, screen, place=place)
+    async def _make_file(self, job: Job, order: int) -> bytes:
+        image = paste_back(job)
+        if config := self.manifest.architecture.safety_checker:
+            job.is_flagged = await self._safety_checkers.run(partial(self._is_flagged, job, image, config), order)
         if job.is_flagged:
-            pixels = np.zeros_like(pixels)
+            image = np.zeros_like(image)
             job.warnings.append("the safety checker flagged the picture, so it is black; try another prompt or seed")
-        file = await self._encoders.run(_encode, job, pixels, place=place)
+        file = await self._encoders.run(partial(_encode, job, image), order)
         job.end_stage("finish")
         return file
 
-    def _is_flagged(self, job: Job, pixels: np.ndarray, screen: SafetyCheckerConfig) -> bool:
-        """The checker is with the worker's other graphs, so that a GPU has one CUDA context."""
-        question = Job(job.params, ticket=job.ticket, worker=job.worker, checker_input=to_checker_input(pixels, screen))
+    def _is_flagged(self, job: Job, image: np.ndarray, config: SafetyCheckerConfig) -> bool:
+        """Asks the worker. It holds the safety checker with its other graphs, so that a GPU has one CUDA context."""
+        checker_input = to_checker_input(image, config)
+        question = Job(job.params, request_id=job.request_id, worker=job.worker, safety_checker_input=checker_input)
         (answer,) = unpack_jobs(call_model(self.worker_model(job.worker), pack_jobs([question]), ["job"]))
-        assert answer.checker_scores is not None
-        return is_flagged(answer.checker_scores, screen)
+        assert answer.safety_checker_scores is not None
+        return is_flagged(answer.safety_checker_scores, config)
+
+    def _count_success(self, jobs: list[Job]) -> None:
+        self.counters.add("requests", "done")
+        self.counters.add("pictures", amount=len(jobs))
+        for job in jobs:
+            self.counters.add_timings(job.timings)
 
 
-def _encode(job: Job, pixels: np.ndarray) -> bytes:
-    file = encode_image(Image.fromarray(pixels), job.params.output_format)
-    return base64.b64encode(file) if job.params.output_encoding == "base64" else file
+def _encode(job: Job, image: np.ndarray) -> bytes:
+    file = encode_image(Image.fromarray(image), job.params.output_format)
+    if job.params.output_encoding == "base64":
+        return base64.b64encode(file)
+    return file
 
 
-def _info(job: Job) -> bytes:
+def _info_of(job: Job) -> Info:
     params = job.params
-    info = Info(
+    return Info(
         prompt=params.prompt,
         negative_prompt=params.negative_prompt,
         width=params.width,
@@ -96,4 +105,3 @@ def _info(job: Job) -> bytes:
         predicted_seconds=job.predicted_seconds,
         rows_a_call=job.mean_batch_size,
     )
-    return json.dumps(info).encode()

@@ -15,6 +15,8 @@ from .responses import error_response, read_inputs, to_tensors
 
 
 class Graph:
+    """Only `configs/embedded.pbtxt` selects this. Under `ops serve`, the worker holds the graphs itself."""
+
     def initialize(self, args: dict[str, str]) -> None:
         require_numpy_1()
         self._name, folder = args["model_name"], Path(args["model_repository"])
@@ -37,5 +39,7 @@ class Graph:
             wanted = list(request.requested_output_names())
             outputs = run_arrays(self._engine, read_inputs(request), wanted, self._device)
         except Exception as error:
-            return error_response(self._name, OutOfMemoryError(self._graph) if is_out_of_memory(error) else error)
+            if is_out_of_memory(error):
+                return error_response(self._name, OutOfMemoryError(self._graph))
+            return error_response(self._name, error)
         return pb_utils.InferenceResponse(output_tensors=to_tensors(outputs))

@@ -1,39 +1,40 @@
-"""Decodes a photo once for all the pictures of a request, though each of them brings it along."""
+"""Decodes an input image once for all the images of a request, though each of their jobs brings a copy of it."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+
+from cachetools import LRUCache
 
 from ...client.fields import Values
 from ...pipeline.request.resized_inputs import ResizedInputs, resize_inputs, resize_key
 from ...pipeline.spec.manifest import Manifest
 
-# Each is only as large as its picture.
-_MOST_KEPT = 16
+# Each entry is only as large as the image that is generated from it.
+_MAX_ENTRIES = 16
 
 
 @dataclass
 class _Entry:
-    photos: ResizedInputs | None = None
+    images: ResizedInputs | None = None
+    # Held while they are decoded, so that another thread waits for the result rather than decoding them too.
     decoding: threading.Lock = field(default_factory=threading.Lock)
 
 
 class InputImageCache:
     def __init__(self, manifest: Manifest) -> None:
-        self._manifest, self._lock = manifest, threading.Lock()
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._manifest = manifest
+        self._lock = threading.Lock()
+        self._entries: LRUCache[Hashable, _Entry] = LRUCache(_MAX_ENTRIES)
 
-    def fit(self, values: Values, group: str | None) -> ResizedInputs:
-        """Only rows of one `group` share, so that the time taken tells no caller what another has sent."""
+    def resize(self, values: Values, group: str | None) -> ResizedInputs:
+        """As `resize_inputs`. Only rows of one `group` share, so that timing tells no caller what another has sent."""
         if not group or not values.keys() & {"init_image", "control_image"}:
             return resize_inputs(values, self._manifest)
         key = group, resize_key(values)
         with self._lock:
             entry = self._entries.setdefault(key, _Entry())
-            self._entries.move_to_end(key)
-            if len(self._entries) > _MOST_KEPT:
-                self._entries.popitem(last=False)
         with entry.decoding:
-            entry.photos = entry.photos or resize_inputs(values, self._manifest)
-            return entry.photos
+            if entry.images is None:
+                entry.images = resize_inputs(values, self._manifest)
+            return entry.images

@@ -1,4 +1,4 @@
-"""`<name>_jobs`: a job's progress, cancelling it, and the pipeline's load."""
+"""The model `<name>_jobs`: reports a job's progress, cancels a job, or reports the pipeline's load."""
 
 import asyncio
 import json
@@ -6,62 +6,77 @@ import math
 import os
 import time
 from collections import deque
-from typing import Any
+from typing import NamedTuple
 
 import psutil
 
 from ...client.errors import InvalidRequestError
-from ...client.fields import FIELDS, JOB_ACTIONS
+from ...client.fields import FIELDS, JOB_ACTIONS, Field
+from ...client.schemas import JobState, Load
 from ...pipeline.request.input_values import prefix_errors_with_row, read_input_value
 from ...pipeline.spec.graph_inputs import Arrays
-from ..monitoring.counters import read_counts
 from ..monitoring.cpu import read_cpu_seconds
 from ..monitoring.load import Reading, report_load
-from ..state.job_progress import ProgressReader, cancel
-from .model import AsyncModel
+from ..state.job_progress import ProgressReader
+from ..state.shared_state import LoadedPipeline
+from .model import AsyncModel, ModelRequest
 from .responses import column
 
+# The load is that of this many seconds, with one reading kept for each.
 _WINDOW_SECONDS = 5
-_CPU_SECONDS = 0.5
+_CPU_READING_SECONDS = 0.5
+
+
+class _Query(NamedTuple):
+    action: str
+    job_id: str
 
 
 class Jobs(AsyncModel):
     def load(self) -> None:
-        served = {"devices": self.devices, "graphs": self.manifest.architecture.graphs}
-        self.ledger.set_fact(f"served/{self.manifest.name}", served)
+        loaded = LoadedPipeline(self.devices, list(self.manifest.architecture.graphs))
+        self.state.pipelines.put(self.manifest.name, loaded)
         self._triton = psutil.Process(os.getppid())
         self._cpu_read_at = -math.inf
-        self._readings = deque([self._read()], _WINDOW_SECONDS)
-        self.start(self._keep_reading())
+        self._readings = deque([self._take_reading()], _WINDOW_SECONDS)
+        self.start_task(self._keep_taking_readings())
 
-    async def handle(self, inputs: Arrays) -> Arrays:
-        orders = []
-        for row in range(len(next(iter(inputs.values())))):
-            with prefix_errors_with_row(row):
-                job_id, action = (
-                    read_input_value(field, inputs[field.name][row, 0]) if field.name in inputs else None
-                    for field in (FIELDS["job_id"], JOB_ACTIONS)
-                )
-                if job_id is None and action != "load":
-                    raise InvalidRequestError("job_id is required, unless the action is load")
-            orders.append((job_id or "", action))
-        return {"info": column([json.dumps(self._carry_out(*order)).encode() for order in orders])}
+    async def handle(self, request: ModelRequest) -> Arrays:
+        rows = len(next(iter(request.inputs.values())))
+        # All are read before any is carried out, so that a wrong row cancels nothing.
+        queries = [_read_query(request.inputs, row) for row in range(rows)]
+        return {"info": column([json.dumps(self._answer(query)).encode() for query in queries])}
 
-    def _carry_out(self, job_id: str, action: str | None) -> dict[str, Any]:
-        if action == "load":
-            return report_load(self.queues, self.manifest.architecture.graphs, self._readings[0], self._read())
-        if action == "cancel":
-            cancel(self.queues[0], job_id)
-        return ProgressReader(self.queues).of(job_id)
+    def _answer(self, query: _Query) -> Load | JobState:
+        if query.action == "load":
+            return report_load(self.queues, self.manifest.architecture.graphs, self._readings[0], self._take_reading())
+        if query.action == "cancel":
+            self.queues[0].cancel(query.job_id)
+        return ProgressReader(self.queues).progress_of(query.job_id)
 
-    def _read(self) -> Reading:
+    def _take_reading(self) -> Reading:
         now = time.monotonic()
-        # This is most of a reading's cost, and a gateway asks ten times a second.
-        if now > self._cpu_read_at + _CPU_SECONDS:
-            self._cpu, self._cpu_read_at = read_cpu_seconds([self._triton, *self._triton.children()]), now
-        return Reading(now, read_counts(self.ledger), self._cpu)
+        # The CPU times are most of a reading's cost, and a gateway asks ten times a second.
+        if now > self._cpu_read_at + _CPU_READING_SECONDS:
+            self._cpu = read_cpu_seconds([self._triton, *self._triton.children()])
+            self._cpu_read_at = now
+        return Reading(now, self.state.counters.totals(), self._cpu)
 
-    async def _keep_reading(self) -> None:
+    async def _keep_taking_readings(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self._readings.append(self._read())
+            self._readings.append(self._take_reading())
+
+
+def _read_query(inputs: Arrays, row: int) -> _Query:
+    def read(field: Field) -> str | None:
+        if field.name not in inputs:
+            return None
+        return read_input_value(field, inputs[field.name][row, 0])
+
+    with prefix_errors_with_row(row):
+        job_id = read(FIELDS["job_id"])
+        action = read(JOB_ACTIONS) or "progress"
+        if job_id is None and action != "load":
+            raise InvalidRequestError("job_id is required, unless the action is load", "job_id")
+    return _Query(action, job_id or "")

@@ -1,27 +1,33 @@
-"""The ledger's figures, as Prometheus metrics on Triton's metrics port.
+"""Publishes the shared state's figures as Prometheus metrics, on Triton's metrics port.
 
-One process publishes for all the pipelines: two that shared a family would free it under each other.
+One process publishes for all the pipelines: two that shared a metric family would free it under each other.
 """
 
-import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton_python_backend_utils as pb_utils
 
-from ..monitoring.counters import read_counts
-from ..monitoring.load import OUTCOMES, read_backlog
-from ..state.database import SharedState
-from ..state.device_queue import DeviceQueue
+from ..monitoring.load import OUTCOMES
+from ..state.counter_table import CounterKey, CounterName
+from ..state.device_queue import DeviceQueue, total_backlog
+from ..state.shared_state import LoadedPipeline, SharedState
 
-# By the tally's name: its labels, and what it counts.
-_COUNTERS = {
-    "requests": ("outcome", "Requests, by how they ended"),
-    "pictures": ("", "Pictures made"),
-    "unet_calls": ("rows", "Calls to the UNet, by their rows"),
-    "graph_calls": ("graph,rows", "Calls to each graph, by their rows, those that time it at the start included"),
-    "device_busy_seconds": ("graph", "Time with a call to the graph in flight"),
-    "out_of_memory": ("graph", "Calls that ran out of memory"),
-    "restarts": ("", "Restarts after a process died"),
+
+class _Counter(NamedTuple):
+    # Beside `pipeline`, and in the order of CounterKey's labels.
+    labels: tuple[str, ...]
+    help: str
+
+
+_COUNTERS: dict[CounterName, _Counter] = {
+    "requests": _Counter(("outcome",), "Requests, by how they ended"),
+    "pictures": _Counter((), "Pictures made"),
+    "unet_calls": _Counter(("rows",), "Calls to the UNet, by their rows"),
+    "graph_calls": _Counter(
+        ("graph", "rows"), "Calls to each graph, by their rows, those that time it at the start included"
+    ),
+    "device_busy_seconds": _Counter(("graph",), "Time with a call to the graph in flight"),
+    "out_of_memory": _Counter(("graph",), "Calls that ran out of memory"),
 }
 _GAUGES = {
     "backlog_seconds": "Predicted time for the device to end all that it has accepted",
@@ -31,59 +37,70 @@ _BUCKETS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 45, 60, 12
 
 
 class Metrics:
-    def __init__(self, ledger: SharedState) -> None:
-        self._ledger = ledger
+    def __init__(self, state: SharedState) -> None:
+        self._state = state
         family = pb_utils.MetricFamily
         self._families = {
-            **{name: family(f"sdtriton_{name}_total", text, family.COUNTER) for name, (_, text) in _COUNTERS.items()},
+            **{name: family(f"sdtriton_{name}_total", each.help, family.COUNTER) for name, each in _COUNTERS.items()},
             **{name: family(f"sdtriton_{name}", text, family.GAUGE) for name, text in _GAUGES.items()},
+            "restarts": family("sdtriton_restarts_total", "Restarts after a process died", family.COUNTER),
             "stage_seconds": family("sdtriton_stage_seconds", "A picture's time in each stage", family.HISTOGRAM),
         }
-        self._metrics: dict[tuple, Any] = {}
-        self._published: dict[tuple, float] = {}
-        self._last_timing = 0
+        self._metrics: dict[tuple[str, ...], Any] = {}
+        self._published_totals: dict[CounterKey, float] = {}
+        self._last_timing_id = 0
+        # Each restart makes a new Triton, so the count never changes here.
+        self._metric("restarts").increment(state.status.read().restarts)
 
     def publish(self) -> None:
-        if not self._ledger.has_changed():
+        if not self._state.has_changed():
             return
-        # Series start at zero, so that a rate sees their first event.
-        counts = {("", "restarts", ""): 0.0}
-        for fact, served in self._ledger.facts("served/").items():
-            queues = [DeviceQueue(self._ledger, device, fact.removeprefix("served/")) for device in served["devices"]]
-            queue = queues[0]
-            counts |= {(queue.pipeline, "requests", outcome): 0 for outcome in OUTCOMES}
-            for name in ("device_busy_seconds", "out_of_memory"):
-                counts |= {(queue.pipeline, name, graph): 0 for graph in served["graphs"]}
-            counts[queue.pipeline, "pictures", ""] = 0
-            queued, backlog_seconds = read_backlog(queues)
-            self._metric("backlog_seconds", pipeline=queue.pipeline).set(backlog_seconds)
-            self._metric("queued_requests", pipeline=queue.pipeline).set(queued)
-        for key, value in (counts | read_counts(self._ledger)).items():
-            if value != self._published.get(key):
-                pipeline, name, label = key
-                labels = {
-                    "pipeline": pipeline,
-                    **dict(zip(_COUNTERS[name][0].split(","), label.split(","), strict=True)),
-                }
-                self._metric(name, **labels).increment(max(0, value - self._published.get(key, 0)))
-                self._published[key] = value
-        timings = self._ledger.read(
-            ["id", "pipeline", "seconds"], "timings WHERE id > ? ORDER BY id", self._last_timing
-        )
-        for self._last_timing, pipeline, text in timings:
-            stages = json.loads(text)
-            for stage, seconds in {**stages, "total": sum(stages.values())}.items():
-                self._metric("stage_seconds", pipeline=pipeline, stage=stage).observe(seconds)
+        pipelines = self._state.pipelines.all()
+        self._publish_backlogs(pipelines)
+        self._publish_counters(pipelines)
+        self._publish_timings()
 
     def close(self) -> None:
         """Triton wants the metrics to go before their families."""
         self._metrics.clear()
         self._families.clear()
 
+    def _publish_backlogs(self, pipelines: dict[str, LoadedPipeline]) -> None:
+        for name, pipeline in pipelines.items():
+            backlog = total_backlog([DeviceQueue(self._state, device, name) for device in pipeline.devices])
+            self._metric("backlog_seconds", pipeline=name).set(backlog.seconds)
+            self._metric("queued_requests", pipeline=name).set(backlog.requests)
+
+    def _publish_counters(self, pipelines: dict[str, LoadedPipeline]) -> None:
+        # A series starts at zero, so that a rate sees its first event.
+        totals = {key: 0.0 for name, pipeline in pipelines.items() for key in _expected_keys(name, pipeline)}
+        totals |= self._state.counters.totals()
+        for key, total in totals.items():
+            if total != self._published_totals.get(key):
+                labels = dict(zip(_COUNTERS[key.name].labels, key.labels, strict=True))
+                increase = max(0, total - self._published_totals.get(key, 0))
+                self._metric(key.name, pipeline=key.pipeline, **labels).increment(increase)
+                self._published_totals[key] = total
+
+    def _publish_timings(self) -> None:
+        for image in self._state.counters.timings_after(self._last_timing_id):
+            self._last_timing_id = image.id
+            for stage, seconds in {**image.timings, "total": sum(image.timings.values())}.items():
+                self._metric("stage_seconds", pipeline=image.pipeline, stage=stage).observe(seconds)
+
     def _metric(self, name: str, **labels: str) -> Any:
+        """Returns Triton's object for one series, and makes it if need be."""
         key = (name, *labels.values())
         if key not in self._metrics:
-            buckets = {"buckets": _BUCKETS} if name == "stage_seconds" else {}
-            given = {label: value for label, value in labels.items() if value}
-            self._metrics[key] = self._families[name].Metric(labels=given, **buckets)
+            options = {}
+            if name == "stage_seconds":
+                options["buckets"] = _BUCKETS
+            self._metrics[key] = self._families[name].Metric(labels=labels, **options)
         return self._metrics[key]
+
+
+def _expected_keys(name: str, pipeline: LoadedPipeline) -> list[CounterKey]:
+    keys = [CounterKey(name, "pictures"), *(CounterKey(name, "requests", (outcome,)) for outcome in OUTCOMES)]
+    for graph in pipeline.graphs:
+        keys += [CounterKey(name, "device_busy_seconds", (graph,)), CounterKey(name, "out_of_memory", (graph,))]
+    return keys

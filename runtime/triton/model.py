@@ -1,53 +1,59 @@
-"""What the stages and the front models share: answering without blocking, and their view of the queue."""
+"""The base class of a pipeline's Triton models. It lets them handle many requests at once, with asyncio."""
 
 import asyncio
 import gc
 import json
-import os
-import re
 import threading
 from collections.abc import Coroutine
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import psutil
 import triton_python_backend_utils as pb_utils
 
-from ...client.transport import Address, Transport, local_url
 from ...model_repository.manifest_file import read_manifest
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, split_model_name
 from ..monitoring.heartbeat import BEAT_SECONDS, Heartbeat
-from ..state.database import SharedState
 from ..state.device_queue import DeviceQueue
-from ..state.run_folder import TRITON_URL_VARIABLE, find_run_folder
+from ..state.run_folder import find_run_folder
+from ..state.shared_state import SharedState
+from .own_server import OwnServer
 from .responses import error_response, log_error, read_inputs, send_last, to_tensors
+
+_SHUTDOWN_SECONDS = 5
+
+
+class ModelRequest(NamedTuple):
+    """What a model keeps of one of Triton's requests once `execute` has returned."""
+
+    inputs: Arrays
+    # The request's parameters, as JSON.
+    parameters: str
+    # Triton's response sender. A model uses it only to send responses before the last.
+    sender: Any
 
 
 class AsyncModel:
-    """A Python-backend model whose `execute` returns at once. Each request is answered later, on its own."""
+    """A Python-backend model whose `execute` returns at once. Each request is answered later, on its own.
+
+    Triton calls `initialize`, `execute` and `finalize`. A subclass overrides `handle`, and perhaps `load`, `close` and
+    `is_stuck`.
+    """
 
     def load(self) -> None:
-        """Loads and warms what the model needs. Triton reports ready only after this."""
+        """Loads and warms what the model needs. Triton reports the model ready only after this."""
 
-    async def close(self) -> None:
-        """Lets go of what `load` or the requests opened."""
-
-    def is_stuck(self) -> bool:
-        """Whether one of its threads has hung. Its heartbeat then stops, and `ops serve` restarts it."""
-        return False
-
-    def read(self, request: Any) -> Arrays:
-        return read_inputs(request)
-
-    async def handle(self, inputs: Arrays) -> Arrays:
+    async def handle(self, request: ModelRequest) -> Arrays:
+        """Returns the request's outputs. An error that it raises fails only this request."""
         raise NotImplementedError
 
-    async def answer(self, inputs: Arrays, sender: Any) -> Arrays:
-        """For a model that needs the sender. Returns the last response."""
-        return await self.handle(inputs)
+    async def close(self) -> None:
+        """Releases what `load` or the requests opened."""
+
+    def is_stuck(self) -> bool:
+        """Whether one of its threads has hung. Its heartbeat then stops, and the supervisor restarts Triton."""
+        return False
 
     def initialize(self, args: dict[str, str]) -> None:
         self.name = args["model_name"]
@@ -55,12 +61,12 @@ class AsyncModel:
         self.folder = Path(args["model_repository"])
         self.manifest = read_manifest(self.folder.parent, pipeline)
         parameters = json.loads(args["model_config"]).get("parameters", {})
-        self.parameters: dict[str, str] = {key: each["string_value"] for key, each in parameters.items()}
-        # `ops serve` names a device for each worker. Under stock Triton, all of its GPUs count as one.
-        stock_device = "gpu" if ON_GPU_PARAMETER in self.parameters else "cpu"
-        self.devices = self.parameters.get(DEVICES_PARAMETER, stock_device).split(",")
-        self.ledger = SharedState(find_run_folder())
-        self.queues = [DeviceQueue(self.ledger, device, pipeline, self.generation) for device in self.devices]
+        self.config_parameters: dict[str, str] = {key: each["string_value"] for key, each in parameters.items()}
+        self.devices = _read_devices(self.config_parameters)
+        self.state = SharedState(find_run_folder())
+        # One for each device, and so for each worker.
+        self.queues = [DeviceQueue(self.state, device, pipeline, self.generation) for device in self.devices]
+        self.own_server = OwnServer()
         self._loop = asyncio.new_event_loop()
         # The event loop holds its tasks only weakly.
         self._tasks: set[asyncio.Task[None]] = set()
@@ -71,63 +77,62 @@ class AsyncModel:
         gc.enable()
         self._thread = threading.Thread(target=self._loop.run_forever, name="model", daemon=True)
         self._thread.start()
-        self.start(self._keep_beating())
+        self.start_task(self._send_heartbeats())
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            self.start(self._respond(self.read(request), request.get_response_sender()))
+            kept = ModelRequest(read_inputs(request), request.parameters(), request.get_response_sender())
+            self.start_task(self._respond(kept))
 
     def finalize(self) -> None:
-        """A thread that calls into Triton while Python shuts down would crash the process."""
+        """Stops the event loop. A thread that called into Triton while Python shuts down would crash the process."""
         if not hasattr(self, "_thread"):  # It failed to load.
             return
         with suppress(TimeoutError):
-            asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop).result(5)
+            asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result(_SHUTDOWN_SECONDS)
         self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join(5)
+        self._thread.join(_SHUTDOWN_SECONDS)
 
-    def start(self, work: Coroutine[Any, Any, None]) -> None:
-        self._loop.call_soon_threadsafe(self._start_here, work)
+    def start_task(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs a coroutine on the model's event loop. Any thread may call this."""
+        self._loop.call_soon_threadsafe(self._create_task, work)
 
-    @cached_property
-    def triton(self) -> Transport:
-        """Triton's own port, for long calls. Each BLS call holds one of 32 threads, which responses need too."""
-        return Transport(Address.parse(os.environ.get(TRITON_URL_VARIABLE) or _find_stock_triton()), timeout=None)
+    async def _respond(self, request: ModelRequest) -> None:
+        try:
+            response = pb_utils.InferenceResponse(output_tensors=to_tensors(await self.handle(request)))
+        except Exception as error:
+            response = error_response(self.name, error)
+        send_last(request.sender, response)
 
-    async def _keep_beating(self) -> None:
+    async def _send_heartbeats(self) -> None:
         heartbeat = Heartbeat(find_run_folder(), self.name)
         while True:
             if not self.is_stuck():
                 heartbeat.beat()
             await asyncio.sleep(BEAT_SECONDS)
 
-    async def _wind_up(self) -> None:
+    async def _shut_down(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.close()
-        if "triton" in vars(self):
-            await self.triton.close()
+        await self.own_server.close()
 
-    def _start_here(self, work: Coroutine[Any, Any, None]) -> None:
+    def _create_task(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._forget)
+        task.add_done_callback(self._forget_task)
 
-    def _forget(self, task: "asyncio.Task[None]") -> None:
+    def _forget_task(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log_error(error)
 
-    async def _respond(self, inputs: Arrays, sender: Any) -> None:
-        try:
-            response = pb_utils.InferenceResponse(output_tensors=to_tensors(await self.answer(inputs, sender)))
-        except Exception as error:
-            response = error_response(self.name, error)
-        send_last(sender, response)
 
-
-def _find_stock_triton() -> str:
-    command = " ".join(psutil.Process(os.getppid()).cmdline())
-    flags = dict(re.findall(r"--http-(address|port)[= ](\S+)", command))
-    return local_url("http", flags.get("address", "0.0.0.0"), int(flags.get("port", 8000)))
+def _read_devices(config_parameters: dict[str, str]) -> list[str]:
+    """The supervisor names a device for each worker. Under stock Triton, all of its GPUs count as one device."""
+    if DEVICES_PARAMETER in config_parameters:
+        return config_parameters[DEVICES_PARAMETER].split(",")
+    if ON_GPU_PARAMETER in config_parameters:
+        return ["gpu"]
+    return ["cpu"]

@@ -1,19 +1,27 @@
+"""Converts between Triton's requests and responses and our arrays and errors."""
+
 import traceback
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from ...client.errors import InvalidRequestError, SdtritonError, UnavailableError
+from ...client.errors import InvalidRequestError, SdtritonError, ServerError, UnavailableError
+from ...client.reason_codes import format_error
 from ...pipeline.spec.graph_inputs import Arrays
-from .host_memory import to_host
-
-# By name, since Triton fills its module only after a model's imports.
-_CODES = {InvalidRequestError: "INVALID_ARG", UnavailableError: "UNAVAILABLE"}
 
 
 def read_inputs(request: Any) -> Arrays:
     return {tensor.name(): to_host(tensor) for tensor in request.inputs()}
+
+
+def to_host(tensor: Any) -> np.ndarray:
+    """Returns one of Triton's tensors as an array. Triton is asked to put it on the CPU, but may leave it on a GPU."""
+    if tensor.is_cpu():
+        return tensor.as_numpy()
+    import torch  # Large, and seldom needed.
+
+    return torch.from_dlpack(tensor).cpu().numpy()
 
 
 def to_tensors(arrays: Arrays) -> list[Any]:
@@ -21,17 +29,21 @@ def to_tensors(arrays: Arrays) -> list[Any]:
 
 
 def column(strings: list[bytes]) -> np.ndarray:
+    """Returns a BYTES array with one row for each string."""
     return np.array(strings, dtype=object).reshape(-1, 1)
 
 
 def error_response(model: str, error: Exception) -> Any:
-    """An error for one request. One that was not meant for users goes to the log, since it may hold paths."""
-    message = str(error)
+    """The response that fails one request. An unexpected error goes to the log instead, since it may hold paths."""
     if not isinstance(error, SdtritonError):
         log_error(error)
-        message = f"{model} failed with {type(error).__name__}; the server's log has the details"
-    code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), "INTERNAL")
-    return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, getattr(pb_utils.TritonError, code)))
+        error = ServerError(f"{model} failed with {type(error).__name__}; the server's log has the details")
+    status = pb_utils.TritonError.INTERNAL
+    if isinstance(error, InvalidRequestError):
+        status = pb_utils.TritonError.INVALID_ARG
+    elif isinstance(error, UnavailableError):
+        status = pb_utils.TritonError.UNAVAILABLE
+    return pb_utils.InferenceResponse(error=pb_utils.TritonError(format_error(error), status))
 
 
 def send_last(sender: Any, response: Any) -> None:

@@ -13,8 +13,8 @@ import triton_python_backend_utils as pb_utils
 from ...client.errors import InvalidRequestError, ServerError
 from ...pipeline.spec.graph_inputs import Arrays
 from ..monitoring.heartbeat import Heartbeat
-from ..state.database import SharedState
 from ..state.run_folder import CONTROL_KEY_VARIABLE, find_run_folder
+from ..state.shared_state import SharedState
 from .metrics import Metrics
 from .responses import error_response, log_error, read_inputs, to_tensors
 
@@ -22,6 +22,8 @@ _PUBLISH_SECONDS = 0.25
 
 
 class Server:
+    """It loads and unloads only with a key that the supervisor gave to this Triton."""
+
     def initialize(self, args: dict[str, str]) -> None:
         self._metrics = Metrics(SharedState(find_run_folder()))
         self._heartbeat = Heartbeat(find_run_folder(), args["model_name"])

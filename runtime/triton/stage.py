@@ -1,104 +1,100 @@
-"""What the three stages share: holding a request's ticket, counting how it ends, and passing its jobs on."""
+"""What the three stages share: stopping a request early, counting how it ends, and passing its jobs on."""
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...client.errors import InvalidRequestError, UnavailableError
-from ...pipeline.engines import DeviceFaultError
+from ...client.errors import Reason, SdtritonError, UnavailableError
+from ...client.schemas import Outcome
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import model_name, worker_parts
 from ..monitoring.counters import Counters
 from ..state.cost_estimates import CostEstimates
-from ..state.device_queue import CANCELLED, DEADLINE_PASSED, DeviceQueue, StoppedError
+from ..state.device_queue import DeviceQueue, StoppedError
 from .model import AsyncModel
 from .responses import column, log_error
 
-# In place of a job: asks a worker to time its device, unless that has been done.
+# Sent in place of a job, this asks a worker to time its device, unless that has been done.
 CALIBRATE = b"calibrate"
-
-_TICK_SECONDS = 0.1
+_SYNC_SECONDS = 0.1
 
 
 class Stage(AsyncModel):
-    def load(self) -> None:
-        self.tally = Counters(self.ledger, self.manifest.name)
-        # By worker, as the queues are.
-        self.costs = [CostEstimates(self.ledger, self.manifest, device) for device in self.devices]
-        self._held: dict[int, asyncio.Task] = {}
-        self._stop_reasons: dict[int, str] = {}
-        self._has_news = asyncio.Event()
-        self.start(self._keep_ticking())
+    """One step of a pipeline's ensemble. Stages pass packed jobs to each other, in the tensor `job`."""
 
-    def tick(self) -> None:
-        """Ten times a second, while the stage has work."""
-        for ticket, reason in self.queues[0].stopped().items():
-            if ticket in self._held and ticket not in self._stop_reasons:
-                self._stop_reasons[ticket] = reason
-                self._held[ticket].cancel()
-        self.tally.flush()
+    def load(self) -> None:
+        self.counters = Counters(self.state, self.manifest.name)
+        # One for each worker, as the queues are.
+        self.costs = [CostEstimates(self.state, self.manifest, device) for device in self.devices]
+        # Both by request id.
+        self._tasks_by_request: dict[int, asyncio.Task] = {}
+        self._stop_reasons: dict[int, Reason] = {}
+        self._needs_sync = asyncio.Event()
+        self.start_task(self._keep_syncing())
+
+    def sync(self) -> None:
+        """Stops the requests that the shared state says must stop, and writes to it what has happened here.
+
+        It is called ten times a second while the stage has work.
+        """
+        for request_id, reason in self.state.requests.stopped().items():
+            if request_id in self._tasks_by_request and request_id not in self._stop_reasons:
+                self._stop_reasons[request_id] = reason
+                self._tasks_by_request[request_id].cancel()
+        self.counters.flush()
+
+    def sync_soon(self) -> None:
+        self._needs_sync.set()
 
     def worker_model(self, worker: int) -> str:
+        """The name of the Triton model that is the worker with this number."""
         return model_name(self.manifest.name, worker_parts(len(self.devices))[worker], self.generation)
-
-    async def answer(self, inputs: Arrays, sender: object) -> Arrays:
-        with self.counting_failure():
-            return await self.handle(inputs)
 
     @contextmanager
     def counting_failure(self) -> Iterator[None]:
-        """Around all that the stage does for a request."""
+        """Counts an error in the metrics. It goes around all that the stage does for a caller's request."""
         try:
             yield
         except Exception as error:
-            self.tally.add("requests", _outcome(error))
+            self.counters.add("requests", _outcome_of(error))
             raise
         finally:
-            self.tick_soon()
-
-    def tick_soon(self) -> None:
-        self._has_news.set()
+            self.sync_soon()
 
     @contextmanager
-    def holding(self, queue: DeviceQueue, ticket: int) -> Iterator[None]:
-        """A cancel or a passed deadline raises StoppedError inside the block. Any error ends the ticket."""
+    def working_on(self, queue: DeviceQueue, request_id: int) -> Iterator[None]:
+        """Goes around the stage's work on an admitted request.
+
+        A cancel or a passed deadline interrupts the block with StoppedError. Any error takes the request out of the
+        queue.
+        """
         task = asyncio.current_task()
         assert task
-        self._held[ticket] = task
-        self.tick_soon()
+        self._tasks_by_request[request_id] = task
+        self.sync_soon()
         try:
             try:
                 yield
             except asyncio.CancelledError:
-                raise StoppedError(self._stop_reasons.get(ticket, CANCELLED)) from None
+                raise StoppedError(self._stop_reasons.get(request_id, Reason.CANCELLED)) from None
         except Exception as error:
-            queue.end(ticket, _outcome(error))
+            queue.end(request_id, _outcome_of(error))
             raise
         finally:
-            self._held.pop(ticket, None)
-            self._stop_reasons.pop(ticket, None)
+            self._tasks_by_request.pop(request_id, None)
+            self._stop_reasons.pop(request_id, None)
 
-    async def _keep_ticking(self) -> None:
+    async def _keep_syncing(self) -> None:
         while True:
-            if not self._held and not self.tally.is_busy:
-                await self._has_news.wait()
-            await asyncio.sleep(_TICK_SECONDS)
-            self._has_news.clear()
+            if not self._tasks_by_request and not self.counters.is_busy:
+                await self._needs_sync.wait()
+            await asyncio.sleep(_SYNC_SECONDS)
+            self._needs_sync.clear()
             try:
-                self.tick()
+                self.sync()
             except Exception as error:
                 log_error(error)
-
-
-def _outcome(error: Exception) -> str:
-    if isinstance(error, StoppedError):
-        return {CANCELLED: "cancelled", DEADLINE_PASSED: "expired"}.get(str(error), "failed")
-    if isinstance(error, DeviceFaultError):
-        return "failed"
-    if isinstance(error, UnavailableError):
-        return "refused"
-    return "invalid" if isinstance(error, InvalidRequestError) else "failed"
 
 
 def unpack_jobs(inputs: Arrays) -> list[Job]:
@@ -107,3 +103,18 @@ def unpack_jobs(inputs: Arrays) -> list[Job]:
 
 def pack_jobs(jobs: list[Job]) -> Arrays:
     return {"job": column([job.pack() for job in jobs])}
+
+
+def _outcome_of(error: Exception) -> Outcome:
+    if not isinstance(error, SdtritonError) or error.reason is Reason.INTERRUPTED:
+        return "failed"
+    if error.reason is Reason.INVALID_INPUT:
+        return "invalid"
+    if error.reason is Reason.CANCELLED:
+        return "cancelled"
+    # A deadline that admission saw to be too short is a rejection.
+    if isinstance(error, StoppedError):
+        return "expired"
+    if isinstance(error, UnavailableError):
+        return "refused"
+    return "failed"

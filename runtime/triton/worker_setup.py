@@ -20,32 +20,35 @@ from ..monitoring.counters import Counters
 from ..worker.worker import Worker
 from .bls_engine import BlsEngine
 
-# For tests and benchmarks: `FILE:FUNCTION`, from a name (`sd_unet`), an engine and a device to another engine.
+# Tests and benchmarks slow, break or time an engine through this. Its value is `FILE:FUNCTION`. That function is given
+# a name such as `sd_unet`, the engine and its device, and returns the engine to use.
 ENGINE_WRAPPER_VARIABLE = "SDTRITON_ENGINE_WRAPPER"
 
 
-def open_own_worker(manifest: Manifest, repository: Path, device_name: str, tally: Counters) -> Worker:
-    """Under `ops serve`: it holds every graph itself."""
+def open_own_worker(manifest: Manifest, repository: Path, device_name: str, counters: Counters) -> Worker:
+    """The worker for `ops serve`, which holds every graph itself."""
     device = open_device(device_name)
     _set_up_libraries(manifest, device)
-    may_overlap = device.is_cpu and max_concurrent_cpu_calls() > 1 and not _uses_torch(manifest)
-    engines = open_engines(
-        manifest, repository, device, concurrent_calls=max_concurrent_cpu_calls() if may_overlap else 1
-    )
-    return Worker(manifest, _wrapped(manifest, engines, device), device, tally, may_overlap)
+    concurrent_calls = 1
+    if device.is_cpu and not _uses_torch(manifest):
+        concurrent_calls = max_concurrent_cpu_calls()
+    engines = open_engines(manifest, repository, device, concurrent_calls)
+    return Worker(manifest, _wrapped(manifest, engines, device), device, counters, may_overlap=concurrent_calls > 1)
 
 
-def open_stock_worker(manifest: Manifest, repository: Path, on_gpu: bool, tally: Counters) -> Worker:
-    """Under stock Triton: it calls the compiled graphs' models, and needs a GPU itself only for PyTorch's."""
+def open_stock_worker(manifest: Manifest, repository: Path, on_gpu: bool, counters: Counters) -> Worker:
+    """The worker for stock Triton. It calls the compiled graphs' models, and holds only those that PyTorch runs."""
     holds_graphs = bool(manifest.torch_past_profiles) or len(manifest.compiled_graphs) < len(manifest.graphs)
     device = open_device("cuda:0" if on_gpu and holds_graphs else "cpu")
     _set_up_libraries(manifest, device)
     engines = open_engines(
         manifest, repository, device, open_compiled=lambda graph: BlsEngine(model_name(manifest.name, graph), device)
     )
-    # Triton hands each call to whichever GPU is free.
-    remote_gpus = max(1, len(find_gpus().devices)) if on_gpu and not holds_graphs else 0
-    return Worker(manifest, _wrapped(manifest, engines, device), device, tally, remote_gpus=remote_gpus)
+    remote_gpus = 0
+    if on_gpu and not holds_graphs:
+        # Triton hands each call to whichever GPU is free.
+        remote_gpus = max(1, len(find_gpus().devices))
+    return Worker(manifest, _wrapped(manifest, engines, device), device, counters, remote_gpus=remote_gpus)
 
 
 def _uses_torch(manifest: Manifest) -> bool:

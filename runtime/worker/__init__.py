@@ -1,1 +1,1 @@
-"""One device's worker: it holds a pipeline's graphs, and batches pictures through them. It imports no Triton."""
+"""One device's worker: it holds a pipeline's graphs, and batches jobs through them. It imports no Triton."""

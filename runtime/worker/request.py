@@ -1,64 +1,69 @@
-"""A request while its worker has it: how far it has got, and its jobs once they are drawn."""
+"""A request while its worker has it: how far it has got, and its jobs once their images have been generated."""
 
 from ...pipeline.request.job import Job
 from ..scheduling.cost_model import CostModel
-from ..state.cost_estimates import seconds_of_calls
-from ..state.device_queue import Progress
+from ..scheduling.work_estimate import denoiser_seconds
+from ..state.request_table import Progress
 from .active_job import DECODE, DENOISE, ENCODE, ActiveGeneration
 
 
 class ActiveRequest:
-    def __init__(self, jobs: list[Job], pictures: dict[int, ActiveGeneration]) -> None:
-        """`pictures` is by row. A row that returns its photo has none."""
-        self._jobs, self._pictures = jobs, pictures
+    def __init__(self, jobs: list[Job], generations: dict[int, ActiveGeneration]) -> None:
+        """`generations` is by row. A row with a strength of 0 just returns its init image, and has none."""
+        self._jobs = jobs
+        self._generations = generations
         self.reported_step: int | None = None
 
     @property
     def step(self) -> int | None:
-        pictures = self._pictures.values()
-        if not any(picture.has_started for picture in pictures):
+        """The steps that all its rows have made, or None until the first has started."""
+        generations = self._generations.values()
+        if not any(generation.has_started_denoising for generation in generations):
             return None
-        return sum(picture.sampler.steps_done for picture in pictures)
-
-    @property
-    def has_news(self) -> bool:
-        return self.step != self.reported_step
+        return sum(generation.sampler.steps_done for generation in generations)
 
     def progress(self, costs: dict[str, CostModel]) -> Progress:
-        work = sum(job.work["finish"] for job in self._jobs)
-        for picture in self._pictures.values():
-            if not picture.ended.done():
-                work += picture.other_seconds
-            if left := picture.sampler.calls_left:
-                # With shortcuts, calls are unequal, and the last are the cheapest.
-                rest, whole = (
-                    seconds_of_calls(calls, picture.job.params.area, costs.__getitem__)
-                    for calls in (left, picture.sampler.calls)
-                )
-                work += picture.job.work[DENOISE] * rest / whole
-        return Progress(work, self.step, sum(len(picture.sampler.calls) for picture in self._pictures.values()))
+        generations = self._generations.values()
+        remaining_work = sum(job.work["finish"] for job in self._jobs)
+        remaining_work += sum(_remaining_work(generation, costs) for generation in generations)
+        return Progress(remaining_work, self.step, sum(len(generation.sampler.calls) for generation in generations))
 
-    def drawn_jobs(self) -> list[Job]:
+    def finished_jobs(self) -> list[Job]:
+        """Returns the jobs with their output images and timings, and without what the last stage has no use for."""
         for row, job in enumerate(self._jobs):
-            _note_drawn(job, self._pictures.get(row))
+            seconds = dict.fromkeys((ENCODE, DENOISE, DECODE), 0.0)
+            if generation := self._generations.get(row):
+                seconds = generation.seconds
+                job.mean_batch_size = round(generation.batch_size_sum / len(generation.sampler.calls), 2)
+                job.output_image = generation.result.result()
+                if job.mask_image is None:
+                    # Only pasting back would need it again.
+                    job.init_image = None
+            job.control_image = job.token_ids = job.token_weights = None
+            _record_timings(job, seconds)
         return self._jobs
 
 
-def _note_drawn(job: Job, picture: ActiveGeneration | None) -> None:
+def _remaining_work(generation: ActiveGeneration, costs: dict[str, CostModel]) -> float:
+    work = 0.0
+    if not generation.result.done():
+        work += generation.other_work
+    if calls_left := generation.sampler.calls_left:
+        # Not the share of the steps that is left: with a guidance cutoff or caching, the last are the cheapest.
+        area = generation.job.params.area
+        seconds_left = denoiser_seconds(calls_left, area, costs.__getitem__)
+        seconds_in_all = denoiser_seconds(generation.sampler.calls, area, costs.__getitem__)
+        work += generation.job.work[DENOISE] * seconds_left / seconds_in_all
+    return work
+
+
+def _record_timings(job: Job, device_seconds: dict[str, float]) -> None:
     """To callers, encoding is part of `prepare` and decoding of `finish`. All the worker's other time is `queue`."""
     job.end_stage("queue")
-    seconds = picture.seconds if picture else dict.fromkeys((ENCODE, DENOISE, DECODE), 0.0)
     timings = {
-        "prepare": job.timings["prepare"] + seconds[ENCODE],
-        "queue": max(0, job.timings["queue"] - sum(seconds.values())),
-        "denoise": seconds[DENOISE],
-        "finish": seconds[DECODE],
+        "prepare": job.timings["prepare"] + device_seconds[ENCODE],
+        "queue": max(0, job.timings["queue"] - sum(device_seconds.values())),
+        "denoise": device_seconds[DENOISE],
+        "finish": device_seconds[DECODE],
     }
-    job.timings = {stage: round(each, 4) for stage, each in timings.items()}
-    job.mean_batch_size = round(picture.rows_in_steps / len(picture.sampler.calls), 2) if picture else 0
-    job.control_image = job.token_ids = job.token_weights = None
-    if picture:
-        job.output_image = picture.ended.result()
-        if job.mask_image is None:
-            # Only pasting back needs it again.
-            job.init_image = None
+    job.timings = {stage: round(seconds, 4) for stage, seconds in timings.items()}

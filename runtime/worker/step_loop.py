@@ -1,4 +1,4 @@
-"""The loop that feeds a device. It forms a batch afresh for every call: continuous batching."""
+"""The loop that runs every graph call on a device. It forms a batch afresh for each call: continuous batching."""
 
 import threading
 import time
@@ -13,60 +13,74 @@ from ...pipeline.calls import run_batch
 from ...pipeline.engines import DeviceFaultError, Engine, OutOfMemoryError, Tensors, is_out_of_memory
 from ...pipeline.engines.device import Device, Timer
 from ..monitoring.counters import Counters
-from ..scheduling.batching import BatchingPolicy, Concurrency
+from ..scheduling.batching import BatchingPolicy, Concurrency, PendingCall
 from ..scheduling.cost_model import CostModel, Measurement
 from ..scheduling.queued_request import QueuedRequest
 from .active_job import DENOISE, ActiveJob
 
-# Nothing wakes a lane when another pipeline's turn ends.
+# Returns the head of the device's queue, and the device's safe slowdown.
+ReadQueue = Callable[[], tuple[list[QueuedRequest], float]]
+
+# Nothing wakes a thread when another pipeline has finished with the device, so it looks this often.
 _POLL_SECONDS = 0.01
-# A call has hung once it has taken both of these: so long, and so many times what was predicted.
-_STUCK_SECONDS, _STUCK_FACTOR = 120, 30
+# A call has hung once it has taken both this long and this many times what was predicted.
+_STUCK_SECONDS = 120
+_STUCK_FACTOR = 30
 
 
 @dataclass
-class _QueuedCall:
-    """One that the device has been given, and may not have ended."""
+class _LaunchedCall:
+    """A call that the device has been given, and may not have finished."""
 
     graph: str
     phase: str
     area: int
-    # The rows of each job in it.
-    batch_size: dict[ActiveJob, int]
-    # Those whose last call it is.
+    # Each job's part of the batch.
+    batch_sizes: dict[ActiveJob, int]
+    # The jobs whose last call it is.
     ending: list[ActiveJob]
     timer: Timer
-    was_crowded: bool
+    was_contended: bool
+
+    @property
+    def batch_size(self) -> int:
+        return sum(self.batch_sizes.values())
 
 
 class StepLoop:
-    """A thread for each lane. A GPU has one lane, which queues a call while the last is still running."""
+    """Asks the batching policy for a batch, runs it, and repeats; `_run` is that loop.
+
+    It has a thread for each call that may be in flight. A GPU has one thread, which launches the next call while the
+    last is still running.
+    """
 
     def __init__(
         self,
         engines: Mapping[str, Engine],
         device: Device,
         costs: dict[str, CostModel],
-        lanes: Concurrency,
-        read_queue: Callable[[], tuple[list[QueuedRequest], float]],
-        tally: Counters,
+        concurrency: Concurrency,
+        read_queue: ReadQueue,
+        counters: Counters,
     ) -> None:
-        """`read_queue` gives the tickets and the pace."""
-        self._engines, self._device, self._costs = engines, device, costs
-        self._read_queue, self._tally = read_queue, tally
-        self._policy: BatchingPolicy[ActiveJob] = BatchingPolicy(costs, lanes)
-        self._saved_seconds = 0.0
-        # Set it while other requests may be using the device.
-        self.is_crowded = False
-        # The error that the device's fault first showed in.
+        self._engines = engines
+        self._device = device
+        self._costs = costs
+        self._read_queue = read_queue
+        self._counters = counters
+        self._policy: BatchingPolicy[ActiveJob] = BatchingPolicy(costs, concurrency)
+        self._saved_work = 0.0
+        # Set this while other requests may be using the device, so that the cost models allow for it.
+        self.is_contended = False
+        # The first error in which a fault of the device showed.
         self.fault: Exception | None = None
         self._is_closed = False
-        # By lane, while it has calls on the device: when they will count as hung.
+        # For each thread that has calls on the device: the time at which they will count as hung.
         self._stuck_at: dict[int, float] = {}
-        # Guards the policy, the costs and the jobs' results.
+        # Guards the policy, the cost models and the jobs' results.
         self._changed = threading.Condition()
-        count = max(lanes.devices, lanes.most)
-        self._threads = [threading.Thread(target=self._run_lane, name="step-loop", daemon=True) for _ in range(count)]
+        count = max(concurrency.devices, concurrency.max_calls)
+        self._threads = [threading.Thread(target=self._run, name="step-loop", daemon=True) for _ in range(count)]
         for thread in self._threads:
             thread.start()
 
@@ -75,7 +89,7 @@ class StepLoop:
         return any(when < time.monotonic() for when in list(self._stuck_at.values()))
 
     def add(self, *jobs: ActiveJob) -> None:
-        """Each one's `ended` gets its result."""
+        """Starts running these jobs. Each one's `result` is set when it ends."""
         with self._changed:
             for job in jobs:
                 self._policy.add(job)
@@ -86,7 +100,7 @@ class StepLoop:
             self._policy.remove(job)
 
     def close(self) -> None:
-        """Returns once the calls that are being made have ended."""
+        """Stops the loop, and returns once the calls that are being made have ended."""
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
@@ -94,136 +108,148 @@ class StepLoop:
             thread.join()
 
     def take_estimates(self) -> tuple[dict[str, CostModel], float]:
-        """The costs as learned so far, and the seconds that batches have saved since the last call."""
+        """Returns the cost models as learned so far, and the seconds that batching has saved since the last call."""
         with self._changed:
-            saved, self._saved_seconds = self._saved_seconds, 0
-            return deepcopy(self._costs), saved
+            saved_work, self._saved_work = self._saved_work, 0
+            return deepcopy(self._costs), saved_work
 
     @torch.inference_mode()
-    def _run_lane(self) -> None:
+    def _run(self) -> None:
         self._device.activate()
-        queued: deque[_QueuedCall] = deque()
+        launched: deque[_LaunchedCall] = deque()
         while not self._is_closed:
-            batch = self._next_batch(may_wait=not queued)
-            self._expect(batch, queued)
-            if batch and (call := self._enqueue(batch)):
-                queued.append(call)
-            # With nothing more to queue, there is no reason to stay ahead.
-            if len(queued) > (self._device.calls_ahead if batch else 0):
-                self._settle(queued.popleft())
+            batch = self._next_batch(may_wait=not launched)
+            self._set_hang_time(batch, launched)
+            if batch and (call := self._launch(batch)):
+                launched.append(call)
+            # With nothing more to launch, there is no reason to stay ahead of the device.
+            if len(launched) > self._device.calls_ahead or (launched and not batch):
+                self._complete(launched.popleft())
             del self._stuck_at[threading.get_ident()]
-            # Or an idle lane would keep its last jobs' tensors.
+            # Or an idle thread would keep its last jobs' tensors.
             batch, call = [], None
-
-    def _expect(self, batch: list[ActiveJob], queued: deque[_QueuedCall]) -> None:
-        calls = [(call.graph, sum(call.batch_size.values()), call.area) for call in queued]
-        calls += [(job.next_call.graph, job.next_call.batch_size, job.next_call.area) for job in batch]
-        predicted = sum(self._costs[graph].seconds(batch_size, area) for graph, batch_size, area in calls)
-        self._stuck_at[threading.get_ident()] = time.monotonic() + max(_STUCK_SECONDS, _STUCK_FACTOR * predicted)
 
     def _next_batch(self, may_wait: bool) -> list[ActiveJob]:
         with self._changed:
             while not self._is_closed:
-                if self._policy.has_waiting:
-                    queue, pace = self._read_queue()
-                    if batch := self._policy.take_batch(queue, time.monotonic(), pace):
-                        if self._policy.has_room_for_another:
+                if self._policy.has_waiting_jobs:
+                    queue, slowdown = self._read_queue()
+                    if batch := self._policy.take_batch(queue, time.monotonic(), slowdown):
+                        if self._policy.may_start_another_call:
                             self._changed.notify()
                         return batch
                 if not may_wait:
                     break
-                self._changed.wait(_POLL_SECONDS if self._policy.has_waiting else None)
+                self._changed.wait(_POLL_SECONDS if self._policy.has_waiting_jobs else None)
             return []
 
-    def _enqueue(self, batch: list[ActiveJob]) -> _QueuedCall | None:
-        """Gives the device one call, and each job's own work up to its next. On a GPU, none of it is waited for."""
-        leader, phase, was_crowded = batch[0].next_call, batch[0].phase, self.is_crowded
-        batch_size = {job: job.next_call.batch_size for job in batch}
-        for job in batch:
-            job.has_started |= phase == DENOISE
-        self._tally.start_call(leader.graph)
+    def _set_hang_time(self, batch: list[ActiveJob], launched: deque[_LaunchedCall]) -> None:
+        calls: list[_LaunchedCall | PendingCall] = [*launched, *(job.next_call for job in batch)]
+        predicted = sum(self._costs[call.graph].seconds(call.batch_size, call.area) for call in calls)
+        self._stuck_at[threading.get_ident()] = time.monotonic() + max(_STUCK_SECONDS, _STUCK_FACTOR * predicted)
+
+    def _launch(self, batch: list[ActiveJob]) -> _LaunchedCall | None:
+        """Runs one call for the batch, and then each job's own work up to its next call, such as its scheduler's step.
+
+        On a GPU all of that is only queued. Returns None if the call failed.
+        """
+        graph, area, phase = batch[0].next_call.graph, batch[0].next_call.area, batch[0].phase
+        was_contended = self.is_contended
+        batch_sizes = {job: job.next_call.batch_size for job in batch}
+        if phase == DENOISE:
+            for job in batch:
+                job.has_started_denoising = True
+        self._counters.start_call(graph)
         try:
             timer = self._device.start_timer()
             calls = [job.sequence.next_call for job in batch if job.sequence.next_call]
-            failures = self._advance(batch, run_batch(self._engines[leader.graph], calls), leader.graph)
+            outputs = run_batch(self._engines[graph], calls)
+            failures = self._advance(batch, outputs, graph)
             timer.stop()
         except Exception as error:
-            self._tally.end_call(leader.graph)
-            self._fail_call(batch, self._explain(error, leader.graph))
+            self._counters.end_call(graph)
+            self._fail_call(batch, self._classify(error, graph))
             return None
         ending = [job for job in batch if not job.sequence.next_call]
+        self._return_to_policy(batch, failures)
+        return _LaunchedCall(graph, phase, area, batch_sizes, ending, timer, was_contended)
+
+    def _advance(self, batch: list[ActiveJob], outputs: list[Tensors], graph: str) -> dict[ActiveJob, Exception]:
+        """Gives each job its outputs, and returns the errors. One job's failure leaves the rest of its batch alone."""
+        failures = {}
+        for job, own_outputs in zip(batch, outputs, strict=True):
+            try:
+                job.sequence.advance(own_outputs)
+            except Exception as error:
+                failures[job] = self._classify(error, graph)
+        return failures
+
+    def _return_to_policy(self, batch: list[ActiveJob], failures: dict[ActiveJob, Exception]) -> None:
+        """Lets the jobs that have further calls be picked again."""
         with self._changed:
             self._policy.end_call(batch)
             for job in batch:
                 job.has_run_out_of_memory_alone = False
                 if job in failures:
                     self._fail(job, failures[job])
-                elif job in ending:
-                    self._policy.remove(job)
+                elif job.sequence.next_call:
+                    job.update_next_call()
                 else:
-                    job.look_ahead()
-        return _QueuedCall(leader.graph, phase, leader.area, batch_size, ending, timer, was_crowded)
+                    self._policy.remove(job)
 
-    def _advance(self, batch: list[ActiveJob], outputs: list[Tensors], graph: str) -> dict[ActiveJob, Exception]:
-        """One job's failure leaves the others in its batch to go on."""
-        failures = {}
-        for job, own in zip(batch, outputs, strict=True):
-            try:
-                job.sequence.advance(own)
-            except Exception as error:
-                failures[job] = self._explain(error, graph)
-        return failures
-
-    def _settle(self, call: _QueuedCall) -> None:
-        """Waits for the device to end the call, learns from its time, and answers the jobs that it ended."""
+    def _complete(self, call: _LaunchedCall) -> None:
+        """Waits for the device to finish the call, learns from its time, and answers the jobs that it ended."""
         try:
             seconds = call.timer.wait()
         except Exception as error:
             with self._changed:
-                for job in call.batch_size:
-                    self._fail(job, self._explain(error, call.graph))
+                for job in call.batch_sizes:
+                    self._fail(job, self._classify(error, call.graph))
             return
         finally:
-            self._tally.end_call(call.graph)
+            self._counters.end_call(call.graph)
         if call.phase == DENOISE:
-            self._tally.add("unet_calls", sum(call.batch_size.values()))
+            self._counters.add("unet_calls", call.batch_size)
         with self._changed:
-            self._learn(call, seconds)
+            self._record_time(call, seconds)
             for job in call.ending:
                 try:
-                    job.ended.set_result(job.sequence.result())
+                    job.result.set_result(job.sequence.result())
                 except Exception as error:
                     self._fail(job, error)
 
-    def _learn(self, call: _QueuedCall, seconds: float) -> None:
-        batch_size, cost = sum(call.batch_size.values()), self._costs[call.graph]
-        if len(call.batch_size) > 1:
-            apart = sum(cost.seconds(own, call.area) for own in call.batch_size.values())
-            self._saved_seconds += max(0, apart - cost.seconds(batch_size, call.area))
-        cost.learn(Measurement(batch_size, call.area, max(seconds, 1e-6)), call.was_crowded or self.is_crowded)
-        for job in call.batch_size:
+    def _record_time(self, call: _LaunchedCall, seconds: float) -> None:
+        cost = self._costs[call.graph]
+        if len(call.batch_sizes) > 1:
+            unbatched = sum(cost.seconds(batch_size, call.area) for batch_size in call.batch_sizes.values())
+            self._saved_work += max(0, unbatched - cost.seconds(call.batch_size, call.area))
+        cost.learn(Measurement(call.batch_size, call.area, max(seconds, 1e-6)), call.was_contended or self.is_contended)
+        for job in call.batch_sizes:
             job.seconds[call.phase] += seconds
             if call.phase == DENOISE:
-                job.rows_in_steps += batch_size
+                job.batch_size_sum += call.batch_size
 
-    def _explain(self, error: Exception, graph: str) -> Exception:
-        """The error as its jobs' callers should get it."""
+    def _classify(self, error: Exception, graph: str) -> Exception:
+        """Turns a library's error into the one that the jobs' callers should get."""
         if self._device.has_faulted():
             self.fault = self.fault or error
             return DeviceFaultError()
         if is_out_of_memory(error):
-            self._tally.add("out_of_memory", graph)
+            self._counters.add("out_of_memory", graph)
             return OutOfMemoryError(graph)
         return error
 
     def _fail_call(self, batch: list[ActiveJob], error: Exception) -> None:
-        """For lack of memory it is tried again smaller. A lone job gets one more try, as others may have held some."""
+        """Fails the batch's jobs, unless it ran out of memory: they are then tried again in smaller batches.
+
+        A job that ran out of memory alone gets one more try, since other calls may have held some of it.
+        """
         lacks_memory = isinstance(error, OutOfMemoryError)
         if lacks_memory:
             self._device.release_memory()
         with self._changed:
             if lacks_memory:
-                self._policy.shrink(batch, time.monotonic())
+                self._policy.reduce_batch_size(batch, time.monotonic())
             self._policy.end_call(batch)
             for job in batch:
                 if lacks_memory and not job.has_run_out_of_memory_alone:
@@ -233,5 +259,5 @@ class StepLoop:
 
     def _fail(self, job: ActiveJob, error: Exception) -> None:
         self._policy.remove(job)
-        if not job.ended.done():
-            job.ended.set_exception(error)
+        if not job.result.done():
+            job.result.set_exception(error)

@@ -1,4 +1,4 @@
-"""One device's worker: all of a pipeline's graphs, what they cost there, and the loop that runs them."""
+"""A worker: holds all of a pipeline's graphs on one device, times them, and starts the loop that runs them."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,6 +7,7 @@ import torch
 from ...hardware.cpus import max_concurrent_cpu_calls
 from ...pipeline.engines import OUTPUT, Engine, OutOfMemoryError, Tensors, is_out_of_memory
 from ...pipeline.engines.device import Device
+from ...pipeline.generation import safety_checker_calls
 from ...pipeline.request.job import Job
 from ...pipeline.spec.capacity import max_images_per_call
 from ...pipeline.spec.graph_inputs import Arrays
@@ -15,9 +16,8 @@ from ...pipeline.text.prompt_cache import CachedTextEncoder
 from ..monitoring.counters import Counters
 from ..scheduling.batching import Concurrency
 from ..scheduling.calibration import Calibration, calibrate
-from ..scheduling.queued_request import QueuedRequest
-from .active_job import ActiveGeneration, ActiveJob, screening
-from .step_loop import StepLoop
+from .active_job import ActiveGeneration, ActiveJob
+from .step_loop import ReadQueue, StepLoop
 
 
 class Worker:
@@ -28,15 +28,20 @@ class Worker:
         manifest: Manifest,
         engines: Mapping[str, Engine],
         device: Device,
-        tally: Counters,
+        counters: Counters,
         may_overlap: bool = False,
         remote_gpus: int = 0,
     ) -> None:
-        """With `may_overlap`, a CPU's small calls run at once. `remote_gpus` are those of Triton's own backends."""
-        self._manifest, self._device, self._tally = manifest, device, tally
+        """With `may_overlap`, a CPU may run several small calls at once.
+
+        `remote_gpus` is for stock Triton, where the engines call other models: it is how many GPUs those run on.
+        """
+        self._manifest, self._device, self._counters = manifest, device, counters
         self._may_overlap, self._remote_gpus = may_overlap, remote_gpus
         self._on_gpu = bool(remote_gpus) or not device.is_cpu
-        self._engines: dict[str, Engine] = {graph: _Counted(graph, each, tally) for graph, each in engines.items()}
+        self._engines: dict[str, Engine] = {
+            graph: _CountedEngine(graph, each, counters) for graph, each in engines.items()
+        }
 
     def calibrate(self) -> Calibration:
         """Times every graph, which warms it too."""
@@ -48,30 +53,37 @@ class Worker:
             capacity=lambda side: max_images_per_call(self._manifest, denoiser, (side, side), 1, self._on_gpu),
             may_overlap=self._may_overlap,
             # On a GPU the first two calls at a shape take many times as long as the rest.
-            least_calls=3 if self._on_gpu else 1,
+            min_calls=3 if self._on_gpu else 1,
         )
 
-    def start(self, calibration: Calibration, read_queue: Callable[[], tuple[list[QueuedRequest], float]]) -> StepLoop:
-        manifest = self._manifest
-        lanes = Concurrency(max(1, self._remote_gpus), max(1, self._remote_gpus))
-        if not self._on_gpu:
-            room = max(2, manifest.architecture.cfg_batch_size) * manifest.limits.max_call_area
-            lanes = Concurrency(
-                1, max_concurrent_cpu_calls() if self._may_overlap else 1, calibration.overlap_area, room
-            )
+    def start(self, calibration: Calibration, read_queue: ReadQueue) -> StepLoop:
         engines = self._engines | {"text_encoder": CachedTextEncoder(self._engines["text_encoder"], self._device)}
-        return StepLoop(engines, self._device, calibration.costs, lanes, read_queue, self._tally)
+        concurrency = self._concurrency(calibration)
+        return StepLoop(engines, self._device, calibration.costs, concurrency, read_queue, self._counters)
 
-    def picture(self, job: Job) -> ActiveGeneration:
-        """For the loop. Its result is the picture's pixels."""
+    def make_generation(self, job: Job) -> ActiveGeneration:
+        """Returns work for the step loop, whose result is the job's image."""
         return ActiveGeneration(job, self._manifest, self._device, self._on_gpu)
 
-    def screening(self, job: Job) -> ActiveJob:
-        """For the loop. Its result is the safety checker's scores."""
+    def make_safety_check(self, job: Job) -> ActiveJob:
+        """Returns work for the step loop, whose result is the safety checker's scores."""
+        assert job.safety_checker_input is not None
         self._device.activate()
-        return screening(job, self._manifest, self._device)
+        calls = safety_checker_calls(job.safety_checker_input, self._device)
+        return ActiveJob(job, calls, self._manifest, self._device)
+
+    def _concurrency(self, calibration: Calibration) -> Concurrency:
+        if self._on_gpu:
+            gpus = max(1, self._remote_gpus)
+            return Concurrency(devices=gpus, max_calls=gpus)
+        max_calls = 1
+        if self._may_overlap:
+            max_calls = max_concurrent_cpu_calls()
+        max_pixels = max(2, self._manifest.architecture.cfg_batch_size) * self._manifest.limits.max_call_area
+        return Concurrency(1, max_calls, calibration.overlap_area, max_pixels)
 
     def _prepare_call(self, graph: str, arrays: Arrays) -> Callable[[], None]:
+        """Uploads the inputs, and returns a function that runs the graph on them and waits for it."""
         inputs = {name: self._device.upload(array) for name, array in arrays.items()}
 
         @torch.inference_mode()
@@ -87,13 +99,13 @@ class Worker:
         return call
 
 
-class _Counted:
+class _CountedEngine:
     """An engine whose calls show in the metrics."""
 
-    def __init__(self, graph: str, engine: Engine, tally: Counters) -> None:
-        self._graph, self._engine, self._tally = graph, engine, tally
+    def __init__(self, graph: str, engine: Engine, counters: Counters) -> None:
+        self._graph, self._engine, self._counters = graph, engine, counters
 
     def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
         results = self._engine.run(inputs, outputs)
-        self._tally.add("graph_calls", f"{self._graph},{results['output'].shape[0]}")
+        self._counters.add("graph_calls", self._graph, len(results["output"]))
         return results

@@ -16,22 +16,22 @@ MAX_WAIT = 60
 
 
 class Device:
-    """Works on the first request in its queue, `slowness` times slower than the forecasts take it to be."""
+    """Works on the first request in its queue, `slowness` times slower than the predictions take it to be."""
 
     def __init__(self, slowness=1):
         self.slowness, self.now, self.queue, self.ended = slowness, 0, [], []
-        self.admissions, self.pace = AdmissionController(), ServiceRate()
+        self.admissions, self.rate = AdmissionController(), ServiceRate()
 
     def offer(self, work, priority=5, deadline=math.inf):
         """The position that it gets, or the error."""
         try:
             admission = self.admissions.decide(
-                NewRequest(work, priority, deadline), self.queue, self.now, MAX_WAIT, self.pace
+                NewRequest(work, priority, deadline), self.queue, self.now, MAX_WAIT, self.rate
             )
         except UnavailableError as error:
             return error
         self.queue.insert(
-            admission.position, QueuedRequest(0, 0, priority, self.now, admission.allowance, None, work, work)
+            admission.position, QueuedRequest(0, 0, priority, self.now, admission.latency_budget, None, work, work)
         )
         return admission.position
 
@@ -39,24 +39,26 @@ class Device:
         until = self.now + seconds
         while self.queue and self.now < until:
             first = self.queue[0]
-            work = min(first.work, (until - self.now) / self.slowness + 1e-9, 1)
+            work = min(first.remaining_work, (until - self.now) / self.slowness + 1e-9, 1)
             self.now += work * self.slowness
-            self.pace.advance(self.now, len(self.queue), sum(each.total for each in self.queue) / len(self.queue), work)
-            self.queue[0] = first._replace(work=first.work - work)
-            if work == first.work:
+            self.rate.update(
+                self.now, len(self.queue), sum(each.total_work for each in self.queue) / len(self.queue), work
+            )
+            self.queue[0] = first._replace(remaining_work=first.remaining_work - work)
+            if work == first.remaining_work:
                 self.ended.append((self.queue.pop(0), self.now - first.arrival))
         self.now = max(self.now, until)
-        self.pace.advance(self.now, 0, 0)
+        self.rate.update(self.now, 0, 0)
 
 
 def test_an_idle_server_takes_anything_that_has_no_deadline():
     assert Device().offer(10_000) == 0
     assert Device().offer(100, deadline=101) == 0
-    refusal = Device().offer(100, deadline=99)
-    assert "deadline passed" in str(refusal) and refusal.retry_after is None
+    rejection = Device().offer(100, deadline=99)
+    assert "deadline passed" in str(rejection) and rejection.retry_after is None
 
 
-def test_a_refusal_names_a_wait_after_which_the_request_is_taken():
+def test_a_rejection_names_a_wait_after_which_the_request_is_taken():
     device = Device()
     assert [device.offer(10) for _ in range(4)] == [0, 1, 2, 3]
     wait = device.offer(15).retry_after
@@ -75,11 +77,13 @@ def test_urgent_then_short_and_otherwise_in_order():
 def test_short_jobs_pass_one_that_is_longer_than_max_wait_but_not_for_ever():
     device = Device()
     device.offer(400)
-    while not any(ticket.total == 400 for ticket, _ in device.ended):
+    while not any(request.total_work == 400 for request, _ in device.ended):
         device.offer(5)
         device.run(2)
     assert (
-        400 + MAX_WAIT / 2 < next(seconds for ticket, seconds in device.ended if ticket.total == 400) <= 400 + MAX_WAIT
+        400 + MAX_WAIT / 2
+        < next(seconds for request, seconds in device.ended if request.total_work == 400)
+        <= 400 + MAX_WAIT
     )
 
 
@@ -124,11 +128,11 @@ def test_at_four_times_its_capacity_it_stays_busy_and_keeps_its_word(slowness):
     while device.now < 1200:
         device.offer(chance.choice([0.5, 1, 1, 4]), chance.choice([1, 5, 5, 5, 9]))
         device.run(chance.expovariate(4 / (1.6 * slowness)))
-    # The pace is learned during the first queue.
-    later = [(ticket, seconds) for ticket, seconds in device.ended if ticket.arrival > 20]
+    # The service rate is learned during the first queue.
+    later = [(request, seconds) for request, seconds in device.ended if request.arrival > 20]
     assert max(seconds for _, seconds in later) <= MAX_WAIT
-    assert sum(ticket.total for ticket, _ in device.ended) * slowness > 0.98 * device.now
-    assert {ticket.total for ticket, _ in later} == {0.5, 1, 4}
+    assert sum(request.total_work for request, _ in device.ended) * slowness > 0.98 * device.now
+    assert {request.total_work for request, _ in later} == {0.5, 1, 4}
 
 
 OFFERS = st.tuples(st.floats(0, 20), st.floats(0.1, 90), st.integers(1, 9), st.just(math.inf) | st.floats(0.1, 200))
@@ -141,20 +145,20 @@ def test_whatever_comes_later_every_accepted_job_ends_when_it_was_told(offers):
     for pause, work, priority, deadline in offers:
         device.run(pause)
         if isinstance(device.offer(work, priority, deadline), int):
-            assert any(ticket.allowance <= deadline for ticket in device.queue)
+            assert any(request.latency_budget <= deadline for request in device.queue)
     device.run(10_000)
-    assert all(seconds <= ticket.allowance + 1e-3 for ticket, seconds in device.ended)
+    assert all(seconds <= request.latency_budget + 1e-3 for request, seconds in device.ended)
 
 
-def test_the_safe_pace_does_not_count_on_batches():
-    pace = ServiceRate()
+def test_the_safe_slowdown_does_not_count_on_batches():
+    rate = ServiceRate()
     for tick in range(1, 200):
-        pace.advance(tick / 10, requests=8, mean_work=0.1, retired=0.4, saved=0.2)
-    assert (pace.likely, pace.safe) == pytest.approx((0.25, 0.5), rel=0.05)
+        rate.update(tick / 10, requests=8, mean_work=0.1, completed=0.4, saved=0.2)
+    assert (rate.expected_slowdown, rate.safe_slowdown) == pytest.approx((0.25, 0.5), rel=0.05)
 
 
-def test_forecasts_are_corrected_by_what_came_of_them():
-    pace = ServiceRate()
+def test_predictions_are_corrected_by_what_came_of_them():
+    rate = ServiceRate()
     for _ in range(50):
-        pace.learn_from(forecast=2, position=7, real=3)
-    assert (pace.correct(4, 6), pace.correct(4, 0)) == pytest.approx((6, 4), rel=0.01)
+        rate.record_latency(predicted=2, position=7, real=3)
+    assert (rate.correct_latency(4, 6), rate.correct_latency(4, 0)) == pytest.approx((6, 4), rel=0.01)

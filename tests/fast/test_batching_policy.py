@@ -4,7 +4,7 @@ from sdtriton.runtime.scheduling.batching import BatchingPolicy, Concurrency, Pe
 from sdtriton.runtime.scheduling.cost_model import CostModel
 from sdtriton.runtime.scheduling.queued_request import QueuedRequest
 
-ONE_LANE = Concurrency()
+ONE_CALL_AT_A_TIME = Concurrency()
 BATCHES_PAY = CostModel([0.08, 0.01, 0, 0])
 BATCHES_DO_NOT_PAY = CostModel([0.002, 0.049, 0, 0])
 
@@ -15,11 +15,11 @@ class Job:
     steps_left: int = 10
     capacity: int = 4
     priority: int = 5
-    allowance: float = 60
+    latency_budget: float = 60
     deadline: float | None = None
     area: int = 100
-    ticket: int = 0
-    other_seconds: float = 0
+    request_id: int = 0
+    other_work: float = 0
     # The graph that it needs before or after its steps, if that is where it is.
     needs: str | None = None
 
@@ -31,11 +31,11 @@ class Job:
             self.next_step = None
 
 
-def line_up(jobs, cost=BATCHES_PAY, lanes=ONE_LANE):
-    policy, queue = BatchingPolicy({"unet": cost}, lanes), []
+def line_up(jobs, cost=BATCHES_PAY, concurrency=ONE_CALL_AT_A_TIME):
+    policy, queue = BatchingPolicy({"unet": cost}, concurrency), []
     for number, job in enumerate(jobs):
-        job.ticket, work = number, 0.1 * job.steps_left
-        queue.append(QueuedRequest(number, number, job.priority, 0, job.allowance, job.deadline, work, work))
+        job.request_id, work = number, 0.1 * job.steps_left
+        queue.append(QueuedRequest(number, number, job.priority, 0, job.latency_budget, job.deadline, work, work))
         policy.add(job)
     return policy, queue
 
@@ -52,7 +52,7 @@ def test_the_first_job_runs_with_those_of_its_size_up_to_the_capacity():
     policy, queue = line_up(jobs)
     assert step(policy, queue) == step(policy, queue) == [first, *others[:2]]
     policy.remove(first)
-    # At once, though its ticket has yet to leave the queue.
+    # At once, though its request has yet to leave the queue.
     assert step(policy, queue) == [odd]
 
 
@@ -63,7 +63,7 @@ def test_where_batches_do_not_pay_jobs_go_one_by_one_but_for_a_rare_trial():
 
 
 def test_a_batch_grows_only_as_far_as_it_pays():
-    cost = CostModel([0.08, 0.01, 0, 0], by_rows={"6": 0.7})
+    cost = CostModel([0.08, 0.01, 0, 0], by_batch_size={"6": 0.7})
     policy, queue = line_up([Job() for _ in range(4)], cost)
     sizes = [len(step(policy, queue)) for _ in range(25)]
     # The trial takes the third, and the fourth pays from there.
@@ -71,8 +71,8 @@ def test_a_batch_grows_only_as_far_as_it_pays():
 
 
 def test_no_job_is_taken_from_behind_one_that_it_would_make_late():
-    for allowance, size in ((60, 2), (2.3, 1)):
-        assert len(step(*line_up([Job(), Job("rare", allowance=allowance), Job()]))) == size
+    for latency_budget, size in ((60, 2), (2.3, 1)):
+        assert len(step(*line_up([Job(), Job("rare", latency_budget=latency_budget), Job()]))) == size
 
 
 def test_a_job_that_overtook_is_not_slowed_by_those_that_it_passed():
@@ -95,7 +95,7 @@ def test_it_waits_while_another_pipeline_leads_the_queue():
 
 def test_devices_share_the_jobs_and_none_runs_twice_at_once():
     jobs = [Job() for _ in range(3)]
-    policy, queue = line_up(jobs, lanes=Concurrency(2, 2))
+    policy, queue = line_up(jobs, concurrency=Concurrency(2, 2))
     assert [policy.take_batch(queue, 0) for _ in range(3)] == [jobs[:2], jobs[2:], []]
     policy.end_call(jobs[2:])
     assert policy.take_batch(queue, 0) == jobs[2:]
@@ -104,17 +104,17 @@ def test_devices_share_the_jobs_and_none_runs_twice_at_once():
 def test_on_a_cpu_only_small_calls_overlap():
     for areas, overlap in (((100, 100), True), ((100, 500), False), ((500, 100), False)):
         policy, queue = line_up(
-            [Job(key, area=area) for key, area in zip("ab", areas, strict=True)], lanes=Concurrency(1, 2, 200)
+            [Job(key, area=area) for key, area in zip("ab", areas, strict=True)], concurrency=Concurrency(1, 2, 200)
         )
         assert policy.take_batch(queue, 0) and bool(policy.take_batch(queue, 0)) == overlap
 
 
 def test_after_running_out_of_memory_batches_are_halved_for_a_while():
-    policy, queue = line_up([Job(allowance=9999) for _ in range(4)])
+    policy, queue = line_up([Job(latency_budget=9999) for _ in range(4)])
     for size in (4, 2, 1, 1):
         batch = policy.take_batch(queue, 0)
         assert len(batch) == size
-        policy.shrink(batch, 0)
+        policy.reduce_batch_size(batch, 0)
         policy.end_call(batch)
     assert len(step(policy, queue, now=601)) == 4
 
@@ -127,8 +127,8 @@ def test_a_picture_is_encoded_when_it_is_picked_for_a_step_and_no_sooner():
 
 
 def test_the_vaes_time_counts_against_joining():
-    for other_seconds, size in ((1, 2), (60, 1)):
-        assert len(step(*line_up([Job(), Job(other_seconds=other_seconds)]))) == size
+    for other_work, size in ((1, 2), (60, 1)):
+        assert len(step(*line_up([Job(), Job(other_work=other_work)]))) == size
 
 
 def test_waiting_prompts_are_encoded_together_whatever_their_pictures_size():

@@ -37,7 +37,7 @@ def sd15(demo):
 
 
 @pytest.mark.parametrize("slowness", [0.01, 0.2, 1, 2.5])
-def test_a_minute_of_warm_up_foretells_larger_sizes_and_batches(sd15, slowness):
+def test_a_minute_of_warm_up_predicts_larger_sizes_and_batches(sd15, slowness):
     device = Device(slowness)
     costs = calibrate(device.prepare_call, sd15, lambda side: 4, may_overlap=False, clock=lambda: device.now).costs
     assert device.now < 60
@@ -57,14 +57,16 @@ def test_warm_up_does_without_what_does_not_fit_in_memory(sd15):
     assert costs["unet"].seconds(2, 256 * 256) == pytest.approx(0.01 * sd15_step(2, 256 * 256), rel=0.1)
 
 
-def test_it_learns_each_size_and_is_not_misled_by_a_crowd():
+def test_it_learns_each_size_and_is_not_misled_by_contention():
     def real(area):
         return 0.02 if area == 4096 else 0.2
 
     cost, chance = CostModel([0.05, 0, 0, 0]), random.Random(0)
     for call in range(1500):
-        area, crowded = chance.choice([4096, 65536]), call > 500
-        cost.learn(Measurement(2, area, real(area) * (2 if crowded else 1) * chance.uniform(0.9, 1.1)), crowded)
+        area, is_contended = chance.choice([4096, 65536]), call > 500
+        cost.learn(
+            Measurement(2, area, real(area) * (2 if is_contended else 1) * chance.uniform(0.9, 1.1)), is_contended
+        )
     assert [cost.seconds(2, area) for area in (4096, 65536)] == pytest.approx([0.02, 0.2], rel=0.2)
 
 

@@ -9,7 +9,7 @@ from support.pictures import difference, file_of, make_photo
 def test_a_photo_is_decoded_once_for_its_request_and_for_no_other(demo, monkeypatch):
     def fit(group, seed=0, **cells):
         values = check_row({"prompt": b"", "init_image": file_of(make_photo(64, 48, seed)), **cells}, demo.manifest)
-        return shared.fit(values, group).arrays["init_image"]
+        return shared.resize(values, group).arrays["init_image"]
 
     decoded, decode, shared = [], input_image.decode_pixels, InputImageCache(demo.manifest)
     monkeypatch.setattr(input_image, "decode_pixels", lambda *arguments: decoded.append(1) or decode(*arguments))

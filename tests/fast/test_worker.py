@@ -15,7 +15,7 @@ from sdtriton.runtime.monitoring.counters import Counters
 from sdtriton.runtime.scheduling.calibration import Calibration
 from sdtriton.runtime.scheduling.cost_model import CostModel
 from sdtriton.runtime.scheduling.queued_request import QueuedRequest
-from sdtriton.runtime.state.database import SharedState
+from sdtriton.runtime.state.shared_state import SharedState
 from sdtriton.runtime.worker import step_loop
 from sdtriton.runtime.worker.worker import Worker
 from support.load import wait_until
@@ -27,7 +27,7 @@ SMALL = {"width": 32, "height": 32, "steps": 3, "scheduler": "euler", "seed": 1}
 class SteadyCost(CostModel):
     """Every batch pays, and the real times teach it nothing."""
 
-    def learn(self, sample, crowded=False):
+    def learn(self, sample, is_contended=False):
         pass
 
 
@@ -78,10 +78,10 @@ def run_all(demo, tmp_path):
         worker = Worker(demo.manifest, engines, device or Device(), Counters(SharedState(tmp_path), "sd"))
         costs = {graph: SteadyCost([1, 0, 0, 0]) for graph in engines}
         loop = worker.start(Calibration(costs, 0), lambda: ([QueuedRequest(0, 0, 5, 0, 1e12, None, 1, 1)], 1))
-        pictures = [worker.picture(demo.job(**request)) for request in requests]
+        pictures = [worker.make_generation(demo.job(**request)) for request in requests]
         loop.add(*pictures)
         try:
-            yield SimpleNamespace(ends=[picture.ended for picture in pictures], calls=calls, loop=loop, jobs=pictures)
+            yield SimpleNamespace(ends=[picture.result for picture in pictures], calls=calls, loop=loop, jobs=pictures)
         finally:
             loop.close()
 

@@ -7,7 +7,7 @@ from ...client.encoding import encode_inputs
 from ...client.errors import InvalidRequestError
 from ...client.fields import Values
 from ...ops.options import tell
-from ...pipeline.request.job import GenerationParams
+from ...pipeline.request.params import GenerationParams
 from ...pipeline.request.rows import check_row, predict_params
 from ...pipeline.spec.manifest import Manifest
 from ..workload import spread

@@ -31,7 +31,7 @@ def run_search(server: TritonServer, manifest: Manifest, brief: Brief) -> tuple[
         async with AsyncClient(server.url("grpc"), manifest.name, retries=0) as client:
             # Enough to fill every batch, with the next ones waiting.
             callers = 4 * manifest.limits.max_batch
-            trials = Trials(client, server.costs_of(manifest.name), brief.samples, callers)
+            trials = Trials(client, server.cost_estimates_of(manifest.name), brief.samples, callers)
             finding = await Search(trials, brief.full, brief.goal, brief.min_psnr, brief.seconds, tell).run()
             full, tuned = [await trials.draw_all(option.choice) for option in (finding.full, finding.chosen)]
         images = ([drawn.result.image for drawn in column] for column in (full, tuned))

@@ -63,7 +63,7 @@ class EngineBuilder:
             except GraphError as failure:
                 if not self._memory_plan:
                     raise
-                reason = failure.reason
+                reason = failure.problem
             self._recover(graph, reason)
         if self._memory_plan:
             return self._memory_plan.applied_to(self._manifest)
@@ -154,7 +154,7 @@ class EngineBuilder:
                         del engine
             report(describe_int8_speed(seconds[0], seconds[1], "fp16"))
         except GraphError as failure:
-            report(f"int8 could not be timed. {failure.reason}")
+            report(f"int8 could not be timed. {failure.problem}")
 
     def _recover(self, graph: str, reason: str) -> None:
         """PyTorch takes the graph, unless the failure says nothing of it."""

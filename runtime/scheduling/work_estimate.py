@@ -1,0 +1,65 @@
+"""Predicts the work of generating one image, from its parameters and the graphs' cost models."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...pipeline.images.tiles import vae_call_areas
+from ...pipeline.request.params import GenerationParams
+from ...pipeline.sampling.denoiser_calls import DenoiserCall, list_denoiser_calls
+from ...pipeline.sampling.tasks import task_of
+from ...pipeline.spec.manifest import Manifest
+from .cost_model import CostModel
+
+# Returns a graph's cost model.
+CostOf = Callable[[str], CostModel]
+
+_CHARACTERS_PER_CHUNK = 300
+# These are rough, and small beside a graph's cost. They keep a flood of huge photos from counting as no work.
+_SECONDS_TO_READ_A_PIXEL = 1e-8
+_SECONDS_TO_WRITE_A_PIXEL = 5e-8
+
+
+class WorkEstimate(NamedTuple):
+    """An image's seconds in each phase, with the device to itself. The middle three are the worker's."""
+
+    prepare: float
+    encode: float
+    denoise: float
+    decode: float
+    finish: float
+
+
+def estimate_work(params: GenerationParams, input_pixels: int, manifest: Manifest, cost_of: CostOf) -> WorkEstimate:
+    """`input_pixels` is the number of pixels in all of the row's input images, as they were sent."""
+    architecture = manifest.architecture
+    prepare = input_pixels * _SECONDS_TO_READ_A_PIXEL
+    finish = params.area * _SECONDS_TO_WRITE_A_PIXEL
+    if architecture.safety_checker:
+        finish += cost_of("safety_checker").seconds(1, 0)
+    if params.returns_init_image:
+        return WorkEstimate(prepare, 0, 0, 0, finish)
+
+    encode = cost_of("text_encoder").seconds(_guess_text_chunks(params), 0)
+    if images := len(task_of(params, architecture).images_to_encode):
+        encode += images * _vae_seconds(cost_of("vae_encoder"), params, manifest)
+    denoise = denoiser_seconds(list_denoiser_calls(params, manifest), params.area, cost_of)
+    decode = _vae_seconds(cost_of("vae_decoder"), params, manifest)
+    return WorkEstimate(prepare, encode, denoise, decode, finish)
+
+
+def denoiser_seconds(calls: list[DenoiserCall], area: int, cost_of: CostOf) -> float:
+    """The total time of these calls, for an image of `area` pixels."""
+    return sum(count * cost_of(call.graph).seconds(call.batch_size, area) for call, count in Counter(calls).items())
+
+
+def _guess_text_chunks(params: GenerationParams) -> int:
+    """From the prompts' lengths, since a request is admitted before it is tokenised."""
+    characters = max(len(params.prompt), len(params.negative_prompt), 1)
+    prompts = 2 if params.guided else 1
+    return prompts * math.ceil(characters / _CHARACTERS_PER_CHUNK)
+
+
+def _vae_seconds(cost: CostModel, params: GenerationParams, manifest: Manifest) -> float:
+    return sum(cost.seconds(1, area) for area in vae_call_areas(params, manifest))
