@@ -1,4 +1,4 @@
-"""`ops build`: finishes an exported pipeline on the machine that will serve it, without its source model."""
+"""Finishes an exported pipeline on the machine that will serve it. The source model is not needed."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,21 +17,23 @@ from .target import target_of
 
 
 def build_pipeline(repository: Path, name: str, report: Report, retry: bool = False) -> Manifest:
-    """With `retry`, builds that failed here before are tried again."""
+    """Builds one pipeline's engines for this GPU. With `retry`, builds that failed here before are tried again."""
     changing = changing_pipeline(repository, name, without=(PLAN_FILE.name,))
     with as_build_error(repository, name), open_staging(changing, repository, name, report) as staging:
-        manifest, folder = read_manifest(repository, name), staging.folder
+        manifest = read_manifest(repository, name)
         staging.retries_failed_builds = retry
-        target, memory_plan = target_of(manifest), plan_build(manifest, repository, staging.exported)
+        target = target_of(manifest)
+        memory_plan = plan_build(manifest, repository, staging.exported)
         if memory_plan:
             _check_gpu_is_large_enough(manifest, memory_plan, report)
         manifest = target.build(replace(manifest, plans={}), memory_plan, staging, report)
-        write_models(folder, manifest, target)
-        write_manifest(manifest, folder)
+        write_models(staging.folder, manifest, target)
+        write_manifest(manifest, staging.folder)
     return manifest
 
 
 def _check_gpu_is_large_enough(manifest: Manifest, memory_plan: MemoryPlan, report: Report) -> None:
+    """Raises ExportError if the pipeline can't fit this GPU, and reports if its memory plan had to shrink to fit."""
     if memory_plan.fits and manifest.gpu_bytes <= memory_plan.budget.available_bytes:
         return
     problem = f"{manifest.name} was planned to take {gigabytes(manifest.gpu_bytes)}, which is too much for this GPU"

@@ -6,19 +6,20 @@ from pathlib import Path
 
 
 def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def sha256_once(path: Path) -> str:
-    """A single file holds every part, and is gigabytes long."""
+def cached_sha256(path: Path) -> str:
+    """Returns the file's checksum, and reads the file again only if it has changed.
+
+    A single-file checkpoint is gigabytes long, and each of its components asks for the checksum.
+    """
     status = path.stat()
     return _sha256_as_of(path, status.st_size, status.st_ctime_ns)
 
 
 @cache
-def _sha256_as_of(path: Path, size: int, changed: int) -> str:
+def _sha256_as_of(path: Path, size: int, changed_ns: int) -> str:
+    """The size and the time are here only to be part of the cache's key."""
     return sha256_of(path)

@@ -1,3 +1,5 @@
+"""Export's errors, and how a library's exception becomes one."""
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -10,7 +12,7 @@ class ExportError(SdtritonError):
 
 
 class GraphError(ExportError):
-    """One graph can't be compiled, or misses its check. Where PyTorch can run it instead, the export goes on."""
+    """One graph can't be compiled, or fails its check. If PyTorch can run it instead, the export goes on."""
 
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(f"{problem}; {fix}")
@@ -19,13 +21,16 @@ class GraphError(ExportError):
 
 @contextmanager
 def as_export_error(repository: Path, task: str, fix: str) -> Iterator[None]:
-    """torch, transformers, TensorRT and the disk each have their own errors. This makes a line of any of them."""
+    """Turns any other exception into an ExportError of one line: "Could not `task` (cause); `fix`".
+
+    torch, transformers, TensorRT and the disk each have their own errors, so it catches them all.
+    """
     try:
         yield
     except SdtritonError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        cause = short_cause(error)
         # numpy reports a full disk as "N requested and M written", with no errno.
         if isinstance(error, OSError) and (error.errno or "written" in cause):
             task, fix = f"write to {repository}", "check its disk's free space and permissions"
@@ -33,4 +38,10 @@ def as_export_error(repository: Path, task: str, fix: str) -> Iterator[None]:
 
 
 def as_build_error(repository: Path, name: str) -> AbstractContextManager[None]:
+    """Does what `as_export_error` does, in the words for a build."""
     return as_export_error(repository, f"build {name}", "`ops doctor` looks for the cause")
+
+
+def short_cause(error: Exception) -> str:
+    """Returns the start of a library's error message, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

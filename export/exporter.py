@@ -1,7 +1,7 @@
-"""Exports one pipeline into a repository."""
+"""Writes one pipeline into a repository: its graphs, its weights, its Triton models and its manifest."""
 
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..client.reporting import Report
@@ -30,46 +30,43 @@ from .tracing.writing import GraphWriter, graphs_from
 def export_pipeline(
     source: Source, memory_plan: MemoryPlan, repository: Path, name: str, settings: ExportSettings, report: Report
 ) -> Manifest:
+    """Exports into a staging folder, which replaces the repository's pipeline only once it is complete."""
     with (
         as_export_error(repository, f"export {source.label}", "check that it loads in diffusers"),
         open_staging(replacing_pipeline(repository, name), repository, name, report) as staging,
     ):
-        folder, tuning = staging.folder, read_tuning(repository, name)
-        manifest = _with_tuning(describe_pipeline(source, name, settings, folder), tuning, report)
-        architecture, defaults = manifest.architecture, manifest.defaults
-        report(
-            f"It is {', '.join([manifest.family, *manifest.adapters])}. Defaults: {architecture.native_width}x"
-            f"{architecture.native_height}, {defaults.steps} steps, guidance {defaults.guidance_scale:g}"
-        )
-        fingerprints = Fingerprints(source, architecture, settings)
-        # These get no ONNX files, so a later change of plan must leave them with PyTorch.
-        memory_plan = memory_plan.with_constraints(
-            on_torch=frozenset(graph for graph, engine in memory_plan.setup.engines.items() if engine == TORCH)
-        )
-        for model in traced_graphs(architecture):
-            engine = memory_plan.setup.engines[model]
-            fingerprint = fingerprints.of_graph(model, engine)
-            records = _reuse(model, fingerprint, manifest, staging, report)
-            if not records:
-                records = _make(model, engine, fingerprint, source, manifest, settings, staging, report)
-            manifest.graphs.update(records)
-            memory_plan = _revise_for_records(memory_plan, records, report)
+        tuning = read_tuning(repository, name)
+        manifest = _with_tuning(describe_pipeline(source, name, settings, staging.folder), tuning, report)
+        report(_describe_model(manifest))
+        fingerprints = Fingerprints(source, manifest.architecture, settings)
+        memory_plan = _GraphExporter(source, manifest, settings, fingerprints, staging, report).export_all(memory_plan)
         if settings.target.on_gpu or settings.engine == TORCH:
             manifest = replace(manifest, weights=store_weights(source, manifest, fingerprints, staging, report))
 
+        manifest = memory_plan.applied_to(manifest)
         if settings.defer_build:
-            manifest = memory_plan.applied_to(with_reusable_plans(memory_plan.applied_to(manifest), staging))
+            # The memory plan is applied again, to count the scratch memory of the TensorRT plans that are reused.
+            manifest = memory_plan.applied_to(with_reusable_plans(manifest, staging))
         else:
             with as_build_error(repository, name):
-                manifest = settings.target.build(memory_plan.applied_to(manifest), memory_plan, staging, report)
-        write_models(folder, manifest, settings.target)
+                manifest = settings.target.build(manifest, memory_plan, staging, report)
+        write_models(staging.folder, manifest, settings.target)
         if tuning:
-            write_tuning(tuning, folder / name)
-        write_manifest(manifest, folder)
+            write_tuning(tuning, staging.folder / name)
+        write_manifest(manifest, staging.folder)
     return manifest
 
 
+def _describe_model(manifest: Manifest) -> str:
+    architecture, defaults = manifest.architecture, manifest.defaults
+    return (
+        f"It is {', '.join([manifest.family, *manifest.adapters])}. Defaults: {architecture.native_width}x"
+        f"{architecture.native_height}, {defaults.steps} steps, guidance {defaults.guidance_scale:g}"
+    )
+
+
 def _with_tuning(manifest: Manifest, tuning: Tuning | None, report: Report) -> Manifest:
+    """Applies the defaults that `ops tune --apply` stored, if they were tuned for this same model."""
     if tuning and tuning.applies_to(manifest.source, manifest.defaults):
         report("Keeping the tuned defaults")
         return replace(manifest, defaults=replace(manifest.defaults, **tuning.defaults))
@@ -78,56 +75,83 @@ def _with_tuning(manifest: Manifest, tuning: Tuning | None, report: Report) -> M
     return manifest
 
 
-def _reuse(
-    model: str, fingerprint: str, manifest: Manifest, staging: Staging, report: Report
-) -> dict[str, GraphRecord]:
-    """All of a model's graphs, or none."""
-    records: dict[str, GraphRecord] = {}
-    for graph in graphs_from(model):
-        if not (record := staging.reuse_graph(graph, fingerprint)):
-            for taken in records:
-                shutil.rmtree(staging.model_folder(taken), ignore_errors=True)
-            return {}
-        records[graph] = record
-    for graph in records:
-        graph_reporter(graph, manifest, report)("up to date")
-    return records
+@dataclass(frozen=True)
+class _GraphExporter:
+    """Puts each of a pipeline's graphs into the staging folder, and its record into `manifest.graphs`."""
 
+    source: Source
+    manifest: Manifest
+    settings: ExportSettings
+    fingerprints: Fingerprints
+    staging: Staging
+    report: Report
 
-def _make(
-    model: str,
-    engine: str,
-    fingerprint: str,
-    source: Source,
-    manifest: Manifest,
-    settings: ExportSettings,
-    staging: Staging,
-    report: Report,
-) -> dict[str, GraphRecord]:
-    if engine == TORCH:
-        report, precision = graph_reporter(model, manifest, report), precision_of(model, settings)
-        if precision == "fp16":
-            precision = load_in_safe_precision(model, source, manifest.architecture, precision, report)[1]
-        records = dict.fromkeys(graphs_from(model), GraphRecord(fingerprint, 0, {}, precision, TORCH))
+    def export_all(self, memory_plan: MemoryPlan) -> MemoryPlan:
+        """Reuses or exports every graph. Returns the memory plan, revised for what the graphs turned out to need."""
+        # These get no ONNX files, so a revised memory plan must leave them with PyTorch.
+        on_torch = frozenset(graph for graph, engine in memory_plan.setup.engines.items() if engine == TORCH)
+        memory_plan = memory_plan.with_constraints(on_torch=on_torch)
+        for traced in traced_graphs(self.manifest.architecture):
+            engine = memory_plan.setup.engines[traced]
+            fingerprint = self.fingerprints.of_graph(traced, engine)
+            records = self._reuse(traced, fingerprint) or self._export(traced, engine, fingerprint)
+            self.manifest.graphs.update(records)
+            memory_plan = _revise_for_records(memory_plan, records, self.report)
+        return memory_plan
+
+    def _reuse(self, traced: str, fingerprint: str) -> dict[str, GraphRecord]:
+        """Takes over all the graphs that one trace makes, or none if any of them is out of date."""
+        records: dict[str, GraphRecord] = {}
+        for graph in graphs_from(traced):
+            if not (record := self.staging.reuse_graph(graph, fingerprint)):
+                for reused in records:
+                    shutil.rmtree(self.staging.model_folder(reused), ignore_errors=True)
+                return {}
+            records[graph] = record
         for graph in records:
-            graph_reporter(graph, manifest, report)(f"PyTorch runs it as it is, in {precision}")
-    else:
-        records = dict(GraphWriter(source, manifest, settings, staging.folder, report).write(model, fingerprint))
-    for graph, record in records.items():
-        staging.keep_graph(graph, record)
-    return records
+            self._reporter(graph)("up to date")
+        return records
+
+    def _export(self, traced: str, engine: str, fingerprint: str) -> dict[str, GraphRecord]:
+        if engine == TORCH:
+            records = self._records_for_torch(traced, fingerprint)
+        else:
+            writer = GraphWriter(self.source, self.manifest, self.settings, self.staging.folder, self.report)
+            records = writer.write(traced, fingerprint)
+        for graph, record in records.items():
+            self.staging.keep_graph(graph, record)
+        return records
+
+    def _records_for_torch(self, traced: str, fingerprint: str) -> dict[str, GraphRecord]:
+        """Describes graphs that PyTorch will run. They need no files, only a precision that doesn't overflow."""
+        precision = precision_of(traced, self.settings)
+        if precision == "fp16":
+            architecture, report = self.manifest.architecture, self._reporter(traced)
+            precision = load_in_safe_precision(traced, self.source, architecture, precision, report)[1]
+        record = GraphRecord(fingerprint, error=0, files={}, precision=precision, engine=TORCH)
+        for graph in graphs_from(traced):
+            self._reporter(graph)(f"PyTorch runs it as it is, in {precision}")
+        return dict.fromkeys(graphs_from(traced), record)
+
+    def _reporter(self, graph: str) -> Report:
+        return graph_reporter(graph, self.manifest, self.report)
 
 
 def _revise_for_records(memory_plan: MemoryPlan, records: dict[str, GraphRecord], report: Report) -> MemoryPlan:
-    """The plan was made from the configs. The weights may ask for fp32, and an ONNX file may have missed its check."""
+    """Revises the memory plan, which was made from the configs alone, for these exported graphs.
+
+    Their weights may have needed fp32, and a graph whose ONNX file failed its check falls back to PyTorch.
+    """
     precisions = {graph: record.precision for graph, record in records.items()}
-    missed = {
+    failed = {
         graph for graph, record in records.items() if not record.files and memory_plan.setup.engines[graph] != TORCH
     }
     revised = memory_plan.with_constraints(
-        precisions=memory_plan.constraints.precisions | precisions, on_torch=memory_plan.constraints.on_torch | missed
+        precisions=memory_plan.constraints.precisions | precisions, on_torch=memory_plan.constraints.on_torch | failed
     )
     if revised.constraints == memory_plan.constraints:
         return memory_plan
-    cause = f"PyTorch runs the {min(missed)}" if missed else f"The {next(iter(records))} needs fp32"
+    cause = f"The {next(iter(records))} needs fp32"
+    if failed:
+        cause = f"PyTorch runs the {min(failed)}"
     return revise(memory_plan, revised, cause, report)

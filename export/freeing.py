@@ -11,13 +11,16 @@ _M_MMAP_THRESHOLD = -3
 
 
 def free_large_blocks_at_once() -> None:
-    """By default glibc keeps freed blocks of up to 32 MB, which adds a quarter to the peak of a TensorRT build."""
+    """Makes glibc give large blocks back to the system as soon as they are freed.
+
+    By default it keeps freed blocks of up to 32 MB, which adds a quarter to the peak of a TensorRT build.
+    """
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
 
 
 def release_memory() -> None:
-    """What Python, PyTorch on a GPU and glibc only keep for later."""
+    """Gives back the unused memory that Python, PyTorch on a GPU and glibc keep for later."""
     gc.collect()
     torch.cuda.empty_cache()
     with suppress(AttributeError):

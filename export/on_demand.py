@@ -122,14 +122,14 @@ def _is_on_disk(model: str) -> bool:
 
 def _digest(model: str) -> str | None:
     """Returns a checksum of a model that is on this disk, and None for any other."""
-    from .checksums import sha256_once
+    from .checksums import cached_sha256
     from .sources import open_source
 
     if not _is_on_disk(model):
         return None
     path = Path(model).expanduser()
     if path.is_file():
-        return sha256_once(path)
+        return cached_sha256(path)
     source = open_source(model)
     return " ".join(source.digest(name) for name in sorted(source.components))
 

@@ -1,4 +1,4 @@
-"""What export's flags hold. The plain client imports this, to build its commands."""
+"""The values of export's flags. The plain client imports this to build its commands, so it must stay light."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,12 +6,13 @@ from pathlib import Path
 from .target import Target
 
 DEFAULT_MAX_BATCH = 4
+# The ways to distil a model for few steps: each value of --distilled, and its title.
 DISTILLATIONS = {"turbo": "Turbo", "lightning": "Lightning", "lcm": "LCM"}
 
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """Export's flags about the source, beside `--model`."""
+    """The flags beside `--model` that say which files to read, and what to add to the model."""
 
     vae: str | None = None
     controlnet: str | None = None
@@ -20,13 +21,17 @@ class SourceOptions:
     variant: str | None = None
     allow_pickle: bool = False
     safety_checker: bool = True
+    # Each file or folder, and its scale.
     loras: tuple[tuple[Path, float], ...] = ()
+    # Each file, and the word that the user chose for it.
     embeddings: tuple[tuple[Path, str | None], ...] = ()
     clip_skip: int = 1
 
 
 @dataclass(frozen=True)
 class ModelOverrides:
+    """The flags that overrule what export would detect about the model. Where one is None, export detects it."""
+
     # One of DISTILLATIONS, or `no`.
     distilled: str | None = None
     steps: int | None = None
@@ -38,7 +43,7 @@ class ModelOverrides:
 
 @dataclass(frozen=True)
 class ExportSettings:
-    """What the user chose for an export."""
+    """The user's choices of hardware, engine, precision and limits for an export."""
 
     target: Target
     engine: str
@@ -49,6 +54,7 @@ class ExportSettings:
     defer_build: bool = False
     vae_tile: int | None = None
     overrides: ModelOverrides = field(default_factory=ModelOverrides)
+    # From --gpu-memory.
     gpu_bytes: int | None = None
     # Whether the user named the engine.
     is_engine_fixed: bool = False

@@ -1,4 +1,6 @@
-"""What export and serving ask of a kind of hardware. Each module in targets/ answers for one, as its `TARGET`.
+"""A target is a kind of hardware to export for. Each module in targets/ defines one, as its `TARGET`.
+
+A target only exports and builds. supervisor/placement.py chooses the devices that serve a pipeline.
 
 `ops --help` lists the targets on any machine, so a target imports heavy libraries only inside its methods.
 """
@@ -22,26 +24,28 @@ if TYPE_CHECKING:
     from .output.staging import Staging
 
 
-# As an engine: whichever is faster here.
+# As a target, the best that this machine has. As an engine, whichever is faster here.
 AUTO = "auto"
 
 
 class Detection(NamedTuple):
+    """Whether this machine has a target's hardware, and the reason in words for the user."""
+
     present: bool
     reason: str
 
 
 class Target:
-    """Unless a subclass says otherwise, the graphs are ONNX files that take any shape, run by ONNX Runtime."""
+    """The base class of the targets. By default the graphs are ONNX files of any shape, run by ONNX Runtime."""
 
-    # `--target auto` takes the highest that is present.
+    # `--target auto` takes the target of highest rank that is present.
     rank = 0
     # The first of each is the default.
     engines: tuple[str, ...] = (ONNXRUNTIME,)
     precisions: tuple[str, ...] = ("fp32",)
     # Whether `build` does anything.
     has_build = False
-    # Whether the graphs live in a card's memory, and so have profiles.
+    # Whether the graphs live in a GPU's memory, and so have optimization profiles.
     on_gpu = False
 
     @property
@@ -49,9 +53,11 @@ class Target:
         return type(self).__module__.rpartition(".")[2]
 
     def detect(self) -> Detection:
+        """Looks for this hardware on the machine."""
         raise NotImplementedError
 
     def engines_for(self, precision: str) -> tuple[str, ...]:
+        """Returns the engines that can run this precision. The first is the default."""
         return self.engines
 
     def require_builder(self, engine: str, precision: str) -> None:
@@ -64,31 +70,33 @@ class Target:
         return engine
 
     def gpu_memory(self) -> tuple[int, int]:
-        """Where `on_gpu`: the bytes in all, and those that are free now, on the card that has least."""
+        """Returns the total bytes and the free bytes of the GPU that has least. Only a target `on_gpu` is asked."""
         raise NotImplementedError
 
     def configure_stage(self, config: "ModelConfig") -> None:
-        """Changes the config that a stage would have on stock Triton on a CPU."""
+        """Edits a stage's Triton config, which starts as the one for stock Triton on a CPU."""
 
     def configure_graph(self, graph: str, config: "ModelConfig", manifest: Manifest) -> None:
-        """The same for a compiled graph."""
+        """Edits a compiled graph's Triton config, which starts as the one for stock Triton on a CPU."""
 
     def build(
         self, manifest: Manifest, memory_plan: "MemoryPlan | None", staging: "Staging", report: Report
     ) -> Manifest:
-        """Does in `staging` what only the serving machine can do, once the ONNX files are there.
+        """Does the work in `staging` that only the serving machine can do, and returns the updated manifest.
 
-        A pipeline of format 1 has no plan.
+        The ONNX files are already there. `memory_plan` is None for a pipeline of manifest format 1.
         """
         return manifest
 
 
 def find_targets() -> dict[str, Target]:
+    """Returns every target in targets/, by name."""
     names = sorted(module.name for module in pkgutil.iter_modules(targets.__path__))
     return {name: importlib.import_module(f"{targets.__name__}.{name}").TARGET for name in names}
 
 
 def target_of(manifest: Manifest) -> Target:
+    """Returns the target that the pipeline was exported for."""
     known = find_targets()
     if manifest.target not in known:
         raise HardwareError(
@@ -108,7 +116,7 @@ def choose_target(name: str, report: Report) -> Target:
 
 
 def detect_target() -> tuple[Target, str]:
-    """The best that is present, and why."""
+    """Returns the best target that this machine has, and the reason for choosing it."""
     reasons: list[str] = []
     for target in sorted(find_targets().values(), key=lambda target: -target.rank):
         present, reason = target.detect()

@@ -1,4 +1,4 @@
-"""How much of a GPU a plan may count on."""
+"""Works out how much memory a pipeline may be planned for."""
 
 from typing import NamedTuple
 
@@ -7,32 +7,35 @@ from ...pipeline.spec.manifest import Manifest
 
 # For `--defer-build`, where the card is not known: an L4, an A10 or an RTX 4090.
 DEFERRED_BYTES = 24 * 10**9
-# Free memory moves by less than this from day to day, and that should rebuild nothing.
+# Free memory moves by less than this share from day to day, and that should rebuild nothing.
 _DRIFT = 0.1
 
 
 class MemoryBudget(NamedTuple):
+    """The memory of a GPU or a machine, in bytes, and how the repository's pipelines share it."""
+
     total: int
-    # For people, such as `--gpu-memory`.
+    # Where the total comes from, in words for the user, such as `--gpu-memory`.
     origin: str
     # What each of the repository's other pipelines takes of it.
     others: dict[str, int]
-    # The room that the pipeline already has of this same budget. Those that came later have counted on it.
+    # What an earlier export of this pipeline got of this same budget. Pipelines exported since have left that free.
     granted: int = 0
 
     @property
     def available_bytes(self) -> int:
+        """What this pipeline may use: the total, less a safety margin and the other pipelines."""
         return max(self.granted, int(self.total * (1 - MARGIN)) - sum(self.others.values()))
 
 
 def budget_of(total: int, origin: str, name: str, pipelines: list[Manifest], on_gpu: bool) -> MemoryBudget:
-    """For the pipeline `name`, in a repository that now holds `pipelines`."""
+    """Returns the budget of the pipeline `name`, in a repository that now holds `pipelines`."""
     others, granted = {}, 0
     for manifest in pipelines:
         memory = manifest.memory
         if bool(manifest.profiles) != on_gpu:
             continue
-        # A CPU's working memory is given back after each picture, so only the weights are sure to be held.
+        # A CPU's working memory is given back after each image, so only the weights are sure to be held.
         need = manifest.gpu_bytes if on_gpu else manifest.weight_file_bytes
         if manifest.name != name:
             others[manifest.name] = need
@@ -42,7 +45,7 @@ def budget_of(total: int, origin: str, name: str, pipelines: list[Manifest], on_
 
 
 def card_budget(total: int, free: int, name: str, pipelines: list[Manifest]) -> MemoryBudget:
-    """Of a card with this much memory in all, and this much free now."""
+    """Returns the budget on a GPU that has `total` bytes, of which `free` are free now."""
     replaced = [each.memory for each in pipelines if each.name == name and each.memory and each.gpu_bytes]
     earlier = replaced[0].budget_bytes if replaced else None
     usable = _usable_bytes(total, free, sum(manifest.gpu_bytes for manifest in pipelines), earlier)
@@ -51,14 +54,15 @@ def card_budget(total: int, free: int, name: str, pipelines: list[Manifest]) -> 
 
 
 def _usable_bytes(total: int, free: int, held: int, earlier: int | None) -> int:
-    """What the repository's pipelines may use of a card.
+    """Returns how much of a GPU the repository's pipelines may use together.
 
-    `held` is what they take when they are served, and `earlier` the budget of the export that is being replaced.
+    `held` is what they take when they are served, and `earlier` is the budget of the export that is being replaced.
     """
-    # The same export gives the same plan, even while the pipeline that it made is being served.
+    # The same export gives the same memory plan, even while the pipeline that it made is being served.
     if earlier and earlier <= total and free <= earlier * (1 + _DRIFT) and earlier * (1 - MARGIN) <= free + held:
         return earlier
-    # Nothing says whose the used memory is, least of all in a container. But a server takes most of its share at once.
+    # We can't see which process uses the memory, least of all in a container. But a server takes most of its share at
+    # once, so this much use suggests that our own pipelines are being served, and their memory counts as usable.
     if total - free >= held / 2:
         return min(total, free + held)
     return free

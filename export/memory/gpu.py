@@ -1,4 +1,7 @@
-"""What a pipeline takes on a GPU, in bytes. TensorRT's figures are fitted to its log, and PyTorch's are counted."""
+"""Predicts the GPU memory of a pipeline, in bytes.
+
+TensorRT's factors are fitted to its log, and PyTorch's come from counting tensors.
+"""
 
 from typing import NamedTuple
 
@@ -11,23 +14,25 @@ from .sizes import ModelSizes
 
 # The CUDA context, the libraries' kernels, TensorRT's execution contexts and the CUDA graphs; and the prompt cache.
 CONTEXT_BYTES = 600_000_000
-# Over the fitted figures, since another card or TensorRT picks other kernels.
+# These multiply the fitted figures, since another card or TensorRT picks other kernels.
 _WEIGHTS_ALLOWANCE, _SCRATCH_ALLOWANCE = 1.02, 1.05
-# Over PyTorch's live tensors, for cuDNN's workspace and the blocks that the allocator can't reuse.
+# This multiplies PyTorch's live tensors, to allow for cuDNN's workspace and the blocks that the allocator can't reuse.
 _TORCH_ALLOWANCE = 1.5
-# For each pixel and each of `vae_channels`, at the convolutions' peak: TensorRT's bytes, by the size of a value.
+# TensorRT's bytes per pixel and per `vae_channels`, at the convolutions' peak. The inner key is the bytes in a value.
 _VAE_BYTES = {"vae_decoder": {2: 11.6, 4: 14.3}, "vae_encoder": {2: 6.2, 4: 8.3}}
-# The same, as a number of values: those that TensorRT holds beside attention's scores, and PyTorch's at its peak.
+# The values per pixel and channel that TensorRT holds beside attention's scores, and that PyTorch holds at its peak.
 _VAE_VALUES_BESIDE_SCORES = {"vae_decoder": 1.54, "vae_encoder": 1.04}
 _VAE_TORCH_VALUES = 5.0
-# For each token and each channel, in the text encoder or the safety checker.
+# The values per token and channel, in the text encoder or the safety checker.
 _TRANSFORMER_VALUES = 12
-# Of the safety checker, which is always CLIP's ViT-L/14.
+# The safety checker is always CLIP's ViT-L/14.
 _SAFETY_CHECKER_TOKENS, _SAFETY_CHECKER_WIDTH = 257, 1024
 
 
 class GpuMemory(NamedTuple):
-    # Of the compiled graphs.
+    """The bytes that a pipeline takes on one GPU, by what they are used for."""
+
+    # The compiled graphs' weights.
     weights: int
     # The one buffer that TensorRT's graphs share.
     scratch: int
@@ -43,6 +48,7 @@ class GpuMemory(NamedTuple):
 
 
 def gpu_memory(sizes: ModelSizes, setup: ServingSetup) -> GpuMemory:
+    """Predicts what serving the pipeline with this setup takes on each GPU."""
     on_tensorrt = [graph for graph, engine in setup.engines.items() if engine == TENSORRT]
     on_onnxruntime = [graph for graph, engine in setup.engines.items() if engine == ONNXRUNTIME]
     return GpuMemory(
@@ -54,17 +60,19 @@ def gpu_memory(sizes: ModelSizes, setup: ServingSetup) -> GpuMemory:
 
 
 def weight_bytes(sizes: ModelSizes, setup: ServingSetup, graph: str) -> int:
+    """Predicts the size of a compiled graph's weights on the GPU."""
     return int(_WEIGHTS_ALLOWANCE * sizes.graphs[graph] * VALUE_BYTES[setup.precisions[graph]])
 
 
 def scratch_bytes(sizes: ModelSizes, setup: ServingSetup, graph: str) -> int:
-    """What TensorRT needs for the graph's largest profile. A cached denoiser counts as the whole one."""
+    """Predicts TensorRT's scratch memory for the graph's largest profile. A cached denoiser counts as the whole one."""
     value_bytes = VALUE_BYTES[setup.precisions[graph]]
     needs = (_tensorrt_bytes(sizes, graph, profile.max_shape, value_bytes) for profile in setup.profiles[graph])
     return int(_SCRATCH_ALLOWANCE * max(needs))
 
 
 def _tensorrt_bytes(sizes: ModelSizes, graph: str, shape: Shape, value_bytes: int) -> float:
+    """Predicts TensorRT's scratch memory for one shape."""
     architecture = sizes.architecture
     if graph in architecture.denoisers:
         has_controlnet = "controlnet" in architecture.components_of(graph)
@@ -82,6 +90,7 @@ def _tensorrt_bytes(sizes: ModelSizes, graph: str, shape: Shape, value_bytes: in
 
 
 def _transformer_bytes(architecture: Architecture, graph: str, batch_size: int, value_bytes: int) -> float:
+    """Predicts the working memory of the text encoder or the safety checker."""
     tokens, width = _SAFETY_CHECKER_TOKENS, _SAFETY_CHECKER_WIDTH
     if graph == "text_encoder":
         tokens, width = architecture.text_length, architecture.text_width
@@ -89,14 +98,17 @@ def _transformer_bytes(architecture: Architecture, graph: str, batch_size: int, 
 
 
 def _working_bytes(sizes: ModelSizes, setup: ServingSetup, graph: str) -> float:
-    """In a library that fuses all attention, and takes memory for the shape at hand."""
+    """Predicts a graph's working memory in PyTorch or ONNX Runtime.
+
+    Unlike TensorRT, they fuse all attention, and take memory only for the shape at hand.
+    """
     architecture, limits, value_bytes = sizes.architecture, setup.limits, VALUE_BYTES[setup.precisions[graph]]
     largest = [profile.max_shape for profile in setup.profiles[graph]]
     if graph in VAE_GRAPHS:
         live = limits.max_vae_area * architecture.vae_channels * _VAE_TORCH_VALUES * value_bytes
     elif graph in architecture.denoisers:
         has_controlnet = "controlnet" in architecture.components_of(graph)
-        # A profile's corner may be larger than any picture that is admitted.
+        # A profile's corner may be larger than any image that is admitted.
         most_positions = limits.max_area // architecture.vae_scale**2 + 1
         shapes = [
             Shape(batch_size, 1, min(height * width, most_positions), 1) for batch_size, height, width, _ in largest
@@ -108,6 +120,7 @@ def _working_bytes(sizes: ModelSizes, setup: ServingSetup, graph: str) -> float:
 
 
 def _torch_bytes(sizes: ModelSizes, setup: ServingSetup) -> float:
+    """Predicts the weights and working memory of the graphs that PyTorch runs."""
     architecture = sizes.architecture
     graphs = [graph for graph, engine in setup.engines.items() if engine == TORCH] + list(setup.torch_past_profiles)
     # Graphs share a component, unless they differ in precision.
@@ -124,13 +137,15 @@ def _torch_bytes(sizes: ModelSizes, setup: ServingSetup) -> float:
 
 
 def _onnxruntime_bytes(sizes: ModelSizes, setup: ServingSetup, graphs: list[str]) -> float:
-    """Each graph keeps a pool of its own, but the VAE's are emptied after each call."""
+    """Predicts ONNX Runtime's working memory. Each graph keeps its own pool, but the VAE's are emptied after a call."""
     working = {graph: _working_bytes(sizes, setup, graph) for graph in graphs}
     vae = [working.pop(graph) for graph in VAE_GRAPHS if graph in working]
     return sum(working.values()) + max(vae, default=0)
 
 
 def _buffer_bytes(architecture: Architecture, setup: ServingSetup) -> int:
+    """Predicts the size of the buffers that hold the graphs' inputs and outputs."""
+
     def largest(graph: str, shapes_of: ShapesOf) -> int:
         return 4 * sum(buffer_lengths(shapes_of, graph, setup.profiles[graph], architecture).values())
 

@@ -1,22 +1,25 @@
-"""What exporting and serving a pipeline take of the machine's own memory and disk, in bytes."""
+"""Predicts the host memory and disk that exporting and serving a pipeline take, in bytes."""
 
 from ...pipeline.engines import TENSORRT, TORCH
 from ...pipeline.spec.cpu_memory import SERVER_BYTES, cpu_serving_bytes
 from .serving_setup import VALUE_BYTES, ServingSetup
 from .sizes import ModelSizes
 
-# PyTorch, the exporter and a traced graph.
+# The memory of PyTorch, the exporter and a traced graph, without weights.
 _EXPORT_BYTES = 2_000_000_000
 # CUDA's libraries, once they have been used.
 _CUDA_BYTES = 1_500_000_000
 # How many times over a graph's weights are held, as it is traced and checked, and as TensorRT builds it.
 _COPIES_IN_EXPORT, _COPIES_IN_BUILD = 2.0, 2.0
-# A plan also holds its kernels.
+# A TensorRT plan holds its kernels as well as the weights.
 _PLAN_FILE_FACTOR = 1.1
 
 
 def export_host_bytes(sizes: ModelSizes, setup: ServingSetup, on_gpu: bool) -> int:
-    """At the peak. The graphs are made one at a time. Trying OpenVINO takes more, but only where more is free."""
+    """Predicts the export's peak memory. The graphs are made one at a time.
+
+    Trying OpenVINO takes more, but it is tried only where more is free.
+    """
     needs = []
     for graph, engine in setup.engines.items():
         weights = _graph_bytes(sizes, setup, graph, on_gpu)
@@ -34,13 +37,13 @@ def serving_host_bytes(sizes: ModelSizes, setup: ServingSetup, on_gpu: bool) -> 
 
 
 def cpu_weight_bytes(sizes: ModelSizes, engines: dict[str, str]) -> int:
-    """PyTorch's graphs share their components, while each compiled graph has a copy."""
+    """Returns the size of the fp32 weights. PyTorch's graphs share components, while each compiled graph has a copy."""
     counts = sizes.components if TORCH in engines.values() else sizes.graphs
     return 4 * sum(counts.values())
 
 
 def disk_bytes(sizes: ModelSizes, setup: ServingSetup, on_gpu: bool) -> int:
-    """Of the pipeline in its repository."""
+    """Predicts the size of the pipeline's files in its repository."""
     if not on_gpu:
         return cpu_weight_bytes(sizes, setup.engines)
     total, stored = 0.0, dict.fromkeys(sizes.components, 0)
@@ -53,5 +56,5 @@ def disk_bytes(sizes: ModelSizes, setup: ServingSetup, on_gpu: bool) -> int:
 
 
 def _graph_bytes(sizes: ModelSizes, setup: ServingSetup, graph: str, on_gpu: bool) -> int:
-    """Whatever a CPU computes in, its graphs are traced in fp32."""
+    """Returns the size of a graph's ONNX weights. For a CPU they are fp32, whatever precision it computes in."""
     return sizes.graphs[graph] * (VALUE_BYTES[setup.precisions[graph]] if on_gpu else 4)

@@ -8,11 +8,11 @@ from ...pipeline.spec.manifest import GraphRecord, Manifest, MemoryRecord
 from .budget import MemoryBudget
 from .gpu import gpu_memory
 from .host import serving_host_bytes
-from .search import PlanConstraints, plan_for_cpu, plan_for_gpu
+from .search import PlanConstraints, choose_cpu_setup, choose_gpu_setup
 from .serving_setup import ServingSetup
 from .sizes import ModelSizes
 
-# The wishes that a flag of `ops export` sets, each with that flag, and its value where the flag is left out.
+# For each constraint that a flag of `ops export` sets: that flag, and the constraint's value if it is left out.
 _CONSTRAINT_FLAGS = {
     "max_batch": ("--max-batch", None),
     "vae_tile": ("--vae-tile", None),
@@ -23,16 +23,23 @@ _CONSTRAINT_FLAGS = {
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """A model, the constraints on it and a memory budget, from which the best `setup` follows.
+
+    It is immutable. To plan again under other constraints, use `with_constraints`.
+    """
+
     sizes: ModelSizes
     constraints: PlanConstraints
-    # Of the GPU's memory, or for a CPU's pipeline, of the machine's.
+    # This is GPU memory, or host memory if the pipeline is for a CPU.
     budget: MemoryBudget
     on_gpu: bool
 
     @cached_property
     def setup(self) -> ServingSetup:
-        choose = plan_for_gpu if self.on_gpu else plan_for_cpu
-        return choose(self.sizes, self.constraints, self.budget.available_bytes)
+        """The best setup that fits the budget, or the smallest if none does."""
+        if self.on_gpu:
+            return choose_gpu_setup(self.sizes, self.constraints, self.budget.available_bytes)
+        return choose_cpu_setup(self.sizes, self.constraints, self.budget.available_bytes)
 
     @property
     def gpu_bytes(self) -> int:
@@ -44,7 +51,7 @@ class MemoryPlan:
 
     @property
     def required_bytes(self) -> int:
-        """What it takes of its budget."""
+        """The bytes that the pipeline takes of its budget."""
         return self.gpu_bytes if self.on_gpu else self.serving_host_bytes
 
     @property
@@ -53,13 +60,14 @@ class MemoryPlan:
 
     @property
     def flags(self) -> list[str]:
-        """Those that the user gave."""
+        """The flags that the user gave to constrain the memory plan."""
         return [flag for constraint, (flag, _) in _CONSTRAINT_FLAGS.items() if getattr(self.constraints, constraint)]
 
     def with_constraints(self, **changes: object) -> "MemoryPlan":
         return replace(self, constraints=replace(self.constraints, **changes))  # type: ignore[arg-type]
 
     def without_flags(self, flags: list[str]) -> "MemoryPlan":
+        """Returns the memory plan that there would be if the user had left out these flags."""
         return self.with_constraints(
             **{constraint: unset for constraint, (flag, unset) in _CONSTRAINT_FLAGS.items() if flag in flags}
         )
@@ -70,8 +78,12 @@ class MemoryPlan:
         return gpu_memory(self.sizes, self.setup).scratch + self.budget.available_bytes - self.required_bytes
 
     def applied_to(self, manifest: Manifest) -> Manifest:
-        """With the scratch memory of any engines that have been built, where that is more than was planned."""
-        setup, budget, gpu_bytes, graphs = self.setup, self.budget, self.gpu_bytes, dict(manifest.graphs)
+        """Returns the manifest with this memory plan's limits, profiles, engines and memory record.
+
+        If a TensorRT plan that is already built needs more scratch memory than was predicted, the record counts that.
+        """
+        setup, budget = self.setup, self.budget
+        gpu_bytes, graphs = self.gpu_bytes, dict(manifest.graphs)
         if self.on_gpu:
             graphs = {graph: self._with_engine(graph, record) for graph, record in graphs.items()}
             built = [max(plan.scratch_sizes) for plan in manifest.plans.values()]
@@ -94,6 +106,7 @@ class MemoryPlan:
         )
 
     def _with_engine(self, graph: str, record: GraphRecord) -> GraphRecord:
+        """Returns the record with its planned engine, and with the reason if that is a fallback."""
         engine = self.setup.engines[graph]
         if engine == self.constraints.engine:
             return replace(record, engine=engine, fallback_reason=None, failed_build=None)

@@ -25,7 +25,10 @@ from .summary import describe_memory_plan, explain_choices, explain_shortfall, g
 def plan_export(
     source: Source, repository: Path, name: str, settings: ExportSettings, is_dry_run: bool = False
 ) -> MemoryPlan:
-    """It writes nothing. The only weights that it reads are those of an SDXL VAE in a file, and not in a dry run."""
+    """Makes the memory plan for an export, and writes nothing.
+
+    The only weights that it reads are those of an SDXL VAE in a single file, and it reads none in a dry run.
+    """
     architecture = describe_pipeline(source, name, settings).architecture
     sizes = measure_sizes(architecture, {component: part.config for component, part in source.components.items()})
     constraints = PlanConstraints(
@@ -41,7 +44,10 @@ def plan_export(
 
 
 def plan_build(manifest: Manifest, repository: Path, pipelines: list[Manifest]) -> MemoryPlan | None:
-    """The export's own plan, unless this card has less room than that. A pipeline of format 1 has none."""
+    """Returns the export's own memory plan, or a smaller one if this GPU has less memory available.
+
+    A pipeline of manifest format 1 has none.
+    """
     memory, limits = manifest.memory, manifest.limits
     if not memory:
         return None
@@ -62,7 +68,7 @@ def plan_build(manifest: Manifest, repository: Path, pipelines: list[Manifest]) 
 
 
 def stored_sizes(manifest: Manifest, repository: Path) -> ModelSizes:
-    """Of an exported pipeline, from the configs beside its PyTorch weights."""
+    """Measures an exported pipeline, from the configs beside its PyTorch weights."""
     configs = {
         component: read_config(manifest.name, manifest.weights_folder(repository, component), "config.json")
         for component in manifest.weights
@@ -71,7 +77,10 @@ def stored_sizes(manifest: Manifest, repository: Path) -> ModelSizes:
 
 
 def revise(memory_plan: MemoryPlan, revised: MemoryPlan, cause: str, report: Report) -> MemoryPlan:
-    """For what came to light after the plan was made. It says so if the limits or the engines change."""
+    """Accepts a revised memory plan, and reports it if the setup changed. Raises ExportError if it doesn't fit.
+
+    `cause` is what came to light after the first one was made.
+    """
     if revised.on_gpu and not revised.fits:
         raise ExportError(f"{cause}. {explain_shortfall(revised)}")
     if revised.setup != memory_plan.setup:
@@ -82,35 +91,43 @@ def revise(memory_plan: MemoryPlan, revised: MemoryPlan, cause: str, report: Rep
 
 
 def memory_plan_notes(memory_plan: MemoryPlan, repository: Path, name: str) -> list[str]:
-    """All that a user should know of it besides its figures."""
+    """Returns what the user should know of the memory plan besides its figures: trade-offs and warnings."""
     if memory_plan.on_gpu and not memory_plan.fits:
         return [f"{explain_shortfall(memory_plan)}."]
     notes = explain_choices(memory_plan)
     if not memory_plan.fits:
         notes.append(f"Warning: serving it here may run out of memory. {explain_shortfall(memory_plan)}.")
-    if memory_plan.on_gpu:
-        replaced = [each.gpu_bytes for each in exported_pipelines(repository, name) if each.name == name]
-        both = memory_plan.gpu_bytes + (replaced[0] if replaced else memory_plan.gpu_bytes)
-        if both + sum(memory_plan.budget.others.values()) > memory_plan.budget.total:
-            notes.append(
-                f"A reload can't hold the old beside the new; run `ops deploy unload --name {name}` before one."
-            )
-    exporting, usable = (
-        export_host_bytes(memory_plan.sizes, memory_plan.setup, memory_plan.on_gpu),
-        cgroups.usable_memory(),
-    )
-    if exporting > usable:
-        notes.append(
-            f"Warning: the export may take {gigabytes(exporting)} of memory, and there are {gigabytes(usable)}."
+    if memory_plan.on_gpu and not _reload_fits(memory_plan, repository, name):
+        notes.append(f"A reload can't hold the old beside the new; run `ops deploy unload --name {name}` before one.")
+    return notes + _host_warnings(memory_plan, repository)
+
+
+def _reload_fits(memory_plan: MemoryPlan, repository: Path, name: str) -> bool:
+    """Tells whether the GPU can hold the old pipeline beside the new one. With no old one, it counts the new twice."""
+    replaced = (each.gpu_bytes for each in exported_pipelines(repository, name) if each.name == name)
+    old_bytes = next(replaced, memory_plan.gpu_bytes)
+    return old_bytes + memory_plan.gpu_bytes + sum(memory_plan.budget.others.values()) <= memory_plan.budget.total
+
+
+def _host_warnings(memory_plan: MemoryPlan, repository: Path) -> list[str]:
+    """Warns if this machine has too little memory or disk for the export itself."""
+    warnings = []
+    needed = export_host_bytes(memory_plan.sizes, memory_plan.setup, memory_plan.on_gpu)
+    usable = cgroups.usable_memory()
+    if needed > usable:
+        warnings.append(
+            f"Warning: the export may take {gigabytes(needed)} of memory, and there are {gigabytes(usable)}."
         )
-    disk = next(folder for folder in (repository, *repository.absolute().parents) if folder.exists())
-    files, free = disk_bytes(memory_plan.sizes, memory_plan.setup, memory_plan.on_gpu), shutil.disk_usage(disk).free
+    existing_folder = next(folder for folder in (repository, *repository.absolute().parents) if folder.exists())
+    files = disk_bytes(memory_plan.sizes, memory_plan.setup, memory_plan.on_gpu)
+    free = shutil.disk_usage(existing_folder).free
     if files > free:
-        notes.append(f"Warning: its files take {gigabytes(files)}, and the disk has {gigabytes(free)} free.")
-    return notes
+        warnings.append(f"Warning: its files take {gigabytes(files)}, and the disk has {gigabytes(free)} free.")
+    return warnings
 
 
 def _export_budget(name: str, settings: ExportSettings, pipelines: list[Manifest], is_dry_run: bool) -> MemoryBudget:
+    """Returns the memory to plan for: the host's, the flag's, a default for `--defer-build`, or this GPU's."""
     target, stated = settings.target, settings.gpu_bytes
     if not target.on_gpu:
         return budget_of(cgroups.usable_memory(), "this machine's memory", name, pipelines, on_gpu=False)
@@ -126,5 +143,6 @@ def _export_budget(name: str, settings: ExportSettings, pipelines: list[Manifest
 
 
 def _as_exported(memory: MemoryRecord) -> MemoryBudget:
+    """Rebuilds the budget that the export was planned for."""
     taken = int(memory.budget_bytes * (1 - MARGIN)) - memory.room_bytes
     return MemoryBudget(memory.budget_bytes, "as in the export", {"other pipelines": taken} if taken else {})

@@ -1,8 +1,8 @@
-"""The profiles that cover every shape that a pipeline admits.
+"""Chooses the TensorRT optimization profiles that cover every shape that a pipeline admits.
 
-A profile bounds each axis apart, and its memory is sized for all the bounds at once. A single one would need room for
-`max_batch` squares of the longest side. A wide one and a tall one each need room for about two of the largest pictures.
-A call goes to the first profile that takes it.
+A profile bounds each axis separately, and its memory is sized for all the bounds at once. A single profile would need
+memory for `max_batch` squares of the longest side. A wide one and a tall one each need memory for about two of the
+largest images. A call goes to the first profile that takes it.
 """
 
 import math
@@ -13,14 +13,15 @@ from ...pipeline.spec.manifest import TEXT_BATCH_SIZE, Limits
 from ...pipeline.spec.profiles import Profile, Shape
 
 _SMALLEST = Shape(1, 1, 1, 1)
-# Of a prompt. To CLIP, 4,000 characters of English are about 900 tokens as sentences, and 1,400 as a list of tags.
+# The most chunks in a prompt. To CLIP, 4,000 characters of English are about 900 tokens as sentences,
+# and 1,400 as a list of tags.
 _MOST_CHUNKS = 20
-# TensorRT sets scratch memory aside for every token of every row, so a picture with a longer prompt runs alone.
+# TensorRT sets scratch memory aside for every token in the batch, so an image with a longer prompt runs alone.
 _MOST_CHUNKS_IN_A_BATCH = 8
 
 
 def usual_side(architecture: Architecture) -> int:
-    """The longest side of the sizes that are asked for most: 896 px for SD 1.5's photos, 1344 for SDXL's own sizes."""
+    """Returns the longest side of the most requested sizes: 896 px for SD 1.5's photos, 1344 for SDXL's own sizes."""
     native = max(architecture.native_width, architecture.native_height)
     return native * 7 // 4 if native <= 512 else native * 21 // 16
 
@@ -28,13 +29,16 @@ def usual_side(architecture: Architecture) -> int:
 def plan_profiles(
     architecture: Architecture, limits: Limits, batch_side: int | None = None, vae_side: int | None = None
 ) -> dict[str, list[Profile]]:
-    """Pictures with sides up to `batch_side` share calls. With `vae_side`, the VAE's take no longer side than that."""
+    """Returns each graph's profiles.
+
+    Images with sides up to `batch_side` can share a call. With `vae_side`, the VAE's profiles take no longer side.
+    """
 
     def latent(pixels: int) -> int:
         return architecture.padded((max(1, pixels), 1))[0] // architecture.vae_scale
 
     native = (latent(architecture.native_height), latent(architecture.native_width))
-    # No admitted picture has both sides above the first, or either above the second.
+    # No admitted image has both sides above `short`, or either side above `long`.
     short, long = latent(math.isqrt(limits.max_area)), latent(limits.max_side)
 
     def single_image_profiles(batch_size: int, chunks: int, longest: int) -> list[Profile]:
@@ -45,7 +49,7 @@ def plan_profiles(
         upright = Shape(batch_size, max(native) * 3 // 2, min(native), 1)
         return [wide, _profile(Shape(1, side + 1, 1, 1), upright, Shape(batch_size, longest, side, chunks))]
 
-    # The kernels are tuned for one picture, as on a quiet server, and for a full batch, as on a busy one.
+    # The kernels are tuned for one image, as on a quiet server, and for a full batch, as on a busy one.
     denoiser = single_image_profiles(architecture.cfg_batch_size, _MOST_CHUNKS, long)
     if limits.max_batch > 1:
         batch_size = architecture.cfg_batch_size * limits.max_batch
@@ -65,4 +69,5 @@ def plan_profiles(
 
 
 def _profile(smallest: Shape, usual: Shape, largest: Shape) -> Profile:
+    """Makes a profile whose optimal shape is as near to `usual` as its bounds allow."""
     return Profile(smallest, Profile(smallest, smallest, largest).nearest(usual), largest)

@@ -1,4 +1,4 @@
-"""Chooses the best layout that fits. These are plain functions: the same model and room give the same layout."""
+"""Searches for the best setup that fits. The functions are pure: the same model and memory give the same setup."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,18 +16,18 @@ from .profiles import plan_profiles, usual_side
 from .serving_setup import ServingSetup
 from .sizes import ModelSizes
 
-# As multiples of the native side, from the best down.
+# The choices of the largest size, as multiples of the native side.
 _SIZE_FACTORS = (2, 1.75, 1.5, 1.25, 1)
-# The VAE's scores number the square of its latents' positions, and not all of TensorRT's layers take over 2^31 values.
+# The VAE's attention has a score for each pair of latent positions, and some TensorRT layers take at most 2^31 values.
 _MOST_VAE_POSITIONS = 46_340
 
 
 @dataclass(frozen=True)
 class PlanConstraints:
-    """What a layout must keep to. Where a limit is None, the planner chooses."""
+    """What a setup must keep to. Where a limit is None, the search chooses it."""
 
     engine: str
-    # By graph.
+    # The precision of each graph.
     precisions: dict[str, str]
     # Whether the user named the engine, so that no other may take its place to save memory.
     is_engine_fixed: bool = False
@@ -39,11 +39,12 @@ class PlanConstraints:
 
 
 def default_size(architecture: Architecture) -> Size:
-    return _sizes(architecture)[0]
+    """Returns the `--max-size` that a pipeline gets when there is memory for it."""
+    return _size_choices(architecture)[0]
 
 
-def plan_for_gpu(sizes: ModelSizes, constraints: PlanConstraints, available_bytes: int) -> ServingSetup:
-    """The first that fits in `available_bytes` bytes. If none does, the one that comes nearest."""
+def choose_gpu_setup(sizes: ModelSizes, constraints: PlanConstraints, available_bytes: int) -> ServingSetup:
+    """Returns the best setup that fits in `available_bytes`. If none does, it returns the smallest."""
     needs = []
     for setup in _gpu_setups(sizes.architecture, constraints):
         need = gpu_memory(sizes, setup).total
@@ -53,13 +54,14 @@ def plan_for_gpu(sizes: ModelSizes, constraints: PlanConstraints, available_byte
     return min(needs, key=lambda pair: pair[0])[1]
 
 
-def plan_for_cpu(sizes: ModelSizes, constraints: PlanConstraints, available_bytes: int) -> ServingSetup:
-    """A CPU's graphs take any shape, and take memory only for the shape at hand. So only the tile is chosen."""
+def choose_cpu_setup(sizes: ModelSizes, constraints: PlanConstraints, available_bytes: int) -> ServingSetup:
+    """Returns the setup for a CPU, where only the VAE's tile size needs choosing.
+
+    A CPU's graphs take any shape, and take memory only for the shape at hand.
+    """
     architecture = sizes.architecture
-    size, engines = (
-        constraints.max_size or default_size(architecture),
-        dict.fromkeys(architecture.graphs, constraints.engine),
-    )
+    size = constraints.max_size or default_size(architecture)
+    engines = dict.fromkeys(architecture.graphs, constraints.engine)
     limits = Limits(*size, constraints.max_batch or DEFAULT_MAX_BATCH, constraints.vae_tile)
     if not constraints.vae_tile:
         limits = with_tile_that_fits(architecture, limits, cpu_weight_bytes(sizes, engines), available_bytes)
@@ -67,21 +69,28 @@ def plan_for_cpu(sizes: ModelSizes, constraints: PlanConstraints, available_byte
 
 
 def _gpu_setups(architecture: Architecture, constraints: PlanConstraints) -> Iterator[ServingSetup]:
-    """From the best down. The last thing in this order is the first to be given up.
+    """Yields every candidate setup, from the best down.
 
-    Tiles below the native size come last, since they change every picture. A smaller size refuses requests, while a
-    smaller batch only slows them.
+    To save memory it first gives up the untiled VAE, then the largest side that is batched, the batch size, the image
+    size, and the engine. A smaller batch only slows requests, while a smaller size rejects them. Tiles below the native
+    size come last of all, since they change every image.
     """
-    max_sizes = [constraints.max_size] if constraints.max_size else _sizes(architecture)
-    batches = [constraints.max_batch] if constraints.max_batch else [DEFAULT_MAX_BATCH, DEFAULT_MAX_BATCH // 2, 1]
+    max_sizes = _size_choices(architecture)
+    if constraints.max_size:
+        max_sizes = [constraints.max_size]
+    batches = [DEFAULT_MAX_BATCH, DEFAULT_MAX_BATCH // 2, 1]
+    if constraints.max_batch:
+        batches = [constraints.max_batch]
     native_side = max(architecture.native_width, architecture.native_height)
     batch_sides = (usual_side(architecture), (usual_side(architecture) + native_side) // 2, native_side)
+    vae_sides = [usual_side(architecture)]
     # PyTorch takes the VAE at usual sizes only where no smaller tile may be chosen instead.
-    vae_sides = [usual_side(architecture), native_side] if constraints.vae_tile else [usual_side(architecture)]
-    for are_small, engines, size, batch, batch_side in product(
+    if constraints.vae_tile:
+        vae_sides.append(native_side)
+    for small_tiles_only, engines, size, batch, batch_side in product(
         (False, True), _engine_choices(architecture, constraints), max_sizes, batches, batch_sides
     ):
-        for tile in _tiles(architecture, constraints, are_small):
+        for tile in _tile_choices(architecture, constraints, small_tiles_only):
             limits = Limits(*size, batch, tile)
             whole = ServingSetup(
                 limits, engines, constraints.precisions, plan_profiles(architecture, limits, batch_side)
@@ -92,9 +101,12 @@ def _gpu_setups(architecture: Architecture, constraints: PlanConstraints) -> Ite
 def _vae_choices(
     architecture: Architecture, whole: ServingSetup, batch_side: int, sides: list[int]
 ) -> Iterator[ServingSetup]:
-    """TensorRT at every size, and then only up to each of these sides."""
+    """Yields the setup with the VAE on TensorRT at every size, and then only up to each of these sides.
+
+    PyTorch runs the VAE on anything larger.
+    """
     on_tensorrt = tuple(graph for graph in VAE_GRAPHS if whole.engines[graph] == TENSORRT)
-    if not on_tensorrt or _suits_tensorrt(architecture, whole):
+    if not on_tensorrt or _tensorrt_can_build_vae(architecture, whole):
         yield whole
     if not on_tensorrt:
         return
@@ -102,11 +114,11 @@ def _vae_choices(
         narrow = plan_profiles(architecture, whole.limits, batch_side, side)
         profiles = whole.profiles | {graph: narrow[graph] for graph in on_tensorrt}
         setup = replace(whole, profiles=profiles, torch_past_profiles=on_tensorrt)
-        if profiles != whole.profiles and _suits_tensorrt(architecture, setup):
+        if profiles != whole.profiles and _tensorrt_can_build_vae(architecture, setup):
             yield setup
 
 
-def _suits_tensorrt(architecture: Architecture, setup: ServingSetup) -> bool:
+def _tensorrt_can_build_vae(architecture: Architecture, setup: ServingSetup) -> bool:
     compiled = [graph for graph in VAE_GRAPHS if setup.engines[graph] == TENSORRT]
     largest = [profile.max_shape for graph in compiled for profile in setup.profiles[graph]]
     positions = max(shape.latent_height * shape.latent_width for shape in largest)
@@ -114,7 +126,10 @@ def _suits_tensorrt(architecture: Architecture, setup: ServingSetup) -> bool:
 
 
 def _engine_choices(architecture: Architecture, constraints: PlanConstraints) -> list[dict[str, str]]:
-    """PyTorch's denoisers share their weights, and their attention is fused even in fp32."""
+    """Returns the choices of an engine for each graph: as requested, then with more and more on PyTorch.
+
+    PyTorch can take less memory, since its denoisers share their weights and its attention is fused even in fp32.
+    """
     moved: list[tuple[str, ...]] = [()]
     # PyTorch would run an int8 denoiser in floats.
     if not constraints.is_engine_fixed and "int8" not in constraints.precisions.values():
@@ -123,13 +138,19 @@ def _engine_choices(architecture: Architecture, constraints: PlanConstraints) ->
     return [requested | dict.fromkeys([*constraints.on_torch, *graphs], TORCH) for graphs in moved]
 
 
-def _sizes(architecture: Architecture) -> list[Size]:
+def _size_choices(architecture: Architecture) -> list[Size]:
+    """Returns the choices of `--max-size`, from the largest down."""
     width, height = architecture.native_width, architecture.native_height
     most = 2 if max(width, height) <= 512 else 1.5
     return [(int(width * factor), int(height * factor)) for factor in _SIZE_FACTORS if factor <= most]
 
 
-def _tiles(architecture: Architecture, constraints: PlanConstraints, are_small: bool) -> Sequence[int | None]:
+def _tile_choices(
+    architecture: Architecture, constraints: PlanConstraints, small_tiles_only: bool
+) -> Sequence[int | None]:
+    """Returns the choices of the VAE's tile size, from the best down. None means no tiling."""
     if constraints.vae_tile:
-        return [] if are_small else [constraints.vae_tile]
-    return small_tiles(architecture) if are_small else [None, *usual_tiles(architecture)]
+        return [] if small_tiles_only else [constraints.vae_tile]
+    if small_tiles_only:
+        return small_tiles(architecture)
+    return [None, *usual_tiles(architecture)]

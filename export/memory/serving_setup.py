@@ -1,16 +1,18 @@
-"""What a memory plan decides."""
+"""The choices that a memory plan makes."""
 
 from dataclasses import dataclass
 
 from ...pipeline.spec.manifest import Limits
 from ...pipeline.spec.profiles import Profile
 
-# int8 counts as the fp16 that it is made from, since most of what it works on stays so.
+# The bytes in one value. int8 counts as the fp16 that it is made from, since most of its activations stay in fp16.
 VALUE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 2}
 
 
 @dataclass(frozen=True)
 class ServingSetup:
+    """How a pipeline is served: its limits, and each graph's engine, precision and optimization profiles."""
+
     limits: Limits
     # These three are by graph. A CPU has no profiles.
     engines: dict[str, str]

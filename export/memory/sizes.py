@@ -1,4 +1,4 @@
-"""How large a pipeline's models are, from their configs alone."""
+"""Measures a pipeline's models from their configs alone, without loading any weights."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,8 @@ from .unet import UnetSize, cached_layers, measure_unet
 
 @dataclass(frozen=True)
 class ModelSizes:
+    """The sizes from which a pipeline's memory is predicted."""
+
     architecture: Architecture
     # The number of weights in each component, and in each graph.
     components: dict[str, int]
@@ -19,9 +21,9 @@ class ModelSizes:
 
 
 def measure_sizes(architecture: Architecture, configs: dict[str, Config]) -> ModelSizes:
-    """`configs` has each component's."""
+    """Counts the weights of each component and graph. `configs` has each component's config."""
     models = {name: empty_model(architecture.component_class(name, config), config) for name, config in configs.items()}
-    components = {name: _count([model]) for name, model in models.items()}
+    components = {name: _count_weights([model]) for name, model in models.items()}
     graphs = {}
     for graph in architecture.graphs:
         used = [models[name] for name in architecture.components_of(graph)]
@@ -31,9 +33,9 @@ def measure_sizes(architecture: Architecture, configs: dict[str, Config]) -> Mod
             used = [models["vae"].encoder]
         elif graph == "vae_decoder":
             used = [models["vae"].decoder]
-        graphs[graph] = _count(used)
+        graphs[graph] = _count_weights(used)
     return ModelSizes(architecture, components, graphs, measure_unet(models["unet"]))
 
 
-def _count(layers: list[Any]) -> int:
+def _count_weights(layers: list[Any]) -> int:
     return sum(weight.numel() for layer in layers for weight in layer.parameters())

@@ -18,6 +18,7 @@ def gigabytes(size: float) -> str:
 
 
 def memory_plan_as_json(memory_plan: MemoryPlan, notes: list[str]) -> dict[str, Any]:
+    """Returns what `ops export --dry-run --json` prints. Users' programs read these keys."""
     setup = memory_plan.setup
     return {
         "fits": memory_plan.fits,
@@ -39,7 +40,7 @@ def memory_plan_as_json(memory_plan: MemoryPlan, notes: list[str]) -> dict[str, 
 
 
 def describe_memory_plan(memory_plan: MemoryPlan) -> list[str]:
-    """Its figures, a line each."""
+    """Returns the memory plan's figures, as lines for the user."""
     setup, sizes = memory_plan.setup, memory_plan.sizes
     lines = [f"Plan for {_describe_budget(memory_plan)}:", f"  Limits  {_describe_limits(memory_plan)}"]
     groups: dict[str, list[str]] = {}
@@ -49,14 +50,14 @@ def describe_memory_plan(memory_plan: MemoryPlan) -> list[str]:
     lines += [f"  Graphs  {title}: {', '.join(graphs)}" for title, graphs in groups.items()]
     if memory_plan.on_gpu:
         memory = gpu_memory(sizes, setup)
-        components = {
+        uses = {
             "compiled weights": memory.weights,
             "scratch": memory.scratch,
             "PyTorch or ONNX Runtime": memory.libraries,
             "inputs and outputs": memory.buffers,
             "CUDA": memory.context,
         }
-        listed = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in components.items() if size >= 5e7)
+        listed = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in uses.items() if size >= 5e7)
         lines.append(f"  GPU     {gigabytes(memory.total)}: {listed}")
     exporting, serving = export_host_bytes(sizes, setup, memory_plan.on_gpu), memory_plan.serving_host_bytes
     lines.append(f"  Host    {gigabytes(exporting)} to export, and {gigabytes(serving)} to serve")
@@ -65,9 +66,10 @@ def describe_memory_plan(memory_plan: MemoryPlan) -> list[str]:
 
 
 def explain_choices(memory_plan: MemoryPlan) -> list[str]:
-    """What was given up to make it fit. Nothing, for a plan with room to spare."""
+    """Returns a sentence for each thing that was given up to make the pipeline fit."""
     setup, constraints, architecture = memory_plan.setup, memory_plan.constraints, memory_plan.sizes.architecture
-    limits, notes, precision = setup.limits, [], constraints.precisions[architecture.denoisers[0]]
+    limits, precision = setup.limits, constraints.precisions[architecture.denoisers[0]]
+    notes = []
     width, height = default_size(architecture)
     if not constraints.max_size and (limits.max_width, limits.max_height) != (width, height):
         notes.append(f"To fit, the size is limited to {_max_size(memory_plan)}, and not the usual {width}x{height}.")
@@ -83,7 +85,8 @@ def explain_choices(memory_plan: MemoryPlan) -> list[str]:
         notes.append(
             f"To fit, PyTorch runs {', '.join(moved)}, for which {ENGINE_TITLES[constraints.engine]} needs more."
         )
-    for graph in setup.torch_past_profiles[-1:]:
+    if setup.torch_past_profiles:
+        graph = setup.torch_past_profiles[-1]
         side = setup.profiles[graph][0].max_shape.latent_width * architecture.vae_scale
         notes.append(f"PyTorch runs the VAE at sides over {side} px, where TensorRT would need far more memory.")
     if memory_plan.on_gpu and precision != "fp32" and setup.precisions["vae_decoder"] == "fp32":
@@ -92,21 +95,26 @@ def explain_choices(memory_plan: MemoryPlan) -> list[str]:
 
 
 def explain_shortfall(memory_plan: MemoryPlan) -> str:
-    """With what would fit."""
-    asked = f"With this {' and '.join(memory_plan.flags)} it" if memory_plan.flags else "It"
+    """Says why the pipeline doesn't fit, and what would."""
+    subject = "It"
+    if memory_plan.flags:
+        subject = f"With this {' and '.join(memory_plan.flags)} it"
     where = "on the GPU" if memory_plan.on_gpu else "to serve"
-    problem = f"{asked} needs at least {gigabytes(memory_plan.required_bytes)} {where}, which does not fit in {_describe_budget(memory_plan)}"
-    return f"{problem}; {_what_would_fit(memory_plan)}"
+    return (
+        f"{subject} needs at least {gigabytes(memory_plan.required_bytes)} {where}, "
+        f"which does not fit in {_describe_budget(memory_plan)}; {_what_would_fit(memory_plan)}"
+    )
 
 
 def _what_would_fit(memory_plan: MemoryPlan) -> str:
-    for flags in (*([flag] for flag in memory_plan.flags), memory_plan.flags):
-        freer = memory_plan.without_flags(flags)
-        if flags and freer.fits:
-            fitting = _describe_limits(freer)
+    """Returns advice on the smallest change that would make the pipeline fit."""
+    single_flags = [[flag] for flag in memory_plan.flags]
+    for flags in [*single_flags, memory_plan.flags]:
+        relaxed = memory_plan.without_flags(flags)
+        if flags and relaxed.fits:
+            fitting = _describe_limits(relaxed)
             if "--engine" in flags:
-                engine = freer.setup.engines[memory_plan.sizes.architecture.denoisers[0]]
-                engine = engine
+                engine = relaxed.setup.engines[memory_plan.sizes.architecture.denoisers[0]]
                 fitting += f", on {ENGINE_TITLES[engine]}"
             return f"leave out {' and '.join(flags)} for what does: {fitting}"
     others = memory_plan.budget.others

@@ -1,21 +1,23 @@
-"""The working memory of a UNet. The factors are fitted to TensorRT's log, and `make bench-rtx` holds them to it."""
+"""Predicts a UNet's working memory. The factors are fitted to TensorRT's log, and `make bench-rtx` checks them."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...pipeline.spec.profiles import Shape
 
-# How many tensors as large as the first layer's output are alive at the peak: with attention at that size, and without.
+# How many tensors as large as the first layer's output are alive at the peak, by whether that size has attention.
 _TENSORRT_COPIES = {True: 22.2, False: 18.4}
 # The same in PyTorch, counted on `meta` tensors.
 _TORCH_COPIES = {True: 26.1, False: 15.9}
-# A ControlNet's outputs are held until the way up, and its first layers work at the picture's own size.
+# A ControlNet's outputs are held until the way up, and its first layers work at the image's own size.
 _CONTROLNET_FACTOR = 1.6
 # TensorRT fuses attention only in fp16, with several heads, each of a size in this range.
 _FUSED_HEAD_SIZES = range(12, 257)
 
 
 class AttentionLevel(NamedTuple):
+    """The shape of the attention layers at one resolution of the UNet."""
+
     # How many times the latents' sides have been halved.
     depth: int
     heads: int
@@ -24,12 +26,16 @@ class AttentionLevel(NamedTuple):
 
 @dataclass(frozen=True)
 class UnetSize:
+    """The dimensions of a UNet that decide its working memory."""
+
+    # The channels of the first layer's output.
     first_width: int
     attention_levels: frozenset[AttentionLevel]
-    # Of the keys and values that all its layers make of one token of the prompt.
+    # The total width of the keys and values that all its layers make of one token of the prompt.
     text_width: int
 
     def tensorrt_bytes(self, shape: Shape, text_length: int, value_bytes: int, has_controlnet: bool) -> float:
+        """Predicts TensorRT's scratch memory for one call."""
         positions, tokens = shape.latent_height * shape.latent_width, shape.text_chunks * text_length
         # It projects the text for every layer at once, at the start.
         values = positions * self.first_width * _TENSORRT_COPIES[self._attends_at_full_size] + tokens * self.text_width
@@ -39,12 +45,15 @@ class UnetSize:
         for depth, heads, head_size in self.attention_levels:
             if value_bytes > 2 or heads == 1 or head_size not in _FUSED_HEAD_SIZES:
                 queries = -(-shape.latent_height // 2**depth) * -(-shape.latent_width // 2**depth)
-                # Before the softmax, and after it.
+                # Unfused attention holds its scores twice: before the softmax, and after it.
                 scores = max(scores, 2 * heads * queries * max(queries, tokens))
         return shape.batch_size * (values + scores) * value_bytes
 
     def torch_bytes(self, shape: Shape, value_bytes: int, has_controlnet: bool) -> float:
-        """PyTorch fuses attention in any precision."""
+        """Predicts PyTorch's working memory for one call.
+
+        It fuses attention in any precision, so it holds no scores.
+        """
         values = shape.latent_height * shape.latent_width * self.first_width * _TORCH_COPIES[self._attends_at_full_size]
         if has_controlnet:
             values *= _CONTROLNET_FACTOR
@@ -60,7 +69,9 @@ def measure_unet(unet: Any) -> UnetSize:
     blocks = [*enumerate(unet.down_blocks), (deepest, unet.mid_block), *enumerate(reversed(unet.up_blocks))]
     levels, text_width = set(), 0
     for depth, block in blocks:
-        for name, layer in block.named_modules() if block else ():
+        if not block:
+            continue
+        for name, layer in block.named_modules():
             if name.endswith(("attn1", "attn2")):
                 levels.add(AttentionLevel(depth, layer.heads, layer.inner_dim // layer.heads))
             if name.endswith("attn2"):
@@ -69,7 +80,7 @@ def measure_unet(unet: Any) -> UnetSize:
 
 
 def cached_layers(unet: Any, controlnet: Any = None) -> list[Any]:
-    """Those that the graph for `cache_interval` keeps."""
+    """Returns the layers that the cached UNet, the graph for `cache_interval`, keeps."""
     last = unet.up_blocks[-1]
     layers = [unet.conv_in, unet.time_embedding, last.resnets[-1], *getattr(last, "attentions", [])[-1:], unet.conv_out]
     if hasattr(unet, "add_embedding"):

@@ -1,4 +1,4 @@
-"""Reads from a source what its manifest says about it."""
+"""Makes a pipeline's manifest from its source."""
 
 from importlib.metadata import version
 from pathlib import Path
@@ -24,7 +24,10 @@ _LIBRARIES = ("sdtriton", "torch", "diffusers", "transformers", "onnxscript")
 
 
 def describe_pipeline(source: Source, name: str, settings: ExportSettings, staging: Path | None = None) -> Manifest:
-    """From its configs, so with no graphs yet, and no memory plan. Given `staging`, it writes the tokenizers there."""
+    """Returns a manifest made from the configs, which has no graphs and no memory plan yet.
+
+    Given a `staging` folder, it also writes the tokenizers there.
+    """
     family = detect_family(source, settings.overrides)
     vocabularies = [load_vocabulary(source, encoder) for encoder in source.text_encoders]
     architecture = _describe_architecture(source, family, vocabularies)
@@ -48,23 +51,27 @@ def describe_pipeline(source: Source, name: str, settings: ExportSettings, stagi
         graphs={},
         versions={**{library: version(library) for library in _LIBRARIES}, "onnxruntime": onnxruntime.__version__},
     )
-    if (most := max_steps(family.defaults.scheduler, manifest)) and family.defaults.steps > most:
+    if (step_limit := max_steps(family.defaults.scheduler, manifest)) and family.defaults.steps > step_limit:
         raise ExportError(
-            f"The scheduler takes at most {most} steps, not {family.defaults.steps}; pass a lower --steps"
+            f"The scheduler takes at most {step_limit} steps, not {family.defaults.steps}; pass a lower --steps"
         )
     if staging:
-        prepare = staging / model_name(name, "prepare")
-        (prepare / "1").mkdir(parents=True)
-        for file, vocabulary in zip(TOKENIZER_FILES, vocabularies, strict=False):
-            (prepare / file).write_text(vocabulary.tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
+        _write_tokenizers(vocabularies, staging / model_name(name, "prepare"))
     return manifest
 
 
+def _write_tokenizers(vocabularies: list[Vocabulary], model_folder: Path) -> None:
+    (model_folder / "1").mkdir(parents=True)
+    for file, vocabulary in zip(TOKENIZER_FILES, vocabularies, strict=False):
+        (model_folder / file).write_text(vocabulary.tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
+
+
 def _describe_architecture(source: Source, family: Family, vocabularies: list[Vocabulary]) -> Architecture:
+    """Checks the configs, and reads from them the dimensions that serving needs."""
     if not family.scheduler_class.endswith("Scheduler") or not hasattr(diffusers, family.scheduler_class):
         raise ExportError(f"{source.label} names a scheduler that diffusers doesn't have: {family.scheduler_class!r}")
-    texts = [CLIPTextConfig.from_dict(source.components[name].config) for name in source.text_encoders]
-    if source.clip_skip > (layers := min(text.num_hidden_layers for text in texts)):
+    text_configs = [CLIPTextConfig.from_dict(source.components[name].config) for name in source.text_encoders]
+    if source.clip_skip > (layers := min(text.num_hidden_layers for text in text_configs)):
         raise ExportError(f"The text encoder of {source.label} has {layers} layers; pass a lower --clip-skip")
     unet, vae, tokenizer = source.components["unet"].config, source.components["vae"].config, vocabularies[0].tokenizer
     vae_widths = decoder_widths(vae)
@@ -77,8 +84,8 @@ def _describe_architecture(source: Source, family: Family, vocabularies: list[Vo
         "vae_channels": max(vae_widths[:2]),
         "has_tiny_vae": is_tiny(vae),
         "feature_channels": unet.get("block_out_channels", [320])[0],
-        "text_length": min(tokenizer.model_max_length, texts[0].max_position_embeddings),
-        "text_widths": [text.hidden_size for text in texts],
+        "text_length": min(tokenizer.model_max_length, text_configs[0].max_position_embeddings),
+        "text_widths": [text.hidden_size for text in text_configs],
         "pad_tokens": [vocabulary.tokenizer.pad_token_id for vocabulary in vocabularies],
         "start_token": tokenizer.bos_token_id,
         "end_token": tokenizer.eos_token_id,
@@ -88,19 +95,21 @@ def _describe_architecture(source: Source, family: Family, vocabularies: list[Vo
         "has_controlnet": "controlnet" in source.components,
         "safety_checker": _describe_safety_checker(source) if "safety_checker" in source.components else None,
     }
-    if len(texts) == 1:
+    if len(text_configs) == 1:
         return StableDiffusion(**shared)
     zeros = bool(source.index.get("force_zeros_for_empty_prompt", True))
-    return StableDiffusionXl(**shared, pooled_width=texts[1].projection_dim, zeros_for_no_negative=zeros)
+    return StableDiffusionXl(**shared, pooled_width=text_configs[1].projection_dim, zeros_for_no_negative=zeros)
 
 
 def _describe_adapters(source: Source, vocabulary: Vocabulary) -> list[str]:
-    return [
-        *(f"LoRA {path.name} at {scale:g}" for path, scale in source.loras),
-        *(f"embedding {word}" for word in vocabulary.words),
-        *([f"ControlNet {source.components['controlnet'].label}"] if "controlnet" in source.components else []),
-        *([f"clip skip {source.clip_skip}"] if source.clip_skip > 1 else []),
-    ]
+    """Lists what was added to the model, in words for the user."""
+    adapters = [f"LoRA {path.name} at {scale:g}" for path, scale in source.loras]
+    adapters += [f"embedding {word}" for word in vocabulary.words]
+    if "controlnet" in source.components:
+        adapters.append(f"ControlNet {source.components['controlnet'].label}")
+    if source.clip_skip > 1:
+        adapters.append(f"clip skip {source.clip_skip}")
+    return adapters
 
 
 def _choose_limits(architecture: Architecture, settings: ExportSettings) -> Limits:
@@ -110,8 +119,12 @@ def _choose_limits(architecture: Architecture, settings: ExportSettings) -> Limi
 
 def _describe_safety_checker(source: Source) -> SafetyCheckerConfig:
     config = read_config(source.label, source.folder, "feature_extractor/preprocessor_config.json")
-    # Older configs give a bare number.
-    short, crop = (
-        max(size.values()) if isinstance(size := config[key], dict) else size for key in ("size", "crop_size")
-    )
+    short, crop = _side_of(config["size"]), _side_of(config["crop_size"])
     return SafetyCheckerConfig(short, crop, config["image_mean"], config["image_std"])
+
+
+def _side_of(size: dict[str, int] | int) -> int:
+    """Reads a size in a preprocessor's config. Older configs give a bare number."""
+    if isinstance(size, dict):
+        return max(size.values())
+    return size

@@ -1,4 +1,7 @@
-"""Tells whether a model was distilled to draw in a few steps. A wrong guess spoils every picture, so none is made."""
+"""Detects whether a model was distilled to generate in a few steps.
+
+A wrong guess would spoil every image, so where the evidence is only a hint, export stops and asks the user.
+"""
 
 from typing import NamedTuple
 
@@ -12,18 +15,24 @@ _USUAL_STEPS = 4
 
 
 class Distillation(NamedTuple):
+    """How a model was distilled, and what that means for sampling."""
+
     # One of DISTILLATIONS.
     kind: str
     steps: int
-    # SDXL Lightning's model for one step predicts the picture, and not the noise.
+    # SDXL Lightning's model for one step predicts the image, and not the noise.
     predicts_sample: bool
 
 
 def detect_distillation(source: Source, overrides: ModelOverrides) -> Distillation | None:
+    """Returns the distillation, or None for an ordinary model.
+
+    The user's flag counts first, then the LoRAs' names, the model's configs, and the model's name.
+    """
     loras, own = _lora_names(source), _model_names(source)
     kind = overrides.distilled or _named_by(loras) or _stated_by(source) or _named_by(own)
     if not kind:
-        _stop_at_hints([*own, *loras], overrides)
+        _reject_mere_hints([*own, *loras], overrides)
     if not kind or kind == "no":
         return None
     names = [name for name in (*loras, *own) if kind in name.hinted_distillations]
@@ -34,21 +43,21 @@ def detect_distillation(source: Source, overrides: ModelOverrides) -> Distillati
 
 
 def is_official_turbo_file(source: Source) -> bool:
-    """SDXL Turbo's own file is for 512 px, though others' Turbo models are for 1024."""
+    """Tells whether this is Stability's own Turbo checkpoint, which is for 512 px. Others' are for 1024."""
     name = ModelName(source.label)
     is_named = name.distillation == "turbo" and name.is_official
     return source.components["unet"].is_checkpoint and (is_named or _header_says_turbo(source))
 
 
 def _stated_by(source: Source) -> str | None:
-    """In its configs, its tensors or its header."""
+    """Returns the distillation that the model's configs, tensors or header state."""
     unet = source.components["unet"].config
     if unet.get("time_cond_proj_dim") or source.class_of("scheduler") == "LCMScheduler":
         return "lcm"
     scheduler = source.scheduler_config
     # A model that starts from pure noise has this spacing too, at the usual number of steps.
     is_trailing = scheduler.get("timestep_spacing") == "trailing" and not scheduler.get("rescale_betas_zero_snr")
-    is_small_xl = "text_encoder_2" in source.components and unet.get("sample_size") == 64
+    is_small_xl = source.is_sdxl and unet.get("sample_size") == 64
     if (is_trailing and is_small_xl) or _header_says_turbo(source):
         return "turbo"
     return None
@@ -59,6 +68,7 @@ def _header_says_turbo(source: Source) -> bool:
 
 
 def _named_by(names: list[ModelName]) -> str | None:
+    """Returns the distillation that these names state beyond doubt. Raises ExportError if they disagree."""
     by_kind = {name.distillation: name.text for name in names if name.distillation}
     if len(by_kind) > 1:
         flags = " or ".join(f"--distilled {kind}" for kind in by_kind)
@@ -66,7 +76,8 @@ def _named_by(names: list[ModelName]) -> str | None:
     return next(iter(by_kind), None)
 
 
-def _stop_at_hints(names: list[ModelName], overrides: ModelOverrides) -> None:
+def _reject_mere_hints(names: list[ModelName], overrides: ModelOverrides) -> None:
+    """Raises ExportError if a name hints at a distillation, to make the user say whether it is one."""
     for name in names:
         if kinds := name.hinted_distillations:
             what, flag = f"{DISTILLATIONS[kinds[0]]}, for", kinds[0]
@@ -81,6 +92,7 @@ def _stop_at_hints(names: list[ModelName], overrides: ModelOverrides) -> None:
 
 
 def _model_names(source: Source) -> list[ModelName]:
+    """Returns the names that the model goes by: its file's or folder's, and the one in its config."""
     if source.components["unet"].is_checkpoint:
         return [ModelName(source.label)]
     texts = [source.label, str(source.index.get("_name_or_path", ""))]
@@ -90,7 +102,10 @@ def _model_names(source: Source) -> list[ModelName]:
 
 
 def _lora_names(source: Source) -> list[ModelName]:
-    """Of those that may be distillations. kohya counts its pictures in the header of a LoRA that it trained on them."""
+    """Returns the names of the LoRAs that may be distillations.
+
+    One that kohya trained on images is not, and kohya records the number of those images in the header.
+    """
     names = []
     for path, strength in source.loras:
         name = lora_name(path)

@@ -1,4 +1,8 @@
-"""Checksums of all that a graph, a set of weights or a plan is made from. While one holds, export keeps the thing."""
+"""A fingerprint is a checksum of all that a graph, a set of weights or a TensorRT plan is made from.
+
+Export reuses a file for as long as its fingerprint stays the same. So any change to a recipe here, even to the order or
+the type of its items, makes every user export again.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -6,7 +10,7 @@ from collections import defaultdict
 from ...pipeline.engines import TENSORRT
 from ...pipeline.models.architecture import Architecture
 from ...pipeline.spec.manifest import Manifest
-from ..checksums import sha256_once
+from ..checksums import cached_sha256
 from ..settings import ExportSettings
 from ..sources.adapters.embeddings import read_embeddings
 from ..sources.adapters.lora import read_lora
@@ -14,38 +18,45 @@ from ..sources.source import TEXT_ENCODERS, Source
 from ..tracing.onnx_files import RECIPE_VERSION
 from ..tracing.precision import is_vae_measured, precision_of
 
-# Raise one when a change in passes/plain_attention.py, weights.py or gpu/builder.py should redo users' files.
-_ATTENTION_RECIPE_VERSION, _WEIGHTS_RECIPE_VERSION, _PLAN_RECIPE_VERSION = 2, 1, 1
-# Likewise for how SDXL's text encoder pools, and for how a VAE with no config of its own is measured.
-_POOLING_RECIPE_VERSION, _VAE_RECIPE_VERSION = 1, 1
+# Raise a version when a change to the code that it names should make users' files be written again.
+_ATTENTION_RECIPE_VERSION = 2  # passes/plain_attention.py
+_WEIGHTS_RECIPE_VERSION = 1  # output/weights.py
+_PLAN_RECIPE_VERSION = 1  # targets/cuda/builder.py
+_POOLING_RECIPE_VERSION = 1  # How SDXL's text encoder pools.
+_VAE_RECIPE_VERSION = 1  # How a VAE with no config of its own is tested for overflow.
 
 
 class Fingerprints:
+    """Computes the fingerprints of one source's graphs and weights."""
+
     def __init__(self, source: Source, architecture: Architecture, settings: ExportSettings) -> None:
-        """This reads all the LoRAs, so one that doesn't fit fails before a graph is written."""
+        """Reads all the LoRAs, so that one that doesn't suit the model fails before any graph is written."""
         self._source, self._architecture, self._settings = source, architecture, settings
         self._loras: dict[str, list[tuple[str, float, list[float]]]] = defaultdict(list)
         for path, strength in source.loras:
             for component, updates in read_lora(path, source).items():
                 # PEFT keeps the scales in another file.
-                self._loras[component].append((sha256_once(path), strength, [update.scale for update in updates]))
-        self._embeddings = [sha256_once(embedding.path) for embedding in read_embeddings(source)]
+                self._loras[component].append((cached_sha256(path), strength, [update.scale for update in updates]))
+        self._embeddings = [cached_sha256(embedding.path) for embedding in read_embeddings(source)]
 
     def of_graph(self, graph: str, engine: str) -> str:
         source, precision = self._source, precision_of(graph, self._settings)
         recipe: list[object] = [RECIPE_VERSION, self._settings.target.name, engine, precision, graph]
-        # int8 is calibrated on the text encoder's outputs.
-        for component in (*self._architecture.components_of(graph), *(TEXT_ENCODERS if precision == "int8" else ())):
+        components = list(self._architecture.components_of(graph))
+        if precision == "int8":
+            # int8 is calibrated on the text encoders' outputs.
+            components += TEXT_ENCODERS
+        for component in components:
             if component in source.components:
                 recipe += [source.digest(component), self._loras.get(component)]
             if component == "text_encoder":
                 recipe += [source.clip_skip, self._embeddings]
             if component == "vae" and precision == "fp16":
-                # SDXL's is kept in fp32.
+                # Two text encoders mean SDXL, whose VAE is kept in fp32.
                 recipe.append(len(source.text_encoders))
                 if is_vae_measured(source):
                     recipe.append(_VAE_RECIPE_VERSION)
-        if graph == "text_encoder" and "text_encoder_2" in source.components:
+        if graph == "text_encoder" and source.is_sdxl:
             recipe.append(_POOLING_RECIPE_VERSION)
         if engine == TENSORRT and graph in self._architecture.denoisers:
             recipe.append(_ATTENTION_RECIPE_VERSION)
@@ -59,9 +70,11 @@ class Fingerprints:
 
 
 def plan_fingerprint(graph: str, manifest: Manifest) -> str:
+    """Returns the fingerprint of a graph's TensorRT plan, which depends on the graph and its profiles."""
     bounds = [[list(shape) for shape in profile.shapes] for profile in manifest.profiles[graph]]
     return checksum(f"{_PLAN_RECIPE_VERSION} {manifest.graphs[graph].fingerprint} {bounds}")
 
 
 def checksum(recipe: object) -> str:
+    """Returns the SHA-256 of the recipe's text form."""
     return hashlib.sha256(str(recipe).encode()).hexdigest()

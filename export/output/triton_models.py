@@ -18,11 +18,11 @@ _EMBEDDED_CONFIG = "configs/embedded.pbtxt"
 
 
 def write_models(repository: Path, manifest: Manifest, target: Target) -> None:
-    """Every config and model.py of the pipeline, as stock Triton serves it."""
-    for part in (*STAGES, *API_MODELS):
-        config = stage_config(part, manifest)
+    """Writes every config and model.py of the pipeline, as stock Triton serves it."""
+    for model in (*STAGES, *API_MODELS):
+        config = stage_config(model, manifest)
         target.configure_stage(config)
-        write_model(repository, part, config)
+        write_model(repository, model, config)
     for graph in manifest.compiled_graphs:
         config = graph_config(graph, manifest)
         target.configure_graph(graph, config, manifest)

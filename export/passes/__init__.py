@@ -1,1 +1,1 @@
-"""Changes to a graph after it has been traced. They leave its weights on disk."""
+"""Passes that rewrite an ONNX graph after it has been traced. They leave its weights on disk."""

@@ -1,6 +1,7 @@
-"""Runs the UNet's layers before the first cross-attention once for a picture's two guidance rows.
+"""Runs the UNet's layers before the first cross-attention once for both halves of classifier-free guidance (CFG).
 
-Up to there the rows are equal. The graph finds equal neighbours by itself, so its tensors stay as they were.
+Up to there, an image's conditional and unconditional entries in the batch are equal. The graph finds equal neighbours
+by itself, so its inputs and outputs stay as they were.
 """
 
 from copy import deepcopy
@@ -13,13 +14,14 @@ _IMAGE_INPUTS = ("sample", "timestep")
 
 
 def share_cfg_prefix(model: onnx.ModelProto) -> None:
+    """Rewrites the UNet in place: it drops repeated entries, runs the first layers, and repeats their results."""
     graph, types = model.graph, value_types(model)
-    rows = dims_of(types["sample"])[0]
+    batch_size = dims_of(types["sample"])[0]
     shared, _ = needed_for([_first_query(graph)], graph.node)
     once = {name: f"{name}/once" for name in (*_IMAGE_INPUTS, *(name for node in shared for name in node.output))}
 
     nodes = NodeBuilder("shared_rows")
-    is_first = _differs_from_last_row(nodes)
+    is_first = _differs_from_previous(nodes)
     firsts = nodes.add("Reshape", nodes.add("NonZero", is_first), [-1])
     spread = nodes.add("Sub", nodes.add("CumSum", nodes.add("Cast", is_first, to=onnx.TensorProto.INT64), 0), 1)
     for name in _IMAGE_INPUTS:
@@ -31,8 +33,8 @@ def share_cfg_prefix(model: onnx.ModelProto) -> None:
             names[:] = [once.get(name, name) for name in names]
         nodes.append(node)
     for node in graph.node:
-        # What is not a tensor of rows, such as a shape, is worked out again for all the rows.
-        if all(name in once and name in types and dims_of(types[name])[:1] == (rows,) for name in node.output):
+        # A value with no batch axis, such as a shape, is computed again for the whole batch.
+        if all(name in once and name in types and dims_of(types[name])[:1] == (batch_size,) for name in node.output):
             for name in node.output:
                 nodes.add("Gather", once[name], spread)
                 nodes.ending_in(name)
@@ -42,7 +44,7 @@ def share_cfg_prefix(model: onnx.ModelProto) -> None:
 
 
 def _first_query(graph: onnx.GraphProto) -> str:
-    """Of the first attention whose keys come from the text."""
+    """Returns the name of the query of the first attention whose keys come from the text."""
     from_text = {"text"}
     for node in graph.node:
         if node.op_type == "MultiHeadAttention" and node.input[1] in from_text:
@@ -52,9 +54,10 @@ def _first_query(graph: onnx.GraphProto) -> str:
     raise ValueError("the UNet has no cross-attention")
 
 
-def _differs_from_last_row(nodes: NodeBuilder) -> str:
+def _differs_from_previous(nodes: NodeBuilder) -> str:
+    """Adds nodes that tell, for each entry of the batch, whether it differs from the one before."""
     add = nodes.add
-    rows = add("Concat", *(add("Flatten", name) for name in _IMAGE_INPUTS), axis=1)
-    is_equal = add("Equal", add("Slice", rows, [1], [2**31]), add("Slice", rows, [0], [-1]))
+    entries = add("Concat", *(add("Flatten", name) for name in _IMAGE_INPUTS), axis=1)
+    is_equal = add("Equal", add("Slice", entries, [1], [2**31]), add("Slice", entries, [0], [-1]))
     all_equal = add("ReduceMin", add("Cast", is_equal, to=onnx.TensorProto.INT32), [1], keepdims=0)
     return add("Concat", [True], add("Not", add("Cast", all_equal, to=onnx.TensorProto.BOOL)), axis=0)

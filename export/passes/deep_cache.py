@@ -15,13 +15,15 @@ _FEATURES = "features"
 
 
 def add_features_output(unet: onnx.ModelProto) -> None:
-    """Adds them to the graph's outputs."""
+    """Makes the UNet output its deep features too, for the cached UNet to take on later steps."""
     types = value_types(unet)
-    *_, deep = (
+    # The last concatenation of feature maps is the shallowest skip connection.
+    skip_connections = [
         node.input[0]
         for node in unet.graph.node
         if node.op_type == "Concat" and attributes_of(node)["axis"] == 1 and len(dims_of(types[node.output[0]])) == 4
-    )
+    ]
+    deep = skip_connections[-1]
     unet.graph.node.append(helper.make_node("Cast", [deep], [_FEATURES], _FEATURES, to=onnx.TensorProto.FLOAT))
     batch_size, _, height, width = dims_of(types["sample"])
     dims = batch_size, dims_of(types[deep])[1], height, width
@@ -29,7 +31,7 @@ def add_features_output(unet: onnx.ModelProto) -> None:
 
 
 def cut_cached_unet(unet: onnx.ModelProto) -> onnx.ModelProto:
-    """From a UNet that gives its features."""
+    """Returns the cached UNet, which takes the features as an input. `unet` must already output them."""
     cached = deepcopy(unet)
     graph = cached.graph
     (deep,) = next(node.input for node in graph.node if _FEATURES in node.output)

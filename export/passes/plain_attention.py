@@ -20,8 +20,8 @@ def write_with_plain_attention(path: Path, original: Path) -> None:
     if all(node.domain != _FUSED_DOMAIN for node in model.graph.node):
         return
     types = value_types(model)
-    # For each tensor that is a cast of an fp16 one: that one.
-    halves = {
+    # This maps each tensor that is a cast of an fp16 tensor to that fp16 tensor.
+    fp16_sources = {
         node.output[0]: node.input[0]
         for node in model.graph.node
         if node.op_type == "Cast" and node.input[0] in types and types[node.input[0]].elem_type == _FP16
@@ -29,11 +29,11 @@ def write_with_plain_attention(path: Path, original: Path) -> None:
     nodes: list[onnx.NodeProto] = []
     for node in model.graph.node:
         if node.domain == _FUSED_DOMAIN:
-            nodes += _written_out(node, types[node.input[0]], halves)
+            nodes += _written_out(node, types[node.input[0]], fp16_sources)
         else:
             nodes.append(node)
     replace_nodes(model, nodes)
-    # Unless it is told that the text has as many rows as the latents, TensorRT fuses no attention between the two.
+    # Unless it is told that the text has the latents' batch size, TensorRT fuses no attention between the two.
     for tensor in model.graph.input:
         tensor.type.tensor_type.shape.dim[0].dim_param = "rows"
     opsets = [opset for opset in model.opset_import if opset.domain != _FUSED_DOMAIN]
@@ -43,7 +43,8 @@ def write_with_plain_attention(path: Path, original: Path) -> None:
     write_graph(model, path)
 
 
-def _written_out(fused: onnx.NodeProto, query_type: onnx.TypeProto.Tensor, halves: dict[str, str]) -> NodeBuilder:
+def _written_out(fused: onnx.NodeProto, query_type: onnx.TypeProto.Tensor, fp16_sources: dict[str, str]) -> NodeBuilder:
+    """Returns the standard operators that compute one fused attention node."""
     heads, width = helper.get_node_attr_value(fused, "num_heads"), query_type.shape.dim[-1].dim_value
     nodes = NodeBuilder(fused.output[0])
     add = nodes.add
@@ -57,10 +58,10 @@ def _written_out(fused: onnx.NodeProto, query_type: onnx.TypeProto.Tensor, halve
         return add("MatMul", add("Mul", queries, scale), add("Mul", keys, scale))
 
     scale = (width // heads) ** -0.25
-    if query_type.elem_type == _FP32 and all(name in halves for name in fused.input):
+    if query_type.elem_type == _FP32 and all(name in fp16_sources for name in fused.input):
         # SD 2.1's upcast attention. TensorRT fuses no product in fp32, and its scores would take 27 GB at 768x1536.
         # So the products stay in fp16, scaled down, and only the softmax sees the true scores, in fp32.
-        query, key, value = (halves[name] for name in fused.input)
+        query, key, value = (fp16_sources[name] for name in fused.input)
         small_scores = scores_of(query, key, np.array(scale * UPCAST_HEADROOM**-0.5, np.float16))
         scores = add("Mul", add("Cast", small_scores, to=_FP32), np.array(UPCAST_HEADROOM, np.float32))
         weights = add("Cast", add("Softmax", scores, axis=-1), to=_FP16)

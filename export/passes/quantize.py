@@ -19,15 +19,15 @@ from .editing import NodeBuilder, dims_of, read_weight, replace_nodes, value_typ
 
 # How much of the channels' unevenness moves to the weights.
 _SMOOTHING = 0.5
-# Pictures that the calibration never saw go a little further than those that it did.
+# Images that the calibration never saw go a little further than those that it did.
 _HEADROOM = 1.1
-# Fewer than this on either side makes a first or last layer, which are cheap and the most sensitive.
+# A layer with fewer input or output channels is a first or last one. Those are cheap, and the most sensitive.
 _LEAST_CHANNELS = 16
 
 
 def with_peak_outputs(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that also gives, for each input that will be quantised, the largest size in each channel."""
-    watched, nodes = deepcopy(model), NodeBuilder("peaks")
+    """Returns a copy that also outputs the largest magnitude in each channel of each input that will be quantised."""
+    instrumented, nodes = deepcopy(model), NodeBuilder("peaks")
     layers = _layers_by_input(model)
     for node in model.graph.node:
         nodes.append(node)
@@ -36,9 +36,11 @@ def with_peak_outputs(model: onnx.ModelProto) -> onnx.ModelProto:
             sizes = nodes.add("Abs", nodes.add("Cast", name, to=onnx.TensorProto.FLOAT))
             nodes.add("ReduceMax", sizes, axes, keepdims=0)
             nodes.ending_in(f"{name}/peaks")
-            watched.graph.output.append(helper.make_tensor_value_info(f"{name}/peaks", onnx.TensorProto.FLOAT, None))
-    replace_nodes(watched, nodes)
-    return watched
+            instrumented.graph.output.append(
+                helper.make_tensor_value_info(f"{name}/peaks", onnx.TensorProto.FLOAT, None)
+            )
+    replace_nodes(instrumented, nodes)
+    return instrumented
 
 
 def write_quantized(model: onnx.ModelProto, folder: Path, peaks: Arrays, path: Path) -> None:
@@ -56,13 +58,19 @@ def write_quantized(model: onnx.ModelProto, folder: Path, peaks: Arrays, path: P
             yield from _quantize(nodes, layers, arrays, peaks[f"{name}/peaks"])
         for name, tensor in stored.items():
             yield numpy_helper.from_array(read_weight(tensor, folder), name)
-        replace_nodes(model, [each for node in model.graph.node for each in (*before.get(node.output[0], ()), node)])
+        ordered: list[onnx.NodeProto] = []
+        for node in model.graph.node:
+            ordered += [*before.get(node.output[0], ()), node]
+        replace_nodes(model, ordered)
 
     write_graph_and_weights(model, path, weights())
 
 
 def _layers_by_input(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:
-    """Those that work on the picture. The ones for the timestep and the text cost next to nothing."""
+    """Returns the layers to quantise, grouped by the name of their input.
+
+    They are those that work on the image. The ones for the timestep and the text cost next to nothing.
+    """
     shapes, types = {tensor.name: tensor.dims for tensor in model.graph.initializer}, value_types(model)
     users = Counter(name for node in model.graph.node for name in node.input)
     from_image, layers = {"sample"}, defaultdict(list)
@@ -80,7 +88,7 @@ def _layers_by_input(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:
 def _quantize(
     nodes: NodeBuilder, layers: list[onnx.NodeProto], weights: list[np.ndarray], peaks: np.ndarray
 ) -> Iterator[onnx.TensorProto]:
-    """The layers that share one input. Yields their new weights."""
+    """Quantises the layers that share one input. It adds their Q/DQ nodes to `nodes`, and yields their new weights."""
     dtype, is_conv = weights[0].dtype, layers[0].op_type == "Conv"
     input_axis, output_axis = (1, 0) if is_conv else (0, 1)
 
@@ -92,23 +100,24 @@ def _quantize(
         return _without_zeros(found)
 
     peaks = _without_zeros(peaks)
-    evening = peaks**_SMOOTHING / np.max([peaks_along(input_axis, each) for each in weights], 0) ** (1 - _SMOOTHING)
-    factors = (np.median(evening) / evening).astype(dtype)
-    scale, zero = _usable(_HEADROOM * (peaks * factors).max() / 127, dtype), np.int8(0)
-    evened = nodes.add("Mul", layers[0].input[0], factors[:, None, None] if is_conv else factors)
-    rounded = nodes.add("DequantizeLinear", nodes.add("QuantizeLinear", evened, scale, zero), scale, zero)
+    smoothing = peaks**_SMOOTHING / np.max([peaks_along(input_axis, each) for each in weights], 0) ** (1 - _SMOOTHING)
+    factors = (np.median(smoothing) / smoothing).astype(dtype)
+    scale, zero = _nonzero_scales(_HEADROOM * (peaks * factors).max() / 127, dtype), np.int8(0)
+    smoothed = nodes.add("Mul", layers[0].input[0], factors[:, None, None] if is_conv else factors)
+    rounded = nodes.add("DequantizeLinear", nodes.add("QuantizeLinear", smoothed, scale, zero), scale, zero)
     for layer, array in zip(layers, weights, strict=True):
         array = array / along(input_axis, factors.astype(np.float32))
-        scales, name = _usable(peaks_along(output_axis, array) / 127, dtype), f"{layer.input[1]}/int8"
+        scales, name = _nonzero_scales(peaks_along(output_axis, array) / 127, dtype), f"{layer.input[1]}/int8"
         yield numpy_helper.from_array(np.rint(array / along(output_axis, scales)).clip(-127, 127).astype(np.int8), name)
         zeros = np.zeros(len(scales), np.int8)
         layer.input[:2] = rounded, nodes.add("DequantizeLinear", name, scales, zeros, axis=output_axis)
 
 
 def _without_zeros(peaks: np.ndarray) -> np.ndarray:
+    """Raises the peaks of silent channels a little, since we divide by them."""
     return peaks.clip(min=max(1e-3 * peaks.max(), 1e-8))
 
 
-def _usable(scales: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """TensorRT refuses a scale that fp16 has rounded to nothing."""
+def _nonzero_scales(scales: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Converts scales to `dtype` without letting any round to zero, which TensorRT refuses."""
     return np.asarray(np.maximum(scales, np.finfo(dtype).tiny), dtype)

@@ -3,12 +3,16 @@
 import re
 from pathlib import Path
 
-from ..errors import ExportError
+from ..errors import ExportError, short_cause
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def download(model: str, patterns: list[str], revision: str | None = None, fix: str = "try --model demo") -> Path:
+    """Downloads the files that match `patterns` into the hub's cache, and returns their folder.
+
+    `fix` is the advice that ends an error's message.
+    """
     from huggingface_hub import errors, snapshot_download
 
     try:
@@ -24,7 +28,6 @@ def download(model: str, patterns: list[str], revision: str | None = None, fix: 
             f"{model} is neither a folder nor a model on Hugging Face; check the spelling, set HF_TOKEN, or {fix}"
         ) from error
     except Exception as error:  # The hub's client, its HTTP library and the disk each have their own errors.
-        cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise ExportError(
-            f"{model} could not be downloaded ({cause}); check the network and the disk, or {fix}"
+            f"{model} could not be downloaded ({short_cause(error)}); check the network and the disk, or {fix}"
         ) from error

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..checksums import sha256_once
+from ..checksums import cached_sha256
 from ..errors import ExportError
 
 TEXT_ENCODERS = ("text_encoder", "text_encoder_2")
@@ -47,6 +47,10 @@ class Source:
     def text_encoders(self) -> list[str]:
         return [name for name in TEXT_ENCODERS if name in self.components]
 
+    @property
+    def is_sdxl(self) -> bool:
+        return "text_encoder_2" in self.components
+
     def class_of(self, component: str) -> str | None:
         return class_in(self.index, component)
 
@@ -55,7 +59,7 @@ class Source:
         part = self.components[component]
         # Keys with an underscore say only who saved it, and where.
         config = json.dumps({key: value for key, value in part.config.items() if key[:1] != "_"}, sort_keys=True)
-        return hashlib.sha256("".join([config, *map(sha256_once, part.files)]).encode()).hexdigest()
+        return hashlib.sha256("".join([config, *map(cached_sha256, part.files)]).encode()).hexdigest()
 
 
 def class_in(index: Config, component: str) -> str | None:

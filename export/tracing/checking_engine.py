@@ -9,15 +9,18 @@ import torch
 from ...hardware.cpus import cpu_cores
 from ...pipeline.engines import OUTPUT, Tensors
 
-_ERRORS = 3
+_LOG_ERRORS_ONLY = 3
 
 
 class CheckingEngine:
-    """The CPU computes in fp32. Left to itself, ONNX Runtime converts all the weights first: 17 GB for SDXL's UNet."""
+    """An ONNX Runtime session on the CPU that saves memory at the cost of speed.
+
+    The CPU computes in fp32. By default ONNX Runtime converts all the weights first, which takes 17 GB for SDXL's UNet.
+    """
 
     def __init__(self, path: Path) -> None:
         options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = _ERRORS, cpu_cores()
+        options.log_severity_level, options.intra_op_num_threads = _LOG_ERRORS_ONLY, cpu_cores()
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         # In this order a weight is converted only just before it is used.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED

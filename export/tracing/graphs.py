@@ -1,4 +1,4 @@
-"""A source's graphs in PyTorch, and the inputs that export traces and checks them with."""
+"""Loads a source's graphs as PyTorch modules, and makes the inputs that export traces and checks them with."""
 
 from typing import Any
 
@@ -15,16 +15,17 @@ from ..sources.loading import load_base_component
 from ..sources.source import TEXT_ENCODERS, Source
 
 _STRESS_SHAPE = Shape(batch_size=2, latent_height=16, latent_width=16, text_chunks=1)
+# This differs from the shape above in every dimension, which shows the axes that vary.
 _OTHER_SHAPE = Shape(batch_size=3, latent_height=8, latent_width=8, text_chunks=2)
 
 
 def traced_graphs(architecture: Architecture) -> list[str]:
-    """All but the cached denoisers, which are cut from the whole ones."""
+    """Returns the graphs that are traced: all but the cached denoisers, which are cut from the whole ones."""
     return [graph for graph in architecture.graphs if graph not in architecture.cached_denoisers.values()]
 
 
 def load_component(component: str, source: Source, half: bool = False) -> Any:
-    """With the adapters fused in."""
+    """Loads a component, with its LoRAs and textual inversions fused in."""
     model = load_base_component(component, source.components[component], half)
     fuse_loras(model, component, source)
     if component in TEXT_ENCODERS:
@@ -39,10 +40,9 @@ def load_graph(graph: str, source: Source, architecture: Architecture, half: boo
 
 
 def dynamic_axes(module: GraphModule) -> dict[str, list[int]]:
-    """Each input, and which of its axes vary."""
-    one, other = (
-        graph_inputs.input_shapes(module.name, shape, module.architecture) for shape in (_STRESS_SHAPE, _OTHER_SHAPE)
-    )
+    """Returns, for each input, the axes whose length can vary."""
+    one = graph_inputs.input_shapes(module.name, _STRESS_SHAPE, module.architecture)
+    other = graph_inputs.input_shapes(module.name, _OTHER_SHAPE, module.architecture)
     return {name: [axis for axis, side in enumerate(one[name]) if side != other[name][axis]] for name in one}
 
 
@@ -51,7 +51,7 @@ def sample_inputs(module: GraphModule, shape: Shape) -> tuple[Tensor, ...]:
 
 
 def stress_inputs(module: GraphModule) -> list[tuple[Tensor, ...]]:
-    """Inputs on which the model's numbers grow about as large as they will in use."""
+    """Returns inputs on which the model's activations grow about as large as they will in use."""
     inputs = sample_inputs(module, _STRESS_SHAPE)
     if module.name != "vae_encoder":
         return [inputs]

@@ -1,4 +1,4 @@
-"""Makes a UNet int8: draws a few pictures to see how large its numbers get, and one more to measure the error."""
+"""Quantises a UNet to int8. A few images calibrate the range of its activations, and one more measures the error."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -33,17 +33,22 @@ _CALIBRATION_PROMPTS = (
 )
 _HELD_OUT_PROMPT = "a red circle on a blue background, oil painting of a harbour"
 _STEPS = 8
-# A layer's range changes little with the picture's size, and the time grows with its area.
+# A layer's range changes little with the image's size, and the time grows with its area.
 _LARGEST_SIDE = 256
 
 
 def quantize_unet(staging: Path, manifest: Manifest, float_folder: Path, report: Report) -> list[Reference]:
-    """From the UNet in `float_folder`. Returns a picture's calls to that one, which the calibration did not see."""
-    model, watched = read_graph(float_folder / GRAPH_FILE), (float_folder / GRAPH_FILE).with_suffix(".watched")
-    write_graph(watching := with_peak_outputs(model), watched)
-    names = [output.name for output in watching.graph.output]
-    engine = OnnxEngine("unet", watched)
-    watched.unlink()
+    """Writes an int8 UNet into `staging`, from the float one in `float_folder`.
+
+    It returns references to check it against: the float UNet's calls for an image that the calibration did not see.
+    """
+    model = read_graph(float_folder / GRAPH_FILE)
+    instrumented = with_peak_outputs(model)
+    instrumented_file = (float_folder / GRAPH_FILE).with_suffix(".watched")
+    write_graph(instrumented, instrumented_file)
+    names = [output.name for output in instrumented.graph.output]
+    engine = OnnxEngine("unet", instrumented_file)
+    instrumented_file.unlink()
 
     def denoise(prompt: str, seed: int, outputs: Sequence[str]) -> Iterator[Reference]:
         return _denoise(lambda inputs: run_arrays(engine, inputs, outputs), staging, manifest, prompt, seed)
@@ -62,15 +67,16 @@ def quantize_unet(staging: Path, manifest: Manifest, float_folder: Path, report:
 def _denoise(
     unet: Callable[[Arrays], Arrays], staging: Path, manifest: Manifest, prompt: str, seed: int
 ) -> Iterator[Reference]:
+    """Generates one image's latents with `unet`, and yields the inputs and outputs of each call to it."""
     architecture = manifest.architecture
     tokenizer = PromptTokenizer(staging / model_name(manifest.name, "prepare"), manifest)
     text_encoder = open_on_cpu(ONNXRUNTIME, "text_encoder", staging / model_name(manifest.name, "text_encoder"))
     side = min(architecture.native_width, _LARGEST_SIDE, int(manifest.limits.max_area**0.5))
-    cells = {"prompt": prompt.encode(), "width": side, "height": side, "seed": seed, "scheduler": b"euler"}
-    cells |= {"steps": min(_STEPS, manifest.untuned_defaults.steps), "guidance_cutoff": 1, "cache_interval": 1}
+    values = {"prompt": prompt.encode(), "width": side, "height": side, "seed": seed, "scheduler": b"euler"}
+    values |= {"steps": min(_STEPS, manifest.untuned_defaults.steps), "guidance_cutoff": 1, "cache_interval": 1}
     if architecture.denoiser_type == INSTRUCT:
-        cells["init_image"] = encode_image(Image.new("RGB", (8, 8)), "png")
-    job = make_job(check_row(cells, manifest), manifest, tokenizer)
+        values["init_image"] = encode_image(Image.new("RGB", (8, 8)), "png")
+    job = make_job(check_row(values, manifest), manifest, tokenizer)
     calls = generation_calls(job, Sampler(job.params, manifest, Device()), manifest, Device())
     call = next(calls)
     while call.graph != "vae_decoder":
@@ -86,7 +92,7 @@ def _denoise(
 
 
 def _random_moments(shape: Shape, architecture: Architecture, seed: int) -> np.ndarray:
-    """The VAE is not exported yet, so noise as large as a photo's latents stands for one."""
+    """Stands in for the VAE encoder, which is not exported yet, with noise as large as a photo's latents."""
     moments = np.full(output_shapes("vae_encoder", shape, architecture)["output"], -30, np.float32)
     mean = moments[:, : architecture.latent_channels]
     mean[:] = np.random.default_rng(seed).standard_normal(mean.shape) / architecture.vae_scaling_factor

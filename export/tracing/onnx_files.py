@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...pipeline.engines import OUTPUT, Engine
+from ...pipeline.engines import OUTPUT, Engine, Tensors
 from ...pipeline.engines.opening import run_arrays
 from ...pipeline.models.modules import GraphModule
 from ...pipeline.models.sd import CACHED_UNETS
@@ -21,33 +21,38 @@ from .upcasting import UpcastToFp32
 
 # Raise it when a change here, in pipeline/models/, rewrites.py or passes/ should rebuild users' graphs.
 RECIPE_VERSION = 2
-# The newest that TensorRT builds at every head size.
+# This is the newest opset that TensorRT builds at every head size.
 _OPSET = 20
-# Sides that don't halve evenly, or the traced UNet would take only multiples of 64 px.
+# The sides must not halve evenly, or the traced UNet would take only multiples of 64 px.
 _TRACED_SHAPE = Shape(batch_size=2, latent_height=19, latent_width=22, text_chunks=1)
 _CHECKED_SHAPES = (Shape(1, 16, 8, 1), Shape(3, 11, 13, 2))
 _TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 0.1, "int8": 0.5}
 
 
 class Reference(NamedTuple):
+    """One call's inputs, and the outputs that an exported graph should give for them."""
+
     inputs: Arrays
     outputs: Arrays
 
 
 def compute_references(graph: GraphModule) -> list[Reference]:
+    """Runs the PyTorch module in fp32 at a few shapes, for `check_graph` to compare with."""
     references = []
     for shape in _CHECKED_SHAPES:
         inputs = dict(zip(graph.input_names, sample_inputs(graph, shape), strict=True))
         with UpcastToFp32():
             outputs = graph.compute(inputs, list(output_shapes(graph.name, shape, graph.architecture)))
-        references.append(
-            Reference(*({name: each.numpy() for name, each in part.items()} for part in (inputs, outputs)))
-        )
+        references.append(Reference(_as_arrays(inputs), _as_arrays(outputs)))
     return references
 
 
+def _as_arrays(tensors: Tensors) -> Arrays:
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
+
+
 def write_onnx(graph: GraphModule, path: Path) -> None:
-    """Leaves `graph` rewritten, and no longer runnable."""
+    """Traces the module to an ONNX file. This rewrites the module, which can't be run afterwards."""
     rewrite_for_export(graph)
     inputs, shapes = sample_inputs(graph, _TRACED_SHAPE), torch.export.ShapesCollection()
     for tensor, axes in zip(inputs, dynamic_axes(graph).values(), strict=True):
@@ -76,8 +81,12 @@ def write_onnx(graph: GraphModule, path: Path) -> None:
 
 
 def check_graph(name: str, engine: Engine, references: list[Reference], precision: str = "fp32") -> float:
-    """The largest error, as a share of the output's largest value. For int8, the mean of the relative errors."""
+    """Compares an engine's outputs with the references, and raises GraphError if they differ too much.
+
+    It returns the largest error, as a share of the output's largest value. For int8 it returns the mean relative error.
+    """
     tolerance, errors = _TOLERANCES[precision], []
+    measure_error = relative_error if precision == "int8" else largest_error
     for inputs, outputs in references:
         if name in CACHED_UNETS.values():
             # Given this very call's features, it must give what the whole UNet does.
@@ -86,11 +95,11 @@ def check_graph(name: str, engine: Engine, references: list[Reference], precisio
             raise ExportError(f"The {name} gives NaN in PyTorch itself, so its weights are damaged; fetch them again")
         for key, output in run_arrays(engine, inputs, list(outputs)).items():
             expected = outputs[key]
-            error = relative_error(output, expected) if precision == "int8" else largest_error(output, expected)
+            error = measure_error(output, expected)
             if not error <= tolerance:
-                fix = (
-                    "the library versions in sdtriton's constraints.txt" if precision == "fp32" else "--precision fp32"
-                )
+                fix = "--precision fp32"
+                if precision == "fp32":
+                    fix = "the library versions in sdtriton's constraints.txt"
                 raise GraphError(
                     f"The exported {name} differs from PyTorch by {error:.2g} (limit {tolerance}) at output shape "
                     f"{expected.shape}",

@@ -22,6 +22,8 @@ _MASK_VALUE = 1e30
 
 
 class _PeakWatcher(TorchFunctionMode):
+    """Within this context, `peak` follows the largest value in any tensor that PyTorch computes."""
+
     peak = 0.0
     counts_scores = True
 
@@ -30,23 +32,23 @@ class _PeakWatcher(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if function is functional.scaled_dot_product_attention and self.counts_scores:
-            # PyTorch keeps the scores to itself, but in the exported graph they are fp16 too.
+            # PyTorch doesn't expose the attention scores, but in the exported graph they are fp16 too.
             query, key = args[:2] or (kwargs["query"], kwargs["key"])
-            self._see(query @ key.transpose(-1, -2) * query.shape[-1] ** -0.5)
+            self._record(query @ key.transpose(-1, -2) * query.shape[-1] ** -0.5)
         result = function(*args, **kwargs)
         # What `empty` and its kin return is whatever the memory held.
         if isinstance(result, torch.Tensor) and "empty" not in getattr(function, "__name__", ""):
-            self._see(result)
+            self._record(result)
         return result
 
-    def _see(self, tensor: torch.Tensor) -> None:
+    def _record(self, tensor: torch.Tensor) -> None:
         if tensor.is_floating_point() and tensor.numel():
-            sizes = tensor.abs()
-            self.peak = max(self.peak, float(sizes.where(sizes < _MASK_VALUE, 0).max()))
+            magnitudes = tensor.abs()
+            self.peak = max(self.peak, float(magnitudes.where(magnitudes < _MASK_VALUE, 0).max()))
 
 
 def peak_value(graph: GraphModule) -> float:
-    """The largest number that the graph makes on the way to its output, when it is computed in fp32."""
+    """Returns the largest number that the graph makes on the way to its output, when it is computed in fp32."""
     samples = stress_inputs(graph)
     attentions = [layer for name, layer in graph.named_modules() if name.endswith(("attn1", "attn2"))]
     with UpcastToFp32(), _PeakWatcher() as watcher:

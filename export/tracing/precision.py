@@ -1,6 +1,8 @@
-"""Which precision each graph gets: first from the configs, and then from the values that its weights make."""
+"""Chooses each graph's precision: first from the configs, and then from the values that its weights produce."""
 
 import math
+
+from cachetools import cached
 
 from ...client.reporting import Report
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
@@ -11,23 +13,29 @@ from ..sources.source import Source, is_tiny
 from .graphs import load_graph
 from .overflow import FP16_SAFE_PEAK, peak_value
 
-# By a VAE's digest: whether it overflows. The plan and both of its graphs ask, and measuring takes seconds.
-_measured_vaes: dict[str, bool] = {}
-
 
 def precision_of(graph: str, settings: ExportSettings) -> str:
-    """The UNet does most of the work, and the others would lose more than they gain."""
-    wanted, usual = settings.precision, settings.target.precisions[0]
-    if graph != "unet" and (wanted == "int8" or (wanted == "bf16" and graph in ("text_encoder", "safety_checker"))):
+    """Returns the precision that the settings ask for this graph, before any test for overflow.
+
+    int8 is only for the UNet, and bf16 is not for the text encoder or the safety checker. The UNet does most of the
+    work, and those would lose more than they gain.
+    """
+    requested, usual = settings.precision, settings.target.precisions[0]
+    if graph != "unet" and (
+        requested == "int8" or (requested == "bf16" and graph in ("text_encoder", "safety_checker"))
+    ):
         return usual
-    return wanted
+    return requested
 
 
 def expected_precisions(
     source: Source, architecture: Architecture, settings: ExportSettings, reads_weights: bool = False
 ) -> dict[str, str]:
-    """By graph, as far as the configs tell. With `reads_weights`, a VAE that has no config to tell is measured."""
-    whole = {cached: graph for graph, cached in architecture.cached_denoisers.items()}
+    """Predicts each graph's precision from the configs.
+
+    With `reads_weights`, a VAE that has no config of its own is loaded and tested for overflow.
+    """
+    whole = {cached_graph: graph for graph, cached_graph in architecture.cached_denoisers.items()}
     precisions = {graph: precision_of(whole.get(graph, graph), settings) for graph in architecture.graphs}
     for graph, precision in precisions.items():
         if precision == "fp16" and _is_known_to_overflow(graph, source, architecture, reads_weights):
@@ -36,23 +44,26 @@ def expected_precisions(
 
 
 def load_in_safe_precision(
-    graph: str, source: Source, architecture: Architecture, wanted: str, report: Report
+    graph: str, source: Source, architecture: Architecture, requested: str, report: Report
 ) -> tuple[GraphModule, str]:
-    """Returns the precision that it can take. Its weights are in fp32, but for a denoiser that can take fp16."""
+    """Loads a graph, and returns it with the precision to use: `requested`, or fp32 if fp16 would overflow.
+
+    The module's weights are in fp32, except for a denoiser that can run in fp16.
+    """
     report("loading")
     release_memory()
-    half = wanted == "fp16" and graph in architecture.denoisers
+    half = requested == "fp16" and graph in architecture.denoisers
     if half:
         free_large_blocks_at_once()
     module = load_graph(graph, source, architecture, half)
-    if wanted != "fp16":
-        return module, wanted
+    if requested != "fp16":
+        return module, requested
     if _is_known_to_overflow(graph, source, architecture, reads_weights=True):
         report("kept in fp32, since SDXL's VAE overflows in fp16; --vae takes one that was mended for it")
         return module, "fp32"
     peak = peak_value(module)
     if peak <= FP16_SAFE_PEAK:
-        return module, wanted
+        return module, requested
     if math.isfinite(peak):
         report(f"kept in fp32, since its values reach {peak:,.0f} and fp16 ends at 65,504")
     else:
@@ -65,12 +76,18 @@ def load_in_safe_precision(
 
 
 def is_vae_measured(source: Source) -> bool:
-    """One from a single file has borrowed SDXL's config, which says nothing of whether it was mended for fp16."""
-    return "text_encoder_2" in source.components and source.components["vae"].is_checkpoint
+    """Tells whether the VAE must be run to find out if it overflows.
+
+    One from a single file has borrowed SDXL's config, which doesn't say whether it was fixed for fp16.
+    """
+    return source.is_sdxl and source.components["vae"].is_checkpoint
 
 
 def _is_known_to_overflow(graph: str, source: Source, architecture: Architecture, reads_weights: bool) -> bool:
-    """Every full VAE says that it fails in fp16 unless it was mended, but only SDXL's pipelines heed that."""
+    """Tells whether this graph belongs to an SDXL VAE that overflows in fp16.
+
+    Every full VAE's config says that it does unless it was fixed, but only SDXL's pipelines heed that.
+    """
     if graph not in VAE_GRAPHS or architecture.kind != "sdxl":
         return False
     if reads_weights and is_vae_measured(source):
@@ -79,10 +96,10 @@ def _is_known_to_overflow(graph: str, source: Source, architecture: Architecture
     return config.get("force_upcast", not is_tiny(config))
 
 
+@cached({}, key=lambda source, architecture: source.digest("vae"))
 def _vae_overflows(source: Source, architecture: Architecture) -> bool:
-    """Either half counts for both: on the samples, SDXL's own decoder is only just past what is safe."""
-    digest = source.digest("vae")
-    if digest not in _measured_vaes:
-        peaks = (peak_value(load_graph(graph, source, architecture)) for graph in VAE_GRAPHS)
-        _measured_vaes[digest] = any(peak > FP16_SAFE_PEAK for peak in peaks)
-    return _measured_vaes[digest]
+    """Tests the VAE for overflow. The result is cached: it takes seconds, and the memory plan and both graphs ask.
+
+    If either half overflows, both count: on the samples, SDXL's own decoder is only just past what is safe.
+    """
+    return any(peak_value(load_graph(graph, source, architecture)) > FP16_SAFE_PEAK for graph in VAE_GRAPHS)

@@ -1,4 +1,4 @@
-"""Equivalent forms of diffusers' layers that export better."""
+"""Replaces some of diffusers' layers with equivalent ones that export better."""
 
 import torch
 from diffusers.models.attention_processor import Attention
@@ -49,7 +49,10 @@ class _FusedAttention:
 
 
 class _DoubleAndCrop(nn.Module):
-    """Nearest resizing to 2n or 2n - 1 is doubling, then cropping. The exporter can't trace the general resize."""
+    """An upsampler that doubles and then crops, which equals nearest resizing to 2n or 2n - 1.
+
+    The exporter can't trace the general resize.
+    """
 
     def __init__(self, upsampler: Upsample2D) -> None:
         super().__init__()
@@ -63,6 +66,7 @@ class _DoubleAndCrop(nn.Module):
 
 
 def rewrite_for_export(model: nn.Module) -> None:
+    """Replaces the model's attention and upsampling layers, in place."""
     for module in list(model.modules()):
         if isinstance(module, Attention):
             module.set_processor(_FusedAttention())

@@ -10,21 +10,18 @@ from ...pipeline.spec.profiles import Shape
 
 _LEAST_CALLS = 3
 _ENOUGH_SECONDS = 0.3
-# Less is within a busy machine's noise.
+# A smaller speed-up than this is within a busy machine's noise.
 CLEAR_GAIN = 1.15
 
 
 def time_graph(
     engine: Engine, graph: str, architecture: Architecture, shape: Shape | None = None, device: Device | None = None
 ) -> float:
-    """The best of a few calls for one picture. By default it is at half the native size, past 256 px."""
-    side = architecture.native_width if architecture.native_width <= 256 else architecture.native_width // 2
-    latent = side // architecture.vae_scale
-    inputs = sample_inputs(
-        graph,
-        shape or Shape(architecture.cfg_batch_size if graph in architecture.denoisers else 1, latent, latent, 1),
-        architecture,
-    )
+    """Returns the seconds of the fastest of a few calls.
+
+    The default shape is one image at the native size, or at half of it if that is over 256 px.
+    """
+    inputs = sample_inputs(graph, shape or _default_shape(graph, architecture), architecture)
     device = device or Device()
     tensors = {name: device.upload(array) for name, array in inputs.items()}
     times: list[float] = []
@@ -36,7 +33,17 @@ def time_graph(
     return min(times)
 
 
+def _default_shape(graph: str, architecture: Architecture) -> Shape:
+    side = architecture.native_width
+    if side > 256:
+        side //= 2
+    latent_side = side // architecture.vae_scale
+    batch_size = architecture.cfg_batch_size if graph in architecture.denoisers else 1
+    return Shape(batch_size, latent_side, latent_side, 1)
+
+
 def describe_int8_speed(seconds: float, float_seconds: float, float_precision: str) -> str:
+    """Tells the user whether int8 is clearly faster than the float graph on this machine."""
     gain = float_seconds / seconds
     if gain >= CLEAR_GAIN:
         return f"int8 runs {gain:.1f} times as fast as {float_precision} here"

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class UpcastToFp32(TorchFunctionMode):
-    """Within it, each operation gets fp32 copies of its fp16 arguments."""
+    """Within this context, each PyTorch operation gets fp32 copies of its fp16 arguments."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

@@ -1,9 +1,9 @@
-"""Takes one model from PyTorch to checked graphs that suit the target. A UNet makes two."""
+"""Takes one model from PyTorch to checked ONNX graphs that suit the target."""
 
 import shutil
 import time
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ...client.reporting import Report
 from ...pipeline.engines import TORCH, Engine
@@ -33,81 +33,118 @@ from .precision import load_in_safe_precision, precision_of
 from .timing import describe_int8_speed, time_graph
 
 
-def graphs_from(model: str) -> tuple[str, ...]:
-    return (model, CACHED_UNETS[model]) if model in CACHED_UNETS else (model,)
+def graphs_from(traced: str) -> tuple[str, ...]:
+    """Returns the graphs that one trace makes. A UNet's trace also makes its cached UNet."""
+    if traced in CACHED_UNETS:
+        return traced, CACHED_UNETS[traced]
+    return (traced,)
+
+
+class _Trace(NamedTuple):
+    """What is known of a graph once its ONNX file is written."""
+
+    # The inputs and outputs that the file is checked against.
+    references: list[Reference]
+    precision: str
+    # For int8: the precision of the UNet that it was made from, and the time of one call to that, if it was timed.
+    float_precision: str = ""
+    float_seconds: float | None = None
 
 
 class GraphWriter:
+    """Traces graphs into the staging folder, adapts them to the target, and checks them against PyTorch."""
+
     def __init__(
         self, source: Source, manifest: Manifest, settings: ExportSettings, staging: Path, report: Report
     ) -> None:
         self._source, self._manifest, self._settings = source, manifest, settings
         self._staging, self._report = staging, report
 
-    def write(self, model: str, fingerprint: str) -> Iterator[tuple[str, GraphRecord]]:
-        start, report = time.monotonic(), graph_reporter(model, self._manifest, self._report)
-        wanted = precision_of(model, self._settings)
-        precision = self._settings.target.precisions[0] if wanted == "int8" else wanted
-        folder = self._staging / "float" if wanted == "int8" else self._folder(model)
-        references, precision = self._trace(model, precision, folder, report)
-        float_seconds = None
-        if wanted == "int8":
-            held_out = quantize_unet(self._staging, self._manifest, folder, report)
-            float_seconds = self._finish_float_unet(folder, references, precision, report)
-            references, float_precision, precision = held_out, precision, wanted
-        if model in CACHED_UNETS:
-            path = self._folder(model) / GRAPH_FILE
-            write_copy(cut_cached_unet(read_graph(path)), path.parent, self._folder(CACHED_UNETS[model]) / GRAPH_FILE)
+    def write(self, traced: str, fingerprint: str) -> dict[str, GraphRecord]:
+        """Writes the graphs that come from tracing `traced`, and returns their records."""
+        start, report = time.monotonic(), self._reporter(traced)
+        precision = precision_of(traced, self._settings)
+        if precision == "int8":
+            trace = self._trace_in_int8(traced, report)
+        else:
+            trace = self._trace(traced, precision, self._folder(traced), report)
+        if traced in CACHED_UNETS:
+            path = self._folder(traced) / GRAPH_FILE
+            write_copy(cut_cached_unet(read_graph(path)), path.parent, self._folder(CACHED_UNETS[traced]) / GRAPH_FILE)
 
-        for graph in graphs_from(model):
-            report, folder = graph_reporter(graph, self._manifest, self._report), self._folder(graph)
+        records = {}
+        for graph in graphs_from(traced):
             try:
-                engine, running, error = self._adapt_and_check(graph, folder, references, precision, report)
+                records[graph] = self._finish(graph, trace, fingerprint, start)
+                start = time.monotonic()
             except GraphError as failure:
                 # Only a GPU's pipeline stores the weights that PyTorch needs, and they aren't int8.
-                if not self._settings.target.on_gpu or precision == "int8":
+                if not self._settings.target.on_gpu or trace.precision == "int8":
                     raise
-                report(f"PyTorch will run it. {failure.problem}")
-                shutil.rmtree(folder)
-                yield graph, GraphRecord(fingerprint, 0, {}, precision, TORCH, failure.problem)
-                continue
-            if float_seconds and graph == "unet":
-                seconds = time_graph(running, graph, self._manifest.architecture)
-                report(describe_int8_speed(seconds, float_seconds, float_precision))
-            del running
-            yield graph, GraphRecord(fingerprint, error, describe_files(folder / GRAPH_FOLDER), precision, engine)
-            amount = f"{error:.1%} on a picture's steps" if precision == "int8" else f"{error:.0e}"
-            report(f"done in {time.monotonic() - start:.0f} s, error {amount}")
-            start = time.monotonic()
+                self._reporter(graph)(f"PyTorch will run it. {failure.problem}")
+                shutil.rmtree(self._folder(graph))
+                records[graph] = GraphRecord(fingerprint, 0, {}, trace.precision, TORCH, failure.problem)
+        return records
+
+    def _finish(self, graph: str, trace: _Trace, fingerprint: str, start: float) -> GraphRecord:
+        """Adapts and checks a traced graph, reports how it did, and returns its record."""
+        report, folder = self._reporter(graph), self._folder(graph)
+        engine, running, error = self._adapt_and_check(graph, folder, trace.references, trace.precision, report)
+        if trace.float_seconds and graph == "unet":
+            seconds = time_graph(running, graph, self._manifest.architecture)
+            report(describe_int8_speed(seconds, trace.float_seconds, trace.float_precision))
+        del running
+        record = GraphRecord(fingerprint, error, describe_files(folder / GRAPH_FOLDER), trace.precision, engine)
+        amount = f"{error:.0e}"
+        if trace.precision == "int8":
+            amount = f"{error:.1%} on a picture's steps"
+        report(f"done in {time.monotonic() - start:.0f} s, error {amount}")
+        return record
+
+    def _trace_in_int8(self, traced: str, report: Report) -> _Trace:
+        """Traces the UNet in the target's usual precision, and quantises that."""
+        folder = self._staging / "float"
+        in_float = self._trace(traced, self._settings.target.precisions[0], folder, report)
+        held_out = quantize_unet(self._staging, self._manifest, folder, report)
+        float_seconds = self._finish_float_unet(folder, in_float.references, in_float.precision, report)
+        return _Trace(held_out, "int8", in_float.precision, float_seconds)
+
+    def _reporter(self, graph: str) -> Report:
+        return graph_reporter(graph, self._manifest, self._report)
 
     def _folder(self, graph: str) -> Path:
         return self._staging / model_name(self._manifest.name, graph)
 
-    def _trace(self, model: str, precision: str, folder: Path, report: Report) -> tuple[list[Reference], str]:
-        """Returns what PyTorch gives, and the precision that the model can take."""
-        graph, precision = load_in_safe_precision(model, self._source, self._manifest.architecture, precision, report)
-        references = compute_references(graph)
+    def _trace(self, graph: str, precision: str, folder: Path, report: Report) -> _Trace:
+        """Writes the graph's ONNX file into `folder`, in this precision unless the model would overflow in it."""
+        module, precision = load_in_safe_precision(graph, self._source, self._manifest.architecture, precision, report)
+        references = compute_references(module)
         report("writing ONNX")
-        # Converting the ONNX file afterwards instead gives three times the error.
-        write_onnx(graph.half() if precision == "fp16" else graph, folder / GRAPH_FILE)
-        # Let PyTorch's weights go before an engine loads its own.
-        del graph
+        if precision == "fp16":
+            # Converting the ONNX file afterwards instead gives three times the error.
+            module = module.half()
+        write_onnx(module, folder / GRAPH_FILE)
+        # Free PyTorch's weights before an engine loads its own.
+        del module
         release_memory()
-        if model in CACHED_UNETS:
-            traced = read_graph(folder / GRAPH_FILE)
-            add_features_output(traced)
-            write_graph(traced, folder / GRAPH_FILE)
-        return references, precision
+        if graph in CACHED_UNETS:
+            model = read_graph(folder / GRAPH_FILE)
+            add_features_output(model)
+            write_graph(model, folder / GRAPH_FILE)
+        return _Trace(references, precision)
 
     def _adapt_and_check(
         self, graph: str, folder: Path, references: list[Reference], precision: str, report: Report
     ) -> tuple[str, Engine, float]:
-        """Returns the engine's name, the graph loaded on the CPU, and its error."""
+        """Adapts a graph to the target and checks it.
+
+        Returns its engine's name, the graph on the CPU, and its error.
+        """
         settings = self._settings
         engine = settings.target.adapt_graph(
             graph, folder, settings.engine, precision, self._manifest.architecture, report
         )
-        report("checking against PyTorch" if precision != "int8" else "measuring the error")
+        report("measuring the error" if precision == "int8" else "checking against PyTorch")
         running: Engine
         if settings.target.on_gpu:
             running = CheckingEngine(folder / GRAPH_FILE)
@@ -123,7 +160,11 @@ class GraphWriter:
     def _finish_float_unet(
         self, folder: Path, references: list[Reference], precision: str, report: Report
     ) -> float | None:
-        """Checks the UNet that int8 was made from. Returns its seconds, or keeps it for the build to time."""
+        """Checks the float UNet that int8 was made from, and deletes its folder.
+
+        It returns the seconds of one call. On a target with a build it keeps a copy for the build to time, and returns
+        None.
+        """
         _, running, _ = self._adapt_and_check("unet", folder, references, precision, report)
         seconds = None
         if self._settings.target.has_build:

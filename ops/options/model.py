@@ -19,7 +19,8 @@ _LARGEST_SCALE = 100
 
 
 def parse_lora(text: str) -> tuple[Path, float]:
-    path, scale = _split(text)
+    """Parses `FILE[:SCALE]`, where FILE may also be a folder."""
+    path, scale = _split_path(text)
     if not re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)", scale or "1") or abs(float(scale or 1)) > _LARGEST_SCALE:
         raise ValueError(f"the scale must be a number from -{_LARGEST_SCALE} to {_LARGEST_SCALE}, not {scale!r}")
     if not path.is_dir():
@@ -28,7 +29,8 @@ def parse_lora(text: str) -> tuple[Path, float]:
 
 
 def parse_embedding(text: str) -> tuple[Path, str | None]:
-    path, word = _split(text)
+    """Parses `FILE[:WORD]`."""
+    path, word = _split_path(text)
     return _existing(path), word.strip() or None
 
 
@@ -46,61 +48,71 @@ def parse_guidance(text: str) -> float:
     return scale
 
 
-def _flag(*names: str, text: str, **settings: Any) -> Any:
-    return click.option(*names, help=text, **settings)
-
-
 _FLAGS = [
-    _flag(
+    click.option(
         "--model",
         metavar="M",
         default=DEFAULT_MODEL,
         show_default=True,
-        text="A Hugging Face id, a diffusers folder, a .safetensors checkpoint or `demo`.",
+        help="A Hugging Face id, a diffusers folder, a .safetensors checkpoint or `demo`.",
     ),
-    _flag("--config", metavar="DIR", text="For a checkpoint: a diffusers folder or id with its configs and tokenizer."),
-    _flag("--revision", metavar="REF", text="For a Hugging Face id: the branch, tag or commit."),
-    _flag("--variant", type=click.Choice(["fp16", "bf16"]), text="Take these smaller weights, where there are both."),
-    _flag("--allow-pickle", is_flag=True, text="Read .ckpt, .pt and .bin files too. Only their tensors are read."),
-    _flag("--vae", metavar="M", text="Another VAE: an id, folder or file. A tiny one is much faster, and less exact."),
-    _flag(
+    click.option(
+        "--config", metavar="DIR", help="For a checkpoint: a diffusers folder or id with its configs and tokenizer."
+    ),
+    click.option("--revision", metavar="REF", help="For a Hugging Face id: the branch, tag or commit."),
+    click.option(
+        "--variant", type=click.Choice(["fp16", "bf16"]), help="Take these smaller weights, where there are both."
+    ),
+    click.option(
+        "--allow-pickle", is_flag=True, help="Read .ckpt, .pt and .bin files too. Only their tensors are read."
+    ),
+    click.option(
+        "--vae", metavar="M", help="Another VAE: an id, folder or file. A tiny one is much faster, and less exact."
+    ),
+    click.option(
         "--lora",
         "loras",
         type=parse_lora,
         multiple=True,
         metavar="FILE[:SCALE]",
-        text="Fuse a LoRA: its file, or the folder that its trainer wrote. Repeatable.",
+        help="Fuse a LoRA: its file, or the folder that its trainer wrote. Repeatable.",
     ),
-    _flag(
+    click.option(
         "--embedding",
         "embeddings",
         type=parse_embedding,
         multiple=True,
         metavar="FILE[:WORD]",
-        text="Add a textual inversion, by default under its trained word or its file's name. Repeatable.",
+        help="Add a textual inversion, by default under its trained word or its file's name. Repeatable.",
     ),
-    _flag("--controlnet", metavar="M", text="A ControlNet, for requests with a control image: an id, folder or file."),
-    _flag(
+    click.option(
+        "--controlnet", metavar="M", help="A ControlNet, for requests with a control image: an id, folder or file."
+    ),
+    click.option(
         "--clip-skip",
         type=click.IntRange(1),
         default=1,
         metavar="N",
-        text="Read the text encoder's Nth layer from the end, as model sites count.",
+        help="Read the text encoder's Nth layer from the end, as model sites count.",
     ),
-    _flag("--safety-checker/--no-safety-checker", default=True, text="Screen pictures, if the model ships a checker."),
-    _flag("--distilled", type=click.Choice([*DISTILLATIONS, "no"]), text="Whether it is a model for few steps."),
-    _flag(
-        "--prediction-type", type=click.Choice(["epsilon", "v_prediction", "sample"]), text="What the UNet predicts."
+    click.option(
+        "--safety-checker/--no-safety-checker", default=True, help="Screen pictures, if the model ships a checker."
     ),
-    _flag("--native-size", type=parse_native_size, metavar="WxH", text="The size that it was trained at: the default."),
-    _flag("--steps", type=click.IntRange(1, 500), metavar="N", text="The default steps."),
-    _flag("--guidance-scale", type=parse_guidance, metavar="G", text="The default guidance."),
-    _flag("--scheduler", type=click.Choice(SCHEDULERS), text="The default scheduler."),
+    click.option("--distilled", type=click.Choice([*DISTILLATIONS, "no"]), help="Whether it is a model for few steps."),
+    click.option(
+        "--prediction-type", type=click.Choice(["epsilon", "v_prediction", "sample"]), help="What the UNet predicts."
+    ),
+    click.option(
+        "--native-size", type=parse_native_size, metavar="WxH", help="The size that it was trained at: the default."
+    ),
+    click.option("--steps", type=click.IntRange(1, 500), metavar="N", help="The default steps."),
+    click.option("--guidance-scale", type=parse_guidance, metavar="G", help="The default guidance."),
+    click.option("--scheduler", type=click.Choice(SCHEDULERS), help="The default scheduler."),
 ]
 
 
 def model_options(command: Command) -> Command:
-    """The command gets `model`, `source_options` and `overrides`."""
+    """Adds these flags to a command, which gets them as `model`, `source_options` and `overrides`."""
 
     @wraps(command)
     def gathered(**flags: Any) -> None:
@@ -112,17 +124,18 @@ def model_options(command: Command) -> Command:
 
 
 def gather_flags(flags: dict[str, Any]) -> dict[str, Any]:
-    source_options, overrides = (
-        {each.name: flags.pop(each.name) for each in fields(kind)} for kind in (SourceOptions, ModelOverrides)
-    )
+    """Returns a command's arguments, with the fields of `SourceOptions` and `ModelOverrides` gathered into those."""
+    source_options = {field.name: flags.pop(field.name) for field in fields(SourceOptions)}
+    overrides = {field.name: flags.pop(field.name) for field in fields(ModelOverrides)}
     return {**flags, "source_options": SourceOptions(**source_options), "overrides": ModelOverrides(**overrides)}
 
 
-def _split(text: str) -> tuple[Path, str]:
-    """A file's own name may hold a colon."""
-    for cut in (len(text), *(match.start() for match in reversed(list(re.finditer(":", text))))):
-        if text[:cut] and (path := Path(text[:cut]).expanduser()).exists():
-            return path, text[cut + 1 :]
+def _split_path(text: str) -> tuple[Path, str]:
+    """Splits `FILE:REST`. A file's own name may hold a colon, so the longest path that exists is taken."""
+    colons = [index for index, letter in enumerate(text) if letter == ":"]
+    for end in [len(text), *reversed(colons)]:
+        if end and (path := Path(text[:end]).expanduser()).exists():
+            return path, text[end + 1 :]
     return Path(text), ""
 
 

@@ -1,17 +1,17 @@
+"""The `cpu` target."""
+
 from pathlib import Path
 
 from ....client.reporting import Report
-from ....hardware.errors import HardwareError as HardwareError
 from ....pipeline.engines import ONNXRUNTIME, OPENVINO, TORCH
 from ....pipeline.engines.requirements import require_cpu_precision
 from ....pipeline.models.architecture import Architecture
-from ....pipeline.spec.manifest import Manifest as Manifest
-from ....supervisor.placement import Placement as Placement
-from ....supervisor.placement import describe_engines as describe_engines
 from ...target import AUTO, Detection, Target
 
 
 class Cpu(Target):
+    """Runs the graphs on the CPU, through ONNX Runtime, OpenVINO or PyTorch. It needs no build."""
+
     engines = (AUTO, ONNXRUNTIME, OPENVINO, TORCH)
     precisions = ("fp32", "bf16", "int8")
 
@@ -19,7 +19,11 @@ class Cpu(Target):
         return Detection(True, "nothing faster was found")
 
     def engines_for(self, precision: str) -> tuple[str, ...]:
-        return {"bf16": (AUTO, OPENVINO), "int8": (AUTO, ONNXRUNTIME, OPENVINO)}.get(precision, self.engines)
+        if precision == "bf16":
+            return AUTO, OPENVINO
+        if precision == "int8":
+            return AUTO, ONNXRUNTIME, OPENVINO
+        return self.engines
 
     def require_builder(self, engine: str, precision: str) -> None:
         require_cpu_precision(precision)

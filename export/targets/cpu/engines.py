@@ -1,4 +1,4 @@
-"""Fits a graph to this CPU: rewrites it for ONNX Runtime, and keeps it as it is if OpenVINO runs it clearly faster."""
+"""Chooses a graph's engine on this CPU, and optimises the graph for that engine."""
 
 from pathlib import Path
 
@@ -20,18 +20,21 @@ from ...tracing.timing import CLEAR_GAIN, time_graph
 def adapt_to_cpu(
     graph: str, folder: Path, engine: str, precision: str, architecture: Architecture, report: Report
 ) -> str:
-    """Returns the engine for it."""
+    """Rewrites the graph in `folder`, and returns its engine.
+
+    With `auto` that is ONNX Runtime, unless OpenVINO runs the graph clearly faster without the Winograd rewrite.
+    """
     path = folder / GRAPH_FILE
     model = read_graph(path)
     # In a narrow graph it is the number of operators that costs, and these rewrites add some.
     is_wide = has_wide_convolutions(model)
-    # SDXL's rows differ from the first layer on, and LCM has no second row.
+    # SDXL's two halves of a CFG batch differ from the first layer on, and an LCM has no second half.
     if graph == "unet" and is_wide and "conditions" not in input_shapes(graph, Shape(1, 1, 1, 1), architecture):
         share_cfg_prefix(model)
         write_graph(model, path)
     if engine == OPENVINO or precision == "bf16":
         return OPENVINO
-    plain = path.read_bytes()
+    without_winograd = path.read_bytes()
     openvino_seconds = None
     if engine == AUTO and (is_wide or precision == "int8"):
         report("timing OpenVINO and ONNX Runtime")
@@ -43,16 +46,17 @@ def adapt_to_cpu(
         return ONNXRUNTIME
     seconds = time_graph(open_on_cpu(ONNXRUNTIME, graph, folder), graph, architecture)
     report(f"ONNX Runtime takes {seconds:.3g} s, and OpenVINO {openvino_seconds:.3g} s")
-    # OpenVINO holds the weights twice, so a draw goes against it.
+    # OpenVINO holds the weights twice, so ONNX Runtime wins a tie.
     if seconds < CLEAR_GAIN * openvino_seconds:
         return ONNXRUNTIME
-    path.write_bytes(plain)
+    path.write_bytes(without_winograd)
     return OPENVINO
 
 
 def _time_openvino(
     graph: str, folder: Path, precision: str, architecture: Architecture, report: Report
 ) -> float | None:
+    """Returns the seconds of one call in OpenVINO, or None if it can't be tried."""
     weights = sum(file.stat().st_size for file in (folder / GRAPH_FILE).parent.iterdir())
     if 3 * weights > free_memory():
         report("OpenVINO is not tried, for lack of memory")

@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, through TensorRT, ONNX Runtime or PyTorch."""
+"""The `cuda` target."""
 
 from collections import Counter
 from pathlib import Path
@@ -6,9 +6,7 @@ from typing import TYPE_CHECKING
 
 from ....client.reporting import Report
 from ....hardware import gpus
-from ....hardware.errors import HardwareError as HardwareError
 from ....pipeline.engines import ONNXRUNTIME, TENSORRT, TORCH
-from ....pipeline.engines import tensorrt_library as tensorrt_library
 from ....pipeline.engines.requirements import (
     require_cuda_provider,
     require_gpus,
@@ -17,10 +15,6 @@ from ....pipeline.engines.requirements import (
 )
 from ....pipeline.models.architecture import Architecture
 from ....pipeline.spec.manifest import FUSED_GRAPH_FILE, GRAPH_FILE, ON_GPU_PARAMETER, Manifest
-from ....pipeline.spec.manifest import PLAN_FILE as PLAN_FILE
-from ....pipeline.spec.manifest import model_name as model_name
-from ....supervisor.placement import Placement as Placement
-from ....supervisor.placement import describe_engines as describe_engines
 from ...target import Detection, Target
 
 if TYPE_CHECKING:
@@ -31,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class Cuda(Target):
+    """Runs the graphs on NVIDIA GPUs, through TensorRT, ONNX Runtime or PyTorch."""
+
     rank = 1
     engines = (TENSORRT, ONNXRUNTIME, TORCH)
     precisions = ("fp16", "fp32", "int8")

@@ -15,11 +15,12 @@ from ...freeing import free_large_blocks_at_once
 
 # For each input: its smallest, usual and largest shape.
 InputRanges = dict[str, tuple[tuple[int, ...], ...]]
-# It can warn of the same thing for each of a thousand layers.
+# TensorRT can warn of the same thing for each of a thousand layers.
 _MOST_WARNINGS = 20
 
 
 def input_ranges(graph: str, manifest: Manifest) -> list[InputRanges]:
+    """Returns each of the graph's profiles as TensorRT takes it: a range of shapes for each input."""
     ranges = []
     for profile in manifest.profiles[graph]:
         shapes = [input_shapes(graph, end, manifest.architecture) for end in profile.shapes]
@@ -37,17 +38,12 @@ def build_plan(
     workspace: int | None = None,
     flags: Sequence[Any] = (),
 ) -> list[str]:
-    """Returns the builder's log. `workspace` is the most scratch memory that its kernels may ask for."""
+    """Compiles the ONNX file `graph` into the file `plan`, and returns the builder's log.
+
+    `trt` is the TensorRT module, and `workspace` is the most scratch memory that the kernels may ask for.
+    """
     errors: list[str] = []
     log: list[str] = []
-
-    def failure(step: str) -> GraphError:
-        cause = " ".join(errors[0].split())[:400] if errors else "it gave no reason"
-        fix = "try --engine torch"
-        if any("memory" in error.lower() for error in errors):
-            fix = "free the GPU's memory, or export with --vae-tile 512 or a smaller --max-size"
-        return GraphError(f"TensorRT could not {step} {graph.parents[2].name} ({cause})", fix)
-
     free_large_blocks_at_once()
     logger = _logger(trt, errors, log, report)
     builder = trt.Builder(logger)
@@ -55,8 +51,8 @@ def build_plan(
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(str(graph)):
-        errors[:0] = [parser.get_error(index).desc() for index in range(parser.num_errors)]
-        raise failure("read")
+        parser_errors = [parser.get_error(index).desc() for index in range(parser.num_errors)]
+        raise _failure("read", graph, parser_errors + errors)
 
     config = builder.create_builder_config()
     for flag in flags:
@@ -69,28 +65,54 @@ def build_plan(
             for name, shapes in ranges.items():
                 profile.set_shape(name, *shapes)
         except (RuntimeError, ValueError) as error:
-            errors.append(str(error))
-            raise failure("take a profile of") from error
+            raise _failure("take a profile of", graph, [*errors, str(error)]) from error
         if config.add_optimization_profile(profile) < 0:
-            raise failure("take a profile of")
-    # A cache that is damaged, or from another GPU, is refused. Then we start a new one.
-    for stored in (timing_cache.read_bytes() if timing_cache.exists() else b"", b""):
-        cache = config.create_timing_cache(stored)
-        if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
-            break
+            raise _failure("take a profile of", graph, errors)
+    # TensorRT requires the cache to outlive the build, so it is held here.
+    _cache = _load_timing_cache(config, timing_cache)
+    # A cache that was refused has logged an error, which is not the build's.
     errors.clear()
 
     if not _build_into(plan, trt, builder, network, config, report):
-        raise failure("build")
-    cache = config.get_timing_cache()
-    if cache is not None:
-        unfinished = timing_cache.with_suffix(".partial")
-        unfinished.write_bytes(cache.serialize())
-        unfinished.replace(timing_cache)
+        raise _failure("build", graph, errors)
+    _save_timing_cache(config, timing_cache)
     return log
 
 
+def _failure(step: str, graph: Path, errors: list[str]) -> GraphError:
+    """Makes the error for a step that failed, from TensorRT's messages."""
+    cause = "it gave no reason"
+    if errors:
+        cause = " ".join(errors[0].split())[:400]
+    fix = "try --engine torch"
+    if any("memory" in error.lower() for error in errors):
+        fix = "free the GPU's memory, or export with --vae-tile 512 or a smaller --max-size"
+    return GraphError(f"TensorRT could not {step} {graph.parents[2].name} ({cause})", fix)
+
+
+def _load_timing_cache(config: Any, path: Path) -> Any:
+    """Gives the config the kernel timings of earlier builds, and returns that cache.
+
+    TensorRT refuses a cache that is damaged or from another GPU, and then we start an empty one.
+    """
+    stored = path.read_bytes() if path.exists() else b""
+    for content in (stored, b""):
+        cache = config.create_timing_cache(content)
+        if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
+            break
+    return cache
+
+
+def _save_timing_cache(config: Any, path: Path) -> None:
+    cache = config.get_timing_cache()
+    if cache is not None:
+        unfinished = path.with_suffix(".partial")
+        unfinished.write_bytes(cache.serialize())
+        unfinished.replace(path)
+
+
 def _logger(trt: Any, errors: list[str], log: list[str], report: Report) -> Any:
+    """Returns a TensorRT logger that collects its messages in `errors` and `log`, and reports each warning once."""
     warnings: set[str] = set()
 
     class Logger(trt.ILogger):
@@ -110,7 +132,10 @@ def _logger(trt: Any, errors: list[str], log: list[str], report: Report) -> Any:
 
 
 def _build_into(plan: Path, trt: Any, builder: Any, network: Any, config: Any, report: Report) -> bool:
-    """As a stream, since a plan that is made in memory is one more copy of the weights."""
+    """Builds the plan straight into its file, and returns whether that worked.
+
+    A plan that is made in memory would be one more copy of the weights.
+    """
     unfinished = plan.with_suffix(".partial")
     disk_errors: list[OSError] = []
 
@@ -139,16 +164,19 @@ def _build_into(plan: Path, trt: Any, builder: Any, network: Any, config: Any, r
 
 
 def _interruptibly(work: Callable[[], bool], trt: Any, config: Any, report: Report) -> bool:
-    """A build is one call that takes minutes, in which Python would hear no Ctrl-C."""
+    """Runs a build in another thread, so that Ctrl-C can cancel it.
+
+    A build is one call that takes minutes, during which Python would handle no signal.
+    """
 
     class Monitor(trt.IProgressMonitor):
-        wanted = True
+        keeps_going = True
 
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
             pass
 
         def step_complete(self, phase: str, step: int) -> bool:
-            return self.wanted
+            return self.keeps_going
 
         def phase_finish(self, phase: str) -> None:
             pass
@@ -159,7 +187,7 @@ def _interruptibly(work: Callable[[], bool], trt: Any, config: Any, report: Repo
     def build() -> bool:
         # Interrupted while it starts this thread, the pool would not wait for it, and its objects would be freed.
         may_start.wait()
-        return monitor.wanted and work()
+        return monitor.keeps_going and work()
 
     with ThreadPoolExecutor(1, "tensorrt") as pool:
         try:
@@ -168,6 +196,6 @@ def _interruptibly(work: Callable[[], bool], trt: Any, config: Any, report: Repo
             while not wait([building], 60).done:
                 report(f"still building after {(time.monotonic() - start) / 60:.0f} min")
         finally:
-            monitor.wanted = False
+            monitor.keeps_going = False
             may_start.set()
     return building.result()

@@ -18,15 +18,15 @@ from ...tracing.checking_engine import CheckingEngine
 from ...tracing.differences import relative_error
 from ...tracing.upcasting import UpcastToFp32
 
-# Of the output's root mean square. fp16's rounding stays well below it, and a wrong layer goes far above.
+# As a share of the output's root mean square. fp16's rounding stays well below it, and a wrong layer goes far above.
 _TOLERANCE = 0.03
-# Odd, so that no side halves evenly, and small, for the CPU's sake. Its rows are more than one picture has, so that
-# the profile for batches is reached.
+# The sides are odd, so that none halves evenly, and small, for the CPU's sake. The batch is larger than one image's,
+# so that the profile for batches is reached.
 _COMPARED_SHAPE = Shape(batch_size=4, latent_height=11, latent_width=9, text_chunks=2)
 
 
 class _StoredModel:
-    """From the weights as they are stored, which have been through neither ONNX nor a compiler."""
+    """An engine that runs the stored PyTorch weights, which have been through neither ONNX nor a compiler."""
 
     def __init__(self, graph: str, manifest: Manifest, repository: Path) -> None:
         architecture, components = manifest.architecture, {}
@@ -43,18 +43,26 @@ class _StoredModel:
 
 
 def open_reference(graph: str, manifest: Manifest, repository: Path) -> Engine:
-    """A pipeline of format 1 has no PyTorch weights. It has only its ONNX file, which export checked against them."""
+    """Opens the model that a graph's engine is checked against.
+
+    A pipeline of manifest format 1 has no PyTorch weights, so its ONNX file is used, which export checked against them.
+    """
     if manifest.weights:
         return _StoredModel(graph, manifest, repository)
     return CheckingEngine(repository / model_name(manifest.name, graph) / GRAPH_FILE)
 
 
 def check_engine(graph: str, engine: Engine, reference: Engine, manifest: Manifest, device: Device) -> float:
-    """The largest error. Every profile is compared at one shape, and run at its bounds."""
+    """Returns the engine's largest error, and raises GraphError if it is too large.
+
+    Every profile is run at its bounds, and compared with the reference at one shape.
+    """
     record, architecture = manifest.graphs[graph], manifest.architecture
     fix = "try another --engine" if record.precision == "fp32" else "export with --precision fp32"
-    # Two int8 engines round differently, so one may be further from the float model than export measured.
-    tolerance = _TOLERANCE + (2 * record.error if record.precision == "int8" else 0)
+    tolerance = _TOLERANCE
+    if record.precision == "int8":
+        # Two int8 engines round differently, so one may be further from the float model than export measured.
+        tolerance += 2 * record.error
     errors = []
     for profile in manifest.profiles[graph]:
         for shape in profile.shapes:

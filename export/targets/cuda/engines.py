@@ -14,6 +14,7 @@ from ....hardware import gpus
 from ....pipeline.engines import ENGINE_TITLES, ONNXRUNTIME, TENSORRT, TORCH
 from ....pipeline.engines.device import Device, open_device
 from ....pipeline.engines.opening import on_device, open_on_gpu
+from ....pipeline.engines.requirements import require_tensorrt
 from ....pipeline.engines.tensorrt_library import tensorrt_version
 from ....pipeline.engines.torch_engine import StoredModules, TorchEngine
 from ....pipeline.spec.manifest import FLOAT_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Manifest, PlanRecord
@@ -28,33 +29,37 @@ from ...output.fingerprints import checksum, plan_fingerprint
 from ...output.staging import Staging
 from ...progress import graph_reporter
 from ...tracing.timing import describe_int8_speed, time_graph
-from .. import cuda
 from .builder import build_plan, input_ranges
 from .check import check_engine, open_reference
 
 
 class EngineBuilder:
-    """A pipeline of format 1 has no memory plan and no PyTorch weights, so there a failure ends the build."""
+    """Builds and checks each graph's engine on this GPU, and lets PyTorch run a graph whose build fails.
+
+    A pipeline of manifest format 1 has no memory plan and no PyTorch weights, so there a failure ends the build.
+    """
 
     def __init__(self, manifest: Manifest, memory_plan: MemoryPlan | None, staging: Staging, report: Report) -> None:
         self._manifest = memory_plan.applied_to(manifest) if memory_plan else manifest
         self._memory_plan, self._staging, self._report = memory_plan, staging, report
         compiled = [graph for graph, record in self._manifest.graphs.items() if record.engine != TORCH]
         self._engine = self._manifest.graphs[compiled[0]].engine if compiled else TORCH
-        self._trt = cuda.require_tensorrt() if self._engine == TENSORRT else None
-        self._built_by = (tensorrt_version(self._trt) if self._trt else self._engine, gpus.find_gpus().devices[0].kind)
-        # From the profiles as they are before any failure changes the plan.
+        self._trt = require_tensorrt() if self._engine == TENSORRT else None
+        version = tensorrt_version(self._trt) if self._trt else self._engine
+        self._built_by = (version, gpus.find_gpus().devices[0].kind)
+        # A checksum that identifies each graph's build, from its profiles before any failure changes the memory plan.
         self._attempts = {
             graph: checksum([plan_fingerprint(graph, self._manifest), self._built_by]) for graph in compiled
         }
         # Each graph that is ready, with the fingerprint of its plan.
         self._ready: set[tuple[str, str]] = set()
-        # Only to ask whether the GPU still works, so it is opened before anything can spoil it.
+        # This is used only to ask whether the GPU still works, so it is opened before anything can cause a fault.
         self._device = open_device("cuda:0") if compiled else Device()
 
     def build(self) -> Manifest:
+        """Returns the manifest once every graph is ready or has fallen back to PyTorch."""
         self._apply_earlier_failures()
-        # A failure changes the plan, and so perhaps the profiles of graphs that were ready.
+        # A failure changes the memory plan, and so perhaps the profiles of graphs that were ready.
         while graph := self._next_graph():
             try:
                 self._make_ready(graph)
@@ -64,18 +69,21 @@ class EngineBuilder:
                 if not self._memory_plan:
                     raise
                 reason = failure.problem
+            # This is outside the `except`, where the traceback would keep the failed engine in memory.
             self._recover(graph, reason)
         if self._memory_plan:
             return self._memory_plan.applied_to(self._manifest)
         return self._manifest
 
     def _apply_earlier_failures(self) -> None:
+        """Gives PyTorch the graphs whose same build has already failed on this machine."""
         for graph, attempt in self._attempts.items():
             if self._memory_plan and (earlier := self._staging.failed_build(graph, attempt)):
                 self._reporter(graph)("its build failed here before; `ops build --retry` tries again")
                 self._fall_back(graph, str(earlier.fallback_reason))
 
     def _next_graph(self) -> str | None:
+        """Takes over the TensorRT plans that can be reused, and returns a graph that is not ready yet."""
         self._manifest = with_reusable_plans(self._manifest, self._staging, self._built_by)
         for graph, record in self._manifest.graphs.items():
             if record.engine != TORCH and (graph, plan_fingerprint(graph, self._manifest)) not in self._ready:
@@ -83,6 +91,7 @@ class EngineBuilder:
         return None
 
     def _make_ready(self, graph: str) -> None:
+        """Builds the graph's engine if it needs one, and checks it. Raises GraphError if either fails."""
         report, folder, start = self._reporter(graph), self._staging.model_folder(graph), time.monotonic()
         if self._engine == ONNXRUNTIME:
             # It compiles nothing, but its graphs get the same check.
@@ -92,7 +101,8 @@ class EngineBuilder:
         elif graph in self._manifest.plans:
             report("engine up to date")
         else:
-            report("building for {1} with TensorRT {0}".format(*self._built_by))
+            version, gpu = self._built_by
+            report(f"building for {gpu} with TensorRT {version}")
             self._compile(graph, folder / GRAPH_FILE, folder / PLAN_FILE)
             report("checking the engine")
             with self._on_gpu(graph, TENSORRT) as device:
@@ -104,7 +114,7 @@ class EngineBuilder:
             report(f"engine done in {time.monotonic() - start:.0f} s, error {record.error:.0e}")
 
     def _compile(self, graph: str, onnx_file: Path, plan_file: Path, profiles: slice = slice(None)) -> None:
-        # Outside the staging folder, so that what a failed build measured is not lost.
+        # The cache lies outside the staging folder, so that what a failed build measured is not lost.
         timing_cache = self._staging.repository / f".timing-cache-{checksum(' '.join(self._built_by))[:12]}"
         ranges = input_ranges(graph, self._manifest)[profiles]
         workspace = self._memory_plan.scratch_allowed if self._memory_plan else None
@@ -112,6 +122,7 @@ class EngineBuilder:
         build_plan(self._trt, onnx_file, ranges, plan_file, timing_cache, self._reporter(graph), workspace)
 
     def _check_plan(self, graph: str, device: Device) -> PlanRecord:
+        """Checks a new TensorRT plan's memory and accuracy, and returns its record."""
         folder = self._staging.model_folder(graph)
         engine: Any = open_on_gpu(TENSORRT, graph, folder, self._manifest, device)
         scratch_sizes = engine.binder.scratch_sizes
@@ -136,7 +147,7 @@ class EngineBuilder:
         return check_engine(graph, engine, reference, self._manifest, device)
 
     def _time_int8(self, graph: str) -> None:
-        """The engine is good whatever comes of this."""
+        """Builds the float UNet too, to tell the user whether int8 is faster. A failure here only loses that report."""
         report, folder, manifest = self._reporter(graph), self._staging.model_folder(graph), self._manifest
         report("building the float UNet too, to time int8 against it")
         try:
@@ -146,10 +157,8 @@ class EngineBuilder:
                 seconds = []
                 for each in (folder, Path(twin)):
                     with self._on_gpu(graph, TENSORRT) as device:
-                        engine, usual = (
-                            open_on_gpu(TENSORRT, graph, each, manifest, device),
-                            manifest.profiles[graph][0].opt_shape,
-                        )
+                        engine = open_on_gpu(TENSORRT, graph, each, manifest, device)
+                        usual = manifest.profiles[graph][0].opt_shape
                         seconds.append(time_graph(engine, graph, manifest.architecture, usual, device))
                         del engine
             report(describe_int8_speed(seconds[0], seconds[1], "fp16"))
@@ -157,13 +166,13 @@ class EngineBuilder:
             report(f"int8 could not be timed. {failure.problem}")
 
     def _recover(self, graph: str, reason: str) -> None:
-        """PyTorch takes the graph, unless the failure says nothing of it."""
+        """Handles a failed build by falling back to PyTorch, unless the GPU was just too full to try."""
         assert self._memory_plan
         has_faulted, sizes, setup = self._device.has_faulted(), self._memory_plan.sizes, self._memory_plan.setup
         if not has_faulted:
             release_memory()
             need, free = weight_bytes(sizes, setup, graph) + scratch_bytes(sizes, setup, graph), gpus.free_memory(0)
-            # Others hold memory that the plan counted on, as a server of the old pipeline does.
+            # Another process holds memory that we counted on, as a server of the old pipeline does.
             if free < min(need + CONTEXT_BYTES, self._memory_plan.budget.available_bytes - CONTEXT_BYTES):
                 raise ExportError(
                     f"{reason}. The GPU has only {gigabytes(free)} free; stop what else uses it, or if that is a "
@@ -180,6 +189,7 @@ class EngineBuilder:
             raise ExportError(f"{reason}, and this process can use the GPU no more; run the same command again")
 
     def _fall_back(self, graph: str, reason: str) -> None:
+        """Gives the graph to PyTorch, and revises the memory plan for that."""
         assert self._memory_plan
         self._reporter(graph)(f"PyTorch will run it. {reason}")
         graphs = self._manifest.graphs
@@ -190,7 +200,10 @@ class EngineBuilder:
 
     @contextmanager
     def _on_gpu(self, graph: str, engine: str) -> Iterator[Device]:
-        """A device of its own, since a device keeps its scratch memory."""
+        """Opens the GPU to run one graph, and turns a failure to run it into a GraphError.
+
+        Each use gets a new `Device`, since a device keeps its scratch memory.
+        """
         release_memory()
         device = open_device("cuda:0")
         try:
@@ -206,13 +219,17 @@ class EngineBuilder:
 
 
 def with_reusable_plans(manifest: Manifest, staging: Staging, built_by: tuple[str, str] | None = None) -> Manifest:
-    """With just those plans, in `staging` too, that were built from its graphs and profiles as they now are."""
+    """Returns the manifest with only the TensorRT plans that match its graphs and profiles as they are now.
+
+    It also deletes the others from `staging`, and links in any matching ones that the repository holds.
+    """
     plans = {}
     for graph in manifest.compiled_graphs:
-        plan, is_wanted = manifest.plans.get(graph), manifest.graphs[graph].engine == TENSORRT
-        if not (plan and is_wanted and plan.fingerprint == plan_fingerprint(graph, manifest)):
+        plan, fingerprint = manifest.plans.get(graph), plan_fingerprint(graph, manifest)
+        needs_plan = manifest.graphs[graph].engine == TENSORRT
+        if not (plan and needs_plan and plan.fingerprint == fingerprint):
             (staging.model_folder(graph) / PLAN_FILE).unlink(missing_ok=True)
-            plan = staging.reuse_plan(graph, plan_fingerprint(graph, manifest), built_by) if is_wanted else None
+            plan = staging.reuse_plan(graph, fingerprint, built_by) if needs_plan else None
         if plan:
             plans[graph] = plan
     return replace(manifest, plans=plans)
