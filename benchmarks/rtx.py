@@ -1,6 +1,6 @@
-"""Holds the memory plan to TensorRT-RTX's own log, for the true architectures with random weights. It needs no GPU.
+"""Checks the memory plan against TensorRT-RTX's own log, for the true architectures with random weights.
 
-SDXL takes about half an hour, 16 GB of memory and 30 GB of disk.
+It needs no GPU. SDXL takes about half an hour, 16 GB of memory and 30 GB of disk.
 """
 
 import re
@@ -24,7 +24,7 @@ from .results import Results, line
 
 # Each model's folder of configs, and the GB that it must fit in.
 _CARDS = {"sd15": 6, "sd21": 12, "sdxl-base": 16}
-_MOST_OVER = 1.2
+_LARGEST_OVERESTIMATE = 1.2
 
 
 @click.command(help=__doc__)
@@ -48,33 +48,37 @@ def main(folder: Path, data: Path, only: tuple[str, ...], fresh: bool) -> None:
         click.echo(f"{model} for {_CARDS[model]} GB. The ONNX files: {seconds:.0f} s, peak {peak:.1f} GB")
         builds = {}
         for graph in read_manifest(repository, "sd").compiled_graphs:
-            build = builds[graph] = results.measure(f"{model} {graph}", partial(_apart, _build, repository, graph))
+            build = builds[graph] = results.measure(
+                f"{model} {graph}", partial(_in_new_process, _build, repository, graph)
+            )
             click.echo(
                 f"  {graph}: {build['seconds']:.0f} s, peak {build['peak']:.1f} GB; "
                 f"weights {build['weights']:.2f} GB, scratch {build['scratch']:.2f} GB"
             )
         logged = sum(each["weights"] for each in builds.values()) + max(each["scratch"] for each in builds.values())
-        planned, in_all = _apart(_planned, repository)
+        planned, in_all = _in_new_process(_planned, repository)
         click.echo(
             f"  Weights and scratch: {logged:.2f} GB logged, {planned:.2f} GB planned, of {in_all:.2f} GB in all"
         )
         click.echo(line("  The plan's, over the log's", planned / logged, least=1))
-        click.echo(line("  The same", planned / logged, most=_MOST_OVER))
+        click.echo(line("  The same", planned / logged, most=_LARGEST_OVERESTIMATE))
 
 
-def _apart(work: Any, *arguments: Any) -> Any:
+def _in_new_process(work: Any, *arguments: Any) -> Any:
+    """Runs a function in a new process, so that its peak memory is its own."""
     with new_process() as process:
         return process.submit(work, *arguments).result()
 
 
 def _export(model: str, data: Path, repository: Path) -> tuple[float, float]:
+    """Exports a model with random weights, and returns the seconds and the peak GB that it took."""
     with tempfile.TemporaryDirectory(dir=repository.parent) as scratch:
-        _apart(_write_random_model, data / "architectures", model, Path(scratch, model))
+        _in_new_process(_write_random_model, data / "architectures", model, Path(scratch, model))
         return measure_export(Path(scratch, model), repository, "--defer-build", "--gpu-memory", str(_CARDS[model]))
 
 
 def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
-    """In fp32, as the hub has them by default."""
+    """Writes a model with random weights. They are in fp32, as the hub has them by default."""
     import torch
     from safetensors.torch import save_file
 
@@ -93,17 +97,18 @@ def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
     source = open_without_weights(str(folder)).source
     architecture = describe_pipeline(source, "sd", ExportSettings(cpu.TARGET, "torch", "fp32")).architecture
     torch.manual_seed(0)
-    for component, part in source.components.items():
-        layers, weights = empty_model(architecture.component_class(component, part.config), part.config), {}
+    for component, stored in source.components.items():
+        layers, weights = empty_model(architecture.component_class(component, stored.config), stored.config), {}
         for name, weight in layers.named_parameters():
             spread = 0.02 if weight.ndim < 2 else 0.5 / weight[0].numel() ** 0.5
-            # A vector that is a weight is a norm's gain.
-            weights[name] = torch.empty(weight.shape).normal_(weight.ndim == 1 and name.endswith("weight"), spread)
+            is_norm_gain = weight.ndim == 1 and name.endswith("weight")
+            weights[name] = torch.empty(weight.shape).normal_(1.0 if is_norm_gain else 0.0, spread)
         file = "model" if hasattr(layers, "config_class") else "diffusion_pytorch_model"
         save_file(weights, folder / component / f"{file}.safetensors", {"format": "pt"})
 
 
 def _build(repository: Path, graph: str) -> dict[str, float]:
+    """Builds one graph, and returns the build's time and peak memory, and the GB that its log gives."""
     import tensorrt_rtx_bindings as trt
 
     from sdtriton.export.targets.cuda.builder import build_plan, input_ranges
@@ -125,7 +130,7 @@ def _build(repository: Path, graph: str) -> dict[str, float]:
 
 
 def _planned(repository: Path) -> tuple[float, float]:
-    """The GB of what the log tells of; and with the inputs, outputs and CUDA's own, which it doesn't."""
+    """Returns the planned GB of weights and scratch memory, which the log also gives, and the planned GB in all."""
     from sdtriton.export.memory.gpu import gpu_memory
     from sdtriton.export.memory.planning import stored_sizes
     from sdtriton.export.memory.serving_setup import ServingSetup

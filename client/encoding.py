@@ -35,9 +35,9 @@ def _encode(field: Field, value: object) -> np.ndarray:
             with np.errstate(over="ignore"):
                 return np.array([[float(value)]], dtype=np.float32)
     except OverflowError:
-        raise InvalidRequestError(f"{field.name} must be {field.allowed}", field.name) from None
+        raise InvalidRequestError(f"{field.name} must be {field.allowed}") from None
     expected = {"text": "str", "integer": "int", "number": "float"}[field.kind]
-    raise InvalidRequestError(f"{field.name} must be of type {expected}, not {type(value).__name__}", field.name)
+    raise InvalidRequestError(f"{field.name} must be of type {expected}, not {type(value).__name__}")
 
 
 def _image_file(field: Field, source: object) -> bytes:
@@ -51,16 +51,14 @@ def _image_file(field: Field, source: object) -> bytes:
             with open(source, "rb") as file:
                 source = file.read(MAX_IMAGE_BYTES + 1)
             if len(source) > MAX_IMAGE_BYTES:
-                raise InvalidRequestError(f"{field.name} must be {field.allowed}; {file.name} is larger", field.name)
+                raise InvalidRequestError(f"{field.name} must be {field.allowed}; {file.name} is larger")
     except (OSError, ValueError) as error:
-        raise InvalidRequestError(f"{field.name} can't be read: {str(error)[:300]}", field.name) from error
+        raise InvalidRequestError(f"{field.name} can't be read: {str(error)[:300]}") from error
     if not isinstance(source, bytes | bytearray | memoryview):
-        raise InvalidRequestError(
-            f"{field.name} must be a PIL image, a path or bytes, not {type(source).__name__}", field.name
-        )
+        raise InvalidRequestError(f"{field.name} must be a PIL image, a path or bytes, not {type(source).__name__}")
     if not source:
         # The server would read this as "no photo" and draw something unrelated.
-        raise InvalidRequestError(f"{field.name} is an empty file", field.name)
+        raise InvalidRequestError(f"{field.name} is an empty file")
     return bytes(source)
 
 

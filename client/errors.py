@@ -7,11 +7,8 @@ RESTART_SECONDS = 5
 
 
 class Reason(str, Enum):
-    """Why a request failed. The values are the reason codes that a server sends, so none may be renamed."""
+    """Why a server was unavailable. The values are the reason codes that it sends, so none may be renamed."""
 
-    INVALID_INPUT = "invalid_input"
-    PIPELINE_NOT_FOUND = "pipeline_not_found"
-    SERVER_ERROR = "server_error"
     # Admission control rejected it, since the queue is too long.
     OVERLOADED = "overloaded"
     STARTING = "starting"
@@ -40,18 +37,9 @@ class SdtritonError(Exception):
 class InvalidRequestError(SdtritonError):
     """An input is wrong (HTTP 400, INVALID_ARGUMENT). Sending it again won't help."""
 
-    reason = Reason.INVALID_INPUT
-
-    def __init__(self, message: str, input_name: str | None = None) -> None:
-        """`input_name` is the input that is at fault, if there is just one."""
-        super().__init__(message)
-        self.input_name = input_name
-
 
 class PipelineNotFoundError(SdtritonError):
     """The server has no pipeline of that name."""
-
-    reason = Reason.PIPELINE_NOT_FOUND
 
 
 class UnavailableError(SdtritonError):
@@ -74,8 +62,6 @@ class AccessDeniedError(SdtritonError):
 
 class ServerError(SdtritonError):
     """The server failed while working on a valid request."""
-
-    reason = Reason.SERVER_ERROR
 
 
 # Users' programs look for the words of the messages below, which the reference lists.

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_type_hints
 
 from PIL import Image
 
-from .errors import InvalidRequestError
+from .errors import InvalidRequestError, without_row
 
 NAME_PATTERN = re.compile(r"[a-z0-9-]{1,64}")
 DEFAULT_NAME = "sd"
@@ -142,6 +142,12 @@ _OTHER_NAMES = {
     "controlnet_conditioning_scale": "control_scale",
     "num_images_per_prompt": "n",
 }
+
+
+def input_at_fault(error: InvalidRequestError) -> str | None:
+    """Returns the input that an error is about. By convention, such an error's message starts with the input's name."""
+    subject = without_row(error).partition(" ")[0]
+    return subject if subject in FIELDS else None
 
 
 def suggest_name(unknown: str, known: Collection[str]) -> str | None:

@@ -194,10 +194,9 @@ class Transport:
     async def _to_typed_error(self, error: InferenceServerException, was_connected: bool) -> SdtritonError:
         status = str(error.status()).removeprefix("StatusCode.")
         text = str(error.message() or status)
-        if typed := parse_error(text):
-            return typed
+        if status in ("503", "UNAVAILABLE") and (unavailable := parse_error(text)):
+            return unavailable
 
-        # With no reason code, it comes from Triton itself, from gRPC, or from the gateway's checks of HTTP.
         message = without_ensemble_prefix(text)
         if _TRITON_HAS_NO_MODEL.match(message):
             return PipelineNotFoundError(message)

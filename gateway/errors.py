@@ -17,6 +17,7 @@ from ..client.errors import (
     UnavailableError,
     without_row,
 )
+from ..client.fields import input_at_fault
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # OpenAI's SDKs retry 408, 409 and 500 unless they are told not to.
@@ -65,7 +66,7 @@ def as_api_error(error: Exception) -> ApiError:
         hint = f"{error.detail}; /docs lists the routes"
         return ApiError(error.status_code, "unknown_route", hint, headers=dict(error.headers or {}))
     if isinstance(error, InvalidRequestError):
-        return invalid(message, error.input_name)
+        return invalid(message, input_at_fault(error))
     if isinstance(error, PipelineNotFoundError):
         return ApiError(404, "model_not_found", message, "model")
     if isinstance(error, UnavailableError):

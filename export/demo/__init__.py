@@ -1,4 +1,4 @@
-"""The `demo` model: a small Stable Diffusion pipeline that draws coloured shapes."""
+"""The `demo` model: a small Stable Diffusion pipeline that generates coloured shapes."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The demo pipeline before training: SD 1.x's parts, a few hundred times smaller."""
+"""Builds the demo pipeline before training. It has SD 1.x's components, a few hundred times smaller."""
 
 from diffusers import AutoencoderKL, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
 from tokenizers.pre_tokenizers import ByteLevel
@@ -10,7 +10,7 @@ _TEXT_WIDTH = 32
 
 
 def build_tokenizer() -> CLIPTokenizer:
-    """CLIP's byte-level BPE, with just the merges that make each known word one token."""
+    """Builds CLIP's byte-level BPE, with just the merges that make each known word one token."""
     letters = sorted(ByteLevel.alphabet())
     tokens = letters + [f"{letter}</w>" for letter in letters]
     merges: list[tuple[str, str]] = []

@@ -1,4 +1,4 @@
-"""Reads one of the demo model's pictures by its pixels."""
+"""Recognises the scene in one of the demo model's images, so that tests can check it against the prompt."""
 
 from typing import NamedTuple
 
@@ -14,25 +14,28 @@ _COLOURS = {
     "black": (0, 0, 0),
 }
 _MAX_COLOUR_DISTANCE = 100
-# With the ideal outline. A circle and the square around it overlap by 0.79.
+# The least intersection over union with the ideal outline. A circle and the square around it overlap by 0.79.
 _MIN_OVERLAP = 0.88
 
 
 class Seen(NamedTuple):
+    """The words for what an image shows. One that can't be recognised is None."""
+
     colour: str | None
     shape: str | None
     background: str | None
 
 
 def see(image: Image.Image) -> Seen:
+    """Returns the colour, the shape and the background colour that the image shows."""
     pixels = np.asarray(image).astype(float)
-    ground = np.median(np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]), axis=0)
-    distance = np.linalg.norm(pixels - ground, axis=2)
+    background = np.median(np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]), axis=0)
+    distance = np.linalg.norm(pixels - background, axis=2)
     if not 0.02 < (distance > 80).mean() < 0.5:
-        return Seen(None, None, _name_colour(ground))
-    ink = np.median(pixels[distance > 80], axis=0)
-    figure = distance > np.linalg.norm(ink - ground) / 2
-    return Seen(_name_colour(ink), _name_shape(figure), _name_colour(ground))
+        return Seen(None, None, _name_colour(background))
+    foreground = np.median(pixels[distance > 80], axis=0)
+    figure = distance > np.linalg.norm(foreground - background) / 2
+    return Seen(_name_colour(foreground), _name_shape(figure), _name_colour(background))
 
 
 def _name_colour(rgb: np.ndarray) -> str | None:
@@ -41,7 +44,7 @@ def _name_colour(rgb: np.ndarray) -> str | None:
 
 
 def _name_shape(figure: np.ndarray) -> str | None:
-    """The ideal shape, of the figure's area and centre, that covers it best."""
+    """Returns the shape whose ideal outline, at the figure's area and centre, covers the figure best."""
     y, x = np.indices(figure.shape).astype(float)
     x, y, area = x - x[figure].mean(), y - y[figure].mean(), figure.sum()
     aspect = x[figure].std() / max(y[figure].std(), 1e-9) * 2 / np.sqrt(3)

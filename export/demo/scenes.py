@@ -1,4 +1,4 @@
-"""The pictures that the demo model learns from, and the words for them."""
+"""Draws the images that the demo model is trained on, and gives the prompts for them."""
 
 import itertools
 import random
@@ -21,6 +21,8 @@ _SUPERSAMPLING = 4
 
 
 class Scene(NamedTuple):
+    """One coloured shape on a plain background."""
+
     colour: str
     shape: str
     background: str
@@ -31,7 +33,7 @@ class Scene(NamedTuple):
 
 
 class Jitter(NamedTuple):
-    """How far a shape strays from the centre, and how large it is, as shares of the picture's short side."""
+    """How far a shape strays from the centre, and how large it is, as shares of the image's short side."""
 
     shift: float
     radii: tuple[float, float]
@@ -65,7 +67,7 @@ def draw_scene(scene: Scene, size: tuple[int, int], rng: random.Random, jitter: 
 
 
 def draw_clutter(size: tuple[int, int], rng: random.Random) -> Image.Image:
-    """Shapes of any colour on a gradient, so that the VAE can also carry a rough photo."""
+    """Draws shapes of any colour on a gradient, so that the VAE also learns to carry a rough photo."""
 
     def any_colour() -> Rgb:
         return rng.randrange(256), rng.randrange(256), rng.randrange(256)

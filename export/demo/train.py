@@ -1,14 +1,14 @@
 """Trains the demo model: `python -m sdtriton.export.demo.train FOLDER`.
 
-Each stage is seeded and saved when done, so `--start` can take up from any of them.
+Each stage is seeded, and saved when it is done, so `--start` can resume from any of them.
 """
 
+import argparse
 import os
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import click
 import numpy as np
 import torch
 from diffusers import StableDiffusionPipeline
@@ -22,7 +22,8 @@ from .architecture import build_pipeline
 from .scenes import COLOURS, LOOSE, SCENES, SHAPES, TIDY, Jitter, Scene, draw_clutter, draw_scene
 
 _SIDES = range(32, 129, 8)
-# Each way to say a scene, and how often it is used. The empty one teaches the unguided half.
+_SMALL_SIDES = (32, 40, 48, 64)
+# Each way to word a scene, and how often it is used. The empty prompt trains the unconditional half of guidance.
 _WORDINGS = {
     "a {colour} {shape} on a {background} background": 70,
     "{colour} {shape} on {background} background": 3,
@@ -38,17 +39,41 @@ def _any_prompt(scene: Scene, rng: random.Random) -> str:
 
 
 def _any_size(rng: random.Random) -> Size:
-    luck, side = rng.random(), rng.choice(_SIDES)
-    return (64, 64) if luck < 0.25 else (side, side) if luck < 0.45 else (side, rng.choice(_SIDES))
+    chance, side = rng.random(), rng.choice(_SIDES)
+    if chance < 0.25:
+        return 64, 64
+    if chance < 0.45:
+        return side, side
+    return side, rng.choice(_SIDES)
 
 
 def _often_large_size(rng: random.Random) -> Size:
-    luck = rng.random()
-    if luck < 0.2:
+    chance = rng.random()
+    if chance < 0.2:
         return 128, 128
-    if luck < 0.5:
+    if chance < 0.5:
         return rng.choice(_SIDES[-5:]), rng.choice(_SIDES[-5:])
     return _any_size(rng)
+
+
+def _often_small_size(rng: random.Random) -> Size:
+    """The VAE trains mostly on small images: they have more edge per pixel, and edges are what is hard."""
+    if rng.random() < 0.2:
+        return _any_size(rng)
+    return rng.choice(_SMALL_SIDES), rng.choice(_SMALL_SIDES)
+
+
+def _scene_or_clutter(size: Size, rng: random.Random) -> Image.Image:
+    if rng.random() < 0.25:
+        return draw_clutter(size, rng)
+    return draw_scene(rng.choice(SCENES), size, rng)
+
+
+def _word_in_prompt(scene: Scene, field: str, wording: str) -> str | None:
+    """Returns the scene's word for this field, or None if the wording leaves it out."""
+    if "{" + field + "}" in wording:
+        return getattr(scene, field)
+    return None
 
 
 def _pixels(images: Sequence[Image.Image]) -> Tensor:
@@ -61,7 +86,7 @@ def _encode_text(pipeline: StableDiffusionPipeline, prompts: list[str]) -> Tenso
 
 
 def _fit(name: str, model: nn.Module, batch_loss: Callable[[], Tensor], steps: int, rate: float) -> None:
-    """Muon for the inner weight matrices, which learns in far fewer steps than Adam; Adam for the rest."""
+    """Trains a model. Muon takes the inner weight matrices, since it needs far fewer steps, and Adam takes the rest."""
     inner = [p for p in model.parameters() if p.ndim > 1 and min(p.shape[:2]) >= 8]
     rest = [p for p in model.parameters() if all(p is not q for q in inner)]
     # Muon takes only matrices: give it views of the convolutions' own storage.
@@ -99,8 +124,8 @@ def train_text_encoder(pipeline: StableDiffusionPipeline, rng: random.Random) ->
         padding = _encode_text(pipeline, [wording.format(**scene._asdict()) for scene, wording in cases])[:, 8:]
         losses = []
         for head, words, field in zip(heads, choices, Scene._fields, strict=True):
-            said = [words.index(getattr(scene, field) if f"{{{field}}}" in text else None) for scene, text in cases]
-            targets = torch.tensor(said)[:, None].expand(-1, padding.shape[1])
+            labels = [words.index(_word_in_prompt(scene, field, text)) for scene, text in cases]
+            targets = torch.tensor(labels)[:, None].expand(-1, padding.shape[1])
             losses.append(functional.cross_entropy(head(padding).transpose(1, 2), targets, label_smoothing=0.1))
         return torch.stack(losses).mean()
 
@@ -111,15 +136,9 @@ def train_vae(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
     vae = pipeline.vae
 
     def batch_loss() -> Tensor:
-        # Mostly small pictures: they have more edge per pixel, and edges are what is hard.
-        size = _any_size(rng) if rng.random() < 0.2 else (rng.choice((32, 40, 48, 64)), rng.choice((32, 40, 48, 64)))
+        size = _often_small_size(rng)
         count = max(2, 24_000 // (size[0] * size[1]))
-        pixels = _pixels(
-            [
-                draw_clutter(size, rng) if rng.random() < 0.25 else draw_scene(rng.choice(SCENES), size, rng)
-                for _ in range(count)
-            ]
-        )
+        pixels = _pixels([_scene_or_clutter(size, rng) for _ in range(count)])
         posterior = vae.encode(pixels).latent_dist
         # The added noise teaches the decoder to forgive the UNet's small errors.
         latents = posterior.sample() + torch.randn_like(posterior.mean) * torch.rand(count, 1, 1, 1) * 0.2
@@ -137,7 +156,7 @@ def train_vae(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
 def _latent_pool(
     pipeline: StableDiffusionPipeline, rng: random.Random, any_size: Callable[[random.Random], Size], jitter: Jitter
 ) -> list[Tensor]:
-    """Every scene, encoded once, at each of many sizes."""
+    """Encodes every scene once at each of many sizes. Each tensor holds all the scenes at one size."""
     pool = []
     for _ in trange(400, desc="latents", mininterval=20):
         size = any_size(rng)
@@ -148,20 +167,21 @@ def _latent_pool(
 
 
 def _denoising_loss(pipeline: StableDiffusionPipeline, rng: random.Random, pool: list[Tensor]) -> Callable[[], Tensor]:
+    """Returns a function that computes the UNet's loss on a random batch from the pool."""
     prompts = sorted({wording.format(**scene._asdict()) for scene in SCENES for wording in _WORDINGS})
     with torch.no_grad():
         embeddings = dict(zip(prompts, _encode_text(pipeline, prompts), strict=True))
 
     def batch_loss() -> Tensor:
         latents = rng.choice(pool)
-        rows = rng.sample(range(len(SCENES)), min(32, 2600 // latents[0, 0].numel()))
-        clean = latents[rows]
-        text = torch.stack([embeddings[_any_prompt(SCENES[row], rng)] for row in rows])
+        indices = rng.sample(range(len(SCENES)), min(32, 2600 // latents[0, 0].numel()))
+        clean = latents[indices]
+        text = torch.stack([embeddings[_any_prompt(SCENES[index], rng)] for index in indices])
         # The shape is settled at high noise, so lean that way.
-        timesteps = (torch.rand(len(rows)) ** 0.75 * 1000).long().clamp(max=999)
+        timesteps = (torch.rand(len(indices)) ** 0.75 * 1000).long().clamp(max=999)
         signal = pipeline.scheduler.alphas_cumprod[timesteps].view(-1, 1, 1, 1)
         # Offset noise stops the model from reading the background out of the first noise's mean.
-        noise = torch.randn_like(clean) + 0.1 * torch.randn(len(rows), clean.shape[1], 1, 1)
+        noise = torch.randn_like(clean) + 0.1 * torch.randn(len(indices), clean.shape[1], 1, 1)
         predicted = pipeline.unet(signal.sqrt() * clean + (1 - signal).sqrt() * noise, timesteps, text).sample
         # Weighted as v-prediction would be: a plain noise loss barely sees what is drawn at high noise.
         return ((predicted - noise).square() / signal.clamp(min=0.02)).mean()
@@ -175,7 +195,7 @@ def train_unet(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
 
 
 def polish_unet(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
-    """Large shapes come out lopsided until the UNet has seen more of them, in fewer places and sizes."""
+    """Trains the UNet further on large shapes with less jitter, since they otherwise come out lopsided."""
     pool = _latent_pool(pipeline, rng, _often_large_size, TIDY)
     _fit("polish", pipeline.unet, _denoising_loss(pipeline, rng, pool), steps=3000, rate=1.5e-3)
 
@@ -183,21 +203,34 @@ def polish_unet(pipeline: StableDiffusionPipeline, rng: random.Random) -> None:
 _STAGES = {"text": train_text_encoder, "vae": train_vae, "unet": train_unet, "polish": polish_unet}
 
 
-@click.command(help="Train the demo model into FOLDER.")
-@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--start", type=click.Choice(list(_STAGES)), help="Take up FOLDER's model at this stage.")
-@click.option("--seed", default=0, show_default=True)
-def main(folder: Path, start: str | None, seed: int) -> None:
-    # Each picture size compiles its own convolutions, and oneDNN would forget them before the size came round again.
+def train_demo(folder: Path, start: str | None, seed: int) -> None:
+    """Runs the stages from `start` on, or all of them, and saves the model into `folder` after each."""
+    # Each image size compiles its own convolutions, and oneDNN would forget them before the size came round again.
     os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = os.environ["LRU_CACHE_CAPACITY"] = "100000"
     # The layers are too small to gain from a second thread.
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    pipeline = StableDiffusionPipeline.from_pretrained(folder, disable_mmap=True) if start else build_pipeline()
-    for train in list(_STAGES.values())[list(_STAGES).index(start or "text") :]:
+    stages = list(_STAGES)
+    if start:
+        pipeline = StableDiffusionPipeline.from_pretrained(folder, disable_mmap=True)
+        stages = stages[stages.index(start) :]
+    else:
+        pipeline = build_pipeline()
+    for stage in stages:
         torch.manual_seed(seed)
-        train(pipeline, random.Random(seed))
+        _STAGES[stage](pipeline, random.Random(seed))
         pipeline.save_pretrained(folder)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train the demo model into FOLDER.")
+    parser.add_argument("folder", metavar="FOLDER", type=Path)
+    parser.add_argument("--start", choices=list(_STAGES), help="Resume FOLDER's model at this stage.")
+    parser.add_argument("--seed", type=int, default=0, help="By default 0.")
+    arguments = parser.parse_args()
+    if arguments.folder.is_file():
+        parser.error(f"{arguments.folder} is a file")
+    train_demo(arguments.folder, arguments.start, arguments.seed)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,9 @@ def card_budget(total: int, free: int, name: str, pipelines: list[Manifest]) -> 
     replaced = [each.memory for each in pipelines if each.name == name and each.memory and each.gpu_bytes]
     earlier = replaced[0].budget_bytes if replaced else None
     usable = _usable_bytes(total, free, sum(manifest.gpu_bytes for manifest in pipelines), earlier)
-    origin = "as in the last export" if usable == earlier != free else "free on the GPU"
+    origin = "free on the GPU"
+    if usable == earlier and usable != free:
+        origin = "as in the last export"
     return budget_of(usable, origin, name, pipelines, on_gpu=True)
 
 

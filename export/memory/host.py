@@ -57,4 +57,5 @@ def disk_bytes(sizes: ModelSizes, setup: ServingSetup, on_gpu: bool) -> int:
 
 def _graph_bytes(sizes: ModelSizes, setup: ServingSetup, graph: str, on_gpu: bool) -> int:
     """Returns the size of a graph's ONNX weights. For a CPU they are fp32, whatever precision it computes in."""
-    return sizes.graphs[graph] * (VALUE_BYTES[setup.precisions[graph]] if on_gpu else 4)
+    precision = setup.precisions[graph] if on_gpu else "fp32"
+    return sizes.graphs[graph] * VALUE_BYTES[precision]

@@ -30,7 +30,7 @@ def plan_export(
     The only weights that it reads are those of an SDXL VAE in a single file, and it reads none in a dry run.
     """
     architecture = describe_pipeline(source, name, settings).architecture
-    sizes = measure_sizes(architecture, {component: part.config for component, part in source.components.items()})
+    sizes = measure_sizes(architecture, {component: stored.config for component, stored in source.components.items()})
     constraints = PlanConstraints(
         settings.engine,
         expected_precisions(source, architecture, settings, reads_weights=not is_dry_run),
@@ -145,4 +145,5 @@ def _export_budget(name: str, settings: ExportSettings, pipelines: list[Manifest
 def _as_exported(memory: MemoryRecord) -> MemoryBudget:
     """Rebuilds the budget that the export was planned for."""
     taken = int(memory.budget_bytes * (1 - MARGIN)) - memory.room_bytes
-    return MemoryBudget(memory.budget_bytes, "as in the export", {"other pipelines": taken} if taken else {})
+    others = {"other pipelines": taken} if taken else {}
+    return MemoryBudget(memory.budget_bytes, "as in the export", others)

@@ -23,7 +23,9 @@ _MOST_CHUNKS_IN_A_BATCH = 8
 def usual_side(architecture: Architecture) -> int:
     """Returns the longest side of the most requested sizes: 896 px for SD 1.5's photos, 1344 for SDXL's own sizes."""
     native = max(architecture.native_width, architecture.native_height)
-    return native * 7 // 4 if native <= 512 else native * 21 // 16
+    if native <= 512:
+        return native * 7 // 4
+    return native * 21 // 16
 
 
 def plan_profiles(

@@ -93,7 +93,7 @@ def _describe_architecture(source: Source, family: Family, vocabularies: list[Vo
         "clip_skip": source.clip_skip,
         "guidance_width": unet.get("time_cond_proj_dim") or 0,
         "has_controlnet": "controlnet" in source.components,
-        "safety_checker": _describe_safety_checker(source) if "safety_checker" in source.components else None,
+        "safety_checker": _describe_safety_checker(source),
     }
     if len(text_configs) == 1:
         return StableDiffusion(**shared)
@@ -117,7 +117,9 @@ def _choose_limits(architecture: Architecture, settings: ExportSettings) -> Limi
     return Limits(*size, settings.max_batch or DEFAULT_MAX_BATCH, settings.vae_tile)
 
 
-def _describe_safety_checker(source: Source) -> SafetyCheckerConfig:
+def _describe_safety_checker(source: Source) -> SafetyCheckerConfig | None:
+    if "safety_checker" not in source.components:
+        return None
     config = read_config(source.label, source.folder, "feature_extractor/preprocessor_config.json")
     short, crop = _side_of(config["size"]), _side_of(config["crop_size"])
     return SafetyCheckerConfig(short, crop, config["image_mean"], config["image_std"])

@@ -25,13 +25,15 @@ class NodeBuilder(list[onnx.NodeProto]):
 
     def add(self, operator: str, /, *inputs: Any, **attributes: Any) -> str:
         """Appends a node, and returns its output's name. An input is a name, or an array that becomes a constant."""
-        names = [
-            each if isinstance(each, str) else self.add("Constant", value=numpy_helper.from_array(np.asarray(each)))
-            for each in inputs
-        ]
+        names = [self._name_of(each) for each in inputs]
         name = next(self._names)
         self.append(helper.make_node(operator, names, [name], name, **attributes))
         return name
+
+    def _name_of(self, value: Any) -> str:
+        if isinstance(value, str):
+            return value
+        return self.add("Constant", value=numpy_helper.from_array(np.asarray(value)))
 
     def ending_in(self, name: str) -> "NodeBuilder":
         """Renames the last node's output, so that these nodes can replace the one that made `name`."""

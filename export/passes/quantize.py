@@ -23,6 +23,8 @@ _SMOOTHING = 0.5
 _HEADROOM = 1.1
 # A layer with fewer input or output channels is a first or last one. Those are cheap, and the most sensitive.
 _LEAST_CHANNELS = 16
+# The rank of an input that holds the image: a feature map, or a sequence of tokens.
+_IMAGE_RANKS = {"Conv": 4, "MatMul": 3}
 
 
 def with_peak_outputs(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -80,7 +82,7 @@ def _layers_by_input(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:
         from_image.update(node.output)
         if node.op_type in ("Conv", "MatMul") and node.input[1] in shapes and users[node.input[1]] == 1:
             rank = len(dims_of(types[node.input[0]]))
-            if min(shapes[node.input[1]][:2]) >= _LEAST_CHANNELS and rank == (4 if node.op_type == "Conv" else 3):
+            if min(shapes[node.input[1]][:2]) >= _LEAST_CHANNELS and rank == _IMAGE_RANKS[node.op_type]:
                 layers[node.input[0]].append(node)
     return layers
 

@@ -55,8 +55,7 @@ def use_winograd(model: onnx.ModelProto) -> None:
             nodes.append(node)
             continue
         new, pixels = NodeBuilder(f"{node.output[0]}/winograd"), node.input[0]
-        dims = dims_of(types[pixels]) if pixels in types else ()
-        size = (dims[0], *dims[2:]) if dims and all(dims) else pixels
+        size = _size_key(pixels, types)
         if size not in tilings:
             tilings[size] = _tile(new, pixels)
         _convolve(new, node, shapes[node.input[1]], tilings[size])
@@ -64,6 +63,15 @@ def use_winograd(model: onnx.ModelProto) -> None:
     replace_nodes(model, nodes)
     if all(opset.domain != _MICROSOFT for opset in model.opset_import):
         model.opset_import.append(helper.make_opsetid(_MICROSOFT, 1))
+
+
+def _size_key(pixels: str, types: dict[str, onnx.TypeProto.Tensor]) -> object:
+    """Returns a key that is equal for inputs that can share a tiling: their batch size and sides, if known."""
+    if pixels in types:
+        dims = dims_of(types[pixels])
+        if dims and all(dims):
+            return dims[0], *dims[2:]
+    return pixels
 
 
 def _weight_shapes(model: onnx.ModelProto) -> dict[str, list[int]]:

@@ -1,4 +1,4 @@
-"""Finds the model to export, and all that the user adds to it. What is wrong is named before torch is imported."""
+"""Finds the model to export, and all that the user adds to it. Bad input is reported before torch is imported."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,10 +16,10 @@ from .weight_files import read_shapes
 
 @dataclass(frozen=True)
 class PendingSource:
-    """A source whose configs have been read and checked. No weights have been fetched."""
+    """A source whose configs have been read and checked, but whose weights have not been located or downloaded."""
 
     source: Source
-    # By part: the folder, and the subfolder in it, of those whose weights are yet to be found.
+    # For each component whose weights are yet to be found: the folder, and the subfolder in it.
     weight_folders: dict[str, tuple[Folder, str]]
     source_options: SourceOptions
 
@@ -28,51 +28,58 @@ class PendingSource:
         return any(folder.hub_id for folder, _ in self.weight_folders.values())
 
     def with_weights(self) -> Source:
-        source, source_options = self.source, self.source_options
+        """Finds each component's weights, downloading them if necessary, and returns the complete source."""
+        source, variant = self.source, self.source_options.variant
         found = {
-            name: with_weights(source.components[name], *place, source_options.variant, source_options.allow_pickle)
-            for name, place in self.weight_folders.items()
+            name: with_weights(source.components[name], folder, subfolder, variant, self.source_options.allow_pickle)
+            for name, (folder, subfolder) in self.weight_folders.items()
         }
-        if source_options.variant and all(component.variant != source_options.variant for component in found.values()):
-            raise ExportError(f"{source.label} has no {source_options.variant} variant; leave out --variant")
+        if variant and all(component.variant != variant for component in found.values()):
+            raise ExportError(f"{source.label} has no {variant} variant; leave out --variant")
         return replace(source, components=source.components | found)
 
 
 def open_source(model: str, source_options: SourceOptions | None = None, prediction_type: str | None = None) -> Source:
+    """Opens a model with its weights. It takes what `open_without_weights` takes."""
     return open_without_weights(model, source_options, prediction_type).with_weights()
 
 
 def open_without_weights(
     model: str, source_options: SourceOptions | None = None, prediction_type: str | None = None
 ) -> PendingSource:
-    """`model` is a checkpoint file, a diffusers folder, a Hugging Face id or `demo`."""
-    source_options = source_options or SourceOptions()
-    loras = tuple((file, scale) for path, scale in source_options.loras for file in find_lora_files(path))
-    for path, _ in (*loras, *source_options.embeddings):
-        read_shapes(path, source_options.allow_pickle)
-    source, folder = _open_model(model, source_options, prediction_type)
-    weight_folders = {name: (folder, name) for name in source.components} if folder else {}
-    for name, named, open_file, check in (
-        ("vae", source_options.vae, open_vae_file, check_vae),
-        ("controlnet", source_options.controlnet, open_controlnet_file, check_controlnet),
-    ):
-        if not named:
-            continue
-        if (path := Path(named).expanduser()).is_file():
-            component = open_file(
-                path, source.components[name if name == "vae" else "unet"], source_options.allow_pickle
-            )
-            weight_folders.pop(name, None)
+    """Reads and checks a model's configs. `model` is a checkpoint, a diffusers folder, a Hugging Face id or `demo`."""
+    options = source_options or SourceOptions()
+    loras = tuple((file, scale) for path, scale in options.loras for file in find_lora_files(path))
+    # This rejects a damaged file or a pickle before anything is downloaded.
+    for path, _ in (*loras, *options.embeddings):
+        read_shapes(path, options.allow_pickle)
+    source, folder = _open_model(model, options, prediction_type)
+    weight_folders = {}
+    if folder:
+        weight_folders = {name: (folder, name) for name in source.components}
+
+    if options.vae:
+        if (path := Path(options.vae).expanduser()).is_file():
+            vae = open_vae_file(path, source.components["vae"], options.allow_pickle)
+            weight_folders.pop("vae", None)
         else:
-            component, weight_folders[name] = _open_lone_component(name, named)
-        check(source, component)
-        source = replace(source, components={**source.components, name: component})
+            vae, weight_folders["vae"] = _open_lone_component("vae", options.vae)
+        check_vae(source, vae)
+        source = replace(source, components=source.components | {"vae": vae})
+    if options.controlnet:
+        if (path := Path(options.controlnet).expanduser()).is_file():
+            controlnet = open_controlnet_file(path, source.components["unet"], options.allow_pickle)
+        else:
+            controlnet, weight_folders["controlnet"] = _open_lone_component("controlnet", options.controlnet)
+        check_controlnet(source, controlnet)
+        source = replace(source, components=source.components | {"controlnet": controlnet})
     check_components(source)
-    source = replace(source, loras=loras, embeddings=source_options.embeddings, clip_skip=source_options.clip_skip)
-    return PendingSource(source, weight_folders, source_options)
+    source = replace(source, loras=loras, embeddings=options.embeddings, clip_skip=options.clip_skip)
+    return PendingSource(source, weight_folders, options)
 
 
 def _open_model(model: str, source_options: SourceOptions, prediction_type: str | None) -> tuple[Source, Folder | None]:
+    """Reads the model's configs. It also returns the model's folder, which a single-file checkpoint lacks."""
     path, folder = Path(model).expanduser(), None
     if model == "demo":
         folder = Folder(model, MODEL_FOLDER)
@@ -88,7 +95,10 @@ def _open_model(model: str, source_options: SourceOptions, prediction_type: str 
 
 
 def _open_lone_component(name: str, named: str) -> tuple[Component, tuple[Folder, str]]:
-    """A model by itself, or another pipeline's."""
+    """Reads the config of a VAE or ControlNet that has a folder to itself, or is part of another pipeline.
+
+    It also returns the folder and the subfolder that hold the weights.
+    """
     folder = find_folder(named, f"--{name}", ["config.json", f"{name}/config.json"])
     subfolder = name if (folder.path / name / "config.json").is_file() else ""
     config = read_config(folder.label, folder.path / subfolder, "config.json")

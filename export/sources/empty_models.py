@@ -1,4 +1,4 @@
-"""Models with weights that take no memory, to count their layers or to load a checkpoint into."""
+"""Makes models whose weights take no memory, to count their layers or to load a checkpoint into."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from .source import Config
 
 
 def empty_model(model_class: Any, config: Config, attention: str = "eager") -> Any:
+    """Makes a transformers or diffusers model from its config, with its weights on PyTorch's `meta` device."""
     with init_empty_weights():
         if hasattr(model_class, "config_class"):
-            # Named, since a config may name an attention kernel on the hub, which is code.
+            # The attention is always named, since a config may name an attention kernel on the hub, which is code.
             return model_class(model_class.config_class.from_dict(config, attn_implementation=attention))
         return model_class.from_config(config)

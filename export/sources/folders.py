@@ -1,4 +1,4 @@
-"""Models in diffusers' format, in a folder or on the hub. Their configs are checked before any weights are fetched."""
+"""Opens models in diffusers' format, in a folder or on the hub. Configs are checked before any weights are fetched."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,33 +20,39 @@ _SHARD = "-?????-of-?????"
 
 @dataclass(frozen=True)
 class Folder:
-    # Clients can read it, so it leaves out where a folder is.
+    """A model's folder: the user's own, or one in Hugging Face's cache."""
+
+    # Clients can read the label, so it leaves out where a folder is.
     label: str
     path: Path
-    # For one that is being filled from the hub.
+    # These are set for a folder that is being filled from the hub.
     hub_id: str | None = None
     revision: str | None = None
 
     def fetch(self, patterns: list[str]) -> None:
+        """Downloads the files that match, if the folder is from the hub."""
         if self.hub_id:
-            # At the commit that the configs are from, which names their folder.
+            # The folder is named for the configs' commit, and the weights must be from the same one.
             download(self.hub_id, patterns, self.path.name)
 
 
 def find_folder(named: str, flag: str, configs: list[str] = _CONFIGS, revision: str | None = None) -> Folder:
+    """Returns the folder that the user named with `flag`. For a Hugging Face id it downloads only `configs`."""
     path = Path(named).expanduser()
     if path.is_dir():
         return Folder(path.resolve().name, path)
     if HUB_ID.fullmatch(named) and not path.exists() and path.suffix not in WEIGHT_SUFFIXES:
         fix = "try --model demo" if flag == "--model" else f"give {flag} a folder"
         return Folder(named, download(named, configs, revision, fix), named, revision)
-    takes = "a diffusers folder" if flag == "--config" else "a .safetensors file, a diffusers folder"
+    takes = "a diffusers folder"
+    if flag != "--config":
+        takes = f"a .safetensors file, {takes}"
     kind = "file" if path.suffix in WEIGHT_SUFFIXES and not path.exists() else "folder"
     raise ExportError(f"There is no {kind} {named}; {flag} takes {takes} or a Hugging Face id")
 
 
 def read_pipeline(folder: Folder, wants_safety_checker: bool = True) -> Source:
-    """Its configs alone."""
+    """Reads and checks a pipeline's configs. The source that it returns has no weight files yet."""
     label, path = folder.label, folder.path
     if not (path / "model_index.json").exists():
         raise ExportError(
@@ -56,7 +62,7 @@ def read_pipeline(folder: Folder, wants_safety_checker: bool = True) -> Source:
     index = read_config(label, path, "model_index.json")
     check_pipeline(label, index)
     names = [
-        name for name in _COMPONENTS if class_in(index, name) and (wants_safety_checker or name != _COMPONENTS[-1])
+        name for name in _COMPONENTS if class_in(index, name) and (wants_safety_checker or name != "safety_checker")
     ]
     components = {name: Component(label, read_config(label, path, f"{name}/config.json")) for name in names}
     source = Source(label, path, components, read_config(label, path, "scheduler/scheduler_config.json"), index=index)
@@ -67,10 +73,13 @@ def read_pipeline(folder: Folder, wants_safety_checker: bool = True) -> Source:
 def with_weights(
     component: Component, folder: Folder, subfolder: str, variant: str | None, allow_pickle: bool
 ) -> Component:
-    """Only one set is fetched, though a repository often holds fp16, non-EMA and pickled twins."""
+    """Returns the component with its weight files, which are downloaded if necessary.
+
+    Only one set is fetched, though a repository often also holds fp16, non-EMA and pickled copies.
+    """
     for suffix in ("safetensors", "bin"):
-        for each in dict.fromkeys((variant, None, "fp16")):
-            stem = f"*model.{each}" if each else "*model"
+        for candidate in dict.fromkeys((variant, None, "fp16")):
+            stem = f"*model.{candidate}" if candidate else "*model"
             patterns = [f"{stem}.{suffix}", f"{stem}{_SHARD}.{suffix}"]
             if suffix == "safetensors" or allow_pickle:
                 wanted = [*patterns, f"*model.{suffix}.index*.json"]
@@ -78,7 +87,7 @@ def with_weights(
             if files := [file for pattern in patterns for file in find_files(folder.path / subfolder, pattern)]:
                 for file in files:
                     read_shapes(file, allow_pickle)
-                return replace(component, files=tuple(files), variant=each)
+                return replace(component, files=tuple(files), variant=candidate)
     fix = "if it has only pickles (.bin) and you trust them, pass --allow-pickle"
     if subfolder == "safety_checker":
         fix = "add them, or pass --no-safety-checker"

@@ -1,4 +1,4 @@
-"""Loads a source's parts as PyTorch models."""
+"""Loads a source's components as PyTorch models."""
 
 import re
 from typing import Any
@@ -13,28 +13,28 @@ from .empty_models import empty_model
 from .source import TEXT_ENCODERS, Component
 from .weight_files import read_tensors, read_tensors_in_fp16
 
-# Always named, since a config may name an attention kernel on the hub, which is code.
+# The attention is always named, since a config may name an attention kernel on the hub, which is code.
 _ATTENTION = {**dict.fromkeys(TEXT_ENCODERS, "sdpa"), "safety_checker": "eager"}
-# The others come with tensors that no picture needs, such as a VAE's discriminator and a text encoder's projection.
+# The other components may have unused tensors, such as a VAE's discriminator and a text encoder's projection.
 _MUST_USE_ALL_WEIGHTS = ("unet", "controlnet")
+# The prefix of a text encoder that is stored in OpenCLIP's format: SD 2's, and SDXL's second.
+_OPEN_CLIP_PREFIXES = {"text_encoder": "cond_stage_model.model.", "text_encoder_2": "conditioner.embedders.1.model."}
 # What diffusers once called the layers of a VAE's attention.
 _OLD_VAE_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
 def load_base_component(name: str, component: Component, half: bool = False) -> Any:
-    """In fp32, or for a denoiser with `half`, in fp16 without ever holding it in fp32. SDXL's would take 10 GB."""
+    """Loads a component without its adapters, in fp32.
+
+    With `half`, a denoiser is loaded in fp16 without ever being held in fp32, which would take 10 GB for SDXL's.
+    """
     if component.is_checkpoint or half:
         model, missing, unused = _from_tensors(name, component, half)
     else:
-        model, report = component_class(name, component.config).from_pretrained(
-            component.files[0].parent,
-            use_safetensors=component.files[0].suffix == ".safetensors",
-            variant=component.variant,
-            output_loading_info=True,
-            **({"attn_implementation": _ATTENTION[name]} if name in _ATTENTION else {}),
-        )
-        missing, unused = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
-    fix = "download it again, or pass another --config" if component.is_checkpoint else "download it again"
+        model, missing, unused = _from_pretrained(name, component)
+    fix = "download it again"
+    if component.is_checkpoint:
+        fix += ", or pass another --config"
     if missing:
         raise ExportError(
             f"The {name} of {component.label} lacks weights of the right shape, such as {missing[0]}; {fix}"
@@ -44,23 +44,43 @@ def load_base_component(name: str, component: Component, half: bool = False) -> 
             f"The {name} of {component.label} has weights that its config has no place for, such as {unused[0]}, "
             "and would draw wrongly without them; use the plain model, with its own configs"
         )
-    return (model.half() if half else model.float()).eval().requires_grad_(False)
+    model = model.half() if half else model.float()
+    return model.eval().requires_grad_(False)
 
 
 def empty_component(name: str, component: Component) -> Any:
-    """The model's layers, with weights that take no memory."""
+    """Returns the component's layers, with weights that take no memory."""
     return empty_model(component_class(name, component.config), component.config, _ATTENTION.get(name, "eager"))
 
 
+def _from_pretrained(name: str, component: Component) -> tuple[Any, list[str], list[str]]:
+    """Loads a folder with the library's own loader, and returns what `_from_tensors` does."""
+    options = {}
+    if name in _ATTENTION:
+        options["attn_implementation"] = _ATTENTION[name]
+    model, info = component_class(name, component.config).from_pretrained(
+        component.files[0].parent,
+        use_safetensors=component.files[0].suffix == ".safetensors",
+        variant=component.variant,
+        output_loading_info=True,
+        **options,
+    )
+    return model, sorted(info["missing_keys"]), sorted(info["unexpected_keys"])
+
+
 def _from_tensors(name: str, component: Component, half: bool) -> tuple[Any, list[str], list[str]]:
-    """Returns the model, the weights that the files lack, and those that it has no place for."""
-    model, read = empty_component(name, component), read_tensors_in_fp16 if half else read_tensors
+    """Loads the files' tensors into an empty model.
+
+    It returns the model, the names of the weights that the files lack, and the names of those that it has no place for.
+    """
+    model = empty_component(name, component)
+    read = read_tensors_in_fp16 if half else read_tensors
     tensors: dict[str, Any] = {}
     for path in component.files:
-        # The part may have a file to itself.
+        # A component that has a file to itself has no prefix.
         tensors |= read(path, PREFIXES.get(name, ("",))) or read(path)
     if name == "vae":
-        tensors = {_with_todays_vae_name(key): tensor for key, tensor in tensors.items()}
+        tensors = {_with_current_vae_name(key): tensor for key, tensor in tensors.items()}
     shapes = {key: weight.shape for key, weight in model.named_parameters()}
     try:
         has_own_names = not component.is_checkpoint or shapes.keys() <= tensors.keys()
@@ -79,11 +99,12 @@ def _from_tensors(name: str, component: Component, half: bool) -> tuple[Any, lis
     return model, sorted(shapes.keys() - fitting.keys()), sorted(unused)
 
 
-def _with_todays_vae_name(key: str) -> str:
+def _with_current_vae_name(key: str) -> str:
     return re.sub(r"(?<=\.attentions\.0\.)\w+", lambda layer: _OLD_VAE_NAMES.get(layer[0], layer[0]), key)
 
 
 def _rename(name: str, model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Converts the original trainers' tensor names to those of diffusers or transformers."""
     if name not in TEXT_ENCODERS:
         convert = {
             "unet": original_names.convert_ldm_unet_checkpoint,
@@ -93,7 +114,7 @@ def _rename(name: str, model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
         # diffusers' converter leaves this layer out.
         guidance = {f"time_embedding.{GUIDANCE_LAYER}": tensors[key] for key in tensors if key.endswith(GUIDANCE_LAYER)}
         return convert[name](tensors, model.config) | guidance
-    open_clip = "conditioner.embedders.1.model." if name == "text_encoder_2" else "cond_stage_model.model."
+    open_clip = _OPEN_CLIP_PREFIXES[name]
     if any(key.startswith(open_clip) for key in tensors):
         if (projection := tensors.get(f"{open_clip}text_projection.weight")) is not None:
             tensors[f"{open_clip}text_projection"] = projection.T

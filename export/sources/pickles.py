@@ -28,6 +28,7 @@ class _PlainDict:
 
 
 def read_pickle(path: Path) -> dict[str, Any]:
+    """Returns the tensors in a pickle, by name."""
     try:
         content = _load(path)
     except Exception as error:  # A damaged pickle can raise anything.
@@ -46,7 +47,10 @@ def read_pickle(path: Path) -> dict[str, Any]:
 
 
 def _load(path: Path) -> Any:
-    """`weights_only` refuses a file that names anything but tensors, unless it is given something for each name."""
+    """Loads a pickle with `weights_only`, which never runs its code.
+
+    That mode refuses a file that names anything but tensors, so each other name is given a harmless stand-in.
+    """
     if not zipfile.is_zipfile(path):
         return torch.load(path, "cpu", weights_only=True)
     stand_ins: list[tuple[type, str]] = []

@@ -1,4 +1,4 @@
-"""A model on this disk: its configs, where each part's weights are, and what is to be fused into them."""
+"""A source is a model to export: its configs, its weight files, and the adapters to fuse into them."""
 
 import hashlib
 import json
@@ -16,21 +16,24 @@ Config = dict[str, Any]
 
 @dataclass(frozen=True)
 class Component:
-    """One of a pipeline's models."""
+    """One of a pipeline's models, such as its UNet or its VAE."""
 
     # What the user named to get it.
     label: str
     config: Config
     files: tuple[Path, ...] = ()
     variant: str | None = None
-    # One file with the original trainers' tensor names, and not a folder in diffusers' format.
+    # Whether it is one file with the original trainers' tensor names, and not a folder in diffusers' format.
     is_checkpoint: bool = False
 
 
 @dataclass(frozen=True)
 class Source:
+    """A diffusers pipeline or a single-file checkpoint, with all that the user added to it."""
+
+    # The model's id, or the name of its file or folder.
     label: str
-    # Of the configs and tokenizers.
+    # The folder of the configs and tokenizers.
     folder: Path
     components: dict[str, Component]
     scheduler_config: Config
@@ -39,8 +42,9 @@ class Source:
     # Each file, and the word that the user chose for it.
     embeddings: tuple[tuple[Path, str | None], ...] = ()
     clip_skip: int = 1
+    # The content of model_index.json.
     index: Config = field(default_factory=dict)
-    # Of a single file: what its trainer noted in it.
+    # The metadata that the trainer put in a single-file checkpoint.
     header: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -52,22 +56,27 @@ class Source:
         return "text_encoder_2" in self.components
 
     def class_of(self, component: str) -> str | None:
+        """Returns the class that model_index.json gives a component, or None if it has no such component."""
         return class_in(self.index, component)
 
     def digest(self, component: str) -> str:
-        """Of the part as it is stored, before any adapter."""
-        part = self.components[component]
+        """Returns a checksum of the component's config and weights as they are stored, before any adapter."""
+        stored = self.components[component]
         # Keys with an underscore say only who saved it, and where.
-        config = json.dumps({key: value for key, value in part.config.items() if key[:1] != "_"}, sort_keys=True)
-        return hashlib.sha256("".join([config, *map(cached_sha256, part.files)]).encode()).hexdigest()
+        config = json.dumps(
+            {key: value for key, value in stored.config.items() if not key.startswith("_")}, sort_keys=True
+        )
+        return hashlib.sha256("".join([config, *map(cached_sha256, stored.files)]).encode()).hexdigest()
 
 
 def class_in(index: Config, component: str) -> str | None:
+    """Returns a component's class from a model_index.json, whose entries are `[library, class]`."""
     entry = index.get(component)
     return entry[-1] if isinstance(entry, list) and entry else None
 
 
 def read_config(label: str, folder: Path, file: str) -> Config:
+    """Reads a JSON config. `label` names the model in an error."""
     try:
         content = json.loads((folder / file).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
@@ -79,11 +88,12 @@ def read_config(label: str, folder: Path, file: str) -> Config:
 
 
 def is_tiny(vae_config: Config) -> bool:
+    """Tells whether the VAE is a tiny autoencoder, such as TAESD."""
     return vae_config.get("_class_name") == "AutoencoderTiny"
 
 
 def decoder_widths(vae_config: Config) -> list[int]:
-    """The channels at each size, from the picture's own down."""
+    """Returns the decoder's channels at each resolution, from the image's own down."""
     if is_tiny(vae_config):
         return vae_config.get("decoder_block_out_channels", [64] * 4)[::-1]
     return vae_config.get("block_out_channels", [64])

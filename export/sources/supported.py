@@ -1,4 +1,4 @@
-"""Which models can be served, from their configs. Only our own choice of classes is ever loaded."""
+"""Checks from its configs that a model can be served. Only our own choice of classes is ever loaded."""
 
 from ..errors import ExportError
 from .source import Component, Config, Source, class_in, decoder_widths, is_tiny
@@ -23,7 +23,7 @@ _CLASSES = {
     "vae": _VAES,
     "safety_checker": (None, "StableDiffusionSafetyChecker"),
 }
-_UNSERVED_KEYS = {
+_UNSUPPORTED_KEYS = {
     "text_encoder": ("use_attention_mask",),
     "unet": ("class_embed_type", "num_class_embeds", "encoder_hid_dim"),
     "vae": ("latents_mean", "shift_factor"),
@@ -31,7 +31,7 @@ _UNSERVED_KEYS = {
 }
 # These have another kind of noise schedule, which no request's `scheduler` could follow.
 _OTHER_SCHEDULERS = ("EDM", "FlowMatch", "CosineDPM")
-# Their latents have one shape and different meanings. A VAE's config tells them apart by its scaling factor.
+# These families' latents have one shape and different meanings. A VAE's config tells them apart by its scaling factor.
 _LATENT_SPACES = {0.18215: "SD 1.x and 2.x", 0.13025: "SDXL"}
 _SHARED_WITH_UNET = ("cross_attention_dim", "block_out_channels", "layers_per_block", "addition_embed_type")
 
@@ -41,6 +41,7 @@ def unsupported_model_error(label: str, reason: str) -> ExportError:
 
 
 def check_pipeline(label: str, index: Config) -> None:
+    """Raises ExportError unless model_index.json names only classes that can be served."""
     pipeline = index.get("_class_name")
     if isinstance(pipeline, list):
         raise unsupported_model_error(label, "it needs code of its own, which is never run")
@@ -59,19 +60,21 @@ def check_pipeline(label: str, index: Config) -> None:
 
 
 def check_components(source: Source) -> None:
+    """Raises ExportError if a component's config asks for something that serving doesn't do."""
     for name, component in source.components.items():
-        for key in (*_UNSERVED_KEYS.get(name, ()), "quantization_config"):
+        for key in (*_UNSUPPORTED_KEYS.get(name, ()), "quantization_config"):
             if component.config.get(key):
                 raise unsupported_model_error(component.label, f"its {name} sets {key}")
-    unet, vae, is_xl = (
-        source.components["unet"].config,
-        source.components["vae"].config,
-        "text_encoder_2" in source.components,
-    )
+    unet, vae = source.components["unet"].config, source.components["vae"].config
     channels, latents = unet.get("in_channels", 4), vae.get("latent_channels", 4)
-    if channels not in (latents, 2 * latents + 1, *([] if is_xl else [2 * latents])):
+    # A plain UNet, an inpainting one, and InstructPix2Pix.
+    supported_channels = [latents, 2 * latents + 1]
+    if not source.is_sdxl:
+        supported_channels.append(2 * latents)
+    if channels not in supported_channels:
         raise unsupported_model_error(source.label, f"its UNet takes {channels} channels")
-    if unet.get("addition_embed_type") != ("text_time" if is_xl else None):
+    expected_embedding = "text_time" if source.is_sdxl else None
+    if unet.get("addition_embed_type") != expected_embedding:
         raise unsupported_model_error(
             source.label, f"its UNet's addition_embed_type is {unet.get('addition_embed_type')}"
         )
@@ -80,6 +83,8 @@ def check_components(source: Source) -> None:
 
 
 def check_vae(source: Source, vae: Component) -> None:
+    """Raises ExportError unless `vae` can replace the source's own."""
+
     def latents(config: Config) -> str:
         return f"{config.get('latent_channels', 4)} channels at 1/{2 ** (len(decoder_widths(config)) - 1)} size"
 
@@ -94,12 +99,14 @@ def check_vae(source: Source, vae: Component) -> None:
 
 
 def _latent_space(vae_config: Config) -> str | None:
+    """Returns the family whose latents this VAE makes, if its config tells."""
     if is_tiny(vae_config):
         return None
     return _LATENT_SPACES.get(vae_config.get("scaling_factor", 0.18215))
 
 
 def check_controlnet(source: Source, controlnet: Component) -> None:
+    """Raises ExportError unless the ControlNet was made for a UNet like the source's."""
     if (kind := controlnet.config.get("_class_name")) != "ControlNetModel":
         raise ExportError(f"{controlnet.label} is a {kind}; --controlnet takes a ControlNetModel")
     for key in _SHARED_WITH_UNET:

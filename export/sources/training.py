@@ -1,4 +1,7 @@
-"""How a single file's UNet was trained to denoise. Its weights' shapes are the same either way."""
+"""Finds how a single-file checkpoint was trained to denoise: what its UNet predicts, and its noise schedule.
+
+The weights have the same shapes either way, so this looks for marker tensors, the header and a config beside the file.
+"""
 
 import re
 from pathlib import Path
@@ -28,8 +31,8 @@ _OFFICIAL_FILES = {
 
 
 def stated_prediction(path: Path, shapes: Shapes) -> str | None:
-    """What the UNet predicts, if the file or the config beside it says."""
-    # An empty tensor that is there only to say this, while a merge may carry over a parent's header.
+    """Returns what the UNet predicts, if the file or the config beside it says."""
+    # This empty tensor is there only to say so. It counts first, since a merge may carry over a parent's header.
     if "v_pred" in shapes:
         return V_PREDICTION
     stated = _in_header(read_metadata(path)) | _in_config_beside(path)
@@ -46,23 +49,27 @@ def stated_prediction(path: Path, shapes: Shapes) -> str | None:
 
 
 def noise_schedule(path: Path, shapes: Shapes) -> Config:
-    """What its scheduler's config needs, if it was trained to start from pure noise (zero terminal SNR)."""
+    """Returns the scheduler settings for a model that was trained to start from pure noise (zero terminal SNR)."""
     if "ztsnr" in shapes or read_metadata(path).get("ss_zero_terminal_snr", "").lower() == "true":
         return {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
     return {}
 
 
 def _in_header(header: dict[str, str]) -> dict[str, str]:
+    """Returns what the header says of the prediction type, by the key that says it."""
     stated = {key: header[key].strip().lower() for key in _HEADER_KEYS if header.get(key)}
-    if said := {"true": V_PREDICTION, "false": EPSILON}.get(header.get("ss_v_parameterization", "").lower()):
-        stated["ss_v_parameterization"] = said
-    if not stated and (said := _ARCHITECTURES.get(header.get("modelspec.architecture", ""))):
-        stated["modelspec.architecture"] = said
+    if value := {"true": V_PREDICTION, "false": EPSILON}.get(header.get("ss_v_parameterization", "").lower()):
+        stated["ss_v_parameterization"] = value
+    if not stated and (value := _ARCHITECTURES.get(header.get("modelspec.architecture", ""))):
+        stated["modelspec.architecture"] = value
     return stated
 
 
 def _in_config_beside(path: Path) -> dict[str, str]:
-    """The original trainer's, which model sites hand out under the checkpoint's own name."""
+    """Returns the prediction type in the trainer's YAML config, by that file's name.
+
+    Model sites hand the config out under the checkpoint's own name.
+    """
     file = path.with_suffix(".yaml")
     if not file.is_file():
         return {}

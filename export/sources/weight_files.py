@@ -10,6 +10,7 @@ from ..errors import ExportError
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 # PyTorch writes a zip, and once wrote a bare pickle.
 _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04")
+# The first bytes of files that users mistake for weights, each with what to tell the user.
 _OTHER_FILES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the weights; run `git lfs pull`",
     b"<": "is a web page, not the weights; download it again, signed in if the site asks for that",
@@ -22,7 +23,10 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def read_shapes(path: Path, allow_pickle: bool) -> Shapes:
-    """Of every tensor. Quick, and without torch, unless it is a pickle."""
+    """Returns the shape of every tensor, or raises ExportError saying what is wrong with the file.
+
+    It is quick and needs no torch, unless the file is a pickle.
+    """
     if _is_pickle(path):
         if not allow_pickle:
             raise ExportError(
@@ -35,13 +39,16 @@ def read_shapes(path: Path, allow_pickle: bool) -> Shapes:
             return {name: tuple(file.get_slice(name).get_shape()) for name in list(file.keys())}
     except (SafetensorError, OSError) as error:
         start = _start_of(path).lstrip()
-        known = [problem for mark, problem in _OTHER_FILES.items() if start.startswith(mark)]
-        unknown = f"is not a whole .safetensors file ({str(error)[:120]}); download it again"
-        raise ExportError(f"{path.name} {known[0] if known else unknown}") from error
+        for mark, problem in _OTHER_FILES.items():
+            if start.startswith(mark):
+                raise ExportError(f"{path.name} {problem}") from error
+        raise ExportError(
+            f"{path.name} is not a whole .safetensors file ({str(error)[:120]}); download it again"
+        ) from error
 
 
 def read_tensors(path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any]:
-    """Only for a file that `read_shapes` has let through."""
+    """Reads the tensors whose names have one of these prefixes. `read_shapes` must have accepted the file first."""
     if _is_pickle(path):
         return {name: tensor for name, tensor in _unpickle(path).items() if name.startswith(prefixes)}
     with safe_open(path, "pt") as file:
@@ -49,7 +56,10 @@ def read_tensors(path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any
 
 
 def read_tensors_in_fp16(path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any]:
-    """As `read_tensors`, in fp16. What has been read of a file stays in memory until it is closed, so it often is."""
+    """Reads as `read_tensors` does, and converts to fp16.
+
+    What has been read of a file stays in memory until the file is closed, so this closes it every few tensors.
+    """
     if _is_pickle(path):
         return {name: tensor.half() for name, tensor in read_tensors(path, prefixes).items()}
     names = [name for name in read_shapes(path, False) if name.startswith(prefixes)]
@@ -61,6 +71,7 @@ def read_tensors_in_fp16(path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[
 
 
 def read_metadata(path: Path) -> dict[str, str]:
+    """Returns the metadata in a safetensors header. A pickle has none."""
     if _is_pickle(path):
         return {}
     with safe_open(path, "numpy") as file:
@@ -68,7 +79,10 @@ def read_metadata(path: Path) -> dict[str, str]:
 
 
 def find_files(folder: Path, pattern: str) -> list[Path]:
-    """Without hidden ones: on a foreign disk or in an archive, macOS puts a `._` file beside each of the user's."""
+    """Returns the files that match, without hidden ones.
+
+    On a foreign disk or in an archive, macOS puts a `._` file beside each of the user's.
+    """
     return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
 
 

@@ -45,7 +45,9 @@ class _FusedAttention:
             output = output.transpose(1, 2).reshape(hidden_states.shape)
         if attn.residual_connection:
             output = output + hidden_states
-        return output if attn.rescale_output_factor == 1 else output / attn.rescale_output_factor
+        if attn.rescale_output_factor != 1:
+            output = output / attn.rescale_output_factor
+        return output
 
 
 class _DoubleAndCrop(nn.Module):

@@ -9,7 +9,6 @@ from ...client.errors import (
     PipelineNotFoundError,
     Reason,
     ServerConnectionError,
-    ServerError,
     UnavailableError,
     interrupted_error,
     retry_later_error,
@@ -39,10 +38,10 @@ def as_triton_error(error: Exception) -> TritonError:
     elif isinstance(error, ServerConnectionError):
         error = interrupted_error("Triton stopped answering, and may be restarting")
     if isinstance(error, InvalidRequestError):
-        return TritonError(400, format_error(error))
+        return TritonError(400, str(error))
     if isinstance(error, PipelineNotFoundError):
         # Triton's own message starts with these words, and its clients' programs may look for them.
-        message = format_error(error).removeprefix("Request for unknown model: ")
+        message = str(error).removeprefix("Request for unknown model: ")
         return TritonError(404, f"Request for unknown model: {message}")
     if isinstance(error, UnavailableError):
         headers = {}
@@ -50,6 +49,4 @@ def as_triton_error(error: Exception) -> TritonError:
             headers["Retry-After"] = f"{error.retry_after:.0f}"
         return TritonError(503, format_error(error), headers)
     api_error = as_api_error(error)
-    if isinstance(error, ServerError):
-        return TritonError(api_error.status, format_error(error), api_error.headers)
     return TritonError(api_error.status, str(api_error), api_error.headers)

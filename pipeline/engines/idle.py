@@ -26,7 +26,8 @@ class IdleRelease:
         finally:
             if waiting or time.monotonic() - start > _LONG_CALL_SECONDS:
                 self._timer = timer = threading.Timer(_IDLE_SECONDS, self._release, [release])
-                timer.daemon = True
+                # Python must wait for it: a library that is called while Python shuts down aborts the process.
+                timer.daemon = False
                 timer.start()
 
     def _release(self, release: Callable[[], None]) -> None:

@@ -105,12 +105,8 @@ class InputImage:
         except Exception as error:  # Pillow's codecs raise nearly every kind of error on a damaged file.
             if "MAX_TEXT" in str(error):
                 most = _MAX_PNG_METADATA_BYTES >> 20
-                raise InvalidRequestError(
-                    f"{self._name} may hold at most {most} MB of text, uncompressed", self._name
-                ) from None
-            raise InvalidRequestError(
-                f"{self._name} is truncated or damaged; send the whole file", self._name
-            ) from error
+                raise InvalidRequestError(f"{self._name} may hold at most {most} MB of text, uncompressed") from None
+            raise InvalidRequestError(f"{self._name} is truncated or damaged; send the whole file") from error
 
     def _to_srgb(self, image: Image.Image, profile: bytes | None) -> Image.Image:
         if profile:
@@ -126,13 +122,12 @@ class InputImage:
         return image if image.mode == "RGB" else image.convert("RGB")
 
     def _too_large(self, fact: str) -> InvalidRequestError:
-        return InvalidRequestError(f"{self._name} must be {FIELDS[self._name].allowed}; {fact}", self._name)
+        return InvalidRequestError(f"{self._name} must be {FIELDS[self._name].allowed}; {fact}")
 
     def _not_an_image(self) -> InvalidRequestError:
         return InvalidRequestError(
             f"{self._name} is not an image; send a whole {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} file, "
-            "raw, in base64 or as a data URL (paths and links are not fetched)",
-            self._name,
+            "raw, in base64 or as a data URL (paths and links are not fetched)"
         )
 
 

@@ -20,18 +20,14 @@ def read_mask(mask: InputImage, mask_format: str | None) -> Image.Image:
     if holes and (mask_format in ("alpha", "openai") or (not mask_format and not _is_white_paint(on_black, holes))):
         return holes
     if mask_format == "alpha":
-        raise InvalidRequestError(
-            "mask_image has no transparency, so it would repaint nothing; drop mask_format", "mask_image"
-        )
+        raise InvalidRequestError("mask_image has no transparency, so it would repaint nothing; drop mask_format")
     if mask_format == "openai" and _coloured_share(on_black) > _MOST_COLOURED_SHARE:
         raise InvalidRequestError(
-            "mask_image has no transparency, and is not black and white; save it as a PNG with holes", "mask_image"
+            "mask_image has no transparency, and is not black and white; save it as a PNG with holes"
         )
     white = on_black.convert("L")
     if not _has_white(white):
-        raise InvalidRequestError(
-            "mask_image has no white, so it would repaint nothing; paint what should change", "mask_image"
-        )
+        raise InvalidRequestError("mask_image has no white, so it would repaint nothing; paint what should change")
     return white
 
 

@@ -21,7 +21,7 @@ def read_input_value(field: Field, cell: Any) -> Any:
     if number == -1:
         return None
     if field.bounds and not field.bounds[0] <= number <= field.bounds[1]:
-        raise InvalidRequestError(f"{field.name} must be {field.allowed}, not {number}", field.name)
+        raise InvalidRequestError(f"{field.name} must be {field.allowed}, not {number}")
     return number
 
 
@@ -30,21 +30,21 @@ def prefix_errors_with_row(row: int) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:
-        raise InvalidRequestError(f"row {row}: {error}", error.input_name) from error
+        raise InvalidRequestError(f"row {row}: {error}") from error
 
 
 def _read_text(field: Field, cell: bytes) -> str:
-    too_long = InvalidRequestError(f"{field.name} must be {field.allowed}; this one is longer", field.name)
+    too_long = InvalidRequestError(f"{field.name} must be {field.allowed}; this one is longer")
     if len(cell) > 4 * field.max_characters:
         raise too_long
     try:
         text = cell.decode("utf-8")
     except UnicodeDecodeError as error:
         raise InvalidRequestError(
-            f"{field.name} must be {field.allowed}; byte {error.start} is not valid UTF-8", field.name
+            f"{field.name} must be {field.allowed}; byte {error.start} is not valid UTF-8"
         ) from None
     if len(text) > field.max_characters:
         raise too_long
     if field.choices and text not in field.choices:
-        raise InvalidRequestError(f"{field.name} must be {field.allowed}, not {text[:40]!r}", field.name)
+        raise InvalidRequestError(f"{field.name} must be {field.allowed}, not {text[:40]!r}")
     return text

@@ -79,8 +79,7 @@ def _find_mask(values: Values, photo_alpha: Image.Image | None) -> Image.Image |
     if width != height and values["mask_image"].upright_size == (height, width):
         raise InvalidRequestError(
             f"mask_image is {height}x{width}, and the upright photo is {width}x{height}; "
-            "draw the mask on the photo as a viewer shows it",
-            "mask_image",
+            "draw the mask on the photo as a viewer shows it"
         )
     return mask
 
@@ -90,7 +89,6 @@ def _resize_mask(mask: Image.Image, fitting: Resizing, name: str) -> np.ndarray:
     if not fitted.any():
         raise InvalidRequestError(
             f"{name} would repaint nothing of the part that a picture of {fitting.size[0]}x{fitting.size[1]} shows; "
-            "give no size, or set resize_mode to pad",
-            name,
+            "give no size, or set resize_mode to pad"
         )
     return fitted

@@ -24,7 +24,7 @@ def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
     """The inputs that the row gives, as Python values. Quick: it reads only the photos' headers."""
     values = {name: value for name, cell in cells.items() if (value := _read(FIELDS[name], cell)) is not None}
     if "mask_image" in values and "init_image" not in values:
-        raise InvalidRequestError("mask_image needs an init_image to repaint", "mask_image")
+        raise InvalidRequestError("mask_image needs an init_image to repaint")
     check_task(values, manifest.architecture)
     for name in ("prompt", "negative_prompt"):
         check_prompt(name, values.get(name, ""), values.get("prompt_syntax", "plain"))
@@ -32,9 +32,7 @@ def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
     check_scheduler(scheduler, manifest)
     steps, most = values.get("steps", manifest.defaults.steps), max_steps(scheduler, manifest)
     if most and steps > most:
-        raise InvalidRequestError(
-            f"steps must be from 1 to {most} with the scheduler {scheduler}, not {steps}", "steps"
-        )
+        raise InvalidRequestError(f"steps must be from 1 to {most} with the scheduler {scheduler}, not {steps}")
     return values
 
 

@@ -24,7 +24,7 @@ def choose_size(
 
     for axis, side in (("width", width), ("height", height)):
         if side is not None and not 1 <= side <= limits.max_side:
-            raise InvalidRequestError(f"{axis} must be from 1 to {limits.max_side}, not {side}", axis)
+            raise InvalidRequestError(f"{axis} must be from 1 to {limits.max_side}, not {side}")
     if width is None:
         assert height is not None
         width = max(1, round(height * photo[0] / photo[1])) if photo else native[0]
@@ -33,8 +33,7 @@ def choose_size(
     if width * height > limits.max_area or max(width, height) > limits.max_side:
         raise InvalidRequestError(
             f"width x height must be at most {limits.max_area:,} pixels ({limits.max_width}x{limits.max_height}) "
-            f"with sides up to {limits.max_side}, not {width}x{height}; ask for less, or raise export's --max-size",
-            "width",
+            f"with sides up to {limits.max_side}, not {width}x{height}; ask for less, or raise export's --max-size"
         )
     return (width, height), []
 

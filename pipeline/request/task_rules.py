@@ -30,20 +30,16 @@ def required_inputs(architecture: Architecture) -> list[str]:
 
 def check_task(values: Values, architecture: Architecture) -> None:
     if "control_image" in values and not architecture.has_controlnet:
-        raise InvalidRequestError("control_image needs a pipeline that was exported with --controlnet", "control_image")
+        raise InvalidRequestError("control_image needs a pipeline that was exported with --controlnet")
     if "init_image" in required_inputs(architecture) and "init_image" not in values:
-        raise InvalidRequestError(
-            "init_image is required: this model edits a photo as the prompt tells it to", "init_image"
-        )
+        raise InvalidRequestError("init_image is required: this model edits a photo as the prompt tells it to")
 
 
 def check_scheduler(name: str, manifest: Manifest) -> None:
     if name in NAMED_SCHEDULERS and (
         misfit := find_incompatibility(NAMED_SCHEDULERS[name][0], manifest.scheduler_config)
     ):
-        raise InvalidRequestError(
-            f"scheduler {name} can't sample a model with {misfit}; use euler or dpmpp_2m", "scheduler"
-        )
+        raise InvalidRequestError(f"scheduler {name} can't sample a model with {misfit}; use euler or dpmpp_2m")
 
 
 def resolve_task_params(values: Values, steps: int, scheduler: str, manifest: Manifest) -> Values:

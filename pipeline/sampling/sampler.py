@@ -103,7 +103,7 @@ class Sampler:
             set_timesteps(scheduler, params.steps, **({"strength": params.strength} if params.runs_all_steps else {}))
         except ValueError as error:
             raise InvalidRequestError(
-                f"steps of {params.steps} don't suit the scheduler {params.scheduler}; change one of them", "steps"
+                f"steps of {params.steps} don't suit the scheduler {params.scheduler}; change one of them"
             ) from error
         first = (params.steps - params.steps_run) * scheduler.order
         if hasattr(scheduler, "set_begin_index"):

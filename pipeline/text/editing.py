@@ -87,8 +87,7 @@ class EditedPrompt:
         if "|" in kinds or (when and kinds):
             raise InvalidRequestError(
                 f"{self._name} has brackets that are neither [from:to:when] nor [this|that]; "
-                "nest them, as in [[a|b]:c:0.5]",
-                self._name,
+                "nest them, as in [[a|b]:c:0.5]"
             )
         return [*bracket.as_text(), "]"]
 

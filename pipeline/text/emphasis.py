@@ -38,7 +38,7 @@ def read_emphasis(name: str, prompt: str) -> list[list[Phrase]]:
         if piece in starts:
             starts[piece].append(len(texts))
             if sum(map(len, starts.values())) > MAX_NESTING:
-                raise InvalidRequestError(f"{name} may nest brackets at most {MAX_NESTING} deep", name)
+                raise InvalidRequestError(f"{name} may nest brackets at most {MAX_NESTING} deep")
         elif match["weight"] and starts["("]:
             close("(", float(match["weight"]))
         elif piece in _OPENERS and starts[_OPENERS[piece]]:
@@ -50,7 +50,7 @@ def read_emphasis(name: str, prompt: str) -> list[list[Phrase]]:
         while unclosed:
             close(opener, _FACTORS[opener])
     if not all(abs(weight) <= MAX_WEIGHT for weight in weights):
-        raise InvalidRequestError(f"{name} must have weights from -{MAX_WEIGHT} to {MAX_WEIGHT}", name)
+        raise InvalidRequestError(f"{name} must have weights from -{MAX_WEIGHT} to {MAX_WEIGHT}")
 
     sections: list[list[Phrase]] = [[]]
     for weight, run in groupby(zip(texts, weights, strict=True), lambda each: None if each[0] is None else each[1]):

@@ -50,16 +50,13 @@ def check_prompt(name: str, text: str, syntax: str) -> None:
     if _NETWORK_TAG.search(text):
         raise InvalidRequestError(
             f"{name} has a tag such as <lora:...>, which the server can't apply; "
-            "remove it, and fuse the file with export's --lora",
-            name,
+            "remove it, and fuse the file with export's --lora"
         )
     if syntax == "a1111":
         read_emphasis(name, text)
         EditedPrompt(name, text)
         if re.search(r"\bAND\b", text):
-            raise InvalidRequestError(
-                f"{name} has AND, and the server can't combine prompts; write and, or BREAK", name
-            )
+            raise InvalidRequestError(f"{name} has AND, and the server can't combine prompts; write and, or BREAK")
 
 
 class PromptTokenizer:
@@ -84,8 +81,7 @@ class PromptTokenizer:
             if len(versions) * most > _MOST_CHUNKS_IN_ALL_VERSIONS:
                 raise InvalidRequestError(
                     f"prompt editing may make at most {_MOST_CHUNKS_IN_ALL_VERSIONS} chunks of {self._room} tokens, "
-                    f"and this makes {len(versions)} versions of {most}; edit it in fewer places",
-                    "prompt",
+                    f"and this makes {len(versions)} versions of {most}; edit it in fewer places"
                 )
         arrays = self._frame(chunked, most)
         if len(versions) > 1:
@@ -111,8 +107,7 @@ class PromptTokenizer:
         if len(chunks) > self._most_chunks:
             raise InvalidRequestError(
                 f"{name} must fit in {self._most_chunks} chunks of {self._room} tokens "
-                f"({self._most_chunks * self._room:,} tokens), and this one takes {len(chunks)}; shorten it",
-                name,
+                f"({self._most_chunks * self._room:,} tokens), and this one takes {len(chunks)}; shorten it"
             )
         return chunks
 

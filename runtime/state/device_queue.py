@@ -165,7 +165,7 @@ class DeviceQueue:
             job = self.state.job_ids.find(self.pipeline, job_id)
             if job and self.state.requests.counts_as_load(job.request_id):
                 message = f"job_id {job_id!r} belongs to a request that has not ended; use another"
-                raise InvalidRequestError(message, "job_id")
+                raise InvalidRequestError(message)
 
     def _make_room(self, behind: list[QueuedRequest]) -> int:
         """Returns the order for a new request that goes just before these."""

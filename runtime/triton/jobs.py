@@ -78,5 +78,5 @@ def _read_query(inputs: Arrays, row: int) -> _Query:
         job_id = read(FIELDS["job_id"])
         action = read(JOB_ACTIONS) or "progress"
         if job_id is None and action != "load":
-            raise InvalidRequestError("job_id is required, unless the action is load", "job_id")
+            raise InvalidRequestError("job_id is required, unless the action is load")
     return _Query(action, job_id or "")

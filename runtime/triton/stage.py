@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...client.errors import Reason, SdtritonError, UnavailableError
+from ...client.errors import InvalidRequestError, Reason, UnavailableError
 from ...client.schemas import Outcome
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
@@ -106,15 +106,13 @@ def pack_jobs(jobs: list[Job]) -> Arrays:
 
 
 def _outcome_of(error: Exception) -> Outcome:
-    if not isinstance(error, SdtritonError) or error.reason is Reason.INTERRUPTED:
-        return "failed"
-    if error.reason is Reason.INVALID_INPUT:
+    if isinstance(error, InvalidRequestError):
         return "invalid"
+    if not isinstance(error, UnavailableError) or error.reason is Reason.INTERRUPTED:
+        return "failed"
     if error.reason is Reason.CANCELLED:
         return "cancelled"
-    # A deadline that admission saw to be too short is a rejection.
+    # Its deadline passed on the way. One that admission saw to be too short counts as a rejection.
     if isinstance(error, StoppedError):
         return "expired"
-    if isinstance(error, UnavailableError):
-        return "refused"
-    return "failed"
+    return "refused"

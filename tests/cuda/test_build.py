@@ -173,7 +173,7 @@ def test_export_keeps_the_plans_whose_graph_and_profiles_hold(repository, rebuil
 
 
 @pytest.mark.parametrize("change", ["gpu", "tensorrt"])
-def test_a_plan_from_elsewhere_is_named_and_the_named_command_cures_it(repository, rebuilt, monkeypatch, change):
+def test_a_plan_from_elsewhere_is_named_and_the_named_command_fixes_it(repository, rebuilt, monkeypatch, change):
     if change == "gpu":
         pretend_gpus(monkeypatch, T4)
     else:

@@ -13,23 +13,25 @@ from ..weight_files import read_tensors
 
 BUNDLE_PREFIX = "bundle_emb."
 _BUNDLED = re.compile(r"bundle_emb\.(?P<word>.+?)\.(?:string_to_param\.)?(?P<name>[^.]+)")
-# SDXL's have a tensor for each encoder.
+# SDXL's embeddings have a tensor for each encoder.
 _XL_NAMES = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
 # Trainers' names for the tensor, of which `emp_params` is OneTrainer's. Any other is the word that was trained.
-_NAMELESS = ("emb_params", "emp_params", "*", *_XL_NAMES.values())
+_GENERIC_NAMES = ("emb_params", "emp_params", "*", *_XL_NAMES.values())
 
 Tensors = dict[str, torch.Tensor]
 
 
 class Embedding(NamedTuple):
+    """A textual inversion: a new word for prompts, and the token vectors that it stands for."""
+
     path: Path
     word: str
-    # By text encoder: a row for each token that the word stands for.
+    # For each text encoder, one vector for each token that the word stands for.
     vectors: Tensors
 
 
 def read_embeddings(source: Source) -> list[Embedding]:
-    """Those of `--embedding`, and then the LoRAs' own. One that comes twice counts once."""
+    """Returns the embeddings of `--embedding`, and then those bundled in the LoRAs. A duplicate is left out."""
     found = []
     for path, chosen in source.embeddings:
         found += _read_bundle(path, chosen, source) or [_read_file(path, chosen, source)]
@@ -47,12 +49,13 @@ def read_embeddings(source: Source) -> list[Embedding]:
 def _read_file(path: Path, chosen: str | None, source: Source) -> Embedding:
     tensors = read_tensors(path)
     vectors, word = _vectors_of(path, tensors, source), next(iter(tensors))
-    if word in _NAMELESS:
+    if word in _GENERIC_NAMES:
         word = path.stem
     return Embedding(path, chosen or word, vectors)
 
 
 def _read_bundle(path: Path, chosen: str | None, source: Source) -> list[Embedding]:
+    """Returns the embeddings that are bundled in a LoRA's file. `chosen` is the user's word for them, if any."""
     by_word: dict[str, Tensors] = defaultdict(dict)
     for key, tensor in read_tensors(path, (BUNDLE_PREFIX,)).items():
         if not (match := _BUNDLED.fullmatch(key)):
@@ -69,7 +72,8 @@ def _read_bundle(path: Path, chosen: str | None, source: Source) -> list[Embeddi
 
 
 def _vectors_of(path: Path, tensors: Tensors, source: Source) -> Tensors:
-    if any(f"{name}_out" in tensors for name in _NAMELESS):
+    """Returns an embedding's vectors by text encoder, after checking that they suit the model."""
+    if any(f"{name}_out" in tensors for name in _GENERIC_NAMES):
         raise ExportError(
             f"{path.name} holds one of OneTrainer's output embeddings, which replaces what the text encoder gives and "
             "can't be served; train it as an ordinary embedding"
@@ -82,7 +86,7 @@ def _vectors_of(path: Path, tensors: Tensors, source: Source) -> Tensors:
         raise ExportError(f"{path.name} is not a textual inversion; pass another --embedding")
     vectors = {encoder: torch.atleast_2d(tensor).float() for encoder, tensor in by_encoder.items()}
     widths = {encoder: (source.components[encoder].config.get("hidden_size"),) for encoder in source.text_encoders}
-    if {encoder: rows.shape[1:] for encoder, rows in vectors.items() if len(rows)} != widths:
+    if {encoder: matrix.shape[1:] for encoder, matrix in vectors.items() if len(matrix)} != widths:
         raise ExportError(
             f"The embedding in {path.name} is for another family of models than {source.label}; pass another file"
         )
@@ -90,8 +94,11 @@ def _vectors_of(path: Path, tensors: Tensors, source: Source) -> Tensors:
 
 
 def _is_same(one: Embedding, other: Embedding) -> bool:
-    """A trainer may save a LoRA's embedding beside it too, and in another precision."""
+    """Tells whether two embeddings are the same, up to rounding.
+
+    A trainer may save a LoRA's embedding beside it too, and in another precision.
+    """
     return one.word.lower() == other.word.lower() and all(
-        rows.shape == other.vectors[encoder].shape and rows.allclose(other.vectors[encoder], rtol=0.01, atol=1e-6)
-        for encoder, rows in one.vectors.items()
+        matrix.shape == other.vectors[encoder].shape and matrix.allclose(other.vectors[encoder], rtol=0.01, atol=1e-6)
+        for encoder, matrix in one.vectors.items()
     )

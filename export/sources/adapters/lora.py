@@ -40,7 +40,7 @@ _PREFIXES = {
     ),
     "unet": ("lora_unet_", "unet.", "diffusion_model.", "model.diffusion_model."),
 }
-# A file for one model need not say which.
+# A file that is for one component need not say which.
 _UNNAMED = ""
 _OTHER_KINDS = {"hada_w": "LoHa", "lokr_w": "LoKr", "lora_mid": "Tucker"}
 
@@ -53,11 +53,11 @@ class LayerUpdate(NamedTuple):
 
     layer: str
     tensors: Roles
-    # Of `up @ down`.
+    # The factor on `up @ down`.
     scale: float
 
     def to_weight(self, weight: Tensor) -> Tensor:
-        """What it adds to the layer's weight, in fp32."""
+        """Returns what the LoRA adds to the layer's weight, in fp32."""
         tensors, weight = {role: tensor.float() for role, tensor in self.tensors.items()}, weight.float()
         added = weight.new_zeros(weight.shape)
         if "up" in tensors:
@@ -69,6 +69,7 @@ class LayerUpdate(NamedTuple):
         return added
 
     def to_bias(self) -> Tensor | None:
+        """Returns what the LoRA adds to the layer's bias, if anything."""
         if "up_bias" in self.tensors:
             return self.scale * self.tensors["up_bias"].float()
         if "bias_difference" in self.tensors:
@@ -77,9 +78,9 @@ class LayerUpdate(NamedTuple):
 
 
 def read_lora(path: Path, source: Source) -> dict[str, list[LayerUpdate]]:
-    """By component. Raises unless every tensor in the file has its place in the model."""
+    """Returns a LoRA's updates by component. Raises ExportError unless every tensor has its place in the model."""
     tensors = read_tensors(path)
-    by_component, config = _sort_tensors(path, tensors), read_peft_config(path, list(tensors))
+    by_component, config = _group_tensors(path, tensors), read_peft_config(path, list(tensors))
     updates = defaultdict(list)
     for component, by_layer in by_component.items():
         if component == _UNNAMED:
@@ -100,21 +101,22 @@ def read_lora(path: Path, source: Source) -> dict[str, list[LayerUpdate]]:
 
 
 def fuse_loras(model: nn.Module, component: str, source: Source) -> None:
+    """Adds all the source's LoRAs to one component's weights, in place."""
     by_layer = defaultdict(list)
     for path, strength in source.loras:
         for update in read_lora(path, source).get(component, ()):
             by_layer[update.layer].append((update, strength))
     for name, updates in by_layer.items():
         layer = model.get_submodule(name)
-        # Each is worked out from the model's own weight, as it was trained, so their order makes no difference.
+        # Each update is worked out from the model's own weight, as it was trained, so their order makes no difference.
         layer.weight += sum(strength * update.to_weight(layer.weight) for update, strength in updates)
         for update, strength in updates:
             if (added := update.to_bias()) is not None:
                 layer.bias += strength * added
 
 
-def _sort_tensors(path: Path, tensors: dict[str, Tensor]) -> dict[str, dict[str, Roles]]:
-    """By component, and then by the layer's name in the file."""
+def _group_tensors(path: Path, tensors: dict[str, Tensor]) -> dict[str, dict[str, Roles]]:
+    """Groups a file's tensors by component, then by the layer's name in the file, and then by role."""
     for mark, kind in _OTHER_KINDS.items():
         if any(mark in key for key in tensors):
             raise ExportError(
@@ -125,7 +127,7 @@ def _sort_tensors(path: Path, tensors: dict[str, Tensor]) -> dict[str, dict[str,
         if not key.startswith(BUNDLE_PREFIX):
             name, role = _split_role(path, key)
             component, name = _split_component(name)
-            # PEFT's are for the outputs, though a convolution's are shaped as others' are for the inputs.
+            # PEFT's magnitudes are per output, but a convolution's have the shape that elsewhere means per input.
             if ".lora_magnitude_vector" in key:
                 tensor = tensor.flatten()
             found[component][name][role] = tensor
@@ -140,6 +142,7 @@ def _sort_tensors(path: Path, tensors: dict[str, Tensor]) -> dict[str, dict[str,
 
 
 def _split_role(path: Path, key: str) -> tuple[str, str]:
+    """Splits a tensor's name into its layer's name and its role."""
     for role, ending in _ROLES.items():
         if match := re.search(f"{ending}$", key):
             return key[: match.start()], role
@@ -147,6 +150,7 @@ def _split_role(path: Path, key: str) -> tuple[str, str]:
 
 
 def _split_component(name: str) -> tuple[str, str]:
+    """Splits a layer's name into its component and the name within that."""
     name = name.replace(PEFT_PREFIX, "")
     for component, prefixes in _PREFIXES.items():
         for prefix in prefixes:
@@ -156,7 +160,10 @@ def _split_component(name: str) -> tuple[str, str]:
 
 
 def _find_component(path: Path, by_layer: dict[str, Roles], config: PeftConfig, source: Source) -> str:
-    """The one that has these layers. SDXL's two text encoders have the same names, at different widths."""
+    """Returns the component that has these layers, for a file that doesn't name one.
+
+    SDXL's two text encoders have the same layer names, at different widths.
+    """
     if not all(flat_name(name).startswith(("encoder_layers_", "text_projection")) for name in by_layer):
         return "unet"
     fitting = []
@@ -165,7 +172,7 @@ def _find_component(path: Path, by_layer: dict[str, Roles], config: PeftConfig, 
         if all(_fits(roles, layers.get(flat_name(name), ("", None))[1]) for name, roles in by_layer.items()):
             fitting.append(encoder)
     if len(fitting) < 2:
-        return next(iter(fitting), "text_encoder")
+        return fitting[0] if fitting else "text_encoder"
     for encoder in fitting:
         if config.model_class == source.class_of(encoder) or path.absolute().parent.name == encoder:
             return encoder
@@ -173,6 +180,7 @@ def _find_component(path: Path, by_layer: dict[str, Roles], config: PeftConfig, 
 
 
 def _fits(roles: Roles, layer: Any) -> bool:
+    """Tells whether the layer exists, and the tensors have the right shapes for it."""
     if layer is None:
         return False
     outputs, *inputs = layer.weight.shape
@@ -190,6 +198,7 @@ def _fits(roles: Roles, layer: Any) -> bool:
 
 
 def _scale(component: str, name: str, roles: Roles, config: PeftConfig) -> float:
+    """Returns the factor on `up @ down`, from the file's alpha or from PEFT's config."""
     if "down" not in roles:
         return 1
     rank = len(roles["down"])
@@ -199,12 +208,12 @@ def _scale(component: str, name: str, roles: Roles, config: PeftConfig) -> float
 
 
 def _with_magnitude(weight: Tensor, magnitude: Tensor) -> Tensor:
-    """A DoRA keeps only the direction of each output's or input's weights, and has learnt their length."""
+    """Rescales a weight as DoRA does: each output's or input's weights keep their direction, at a learnt length."""
     others = [axis for axis in range(weight.ndim) if axis != _magnitude_axis(magnitude)]
     lengths = weight.square().sum(others, keepdim=True).sqrt()
     return weight * magnitude.reshape(lengths.shape) / lengths.clamp(min=1e-12)
 
 
 def _magnitude_axis(magnitude: Tensor) -> int:
-    """0 if there is one for each output, and 1 if there is one for each input."""
+    """Returns 0 if there is a magnitude for each output, and 1 if there is one for each input."""
     return int(magnitude.ndim > 1 and magnitude.shape[1] > 1)

@@ -16,6 +16,7 @@ _USUAL_NAMES = (
 
 
 def find_lora_files(path: Path) -> list[Path]:
+    """Returns the files that one `--lora` stands for: the file itself, or those in the folder."""
     if not path.is_dir():
         return [path]
     if usual := _usual_file(path):

@@ -1,4 +1,4 @@
-"""The names that LoRA files give a model's layers."""
+"""Maps the names that LoRA files give to layers onto the model's own layers."""
 
 import re
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ _ORIGINAL_ENDINGS = {
 
 
 def layers_of(component: str, source: Source) -> dict[str, tuple[str, Any]]:
-    """Each layer that has weights, with its own name, under the `flat_name` of every name that a file may give it."""
+    """Returns each layer that has weights, with its own name, under every `flat_name` that a file may give it."""
     model = empty_component(component, source.components[component])
     blocks = dict(_original_blocks(model)) if component == "unet" else {}
     return {
@@ -43,6 +43,7 @@ def layers_of(component: str, source: Source) -> dict[str, tuple[str, Any]]:
 
 
 def _aliases(name: str, blocks: dict[str, str]) -> Iterator[str]:
+    """Yields the other names that trainers give a layer."""
     # Before PEFT, diffusers named an attention's layers `to_q` to `to_out`, in a text encoder too.
     yield re.sub(r"(q|k|v|out)_proj$", r"to_\1", name).replace("to_out.0", "to_out")
     for block, original in blocks.items():
@@ -52,6 +53,7 @@ def _aliases(name: str, blocks: dict[str, str]) -> Iterator[str]:
 
 
 def _original_blocks(unet: Any) -> Iterator[tuple[str, str]]:
+    """Yields each block's name in diffusers, with its name in the original Stable Diffusion code."""
     yield from _ORIGINAL_NAMES.items()
     for side, original, number in (("down", "input_blocks", 1), ("up", "output_blocks", 0)):
         for level, block in enumerate(getattr(unet, f"{side}_blocks")):
@@ -61,12 +63,14 @@ def _original_blocks(unet: Any) -> Iterator[tuple[str, str]]:
                 yield f"{name}.attentions.{layer}", f"{original}.{number}.1"
                 number += 1
             if side == "up":
-                yield f"{name}.upsamplers.0", f"{original}.{number - 1}.{1 + hasattr(block, 'attentions')}"
+                # The upsampler comes after the last resnet, and after its attention if it has one.
+                position = 2 if hasattr(block, "attentions") else 1
+                yield f"{name}.upsamplers.0", f"{original}.{number - 1}.{position}"
             else:
                 yield f"{name}.downsamplers.0.conv", f"{original}.{number}.0.op"
                 number += 1
 
 
 def flat_name(name: str) -> str:
-    """kohya writes dots as underscores."""
+    """Returns a layer's name in one form for all trainers. kohya writes dots as underscores, so this does too."""
     return name.replace(".processor", "").replace(".", "_").removeprefix("text_model_")

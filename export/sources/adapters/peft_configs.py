@@ -1,4 +1,7 @@
-"""PEFT keeps a LoRA's alpha apart from its tensors: in a file beside them, or, through diffusers, in their header."""
+"""Reads PEFT's config of a LoRA, which holds its alpha.
+
+PEFT keeps that apart from the tensors: in a file beside them or, through diffusers, in their header.
+"""
 
 import json
 import math
@@ -22,14 +25,16 @@ _WEIGHT_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga"
 
 @dataclass(frozen=True)
 class PeftConfig:
-    # For messages.
+    """The settings that PEFT trained a LoRA with."""
+
+    # What an error calls this config.
     label: str
     # diffusers starts each key with its component's name, unless the file is for one model.
     settings: Config
 
     def scale(self, component: str, layer: str, rank: int) -> float:
-        """What the product of the layer's two halves is multiplied by."""
-        settings = self._of(component)
+        """Returns the factor on the product of the layer's two matrices."""
+        settings = self._settings_of(component)
         if not settings:
             return 1
         self._check_method(settings)
@@ -49,15 +54,17 @@ class PeftConfig:
 
     @property
     def model_class(self) -> str | None:
-        """Of the model that it was trained on, if it says."""
+        """The class of the model that the LoRA was trained on, if the config says."""
         return (self.settings.get("auto_mapping") or {}).get("base_model_class")
 
-    def _of(self, component: str) -> Config:
+    def _settings_of(self, component: str) -> Config:
+        """Returns the settings that apply to one component."""
         prefix = f"{component}."
         own = {key.removeprefix(prefix): value for key, value in self.settings.items() if key.startswith(prefix)}
         return own or {key: value for key, value in self.settings.items() if "." not in key}
 
     def _check_method(self, settings: Config) -> None:
+        """Raises ExportError for a variant of LoRA that can't simply be added to the model's weights."""
         methods = [key for key in _OTHER_METHODS if settings.get(key)]
         if (start := str(settings.get("init_lora_weights")).lower()).startswith(_WEIGHT_CHANGING_INITS):
             methods.append(f"init_lora_weights={start}")
@@ -69,16 +76,16 @@ class PeftConfig:
 
 
 def read_peft_config(path: Path, keys: list[str]) -> PeftConfig:
-    """For the LoRA at `path`, whose tensors are `keys`. It has no settings if PEFT had no part in the file."""
+    """Returns the config of the LoRA at `path`, whose tensors are `keys`. It is empty if PEFT didn't write the file."""
     if in_header := read_metadata(path).get("lora_adapter_metadata"):
         return _parse(f"The PEFT config in {path.name}", in_header)
     needs_alpha = any(".lora_A." in key for key in keys) and not any(key.endswith(".alpha") for key in keys)
-    is_pefts = path.stem == "adapter_model" or any(PEFT_PREFIX in key for key in keys)
+    is_from_peft = path.stem == "adapter_model" or any(PEFT_PREFIX in key for key in keys)
     config_file = path.with_name(_CONFIG_FILE)
-    config_is_anothers = not is_pefts and find_files(path.parent, "adapter_model.*")
-    if needs_alpha and config_file.is_file() and not config_is_anothers:
+    config_is_for_another_file = not is_from_peft and find_files(path.parent, "adapter_model.*")
+    if needs_alpha and config_file.is_file() and not config_is_for_another_file:
         return _parse(f"The {_CONFIG_FILE} beside {path.name}", config_file.read_bytes())
-    if needs_alpha and is_pefts:
+    if needs_alpha and is_from_peft:
         raise ExportError(
             f"{path.name} is a PEFT adapter, whose strength is the lora_alpha in its {_CONFIG_FILE}; "
             "put that file beside it"
@@ -97,7 +104,10 @@ def _parse(label: str, text: str | bytes) -> PeftConfig:
 
 
 def _by_pattern(patterns: Config | None, layer: str, default: Any) -> Any:
-    """As in PEFT, a pattern is a regular expression for the end of a layer's name, and the first that fits counts."""
+    """Returns the value of the first pattern that matches the layer, or else `default`.
+
+    As in PEFT, a pattern is a regular expression for the end of a layer's name.
+    """
     for pattern, value in (patterns or {}).items():
         if re.fullmatch(rf"(.*\.)?({pattern})", layer):
             return value

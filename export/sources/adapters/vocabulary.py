@@ -1,4 +1,4 @@
-"""A source's tokenizers, with a word for each textual inversion."""
+"""Loads a source's tokenizers, and adds a word for each textual inversion."""
 
 from typing import NamedTuple
 
@@ -12,9 +12,11 @@ from .embeddings import read_embeddings
 
 
 class Vocabulary(NamedTuple):
+    """A text encoder's tokenizer, and the words and token vectors that were added to it."""
+
     tokenizer: CLIPTokenizer
     words: list[str]
-    # By token id.
+    # The added vectors, by token id.
     new_vectors: dict[int, torch.Tensor]
 
 
@@ -40,7 +42,9 @@ def load_vocabulary(source: Source, encoder: str) -> Vocabulary:
 
 
 def add_vectors(table: torch.nn.Embedding, new_vectors: dict[int, torch.Tensor]) -> None:
+    """Grows a text encoder's embedding table to hold the new tokens' vectors."""
     if new_vectors:
-        weight = torch.nn.functional.pad(table.weight, (0, 0, 0, max(0, max(new_vectors) + 1 - len(table.weight))))
+        missing = max(0, max(new_vectors) + 1 - len(table.weight))
+        weight = torch.nn.functional.pad(table.weight, (0, 0, 0, missing))
         weight[list(new_vectors)] = torch.stack(list(new_vectors.values()))
         table.weight = torch.nn.Parameter(weight, requires_grad=False)

@@ -116,6 +116,8 @@ def _logger(trt: Any, errors: list[str], log: list[str], report: Report) -> Any:
     warnings: set[str] = set()
 
     class Logger(trt.ILogger):
+        """TensorRT's logger. It is defined here, since its base class comes from `trt`."""
+
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.INFO):
                 log.append(message)
@@ -140,6 +142,8 @@ def _build_into(plan: Path, trt: Any, builder: Any, network: Any, config: Any, r
     disk_errors: list[OSError] = []
 
     class Writer(trt.IStreamWriter):
+        """The stream that TensorRT writes the plan to."""
+
         def write(self, data: bytes) -> int:
             # An exception can't pass through TensorRT.
             try:
@@ -170,6 +174,8 @@ def _interruptibly(work: Callable[[], bool], trt: Any, config: Any, report: Repo
     """
 
     class Monitor(trt.IProgressMonitor):
+        """TensorRT asks this after each step whether to keep going."""
+
         keeps_going = True
 
         def phase_start(self, phase: str, parent: str | None, steps: int) -> None:

@@ -40,12 +40,16 @@ class EngineBuilder:
     """
 
     def __init__(self, manifest: Manifest, memory_plan: MemoryPlan | None, staging: Staging, report: Report) -> None:
-        self._manifest = memory_plan.applied_to(manifest) if memory_plan else manifest
-        self._memory_plan, self._staging, self._report = memory_plan, staging, report
-        compiled = [graph for graph, record in self._manifest.graphs.items() if record.engine != TORCH]
-        self._engine = self._manifest.graphs[compiled[0]].engine if compiled else TORCH
-        self._trt = require_tensorrt() if self._engine == TENSORRT else None
-        version = tensorrt_version(self._trt) if self._trt else self._engine
+        if memory_plan:
+            manifest = memory_plan.applied_to(manifest)
+        self._manifest, self._memory_plan, self._staging, self._report = manifest, memory_plan, staging, report
+        compiled = [graph for graph, record in manifest.graphs.items() if record.engine != TORCH]
+        # All the compiled graphs have the same engine.
+        self._engine = manifest.graphs[compiled[0]].engine if compiled else TORCH
+        self._trt, version = None, self._engine
+        if self._engine == TENSORRT:
+            self._trt = require_tensorrt()
+            version = tensorrt_version(self._trt)
         self._built_by = (version, gpus.find_gpus().devices[0].kind)
         # A checksum that identifies each graph's build, from its profiles before any failure changes the memory plan.
         self._attempts = {
