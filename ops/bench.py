@@ -1,47 +1,54 @@
-"""`ops bench`."""
+"""`ops bench`: load-tests a running server."""
 
-import itertools
 import json
-import math
 import re
-import shlex
-import time
 from pathlib import Path
 from typing import Any
 
 import click
 from webencodings import Encoding
 
-from ..client import AccessDeniedError, Client, InvalidRequestError, SdtritonError
-from ..client.errors import without_row
-from ..client.files.output_files import check_writable, write_over
-from ..client.transport import Address
-from ..tuning.load_test.input_data import to_input_data, with_blank_photos
-from ..tuning.load_test.levels import Level, measure, perf_analyzer_command
+from ..client import SdtritonError
+from ..client.files.output_files import first_unused_path
+from ..tuning.load_test.levels import Level
 from ..tuning.load_test.perf_analyzer import find_perf_analyzer
-from ..tuning.load_test.report import draw_plot, format_table
-from ..tuning.load_test.unnamed_files import nameless_file
-from ..tuning.workload import gather_inputs, workload_options
+from ..tuning.load_test.report import format_table, save_results
+from ..tuning.load_test.runner import LoadTest
+from ..tuning.workload import build_workload
 from .options import json_option, name_option, parse_rates, read_key, tell, url_option
 from .options.inputs import EXISTING_FILE, given_inputs, input_flags
+from .options.output import bad_output_is_usage_error
+from .options.workload import reject_two_prompt_sources, workload_options
 
-_DEFAULT_CALLERS = (1, 2, 4, 8)
-_SECONDS_A_LEVEL = 20
-_MOST_CALLERS = 1024
+_DEFAULT_CONCURRENCY = (1, 2, 4, 8)
+_MAX_CONCURRENCY = 1024
 
 
-def parse_callers(text: str) -> list[Level]:
+def parse_concurrency(text: str) -> list[Level]:
     words = text.replace(",", " ").split()
-    if not words or not all(re.fullmatch(r"[0-9]{1,4}", word) and 1 <= int(word) <= _MOST_CALLERS for word in words):
-        raise ValueError(f"{text!r} is not a list of callers; write numbers from 1 to {_MOST_CALLERS}, such as 1,2,4")
-    return [Level(callers=int(word)) for word in words]
+    is_valid = all(re.fullmatch(r"[0-9]{1,4}", word) and 1 <= int(word) <= _MAX_CONCURRENCY for word in words)
+    if not words or not is_valid:
+        raise ValueError(
+            f"{text!r} is not a list of callers; write numbers from 1 to {_MAX_CONCURRENCY}, such as 1,2,4"
+        )
+    return [Level(concurrency=int(word)) for word in words]
 
 
 @click.command()
 @workload_options
-@click.option("--concurrency", type=parse_callers, metavar="N,...", help="Callers at each level. By default 1,2,4,8.")
-@click.option("--rate", type=parse_rates, metavar="N,.../min", help="Poisson arrivals at each level, a minute or /s.")
-@click.option("--requests", type=click.IntRange(1, 100_000), metavar="N", help="At each level. By default, about 20 s.")
+@click.option(
+    "--concurrency",
+    type=parse_concurrency,
+    metavar="N,...",
+    help="Requests in flight at each level. By default 1,2,4,8.",
+)
+@click.option("--rate", type=parse_rates, metavar="N,.../min", help="Poisson arrivals at each level, as /min or /s.")
+@click.option(
+    "--requests",
+    type=click.IntRange(1, 100_000),
+    metavar="N",
+    help="Requests to send at each level. By default, enough for about 20 s.",
+)
 @input_flags(without=["job_id", "output_encoding"])
 @click.option(
     "-o",
@@ -54,6 +61,7 @@ def parse_callers(text: str) -> list[Level]:
 @url_option
 @name_option
 @json_option
+@bad_output_is_usage_error()
 def bench(
     prompt: str | None,
     prompts: Path | None,
@@ -71,75 +79,31 @@ def bench(
     **flags: Any,
 ) -> None:
     """Measure a running server with NVIDIA's perf_analyzer, on your prompts and photos."""
-    if concurrency and rate:
-        raise click.UsageError("Give either --concurrency or --rate.")
-    address = Address.parse(url)
-    inputs = gather_inputs(prompt, prompts, encoding, photos, given_inputs(flags))
-    input_data = to_input_data(inputs)
+    levels = _choose_levels(concurrency, rate)
+    reject_two_prompt_sources(prompt, prompts)
+    workload = build_workload(prompt, prompts, encoding, photos, given_inputs(flags), tell)
+    folder = output or first_unused_path(Path("bench"))
+    load_test = LoadTest(url, name, workload, folder, tell)
     binary = find_perf_analyzer(perf_analyzer, fetch, tell)
+    api_key = read_key() if load_test.needs_key() else None
 
-    key = _key_if_needed(url)
-    with Client(url, name, api_key=key) as client, nameless_file() as input_file:
-        tell("Trying one request")
-        try:
-            alone = sum(client.generate(**inputs[0]).info["timings"].values())
-        except InvalidRequestError as error:
-            raise InvalidRequestError(without_row(error)) from error
-        folder = output or _unused_folder()
-        check_writable(folder, is_folder=True)
-        input_file.write_text(json.dumps(input_data))
-        # Results get passed around, so the copy that is kept has none of the photos.
-        kept_file = write_over(folder / "input.json", json.dumps(with_blank_photos(input_data)).encode())
-        results = []
-        levels = concurrency or [Level(rate=a_minute) for a_minute in rate or ()]
-        for level in levels or [Level(callers=callers) for callers in _DEFAULT_CALLERS]:
-            count = requests or _default_count(level, alone)
-            command = perf_analyzer_command(address, name, input_file, level, count)
-            if key:
-                command += ["-H", f"Authorization: Bearer {key}"]
-            tell(f"{level.label}: {count} requests")
-            to_repeat = shlex.join(["perf_analyzer", *perf_analyzer_command(address, name, kept_file, level, count)])
-            results.append({**measure(binary, command, level), "command": to_repeat})
-            if results[-1]["refused"]:
-                _wait_until_idle(client, name)
+    results = load_test.run(binary, levels, requests, api_key)
 
-    report = {"url": url, "name": name, "perf_analyzer": binary.version, "inputs": len(inputs), "levels": results}
-    saved = [write_over(folder / "results.json", json.dumps(report, indent=2).encode())]
-    try:
-        saved.append(write_over(folder / "plot.png", draw_plot(results, name)))
-    except ImportError:
-        tell("Warning: the plot needs matplotlib; run `pip install matplotlib`")
-    click.echo(json.dumps(report, indent=2) if as_json else format_table(results))
+    saved = save_results(results, folder, tell)
+    if as_json:
+        click.echo(json.dumps(results, indent=2))
+    else:
+        click.echo(format_table(results["levels"]))
     tell(f"Saved {' and '.join(map(str, saved))}")
-    if all(result["refused"] for result in results):
+    if all(level["refused"] for level in results["levels"]):
         raise SdtritonError("The server refused at every level; ask for less, or raise its --max-wait")
 
 
-def _key_if_needed(url: str) -> str | None:
-    """perf_analyzer takes it only on its command line, which this machine's other users can read."""
-    try:
-        with Client(url) as client:
-            client.status()
-    except AccessDeniedError:
-        return read_key()
-    return None
-
-
-def _default_count(level: Level, seconds_alone: float) -> int:
-    if level.rate:
-        return max(10, math.ceil(level.rate / 60 * _SECONDS_A_LEVEL))
-    return max(3, 2 * level.callers, min(1000, round(_SECONDS_A_LEVEL / max(seconds_alone, 0.01))))
-
-
-def _unused_folder() -> Path:
-    names = itertools.chain(["bench"], (f"bench-{number}" for number in itertools.count(2)))
-    return next(path for path in map(Path, names) if not path.exists())
-
-
-def _wait_until_idle(client: Client, name: str) -> None:
-    """perf_analyzer leaves its other requests behind. Others' traffic may never end, so the wait has a bound."""
-    start = time.monotonic()
-    while (load := client.status()["pipelines"][name]["load"])["queued"]:
-        if time.monotonic() > start + load["max_wait"]:
-            return
-        time.sleep(0.2)
+def _choose_levels(concurrency: list[Level] | None, rates: list[float] | None) -> list[Level]:
+    if concurrency and rates:
+        raise click.UsageError("Give either --concurrency or --rate.")
+    if concurrency:
+        return concurrency
+    if rates:
+        return [Level(rate=rate) for rate in rates]
+    return [Level(concurrency=count) for count in _DEFAULT_CONCURRENCY]

@@ -1,4 +1,4 @@
-"""What `ops query` shows while it waits: one picture's steps, or how many of several are done."""
+"""Shows the progress of `ops query` on standard error."""
 
 import sys
 from typing import Any
@@ -7,26 +7,40 @@ from tqdm import tqdm
 
 
 class ProgressBar:
-    def __init__(self, pictures: int) -> None:
-        self._is_single = pictures == 1
+    """Shows the steps of a single image, or how many of several images are done."""
+
+    def __init__(self, image_count: int) -> None:
+        self._is_single = image_count == 1
         on_terminal = sys.stderr.isatty()
         if self._is_single:
             self._bar = tqdm(bar_format="{desc}", leave=False, disable=not on_terminal)
         else:
-            self._bar = tqdm(total=pictures, unit="picture", mininterval=0.1 if on_terminal else 10)
+            # In a log file, each refresh would be another line.
+            refresh_seconds = 0.1 if on_terminal else 10
+            self._bar = tqdm(total=image_count, unit="picture", mininterval=refresh_seconds)
 
     def show_job(self, progress: dict[str, Any]) -> None:
+        """Shows what the client's `on_progress` callback was told of a single image's job."""
         if progress["state"] == "refused":
             tqdm.write(f"The server can't take it now; trying again in {progress['retry_after']:.0f} s", sys.stderr)
             return
-        where = {
-            "queued": f"Queued behind {progress['position']}" if progress["position"] else "Starting",
-            "denoising": f"Step {progress['step']} of {progress['steps']}",
-        }.get(progress["state"], "Finishing")
-        self._bar.set_description_str(f"{where}, about {progress['seconds_left']:.0f} s left")
+        self._bar.set_description_str(f"{_describe_stage(progress)}, about {progress['seconds_left']:.0f} s left")
 
     def end_job(self) -> None:
-        self._bar.close() if self._is_single else self._bar.update()
+        if self._is_single:
+            self._bar.close()
+        else:
+            self._bar.update()
 
     def close(self) -> None:
         self._bar.close()
+
+
+def _describe_stage(progress: dict[str, Any]) -> str:
+    if progress["state"] == "denoising":
+        return f"Step {progress['step']} of {progress['steps']}"
+    if progress["state"] != "queued":
+        return "Finishing"
+    if progress["position"]:
+        return f"Queued behind {progress['position']}"
+    return "Starting"

@@ -1,9 +1,9 @@
+"""`ops query`: generates images on a running server, and saves them."""
+
 import asyncio
 import json
 import sys
-from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +11,28 @@ import click
 from tqdm import tqdm
 from webencodings import Encoding
 
-from ..client import AsyncClient, InvalidRequestError, SdtritonError, ServerError, UnavailableError
-from ..client.errors import without_row
-from ..client.fields import Values
-from ..client.files.output_files import Destination
-from ..client.files.prompts import Entry, encoding_option, read_prompts
+from ..client import AsyncClient, SdtritonError
+from ..client.files.bulk_generation import BulkGenerator, ImageJson, expand_requests
+from ..client.files.image_saver import ImageSaver
+from ..client.files.prompts import PromptEntry, read_prompts
 from .options import json_option, name_option, read_key, url_option
 from .options.inputs import EXISTING_FILE, given_inputs, input_flags
+from .options.output import bad_output_is_usage_error
+from .options.workload import encoding_option
 from .progress_bar import ProgressBar
-
-_FLAGGED = "the safety checker flagged the picture with seed {seed}, so it is not saved; try another prompt or seed"
-
-
-@dataclass(frozen=True)
-class _Order:
-    """One picture to get."""
-
-    number: int
-    line: int | None
-    values: Values
 
 
 @click.command()
 @click.argument("prompt", required=False)
-@click.option("--prompts", type=EXISTING_FILE, help="A prompt a line, or CSV, TSV or JSON Lines that names inputs.")
+@click.option(
+    "--prompts",
+    type=EXISTING_FILE,
+    help="A file with one prompt per line, or CSV, TSV or JSON Lines that names inputs.",
+)
 @encoding_option
 @click.option("-o", "--output", metavar="PATH", help="A file, or a folder/. By default, named after prompt and seed.")
 @click.option(
-    "-n", "count", type=click.IntRange(1, 10_000), metavar="N", default=1, help="Pictures a prompt, with rising seeds."
+    "-n", "count", type=click.IntRange(1, 10_000), metavar="N", default=1, help="Images per prompt, with rising seeds."
 )
 @click.option("--no-metadata", is_flag=True, help="Save PNGs without their prompt and settings.")
 @input_flags()
@@ -56,6 +50,7 @@ class _Order:
 @url_option
 @name_option
 @json_option
+@bad_output_is_usage_error()
 def query(
     prompt: str | None,
     prompts: Path | None,
@@ -68,85 +63,55 @@ def query(
     url: str,
     name: str,
     as_json: bool,
-    **inputs: Any,
+    **flags: Any,
 ) -> None:
-    """Get pictures from a running server."""
-    flags = given_inputs(inputs)
+    """Generate images on a running server, and save them."""
+    shared_inputs = given_inputs(flags)
     if (prompt is None) == (prompts is None):
         raise click.UsageError("Give either a PROMPT or --prompts FILE.")
     client = AsyncClient(url, name, retries=retries, api_key=read_key())
-    entries = read_prompts(prompts, _warn, encoding) if prompts else [Entry(0, {"prompt": prompt})]
+    entries = [PromptEntry(line=None, values={"prompt": prompt})]
+    if prompts:
+        entries = read_prompts(prompts, _warn, encoding)
     total = len(entries) * count
-    destination = Destination(output, total, numbered=prompts is not None, with_settings=not no_metadata)
-    for values in (flags, *(entry.values for entry in entries)):
-        destination.settle_format(values)
+    saver = ImageSaver(output, total, numbered=prompts is not None, with_settings=not no_metadata)
+    saver.set_output_format(shared_inputs)
+    for entry in entries:
+        saver.set_output_format(entry.values)
 
-    reports: dict[int, dict[str, Any]] = {}
-    progress = ProgressBar(total)
+    with closing(ProgressBar(total)) as progress:
 
-    def report_failure(order: _Order, message: str, **details: Any) -> None:
-        reports[order.number] = {"line": order.line, "error": message, **details}
-        if total > 1:
-            tqdm.write(f"Failed: {message}", sys.stderr)
+        def show_outcome(outcome: ImageJson) -> None:
+            progress.end_job()
+            _print_outcome(outcome, total, as_json)
 
-    async def work(orders: Iterator[_Order]) -> None:
-        for order in orders:
-            place = f"{prompts}, line {order.line}: " if order.line else ""
-            try:
-                result = await client.generate(**order.values, on_progress=progress.show_job if total == 1 else None)
-            except (InvalidRequestError, ServerError, UnavailableError) as error:
-                progress.end_job()
-                # Every row is row 0 of its own request.
-                failure = type(error)(place + without_row(error))
-                if not prompts:
-                    raise failure from error
-                report_failure(order, str(failure))
-            else:
-                progress.end_job()
-                if result.info["flagged"]:
-                    report_failure(order, place + _FLAGGED.format(seed=result.info["seed"]), info=result.info)
-                    continue
-                path = destination.save(order.number, result)
-                reports[order.number] = {"file": str(path), "info": result.info}
-                for warning in result.info["warnings"]:
-                    _warn(place + warning)
-                if not as_json:
-                    tqdm.write(f"{path}  ({result.info['width']}x{result.info['height']}, seed {result.info['seed']})")
-
-    async def work_concurrently() -> None:
-        orders = _orders(entries, flags, count)
-        async with client:
-            workers = [asyncio.create_task(work(orders)) for _ in range(min(concurrency, total))]
-            try:
-                await asyncio.gather(*workers)
-            finally:
-                for worker in workers:
-                    worker.cancel()
-                # Each has the server cancel its job, before the client closes.
-                await asyncio.gather(*workers, return_exceptions=True)
-
-    with closing(progress):
-        asyncio.run(work_concurrently())
+        on_progress = progress.show_job if total == 1 else None
+        generator = BulkGenerator(client, saver, prompts, show_outcome, _warn, on_progress)
+        outcomes = asyncio.run(generator.run(expand_requests(entries, shared_inputs, count), concurrency))
     if as_json:
-        click.echo(json.dumps([reports[number] for number in sorted(reports)], indent=2))
-    failures = [report["error"] for report in reports.values() if "error" in report]
-    if failures and total == 1:
-        raise SdtritonError(failures[0])
-    if failures:
-        raise SdtritonError(f"{len(failures)} of {total} pictures failed, as listed above; the others are saved")
+        click.echo(json.dumps(outcomes, indent=2))
+    _raise_if_any_failed(outcomes)
 
 
-def _orders(entries: list[Entry], flags: Values, count: int) -> Iterator[_Order]:
-    for index, entry in enumerate(entries):
-        values = {**flags, **entry.values}
-        for copy in range(count):
-            seed = {"seed": values["seed"] + copy} if values.get("seed", -1) >= 0 else {}
-            number = index * count + copy + 1
-            # Jobs that run at once can't share a handle.
-            shared = "job_id" in values and (count > 1 or ("job_id" not in entry.values and len(entries) > 1))
-            handle = {"job_id": f"{values['job_id']}-{number}"} if shared else {}
-            yield _Order(number, entry.line or None, {**values, **seed, **handle})
+def _print_outcome(outcome: ImageJson, total: int, as_json: bool) -> None:
+    if "error" in outcome:
+        # A single image's failure is shown as the command's own error instead.
+        if total > 1:
+            tqdm.write(f"Failed: {outcome['error']}", sys.stderr)
+    elif not as_json:
+        info = outcome["info"]
+        tqdm.write(f"{outcome['file']}  ({info['width']}x{info['height']}, seed {info['seed']})")
+
+
+def _raise_if_any_failed(outcomes: list[ImageJson]) -> None:
+    errors = [outcome["error"] for outcome in outcomes if "error" in outcome]
+    if not errors:
+        return
+    if len(outcomes) == 1:
+        raise SdtritonError(errors[0])
+    raise SdtritonError(f"{len(errors)} of {len(outcomes)} pictures failed, as listed above; the others are saved")
 
 
 def _warn(warning: str) -> None:
+    """Prints a warning without garbling the progress bar."""
     tqdm.write(f"Warning: {warning}", sys.stderr)

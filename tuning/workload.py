@@ -1,53 +1,60 @@
-"""The user's own prompts and photos, as the requests that `ops bench` and `ops tune` send."""
+"""Turns the user's own prompts and photos into the requests that `ops bench` and `ops tune` send."""
 
 from pathlib import Path
 from typing import TypeVar
 
-import click
 from webencodings import Encoding
 
 from ..client.fields import Values
 from ..client.files.photo_folder import list_photos
-from ..client.files.prompts import encoding_option, read_prompts
-from ..ops.options import tell
-from ..ops.options.inputs import EXISTING_FILE, Command
+from ..client.files.prompts import read_prompts
+from ..client.reporting import Report
 
 T = TypeVar("T")
 
-# perf_analyzer holds them all in memory, and writes each request's again into its export.
+# perf_analyzer holds all inputs in memory, and copies each request's inputs into the results that it exports.
 MAX_INPUTS = 200
 _DEFAULT_PROMPT = "a red circle on a blue background"
 
 
-def workload_options(command: Command) -> Command:
-    folder = click.Path(exists=True, file_okay=False, path_type=Path)
-    command = click.option("--photos", type=folder, help="A folder of photos, for image-to-image.")(command)
-    command = encoding_option(command)
-    command = click.option("--prompts", type=EXISTING_FILE, help="A file of prompts, as for `ops query`.")(command)
-    return click.argument("prompt", required=False)(command)
-
-
-def gather_inputs(
-    prompt: str | None, prompts: Path | None, encoding: Encoding | None, photos: Path | None, flags: Values
+def build_workload(
+    prompt: str | None,
+    prompt_file: Path | None,
+    encoding: Encoding | None,
+    photo_folder: Path | None,
+    shared_inputs: Values,
+    report: Report,
 ) -> list[Values]:
-    """Prompts and photos are paired in turn, and the shorter list starts again."""
-    if prompt is not None and prompts:
-        raise click.UsageError("Give either a PROMPT or --prompts FILE.")
-    texts = [{"prompt": _DEFAULT_PROMPT if prompt is None else prompt}]
-    if prompts:
-        entries = read_prompts(prompts, lambda warning: tell(f"Warning: {warning}"), encoding)
-        texts = [entry.values for entry in entries]
-    pictures = [{"init_image": photo} for photo in list_photos(photos)] if photos else [{}]
-    if max(len(texts), len(pictures)) > MAX_INPUTS:
-        tell(f"Using {MAX_INPUTS} of the inputs, evenly spread")
-    texts, pictures = spread(texts, MAX_INPUTS), spread(pictures, MAX_INPUTS)
-    rows = range(max(len(texts), len(pictures)))
-    inputs = [{**flags, **pictures[row % len(pictures)], **texts[row % len(texts)]} for row in rows]
-    # Each is sent many times at once, and perf_analyzer's export can't carry raw bytes.
-    return [{**values, "job_id": None, "output_encoding": None} for values in inputs]
+    """Returns the inputs of each request. Prompts are paired with photos in order, and the shorter list repeats."""
+    prompt_inputs = _read_prompt_inputs(prompt, prompt_file, encoding, report)
+    image_inputs: list[Values] = [{}]
+    if photo_folder:
+        image_inputs = [{"init_image": path} for path in list_photos(photo_folder)]
+    if max(len(prompt_inputs), len(image_inputs)) > MAX_INPUTS:
+        report(f"Using {MAX_INPUTS} of the inputs, evenly spread")
+    prompt_inputs = pick_evenly(prompt_inputs, MAX_INPUTS)
+    image_inputs = pick_evenly(image_inputs, MAX_INPUTS)
+
+    workload = []
+    for index in range(max(len(prompt_inputs), len(image_inputs))):
+        values = shared_inputs | image_inputs[index % len(image_inputs)] | prompt_inputs[index % len(prompt_inputs)]
+        # A request is sent many times at once, so it can't have a job id. perf_analyzer can't export raw bytes.
+        workload.append(values | {"job_id": None, "output_encoding": None})
+    return workload
 
 
-def spread(items: list[T], most: int) -> list[T]:
-    """The middle one of each of so many equal parts."""
-    count = min(len(items), most)
+def pick_evenly(items: list[T], max_count: int) -> list[T]:
+    """Splits the list into at most `max_count` equal parts, and returns the middle item of each."""
+    count = min(len(items), max_count)
     return [items[(2 * index + 1) * len(items) // (2 * count)] for index in range(count)]
+
+
+def _read_prompt_inputs(
+    prompt: str | None, prompt_file: Path | None, encoding: Encoding | None, report: Report
+) -> list[Values]:
+    if prompt_file:
+        entries = read_prompts(prompt_file, lambda warning: report(f"Warning: {warning}"), encoding)
+        return [entry.values for entry in entries]
+    if prompt is None:
+        return [{"prompt": _DEFAULT_PROMPT}]
+    return [{"prompt": prompt}]

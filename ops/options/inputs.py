@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ...client.fields import FIELDS, Values
-from ...client.files.prompts import SHORT_NAMES
+from ...client.files.prompts.columns import SHORT_NAMES
 from ...client.files.sizes import parse_size
 
 Command = Callable[..., None]

@@ -9,7 +9,7 @@ import shlex
 import pytest
 from PIL import ExifTags, Image
 
-from sdtriton.ops.bench import parse_callers
+from sdtriton.ops.bench import parse_concurrency
 from sdtriton.ops.options import parse_rates
 from sdtriton.tuning.load_test.levels import Level
 from sdtriton.tuning.load_test.perf_analyzer import find_perf_analyzer
@@ -24,7 +24,7 @@ def perf_analyzer(made_once):
         folder.mkdir()
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("XDG_CACHE_HOME", str(folder))
-            (folder / "found").symlink_to(find_perf_analyzer(None, may_fetch=True, tell=print).path)
+            (folder / "found").symlink_to(find_perf_analyzer(None, may_fetch=True, report=print).path)
 
     return made_once("perf-analyzer", find) / "found"
 
@@ -89,6 +89,7 @@ def test_a_level_that_the_server_refuses(paced, perf_analyzer, tmp_path):
     flags = ("--size", "32x32", "--steps", 20, "--concurrency", 32, "--requests", 32, "--json", "-o", tmp_path)
     result = bench(perf_analyzer, *flags, "--url", paced.url("http"), status=1)
     assert "retry after" in json.loads(result.stdout)["levels"][0]["refused"]
+    assert "[reason=" not in result.stdout
     assert "refused at every level" in result.stderr
 
 
@@ -114,10 +115,10 @@ def test_wrong_calls(tmp_path):
 def test_levels_as_people_write_them():
     assert parse_rates("10, 20,0.5/s") == [600, 1200, 30]
     assert parse_rates("40/min,1/s") == [40, 60]
-    assert parse_callers("1, 2 4") == [Level(callers=1), Level(callers=2), Level(callers=4)]
+    assert parse_concurrency("1, 2 4") == [Level(concurrency=1), Level(concurrency=2), Level(concurrency=4)]
     for wrong in ("", "40", "0/s", "-1/s", "1/day", "nan/s", "1/s,"):
         with pytest.raises(ValueError, match="40/min"):
             parse_rates(wrong)
     for wrong in ("", "0", "1.5", "99999", "²"):
         with pytest.raises(ValueError, match="1,2,4"):
-            parse_callers(wrong)
+            parse_concurrency(wrong)

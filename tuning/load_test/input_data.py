@@ -1,4 +1,4 @@
-"""The user's prompts and photos, as perf_analyzer's `--input-data`."""
+"""Converts a workload to the JSON that perf_analyzer reads with `--input-data`."""
 
 import base64
 import io
@@ -11,53 +11,64 @@ from ...client.encoding import encode_inputs
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, Values
 
-_LONGEST_BLANK_SIDE = 4096
-_USUAL_SIZE = (512, 512)
+_MAX_BLANK_SIDE = 4096
+_FALLBACK_SIZE = (512, 512)
 
 
-def to_input_data(inputs: list[Values]) -> dict[str, Any]:
-    rows = [{name: _as_json(name, tensor.item()) for name, tensor in encode_inputs(row).items()} for row in inputs]
-    # perf_analyzer wants the same inputs in every request, so a row that lacks one says "not given".
+def to_input_data(workload: list[Values]) -> dict[str, Any]:
+    """Returns perf_analyzer's JSON. It needs the same inputs in every request, so gaps are filled with "not given"."""
+    rows = [_encode_row(values) for values in workload]
     names = [name for name in FIELDS if any(name in row for row in rows)]
-    not_given = {name: "" if FIELDS[name].datatype == "BYTES" else -1 for name in names}
-    return {"data": [{name: [row.get(name, not_given[name])] for name in names} for row in rows]}
+    return {"data": [{name: [row.get(name, _not_given(name))] for name in names} for row in rows]}
 
 
-def with_blank_photos(input_data: dict[str, Any]) -> dict[str, Any]:
-    """Each photo becomes a white one of its size, which is as much work for the device."""
+def with_blank_images(input_data: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy in which each input image is a white one of the same size, which is as much work to process."""
     rows = [dict(row) for row in input_data["data"]]
     for row in rows:
         for name, (value,) in row.items():
             if FIELDS[name].kind == "image" and value:
-                row[name] = [_blank_photo(_size_of(name, value))]
-        # Read by its alpha, a white mask would repaint nothing.
+                row[name] = [_blank_image(_blank_size(name, value))]
+        # If the white mask were read by its alpha channel, it would repaint nothing.
         row.pop("mask_format", None)
     return {"data": rows}
 
 
-def _size_of(name: str, photo: str) -> tuple[int, int]:
+def _encode_row(values: Values) -> dict[str, Any]:
+    return {name: _to_json_value(name, tensor.item()) for name, tensor in encode_inputs(values).items()}
+
+
+def _not_given(name: str) -> str | int:
+    """Returns the value that the server reads as "this input was not given"."""
+    return "" if FIELDS[name].datatype == "BYTES" else -1
+
+
+def _to_json_value(name: str, value: Any) -> Any:
+    if not isinstance(value, bytes):
+        return value
+    if FIELDS[name].kind == "image" and not value.startswith(b"data:"):
+        return base64.b64encode(value).decode()
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        raise InvalidRequestError(f"{name} must be {FIELDS[name].allowed}") from None
+
+
+def _blank_size(name: str, encoded_image: str) -> tuple[int, int]:
+    """Returns the image's size after EXIF rotation, scaled down if it is huge."""
     from ...pipeline.images.input_image import InputImage
 
     try:
-        width, height = InputImage(name, photo.encode()).upright_size
+        width, height = InputImage(name, encoded_image.encode()).upright_size
     except InvalidRequestError:
-        # The server may read what can't be read here, such as HEIC.
-        return _USUAL_SIZE
-    scale = min(1, _LONGEST_BLANK_SIDE / max(width, height))
+        # The server may be able to read a format that the plain client can't, such as HEIC.
+        return _FALLBACK_SIZE
+    scale = min(1, _MAX_BLANK_SIDE / max(width, height))
     return max(1, round(width * scale)), max(1, round(height * scale))
 
 
 @cache
-def _blank_photo(size: tuple[int, int]) -> str:
+def _blank_image(size: tuple[int, int]) -> str:
     file = io.BytesIO()
     Image.new("1", size, "white").save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
-
-
-def _as_json(name: str, value: Any) -> Any:
-    if FIELDS[name].kind == "image":
-        return value.decode() if value.startswith(b"data:") else base64.b64encode(value).decode()
-    try:
-        return value.decode() if isinstance(value, bytes) else value
-    except UnicodeDecodeError:
-        raise InvalidRequestError(f"{name} must be {FIELDS[name].allowed}") from None

@@ -1,4 +1,7 @@
-"""perf_analyzer's input and export hold the user's photos. They are in no folder, so not even a kill leaves them."""
+"""Temporary files for perf_analyzer's input and results, which hold the user's photos.
+
+They are in no folder, so nothing is left behind even if the process is killed. perf_analyzer opens them through /proc.
+"""
 
 import os
 import tempfile
@@ -9,20 +12,24 @@ from pathlib import Path
 
 
 @contextmanager
-def nameless_file() -> Iterator[Path]:
+def unnamed_file() -> Iterator[Path]:
+    """Yields the path of an empty temporary file."""
     with tempfile.TemporaryFile() as file:
         yield _path_of(file.fileno())
 
 
 @contextmanager
-def nameless_pipe() -> Iterator[tuple[Path, Future[str]]]:
-    """A path to write to, and after the block, what was written. perf_analyzer won't export to a file that exists."""
-    reading, writing = os.pipe()
-    with open(reading, encoding="utf-8", errors="replace") as pipe, ThreadPoolExecutor(1) as reader:
+def unnamed_pipe() -> Iterator[tuple[Path, Future[str]]]:
+    """Yields a path to write to, and a future that holds the written text once the block has ended.
+
+    It is a pipe because perf_analyzer won't export its results to a file that exists.
+    """
+    read_end, write_end = os.pipe()
+    with open(read_end, encoding="utf-8", errors="replace") as pipe, ThreadPoolExecutor(1) as reader:
         try:
-            yield _path_of(writing), reader.submit(pipe.read)
+            yield _path_of(write_end), reader.submit(pipe.read)
         finally:
-            os.close(writing)
+            os.close(write_end)
 
 
 def _path_of(descriptor: int) -> Path:

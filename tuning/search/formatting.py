@@ -1,3 +1,8 @@
-def figure(number: float) -> str:
-    """To three digits or more, and never with an exponent for a large one."""
-    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+"""Formats the numbers in tuning's messages."""
+
+
+def format_number(number: float) -> str:
+    """Returns the number with at least three significant digits, and with no exponent if it is large."""
+    if number >= 100:
+        return f"{number:,.0f}"
+    return f"{number:.3g}"

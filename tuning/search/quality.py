@@ -1,4 +1,4 @@
-"""How close pictures are to the full-quality ones."""
+"""Measures how close an image is to its full-quality reference."""
 
 from statistics import fmean
 from typing import NamedTuple
@@ -7,12 +7,14 @@ import numpy as np
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-# Equal pictures would give infinity. One pixel in sixteen that is off by one gives this.
-_MOST_PSNR = 60.0
+# Equal images would give infinity. This is the PSNR when one pixel in sixteen is off by one.
+_MAX_PSNR = 60.0
 _SSIM_WINDOW = 7
 
 
 class Quality(NamedTuple):
+    """An image's similarity to its reference, by two standard measures. Higher is closer."""
+
     psnr: float
     ssim: float
 
@@ -20,14 +22,22 @@ class Quality(NamedTuple):
         return f"PSNR {self.psnr:.1f} dB, SSIM {self.ssim:.3f}"
 
 
-def compare(picture: Image.Image, reference: Image.Image) -> Quality:
-    if picture.tobytes() == reference.tobytes():
-        return Quality(_MOST_PSNR, 1.0)
-    margins = [(0, max(0, _SSIM_WINDOW - side)) for side in (picture.height, picture.width, _SSIM_WINDOW)]
-    pair = [np.pad(np.asarray(each), margins, mode="edge") for each in (reference, picture)]
-    psnr = min(_MOST_PSNR, float(peak_signal_noise_ratio(*pair)))
-    return Quality(psnr, float(structural_similarity(*pair, win_size=_SSIM_WINDOW, channel_axis=2)))
+def compare(image: Image.Image, reference: Image.Image) -> Quality:
+    """Measures the similarity of two RGB images of the same size."""
+    if image.tobytes() == reference.tobytes():
+        return Quality(_MAX_PSNR, 1.0)
+    pixels, reference_pixels = _pad_to_window(image), _pad_to_window(reference)
+    psnr = float(peak_signal_noise_ratio(reference_pixels, pixels))
+    ssim = float(structural_similarity(reference_pixels, pixels, win_size=_SSIM_WINDOW, channel_axis=2))
+    return Quality(min(_MAX_PSNR, psnr), ssim)
 
 
 def mean_quality(qualities: list[Quality]) -> Quality:
-    return Quality(*map(fmean, zip(*qualities, strict=True)))
+    return Quality(fmean(each.psnr for each in qualities), fmean(each.ssim for each in qualities))
+
+
+def _pad_to_window(image: Image.Image) -> np.ndarray:
+    """Returns the pixels, padded if the image is smaller than SSIM's window."""
+    extra_height = max(0, _SSIM_WINDOW - image.height)
+    extra_width = max(0, _SSIM_WINDOW - image.width)
+    return np.pad(np.asarray(image), [(0, extra_height), (0, extra_width), (0, 0)], mode="edge")

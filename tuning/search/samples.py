@@ -1,46 +1,69 @@
-"""The few requests that stand for the user's traffic."""
+"""Chooses the few requests that represent the user's traffic during the search."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
 from ...client.encoding import encode_inputs
 from ...client.errors import InvalidRequestError
 from ...client.fields import Values
-from ...ops.options import tell
+from ...client.reporting import Report
 from ...pipeline.request.params import GenerationParams
 from ...pipeline.request.rows import check_row, predict_params
 from ...pipeline.spec.manifest import Manifest
-from ..workload import spread
-from .sampling_settings import Choice
+from ..workload import pick_evenly
+from .sampling_settings import TUNED_INPUTS
 
-# A deadline would refuse requests that are only being timed.
-_IGNORED = (*Choice._fields, "deadline", "priority")
+# The search sets the tuned inputs itself. A deadline would get requests rejected that are only being timed.
+_IGNORED_INPUTS = (*TUNED_INPUTS, "deadline", "priority")
+# A shorter workload is repeated with other seeds, so that quality is not judged on one image.
+_MIN_SAMPLES = 4
 
 
 class Sample(NamedTuple):
+    """One of the user's requests, which is generated with each of the settings that are tried."""
+
+    # Names it in messages and in the report.
     label: str
-    # With none of the inputs that are tuned.
+    # Its inputs, without the tuned ones.
     values: Values
     params: GenerationParams
 
 
-def choose_samples(inputs: list[Values], manifest: Manifest, count: int) -> list[Sample]:
-    """Evenly spread from the smallest picture to the largest. A lone prompt is drawn with several seeds."""
-    if ignored := [name for name in _IGNORED if any(values.get(name) is not None for values in inputs)]:
-        tell(f"Warning: the prompt file's {' and '.join(ignored)} play no part in tuning")
-    samples, errors = [], []
-    for seed, values in enumerate(inputs * -(-min(count, 4) // len(inputs))):
-        values = {name: value for name, value in values.items() if value is not None and name not in _IGNORED}
-        values = {"seed": seed, **values}
-        photo = values.get("init_image")
-        label = f"{photo.name}: {values['prompt']}" if isinstance(photo, Path) else values["prompt"]
+def choose_samples(workload: list[Values], manifest: Manifest, count: int, report: Report) -> list[Sample]:
+    """Returns up to `count` samples, evenly spread from the smallest image to the largest.
+
+    Invalid requests are left out with a warning. If all are invalid, it raises InvalidRequestError.
+    """
+    ignored = [name for name in _IGNORED_INPUTS if any(values.get(name) is not None for values in workload)]
+    if ignored:
+        report(f"Warning: the prompt file's {' and '.join(ignored)} play no part in tuning")
+    repeats = math.ceil(min(count, _MIN_SAMPLES) / len(workload))
+    samples, problems = [], []
+    for seed, values in enumerate(workload * repeats):
         try:
-            checked = check_row({name: tensor[0, 0] for name, tensor in encode_inputs(values).items()}, manifest)
-            samples.append(Sample(label, values, predict_params(checked, manifest)))
+            samples.append(_make_sample(values, seed, manifest))
         except InvalidRequestError as error:
-            errors.append(f"{photo if isinstance(photo, Path) else repr(label[:40])}: {error}")
+            problems.append(f"{_init_image_path(values) or repr(values['prompt'][:40])}: {error}")
     if not samples:
-        raise InvalidRequestError(errors[0])
-    for problem in dict.fromkeys(errors):
-        tell(f"Warning: leaving out {problem}")
-    return spread(sorted(samples, key=lambda sample: sample.params.area), count)
+        raise InvalidRequestError(problems[0])
+    for problem in dict.fromkeys(problems):
+        report(f"Warning: leaving out {problem}")
+    return pick_evenly(sorted(samples, key=lambda sample: sample.params.area), count)
+
+
+def _make_sample(values: Values, default_seed: int, manifest: Manifest) -> Sample:
+    """Checks the request as the server would, and works out its parameters."""
+    given = {name: value for name, value in values.items() if value is not None and name not in _IGNORED_INPUTS}
+    values = {"seed": default_seed, **given}
+    label = values["prompt"]
+    if path := _init_image_path(values):
+        label = f"{path.name}: {label}"
+    checked = check_row({name: tensor[0, 0] for name, tensor in encode_inputs(values).items()}, manifest)
+    return Sample(label, values, predict_params(checked, manifest))
+
+
+def _init_image_path(values: Values) -> Path | None:
+    """Returns None if there is no init image, or if it is a data URL."""
+    init_image = values.get("init_image")
+    return init_image if isinstance(init_image, Path) else None

@@ -1,4 +1,4 @@
-"""The settings that tuning may change, and which of them are worth drawing."""
+"""The settings that tuning may change, and which combinations of them are worth trying."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -6,22 +6,30 @@ from typing import NamedTuple
 
 from ...client.fields import Values
 
-# Both are of second order, so they come close to the full picture in few steps. Neither adds noise of its own.
-_SCHEDULERS = ("dpmpp_2m", "unipc")
-# Guidance cutoffs and cache intervals, the likeliest first, since a slow device has time for only a few.
-_SHORTCUTS = [
+# Both are second-order solvers, so they get close to the full-quality image in few steps. Neither adds its own noise.
+_FAST_SCHEDULERS = ("dpmpp_2m", "unipc")
+# The approximate optimisations, as (guidance cutoff, cache interval).
+# The most promising come first, since a slow device has time to try only a few.
+_APPROXIMATIONS = [
     (0.5, 2), (0.5, 1), (0.5, 3), (1.0, 1), (1.0, 2), (0.25, 2), (0.75, 2),
     (0.25, 3), (0.25, 1), (1.0, 3), (0.75, 1), (0.5, 5), (0.25, 5),
 ]  # fmt: skip
 
 
-class Choice(NamedTuple):
+class SamplingSettings(NamedTuple):
+    """The inputs that trade an image's quality for speed. By default, both approximate optimisations are off."""
+
     scheduler: str
     steps: int
     guidance_cutoff: float = 1.0
     cache_interval: int = 1
 
+    @classmethod
+    def from_inputs(cls, values: Values) -> "SamplingSettings":
+        return cls(values["scheduler"], values["steps"], values["guidance_cutoff"], values["cache_interval"])
+
     def as_inputs(self) -> Values:
+        """Returns the settings under the names that requests, reports and `tuning.json` use."""
         return {
             "scheduler": self.scheduler,
             "steps": self.steps,
@@ -29,20 +37,35 @@ class Choice(NamedTuple):
             "cache_interval": self.cache_interval,
         }
 
-    @property
-    def flags(self) -> str:
+    def as_flags(self) -> str:
+        """Returns the settings as flags for `ops query`."""
         return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in self.as_inputs().items())
 
 
-def choices_within(full: Choice, fits: Callable[[Choice], bool]) -> Iterator[Choice]:
-    """For each scheduler and pair of shortcuts, the most steps that fit."""
-    schedulers = dict.fromkeys((full.scheduler, *_SCHEDULERS))
-    for shortcuts in _SHORTCUTS:
+TUNED_INPUTS = ("scheduler", "steps", "guidance_cutoff", "cache_interval")
+# Tells whether settings are within a budget of time.
+BudgetCheck = Callable[[SamplingSettings], bool]
+
+
+def settings_within_budget(full_quality: SamplingSettings, fits: BudgetCheck) -> Iterator[SamplingSettings]:
+    """Yields each combination of a scheduler and approximate optimisations, with the most steps that fit."""
+    schedulers = dict.fromkeys((full_quality.scheduler, *_FAST_SCHEDULERS))
+    for guidance_cutoff, cache_interval in _APPROXIMATIONS:
         for scheduler in schedulers:
-            if (choice := with_most_steps(Choice(scheduler, full.steps, *shortcuts), fits)) and choice != full:
-                yield choice
+            with_all_steps = SamplingSettings(scheduler, full_quality.steps, guidance_cutoff, cache_interval)
+            settings = reduce_steps_to_fit(with_all_steps, fits)
+            if settings and settings != full_quality:
+                yield settings
 
 
-def with_most_steps(choice: Choice, fits: Callable[[Choice], bool]) -> Choice | None:
-    steps = bisect_left(range(1, choice.steps + 1), True, key=lambda steps: not fits(choice._replace(steps=steps)))
-    return choice._replace(steps=steps) if steps else None
+def reduce_steps_to_fit(settings: SamplingSettings, fits: BudgetCheck) -> SamplingSettings | None:
+    """Returns the settings with as many of their steps as fit, or None if even one step is too many."""
+
+    def is_over_budget(steps: int) -> bool:
+        return not fits(settings._replace(steps=steps))
+
+    # The counts start at 1, so the index of the first that is over budget is also the last count that fits.
+    steps = bisect_left(range(1, settings.steps + 1), True, key=is_over_budget)
+    if not steps:
+        return None
+    return settings._replace(steps=steps)

@@ -1,4 +1,4 @@
-"""Real runs on the server, with the samples and one choice of settings."""
+"""Runs trials on a real server: it generates the samples with some settings, and times them."""
 
 import asyncio
 import math
@@ -14,97 +14,136 @@ from ...client.errors import without_row
 from ...runtime.state.cost_estimates import CostEstimates
 from .queueing import Goal
 from .samples import Sample
-from .sampling_settings import Choice
+from .sampling_settings import SamplingSettings
 
-_LEAST_ARRIVALS, _MOST_ARRIVALS = 20, 5000
+_MIN_ARRIVALS = 20
+_MAX_ARRIVALS = 5000
 
 
-class Drawn(NamedTuple):
+class TimedResult(NamedTuple):
+    """A generated image, and the latency of its request."""
+
     result: Result
     seconds: float
 
 
-class Confirmation(NamedTuple):
+class TrafficTrial(NamedTuple):
+    """The result of sending real traffic at the goal's rate."""
+
     requests: int
-    # The share that ended within the goal's p95.
-    in_time: float
-    # None if more than one in twenty was still open when the run ended.
+    # The share of the requests that ended within the goal's p95 limit.
+    share_in_time: float
+    # None if more than one request in twenty was still open when the trial ended.
     p95: float | None
 
     @property
-    def held(self) -> bool:
-        return self.in_time >= 0.95
+    def met_goal(self) -> bool:
+        return self.share_in_time >= 0.95
 
 
-class Trials:
-    def __init__(self, client: AsyncClient, costs: CostEstimates, samples: list[Sample], callers: int) -> None:
+class TrialRunner:
+    """Sends the search's requests to the server. `concurrency` is how many it takes to keep the queue full."""
+
+    def __init__(self, client: AsyncClient, costs: CostEstimates, samples: list[Sample], concurrency: int) -> None:
         self.samples = samples
-        self._client, self._costs, self._callers = client, costs, callers
-        self._drawn: dict[tuple[Choice, int], Drawn] = {}
+        self._client = client
+        self._costs = costs
+        self._concurrency = concurrency
+        self._generated: dict[tuple[SamplingSettings, int], TimedResult] = {}
 
-    def work(self, choice: Choice) -> float:
-        """A sample's mean seconds, by the costs that the server has measured and learned. Nothing is drawn."""
-        all_params = (replace(sample.params, **choice._asdict()) for sample in self.samples)
+    def predict_seconds(self, settings: SamplingSettings) -> float:
+        """Returns the mean time of a sample according to the server's cost estimates, without generating anything."""
+        all_params = [replace(sample.params, **settings.as_inputs()) for sample in self.samples]
         return fmean(sum(self._costs.estimate(params, 0)) for params in all_params)
 
-    async def warm_up(self, choice: Choice) -> None:
-        """A size's first call sets up its memory."""
+    async def warm_up(self, settings: SamplingSettings) -> None:
+        """Runs a few steps of each sample, since the first call at each size is slow while it sets up memory."""
+        few_steps = settings._replace(steps=min(settings.steps, 3), cache_interval=2)
         for index in range(len(self.samples)):
-            await self._send(choice._replace(steps=min(choice.steps, 3), cache_interval=2), index)
+            await self._send(few_steps, index)
 
-    async def draw(self, choice: Choice, index: int) -> Drawn:
-        """On the idle server, and only once."""
-        if (choice, index) not in self._drawn:
-            self._drawn[choice, index] = await self._send(choice, index)
-        return self._drawn[choice, index]
+    async def generate(self, settings: SamplingSettings, index: int) -> TimedResult:
+        """Generates one sample on the idle server. The result is cached."""
+        if (settings, index) not in self._generated:
+            self._generated[settings, index] = await self._send(settings, index)
+        return self._generated[settings, index]
 
-    async def draw_all(self, choice: Choice) -> list[Drawn]:
-        return [await self.draw(choice, index) for index in range(len(self.samples))]
+    async def generate_all(self, settings: SamplingSettings) -> list[TimedResult]:
+        return [await self.generate(settings, index) for index in range(len(self.samples))]
 
-    async def capacity(self, choice: Choice, seconds: float) -> float:
-        """Pictures a minute with the queue kept full, over whole rounds of the samples."""
-        start, sent = time.monotonic(), 0
+    async def measure_capacity(self, settings: SamplingSettings, seconds: float) -> float:
+        """Returns the throughput in images per minute, with the queue kept full for at least `seconds`."""
+        start = time.monotonic()
+        sent = 0
 
-        async def call() -> None:
+        def has_sent_enough() -> bool:
+            # The samples differ in size, so each must be sent equally often.
+            is_round_complete = sent > 0 and sent % len(self.samples) == 0
+            return is_round_complete and time.monotonic() >= start + seconds
+
+        async def keep_sending() -> None:
             nonlocal sent
-            while sent % len(self.samples) or not sent or time.monotonic() < start + seconds:
+            while not has_sent_enough():
                 sent += 1
-                await self._send(choice, sent % len(self.samples))
+                await self._send(settings, sent % len(self.samples))
 
-        await asyncio.gather(*(call() for _ in range(self._callers)))
+        await asyncio.gather(*(keep_sending() for _ in range(self._concurrency)))
         return 60 * sent / (time.monotonic() - start)
 
-    async def run_at(self, choice: Choice, goal: Goal, seconds: float) -> Confirmation:
-        """Poisson arrivals, stretched to make the rate exact. What is open once the last is late gets cancelled."""
+    async def run_traffic(self, settings: SamplingSettings, goal: Goal, seconds: float) -> TrafficTrial:
+        """Sends requests at the goal's rate for about `seconds`, and measures their latency.
+
+        Requests that are still open when the last one has passed the p95 limit are cancelled.
+        """
         count = count_arrivals(goal, seconds)
-        gaps = np.random.default_rng(0).exponential(size=count)
-        start, calls = time.monotonic(), []
+        start = time.monotonic()
+        calls = []
         try:
-            for number, due in enumerate((gaps.cumsum() - gaps[0]) / gaps.mean() * 60 / goal.a_minute):
-                await asyncio.sleep(start + due - time.monotonic())
-                calls.append(asyncio.ensure_future(self._send(choice, number % len(self.samples))))
+            for number, arrival in enumerate(_poisson_arrivals(count, goal.rate)):
+                await asyncio.sleep(start + arrival - time.monotonic())
+                calls.append(asyncio.ensure_future(self._send(settings, number % len(self.samples))))
             done, _ = await asyncio.wait(calls, timeout=goal.p95)
         finally:
             for call in calls:
                 call.cancel()
             await asyncio.gather(*calls, return_exceptions=True)
-        latencies, rank = sorted(call.result().seconds for call in done), math.ceil(0.95 * count)
-        in_time = sum(latency <= goal.p95 for latency in latencies) / count
+        latencies = [call.result().seconds for call in done]
         await self._wait_until_idle()
-        return Confirmation(count, in_time, latencies[rank - 1] if len(latencies) >= rank else None)
+        return _summarise_traffic(latencies, count, goal)
 
-    async def _send(self, choice: Choice, index: int) -> Drawn:
+    async def _send(self, settings: SamplingSettings, index: int) -> TimedResult:
+        sample = self.samples[index]
         start = time.monotonic()
         try:
-            result = await self._client.generate(**self.samples[index].values, **choice._asdict())
+            result = await self._client.generate(**sample.values, **settings.as_inputs())
         except InvalidRequestError as error:
-            raise InvalidRequestError(f"{self.samples[index].label[:80]}: {without_row(error)}") from error
-        return Drawn(result, time.monotonic() - start)
+            raise InvalidRequestError(f"{sample.label[:80]}: {without_row(error)}") from error
+        return TimedResult(result, time.monotonic() - start)
 
     async def _wait_until_idle(self) -> None:
-        while any(each["load"]["queued"] for each in (await self._client.status())["pipelines"].values()):
+        while True:
+            status = await self._client.status()
+            if not any(pipeline["load"]["queued"] for pipeline in status["pipelines"].values()):
+                return
             await asyncio.sleep(0.2)
 
 
 def count_arrivals(goal: Goal, seconds: float) -> int:
-    return min(_MOST_ARRIVALS, max(_LEAST_ARRIVALS, round(goal.a_minute / 60 * seconds)))
+    """Returns how many requests a traffic trial of about `seconds` sends."""
+    return min(_MAX_ARRIVALS, max(_MIN_ARRIVALS, round(goal.rate / 60 * seconds)))
+
+
+def _poisson_arrivals(count: int, rate: float) -> np.ndarray:
+    """Returns arrival times in seconds from 0, stretched so that their mean rate per minute is exact."""
+    gaps = np.random.default_rng(0).exponential(size=count)
+    return (gaps.cumsum() - gaps[0]) / gaps.mean() * 60 / rate
+
+
+def _summarise_traffic(latencies: list[float], sent: int, goal: Goal) -> TrafficTrial:
+    """Computes a trial's result from the latencies of the requests that ended, which may be fewer than were sent."""
+    share_in_time = sum(latency <= goal.p95 for latency in latencies) / sent
+    rank = math.ceil(0.95 * sent)
+    p95 = None
+    if len(latencies) >= rank:
+        p95 = sorted(latencies)[rank - 1]
+    return TrafficTrial(sent, share_in_time, p95)

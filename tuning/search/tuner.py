@@ -1,47 +1,109 @@
-"""Runs the search on a server of its own."""
+"""Tunes one pipeline: starts a server for it, runs the search, and stores the chosen settings as its defaults."""
 
 import asyncio
-from typing import NamedTuple
-
-from PIL import Image
+from collections.abc import Awaitable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TypeVar
 
 from ...client import AsyncClient
-from ...ops.options import tell
+from ...client.fields import Values
+from ...client.reporting import Report
+from ...model_repository.tuning_file import Tuning, store_tuning
 from ...pipeline.spec.manifest import Manifest
 from ...supervisor.triton_server import TritonServer
 from .queueing import Goal
-from .samples import Sample
-from .sampling_settings import Choice
-from .search import Finding, Search
-from .trials import Trials
+from .report import to_html, to_json, to_sentences
+from .results import ImagePair, SearchResult
+from .samples import Sample, choose_samples
+from .sampling_settings import SamplingSettings
+from .search import Search
+from .trials import TrialRunner
 
-Sheet = list[tuple[Sample, Image.Image, Image.Image]]
+T = TypeVar("T")
+
+# This is long enough that admission control rejects none of the requests that are being timed.
+_UNLIMITED_WAIT = 10**7
 
 
-class Brief(NamedTuple):
-    samples: list[Sample]
-    full: Choice
+@dataclass(frozen=True)
+class TuningOptions:
+    """What the user asks of the search."""
+
     goal: Goal
     min_psnr: float
-    seconds: float
+    # These two define full quality. None stands for export's default.
+    scheduler: str | None
+    steps: int | None
+    sample_count: int
+    round_seconds: float
 
 
-def run_search(server: TritonServer, manifest: Manifest, brief: Brief) -> tuple[Finding, Sheet]:
-    async def search() -> tuple[Finding, Sheet]:
-        async with AsyncClient(server.url("grpc"), manifest.name, retries=0) as client:
-            # Enough to fill every batch, with the next ones waiting.
-            callers = 4 * manifest.limits.max_batch
-            trials = Trials(client, server.cost_estimates_of(manifest.name), brief.samples, callers)
-            finding = await Search(trials, brief.full, brief.goal, brief.min_psnr, brief.seconds, tell).run()
-            full, tuned = [await trials.draw_all(option.choice) for option in (finding.full, finding.chosen)]
-        images = ([drawn.result.image for drawn in column] for column in (full, tuned))
-        return finding, list(zip(brief.samples, *images, strict=True))
+@dataclass(frozen=True)
+class TuningOutcome:
+    """The search's result, with its summary for the terminal and its HTML page."""
 
-    async def search_while_it_lives() -> tuple[Finding, Sheet]:
-        """A request to a process that has died would never end."""
-        searching = asyncio.ensure_future(search())
-        while not (await asyncio.wait([searching], timeout=1))[0]:
-            server.require_alive()
-        return searching.result()
+    result: SearchResult
+    summary: list[str]
+    page: str
 
-    return asyncio.run(search_while_it_lives())
+
+def tune_pipeline(
+    repository: Path, manifest: Manifest, workload: list[Values], options: TuningOptions, report: Report
+) -> TuningOutcome:
+    """Searches for the pipeline's best settings, on a server of its own. It changes nothing in the repository."""
+    untuned = manifest.untuned_defaults
+    full_quality = SamplingSettings(options.scheduler or untuned.scheduler, options.steps or untuned.steps)
+    at_full_quality = replace(manifest, defaults=replace(manifest.defaults, **full_quality.as_inputs()))
+    samples = choose_samples(workload, at_full_quality, options.sample_count, report)
+
+    report("Starting Triton")
+    with TritonServer(repository, log=report, max_wait=_UNLIMITED_WAIT, only=manifest.name) as server:
+        search = _search(server, manifest, samples, full_quality, options, report)
+        result, image_pairs = asyncio.run(_fail_if_server_dies(search, server))
+        title = f"{manifest.name} ({manifest.source}), {server.first_pipelines[0].placement.description}"
+    summary = to_sentences(result, SamplingSettings.from_inputs(asdict(manifest.defaults)))
+    return TuningOutcome(result, summary, to_html(result, summary, image_pairs, title))
+
+
+def apply_result(repository: Path, manifest: Manifest, result: SearchResult) -> None:
+    """Stores the chosen settings as the pipeline's defaults, along with the evidence for them."""
+    tuning = Tuning(
+        source=manifest.source,
+        defaults=result.chosen.settings.as_inputs(),
+        evidence=dict(to_json(result)),
+        untuned=asdict(manifest.untuned_defaults),
+    )
+    store_tuning(repository, manifest.name, tuning)
+
+
+async def _search(
+    server: TritonServer,
+    manifest: Manifest,
+    samples: list[Sample],
+    full_quality: SamplingSettings,
+    options: TuningOptions,
+    report: Report,
+) -> tuple[SearchResult, list[ImagePair]]:
+    async with AsyncClient(server.url("grpc"), manifest.name, retries=0) as client:
+        # This many requests fill every batch, with the next ones waiting.
+        concurrency = 4 * manifest.limits.max_batch
+        trials = TrialRunner(client, server.cost_estimates_of(manifest.name), samples, concurrency)
+        search = Search(trials, full_quality, options.goal, options.min_psnr, options.round_seconds, report)
+        result = await search.run()
+        image_pairs = []
+        for index, sample in enumerate(samples):
+            reference = await trials.generate(full_quality, index)
+            tuned = await trials.generate(result.chosen.settings, index)
+            image_pairs.append(ImagePair(sample, reference.result.image, tuned.result.image))
+    return result, image_pairs
+
+
+async def _fail_if_server_dies(work: Awaitable[T], server: TritonServer) -> T:
+    """Awaits the work, and checks the server every second, since a request to a dead process would never end."""
+    task = asyncio.ensure_future(work)
+    while True:
+        done, _ = await asyncio.wait([task], timeout=1)
+        if done:
+            return task.result()
+        server.require_alive()

@@ -10,12 +10,10 @@ import webencodings
 
 from ...errors import InvalidRequestError
 from ...fields import Values
-from .columns import SHORT_NAMES, Row, read_row
+from .columns import Row, read_row
 from .json_lines import read_json_rows
 from .tables import find_header, read_table_rows
-from .text import encoding_option, read_text
-
-__all__ = ["SHORT_NAMES", "Entry", "encoding_option", "read_prompts"]
+from .text import read_text
 
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -25,12 +23,17 @@ _MARKUP_SUFFIXES = (".rtf", ".html", ".htm", ".xml", ".yaml", ".yml", ".toml")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
-class Entry(NamedTuple):
-    line: int
+class PromptEntry(NamedTuple):
+    """The inputs that one row of a prompt file gives, with the line that it starts on."""
+
+    # None for a prompt that is not from a file.
+    line: int | None
     values: Values
 
 
-def read_prompts(path: Path, warn: Callable[[str], None], encoding: webencodings.Encoding | None = None) -> list[Entry]:
+def read_prompts(
+    path: Path, warn: Callable[[str], None], encoding: webencodings.Encoding | None = None
+) -> list[PromptEntry]:
     entries = []
     ignored: dict[str, None] = {}
     for row in _read_rows(path, encoding):
@@ -44,7 +47,7 @@ def read_prompts(path: Path, warn: Callable[[str], None], encoding: webencodings
         # A photo can do without a prompt. Any other such row is a mistake, or a spreadsheet's totals.
         if not values.keys() & {"prompt", "init_image", "control_image"}:
             raise InvalidRequestError(f"{path}, line {row.line}: the prompt is empty; write one, or remove the row")
-        entries.append(Entry(row.line, {"prompt": "", **values}))
+        entries.append(PromptEntry(row.line, {"prompt": "", **values}))
     if not entries:
         raise InvalidRequestError(f"{path} holds no prompts")
     if ignored:

@@ -4,7 +4,6 @@ import codecs
 import re
 from pathlib import Path
 
-import click
 import webencodings
 
 from ...errors import InvalidRequestError
@@ -23,14 +22,6 @@ def parse_encoding(name: str) -> webencodings.Encoding:
     except (LookupError, UnicodeError):
         raise ValueError(f"{name!r} is not an encoding; write such as cp1252, cp1251, gbk or shift_jis") from None
     return encoding
-
-
-encoding_option = click.option(
-    "--encoding",
-    type=parse_encoding,
-    metavar="NAME",
-    help="That of --prompts, such as cp1252 or gbk, if it has no byte-order mark and is not UTF-8.",
-)
 
 
 def read_text(path: Path, encoding: webencodings.Encoding | None) -> str:
