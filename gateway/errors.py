@@ -41,6 +41,15 @@ class ApiError(Exception):
         return json_response(self.body, self.status, self.headers)
 
 
+class ServerFullError(ApiError):
+    """A rejection for overload. OpenAI's routes answer it with 429, and Triton's with its cause's 503."""
+
+    def __init__(self, cause: UnavailableError) -> None:
+        retry_after = cause.retry_after or RESTART_SECONDS
+        super().__init__(429, "server_full", without_row(cause), headers={"Retry-After": f"{retry_after:.0f}"})
+        self.cause = cause
+
+
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     """In ASCII, since a caller's text may hold half of a surrogate pair."""
     return Response(json.dumps(body), status, headers, "application/json")
@@ -48,10 +57,6 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
 
 def invalid(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, "invalid_value", message, param)
-
-
-def too_busy(message: str, seconds: float) -> ApiError:
-    return ApiError(429, "server_full", message, headers={"Retry-After": f"{seconds:.0f}"})
 
 
 def is_full(error: BaseException) -> bool:
@@ -84,7 +89,7 @@ def as_api_error(error: Exception) -> ApiError:
 def _unavailable(error: UnavailableError) -> ApiError:
     message, seconds = without_row(error), error.retry_after or RESTART_SECONDS
     if is_full(error):
-        return too_busy(message, seconds)
+        return ServerFullError(error)
     if error.reason is Reason.DEADLINE_PASSED:
         return ApiError(408, "deadline_passed", message, "deadline", _FINAL)
     if error.reason is Reason.CANCELLED:

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from ...client.errors import Reason, UnavailableError, retry_later_error
-from ..errors import ApiError, invalid
+from ...client.errors import Reason, retry_later_error
+from ..errors import ApiError, ServerFullError, invalid
 
 T = TypeVar("T")
 Chunks = AsyncGenerator[bytes, None]
@@ -94,8 +94,8 @@ def _large_bytes(bodies: set[_Body]) -> int:
     return sum(body.size for body in bodies if body.size > _SMALL_BYTES)
 
 
-def _too_many_photos() -> UnavailableError:
-    return retry_later_error("the server holds too many photos", Reason.OVERLOADED)
+def _too_many_photos() -> ApiError:
+    return ServerFullError(retry_later_error("the server holds too many photos", Reason.OVERLOADED))
 
 
 async def _next_chunk(stream: AsyncIterator[bytes], body: _Body) -> bytes | None:

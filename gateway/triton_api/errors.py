@@ -15,7 +15,7 @@ from ...client.errors import (
 )
 from ...client.reason_codes import format_error
 from ...client.transport import NotConnectedError
-from ..errors import as_api_error, json_response
+from ..errors import ServerFullError, as_api_error, json_response
 
 
 class TritonError(NamedTuple):
@@ -33,7 +33,9 @@ def is_triton_route(path: str) -> bool:
 
 def as_triton_error(error: Exception) -> TritonError:
     """Everything that a caller may try again is a 503, which its reason code tells apart."""
-    if isinstance(error, NotConnectedError):
+    if isinstance(error, ServerFullError):
+        error = error.cause
+    elif isinstance(error, NotConnectedError):
         error = retry_later_error("the server is starting or restarting", Reason.RESTARTING)
     elif isinstance(error, ServerConnectionError):
         error = interrupted_error("Triton stopped answering, and may be restarting")
