@@ -1,3 +1,5 @@
+"""Finds the photos in the folder that `--photos` names."""
+
 from pathlib import Path
 
 from ..errors import InvalidRequestError
@@ -6,7 +8,7 @@ _SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".gif"
 
 
 def list_photos(folder: Path) -> list[Path]:
-    """Not the hidden files, such as the `._` twins that macOS leaves on a USB stick."""
+    """Returns the image files by name, without hidden ones such as the `._` files that macOS leaves on a USB stick."""
     photos = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() in _SUFFIXES and path.is_file())
     if not photos:
         raise InvalidRequestError(f"{folder} holds no photos; their names end in {', '.join(_SUFFIXES)}")

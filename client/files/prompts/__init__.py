@@ -1,8 +1,7 @@
-"""Reads `--prompts FILE`: a prompt a line, a table with a header, or JSON Lines."""
+"""Reads `--prompts FILE`, which has one prompt per line, a table with a header, or JSON Lines."""
 
 import io
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import webencodings
 
 from ...errors import InvalidRequestError
 from ...fields import Values
+from ...reporting import Report
 from .columns import Row, read_row
 from .json_lines import read_json_rows
 from .tables import find_header, read_table_rows
@@ -17,9 +17,9 @@ from .text import read_text
 
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-# These are text too, so their markup would be drawn.
+# These formats are text too, so their markup would end up in the prompts.
 _MARKUP_SUFFIXES = (".rtf", ".html", ".htm", ".xml", ".yaml", ".yml", ".toml")
-# Not any brace: "{red|blue} car" is a prompt.
+# A brace alone doesn't make a file JSON, since "{red|blue} car" is a prompt.
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -31,31 +31,32 @@ class PromptEntry(NamedTuple):
     values: Values
 
 
-def read_prompts(
-    path: Path, warn: Callable[[str], None], encoding: webencodings.Encoding | None = None
-) -> list[PromptEntry]:
+def read_prompts(path: Path, warn: Report, encoding: webencodings.Encoding | None = None) -> list[PromptEntry]:
+    """Returns an entry for each row that isn't empty. Raises InvalidRequestError if the file could be misread."""
     entries = []
-    ignored: dict[str, None] = {}
+    ignored_titles = []
     for row in _read_rows(path, encoding):
         try:
             values, unknown = read_row(row, path.parent)
         except ValueError as error:
             raise InvalidRequestError(f"{path}, line {row.line}: {error}") from None
-        ignored.update(dict.fromkeys(unknown))
+        ignored_titles += unknown
         if not values:
             continue
-        # A photo can do without a prompt. Any other such row is a mistake, or a spreadsheet's totals.
+        # A row with an input image needs no prompt. Any other row without one is a mistake, or a spreadsheet's totals.
         if not values.keys() & {"prompt", "init_image", "control_image"}:
             raise InvalidRequestError(f"{path}, line {row.line}: the prompt is empty; write one, or remove the row")
         entries.append(PromptEntry(row.line, {"prompt": "", **values}))
     if not entries:
         raise InvalidRequestError(f"{path} holds no prompts")
-    if ignored:
-        warn(f"{path} has columns that are not inputs, and they are ignored: {', '.join(ignored)}")
+    if ignored_titles:
+        ignored = ", ".join(dict.fromkeys(ignored_titles))
+        warn(f"{path} has columns that are not inputs, and they are ignored: {ignored}")
     return entries
 
 
 def _read_rows(path: Path, encoding: webencodings.Encoding | None) -> list[Row]:
+    """Detects the file's format from its suffix and its first lines, and splits it into rows."""
     suffix = path.suffix.lower()
     if suffix in _MARKUP_SUFFIXES:
         raise InvalidRequestError(f"{path} is not a list of prompts; save it as plain text, CSV, TSV or JSON Lines")

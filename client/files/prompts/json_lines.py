@@ -1,4 +1,4 @@
-"""JSON Lines, or one JSON list. Each item is an object whose keys name inputs, or just a prompt."""
+"""Reads prompts from JSON Lines or a JSON list. Each item is an object whose keys name inputs, or just a prompt."""
 
 import json
 import re
@@ -8,13 +8,15 @@ from pathlib import Path
 from ...errors import InvalidRequestError
 from .columns import Row
 
-# Numbers stay as they were written, to be read as a table's cells are. Pairs keep a key that is given twice.
+# Numbers stay as text, so that they are read by the same rules as a table's cells.
+# An object becomes a tuple of pairs, so that a key that is given twice can be reported.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=tuple)
 _NEXT_ITEM = re.compile(r"[^\s,]")
 
 
 def read_json_rows(path: Path, text: str) -> Iterator[Row]:
-    # A list's items are read one by one too, so that each has its line.
+    """Yields a row for each item, with the line that it starts on."""
+    # A list's brackets are dropped and its items are read one by one, so that each has its line number.
     if whole_list := re.fullmatch(r"(\s*)\[(.*)\]\s*", text, re.DOTALL):
         text = whole_list[1] + whole_list[2]
     line, start, end = 1, 0, 0

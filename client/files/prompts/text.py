@@ -1,4 +1,4 @@
-"""A prompt file's bytes as text. Nothing is guessed, since a wrong guess would be drawn."""
+"""Decodes a prompt file. The encoding is never guessed, since a wrong guess would silently garble the prompts."""
 
 import codecs
 import re
@@ -9,12 +9,12 @@ import webencodings
 from ...errors import InvalidRequestError
 
 MAX_FILE_BYTES = 64 * 2**20
-# A workbook, or UTF-16 with no byte-order mark, may decode without an error, but not without these.
+# A workbook, or UTF-16 with no byte-order mark, may decode without an error. These characters give it away.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08]")
 
 
 def parse_encoding(name: str) -> webencodings.Encoding:
-    """By the web's name for it, or by Python's, which has such as cp932 and cp850."""
+    """Looks up an encoding by its name on the web, or else by Python's, which also knows cp932, cp850 and others."""
     try:
         encoding = webencodings.lookup(name) or webencodings.Encoding(name, codecs.lookup(name))
         # This fails for the codecs that are not for text, such as hex.
@@ -25,6 +25,7 @@ def parse_encoding(name: str) -> webencodings.Encoding:
 
 
 def read_text(path: Path, encoding: webencodings.Encoding | None) -> str:
+    """Decodes the file by its byte-order mark, or else with `encoding`, or else as UTF-8."""
     with path.open("rb") as file:
         content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
@@ -40,5 +41,5 @@ def read_text(path: Path, encoding: webencodings.Encoding | None) -> str:
         raise not_text from None
     if _CONTROL_CHARACTER.search(text):
         raise not_text
-    # DOS ends a file with the first. Files that were joined each bring a byte-order mark.
+    # DOS ends a file with Ctrl-Z, and a file made by joining others has a byte-order mark from each.
     return text.rstrip("\x1a").replace("\ufeff", "")
