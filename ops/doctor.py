@@ -1,11 +1,12 @@
-"""`ops doctor`."""
+"""`ops doctor`: checks this machine's hardware and software."""
 
 import json
 from pathlib import Path
 
 import click
 
-from ..deployment.doctor.schemas import CheckJson, DoctorJson
+from ..deployment.doctor.check_result import CheckResult
+from ..deployment.doctor.schemas import DoctorJson
 from ..deployment.requirements import require_linux
 from .options import json_option
 
@@ -18,24 +19,26 @@ from .options import json_option
 )
 @json_option
 def doctor(repository: Path | None, as_json: bool) -> None:
-    """Check this machine, and name the cure for each problem."""
+    """Check this machine, and say how to fix each problem."""
     require_linux()
-    from ..deployment.doctor.checks import examine
+    from ..deployment.doctor.checks import run_checks
 
     if repository is None and Path("models").is_dir():
         repository = Path("models")
-    findings = list(examine(repository))
-    problems = [finding.subject for finding in findings if finding.status == "problem"]
+    results = list(run_checks(repository))
+    problems = [result.subject for result in results if result.status == "problem"]
     if as_json:
-        checks = [
-            CheckJson(subject=each.subject, status=each.status, found=each.found, cure=each.cure) for each in findings
-        ]
-        click.echo(json.dumps(DoctorJson(ok=not problems, checks=checks), indent=2))
+        click.echo(json.dumps(DoctorJson(ok=not problems, checks=[result.to_json() for result in results]), indent=2))
     else:
-        width = max(len(finding.subject) for finding in findings)
-        for finding in findings:
-            click.echo(f"{finding.status:<9}{finding.subject:<{width}}  {finding.found}")
-            if finding.cure:
-                click.echo(f"{'':<{width + 11}}Cure: {finding.cure}")
+        _print_table(results)
     if problems:
         raise click.ClickException(f"Something is wrong with: {', '.join(problems)}. The report has the cures")
+
+
+def _print_table(results: list[CheckResult]) -> None:
+    subject_width = max(len(result.subject) for result in results)
+    for result in results:
+        first_columns = f"{result.status:<9}{result.subject:<{subject_width}}  "
+        click.echo(first_columns + result.found)
+        if result.fix:
+            click.echo(" " * len(first_columns) + f"Cure: {result.fix}")

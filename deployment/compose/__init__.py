@@ -1,1 +1,1 @@
-"""Builds the image and writes the compose file for `ops deploy compose`."""
+"""Builds the image and runs the containers for `ops deploy compose`. Start reading at deploy.py."""

@@ -1,3 +1,5 @@
+"""Finds Docker Compose."""
+
 import shutil
 import subprocess
 
@@ -5,7 +7,7 @@ from ...client.fixable_error import FixableError
 
 
 def find_compose() -> list[str]:
-    """The command that runs Docker Compose: Docker's plugin, or the program on its own."""
+    """Returns the command that runs Docker Compose: Docker's plugin, or the program on its own."""
     for command in (["docker", "compose"], ["docker-compose"]):
         if shutil.which(command[0]):
             version = subprocess.run([*command, "version", "--short"], capture_output=True, text=True)

@@ -1,11 +1,11 @@
-"""What the image is built from. It comes from the installed package, so no checkout is needed."""
+"""Assembles the Docker image's build context from the installed package, so that no checkout is needed."""
 
 import shutil
 from pathlib import Path
 
 from ...client.files.cache import cache_folder
 
-# Links, in a checkout, to the files of the same names at its root. A wheel holds copies.
+# In a checkout, this folder holds links to the files of the same names at the root. In a wheel, it holds copies.
 FILES = Path(__file__).parent / "files"
 _PACKAGE = Path(__file__).parents[2]
 _FOLDERS = (
@@ -28,8 +28,9 @@ def context_folder() -> Path:
 
 
 def write_context(context: Path) -> None:
+    """Replaces the folder with the package's source, and the files that build and install it."""
     shutil.rmtree(context, ignore_errors=True)
-    leave_out = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(FILES, context, ignore=leave_out)
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(FILES, context, ignore=ignore)
     for folder in _FOLDERS:
-        shutil.copytree(_PACKAGE / folder, context / folder, ignore=leave_out)
+        shutil.copytree(_PACKAGE / folder, context / folder, ignore=ignore)

@@ -1,1 +1,1 @@
-"""The checks behind `ops doctor`."""
+"""The checks behind `ops doctor`. Start reading at checks.py."""

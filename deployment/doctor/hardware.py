@@ -1,77 +1,69 @@
-"""The machine: its CPU, memory, GPUs and driver."""
+"""Judges whether this machine's CPU, memory, GPUs and driver are good enough."""
 
 import os
-import platform
-import re
 from collections.abc import Iterator
-from pathlib import Path
 
-from ...hardware import cgroups
+from ...hardware import cgroups, nvidia
+from ...hardware.cpu_model import detect_cpu_model
 from ...hardware.gpus import Gpus
 from ...pipeline.engines.requirements import OLDEST_GPU
-from .check_result import Finding
+from .check_result import CheckResult
 
-_FEATURES = ("avx2", "fma", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "asimd", "asimdhp", "sve", "bf16")
-# What SD 1.5's export and server take on a CPU.
-_AMPLE_MEMORY = 12e9
-# Of the wheels that the `cuda` extra installs, and of the image.
-_CUDA_NEEDED = 13
-_NVIDIA_VENDOR = "0x10de"
+# Exporting and serving SD 1.5 on a CPU takes this many bytes.
+_RECOMMENDED_MEMORY = 12e9
+# The wheels of the `cuda` extra, and the Docker image, are built for this version.
+_REQUIRED_CUDA = 13
 
 
-def check_cpu() -> Finding:
-    cpuinfo = _read("/proc/cpuinfo")
-    words = set(cpuinfo.split())
-    model = re.search(r"^model name\s*: (.+)", cpuinfo, re.MULTILINE)
-    cores, total = cgroups.usable_cores(), os.cpu_count()
-    limit = "" if cores == total else f" of {total} (limited by the cgroup or affinity)"
-    features = " ".join(feature for feature in _FEATURES if feature in words)
-    found = f"{model[1] if model else platform.machine()}, usable cores: {cores}{limit}, features: {features or 'none'}"
-    if platform.machine() == "x86_64" and "avx2" not in words:
-        return Finding(
-            "CPU", "warning", found, "without AVX2 graphs are slow on the CPU: pass a VM the host's CPU type"
-        )
-    return Finding("CPU", "ok", found)
+def check_cpu() -> CheckResult:
+    cpu = detect_cpu_model()
+    usable, total = cgroups.usable_cores(), os.cpu_count()
+    cores = str(usable)
+    if usable != total:
+        cores += f" of {total} (limited by the cgroup or affinity)"
+    found = f"{cpu.name}, usable cores: {cores}, features: {' '.join(cpu.features) or 'none'}"
+    if cpu.architecture == "x86_64" and "avx2" not in cpu.features:
+        fix = "without AVX2 graphs are slow on the CPU: pass a VM the host's CPU type"
+        return CheckResult("CPU", "warning", found, fix)
+    return CheckResult("CPU", "ok", found)
 
 
-def check_memory() -> Finding:
+def check_memory() -> CheckResult:
     usable, total = cgroups.usable_memory(), cgroups.physical_memory()
-    found = f"{usable / 1e9:.1f} GB" + ("" if usable == total else f" of {total / 1e9:.1f} (limited by the cgroup)")
-    if usable < _AMPLE_MEMORY:
-        return Finding(
-            "Memory", "warning", found, "SD 1.5 needs about 12 GB: add memory, or raise the container's limit"
-        )
-    return Finding("Memory", "ok", found)
+    found = f"{usable / 1e9:.1f} GB"
+    if usable != total:
+        found += f" of {total / 1e9:.1f} (limited by the cgroup)"
+    if usable < _RECOMMENDED_MEMORY:
+        fix = "SD 1.5 needs about 12 GB: add memory, or raise the container's limit"
+        return CheckResult("Memory", "warning", found, fix)
+    return CheckResult("Memory", "ok", found)
 
 
-def check_gpus(gpus: Gpus) -> Iterator[Finding]:
+def check_gpus(gpus: Gpus) -> Iterator[CheckResult]:
+    """Yields a result for each GPU, or a single one that says why there is none."""
     if not gpus.devices:
-        if _has_nvidia_card():
-            cure = "install NVIDIA's driver and reboot; in Docker, pass --gpus all; check CUDA_VISIBLE_DEVICES"
-            yield Finding("GPU", "warning", f"an NVIDIA card is fitted, but {gpus.why_none}", cure)
-        else:
-            yield Finding("GPU", "absent", f"none ({gpus.why_none}), so `ops export` picks the cpu target")
+        yield _explain_no_gpu(gpus.why_none)
     for index, gpu in enumerate(gpus.devices):
         found = f"{gpu.kind}, {gpu.memory / 1e9:.1f} GB"
         if gpu.compute_capability < OLDEST_GPU:
-            yield Finding(f"GPU {index}", "problem", found, "it is too old: leave it out of CUDA_VISIBLE_DEVICES")
+            yield CheckResult(f"GPU {index}", "problem", found, "it is too old: leave it out of CUDA_VISIBLE_DEVICES")
         else:
-            yield Finding(f"GPU {index}", "ok", found)
-    if gpus.cuda_version:
-        release = re.search(r"\b\d{3}\.[\d.]+", _read("/proc/driver/nvidia/version"))
-        found = "{}for CUDA {}.{}".format(f"{release[0]}, " if release else "", *gpus.cuda_version)
-        if gpus.cuda_version[0] < _CUDA_NEEDED:
-            yield Finding("Driver", "problem", found, f"install release 580 or later, for CUDA {_CUDA_NEEDED}")
-        else:
-            yield Finding("Driver", "ok", found)
+            yield CheckResult(f"GPU {index}", "ok", found)
 
 
-def _has_nvidia_card() -> bool:
-    return any(_read(path).strip() == _NVIDIA_VENDOR for path in Path("/sys/bus/pci/devices").glob("*/vendor"))
+def check_driver(cuda_version: tuple[int, int]) -> CheckResult:
+    """Judges NVIDIA's driver by the newest CUDA version that it runs."""
+    major, minor = cuda_version
+    found = f"for CUDA {major}.{minor}"
+    if release := nvidia.driver_release():
+        found = f"{release}, {found}"
+    if major < _REQUIRED_CUDA:
+        return CheckResult("Driver", "problem", found, f"install release 580 or later, for CUDA {_REQUIRED_CUDA}")
+    return CheckResult("Driver", "ok", found)
 
 
-def _read(path: str | Path) -> str:
-    try:
-        return Path(path).read_text(errors="replace")
-    except OSError:
-        return ""
+def _explain_no_gpu(why_none: str) -> CheckResult:
+    if nvidia.has_nvidia_card():
+        fix = "install NVIDIA's driver and reboot; in Docker, pass --gpus all; check CUDA_VISIBLE_DEVICES"
+        return CheckResult("GPU", "warning", f"an NVIDIA card is fitted, but {why_none}", fix)
+    return CheckResult("GPU", "absent", f"none ({why_none}), so `ops export` picks the cpu target")

@@ -1,9 +1,6 @@
-"""One Helm release of the chart, through the user's own `helm` and `kubectl`."""
+"""Installs one Helm release of the chart, and waits for its jobs and deployments."""
 
 import json
-import os
-import shutil
-import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,122 +9,120 @@ from typing import Any, NamedTuple
 import yaml
 
 from ...client.errors import SdtritonError
-from ...ops.options import tell
+from ...client.reporting import Report
+from .programs import require_program, run_program
+from .values import ChartValues
 
-# The manual links to this place.
+# The chart stays in ops/, because released versions of the manual link to it there.
 CHART = Path(__file__).parents[2] / "ops/deploy/chart"
 _POLL_SECONDS = 2
+# If a job's pod has not started after this long, the user is told how to find out why.
 _HINT_SECONDS = 120
 
 
 class UnwritableVolumeError(SdtritonError):
-    pass
+    """The export job's user can't write to the models' volume."""
 
 
-class Installed(NamedTuple):
+class Revision(NamedTuple):
+    """What one install or upgrade of the release created."""
+
     export_job: str
-    # With the one that resumes a paused rollout, if there is one.
+    # The export job, and the job that resumes a paused rollout if there is one.
     jobs: list[str]
+    # False if the user supplied a claim of their own.
     has_own_volume: bool
+    # The chart's NOTES.txt, for the user.
     notes: str
 
 
 @dataclass(frozen=True)
 class Release:
+    """A Helm release of the chart, which need not be installed yet."""
+
     name: str
     namespace: str
-    # The user's own, for Helm.
-    flags: list[str]
+    # The user's own --values and --set.
+    helm_flags: list[str]
+    report: Report
 
-    def render(self, values: dict[str, Any]) -> str:
-        """The objects of a first install. No cluster is asked."""
+    def render_first_install(self, values: ChartValues) -> str:
+        """Returns the objects of a first install as YAML, without asking any cluster."""
         return self._helm(["template"], values)
 
-    def rehearse(self, values: dict[str, Any]) -> str:
-        """The objects that `install` would apply now, secrets included."""
+    def render_upgrade(self, values: ChartValues) -> str:
+        """Returns the objects that `install` would apply now as YAML, secrets included."""
         return self._upgrade(values, "--dry-run=server")["manifest"]
 
-    def install(self, values: dict[str, Any]) -> Installed:
-        _require("kubectl")
+    def install(self, values: ChartValues) -> Revision:
+        """Installs or upgrades the release, without waiting for its pods."""
+        require_program("kubectl")
         release = self._upgrade(values)
-        objects = [(each["kind"], each["metadata"]["name"]) for each in yaml.safe_load_all(release["manifest"])]
-        return Installed(
+        objects = list(yaml.safe_load_all(release["manifest"]))
+        return Revision(
             export_job=f"{self.name}-export-{release['version']}",
-            jobs=sorted(name for kind, name in objects if kind == "Job"),
-            has_own_volume=any(kind == "PersistentVolumeClaim" for kind, _ in objects),
+            jobs=sorted(each["metadata"]["name"] for each in objects if each["kind"] == "Job"),
+            has_own_volume=any(each["kind"] == "PersistentVolumeClaim" for each in objects),
             notes=release["info"]["notes"].strip(),
         )
 
-    def kubectl(self, *arguments: str) -> list[str]:
+    def kubectl_command(self, *arguments: str) -> list[str]:
         return ["kubectl", f"--namespace={self.namespace}", *arguments]
 
-    def read(self, kind: str, name: str) -> dict[str, Any]:
-        return json.loads(_run(self.kubectl("get", kind, name, "--output=json")))
-
-    def wait_for_job(self, job: str, *counts: str) -> dict[str, Any]:
-        """Until one of these counts of its pods is above 0."""
+    def wait_for_job(self, name: str, *pod_states: str) -> dict[str, Any]:
+        """Waits until the job has a pod in one of these states, such as "ready" or "succeeded", and returns the job."""
         hint_at = time.monotonic() + _HINT_SECONDS
-        while not any(map((found := self.read("job", job))["status"].get, counts)):
-            failures = [each for each in found["status"].get("conditions", []) if each["type"] == "Failed"]
-            # The export job's policy has this one rule.
-            if any(failure.get("reason") == "PodFailurePolicy" for failure in failures):
-                raise UnwritableVolumeError(
-                    "User 1000 can't write to the models' volume, since its driver doesn't apply fsGroup;\n"
-                    "give its folder to that user on the storage's server, or pass --set models.takeOwnership=true"
-                )
-            if failures:
-                logs = " ".join(self.kubectl("logs", "--all-containers", f"job/{job}"))
-                raise SdtritonError(f"The job {job} failed; see `{logs}`")
-            if time.monotonic() > hint_at and not found["status"].get("ready"):
-                hint_at = float("inf")
-                tell(f"Its pod has not started. `{' '.join(self.kubectl('get', 'events'))}` says what it waits for.")
+        has_hinted = False
+        while True:
+            job = self._read_job(name)
+            if any(job["status"].get(state) for state in pod_states):
+                return job
+            self._raise_if_failed(name, job["status"])
+            if not has_hinted and time.monotonic() > hint_at and not job["status"].get("ready"):
+                has_hinted = True
+                events = " ".join(self.kubectl_command("get", "events"))
+                self.report(f"Its pod has not started. `{events}` says what it waits for.")
             time.sleep(_POLL_SECONDS)
-        return found
 
     def has_succeeded(self, job: str) -> bool:
-        # Its status lags behind its pod.
+        # A job's status lags behind its pod.
         time.sleep(3 * _POLL_SECONDS)
-        return bool(self.read("job", job)["status"].get("succeeded"))
+        return bool(self._read_job(job)["status"].get("succeeded"))
 
     def wait_until_ready(self, jobs: list[str]) -> None:
+        """Waits for the jobs to succeed, and then for the gateway's and Triton's rollouts."""
         for job in jobs:
-            tell(f"Waiting for the job {job}. Ctrl-C stops only the waiting.")
+            self.report(f"Waiting for the job {job}. Ctrl-C stops only the waiting.")
             self.wait_for_job(job, "succeeded")
-        for part in ("gateway", "triton"):
-            tell(f"Waiting for {self.name}-{part}. `{' '.join(self.kubectl('get', 'pods'))}` shows how it goes.")
-            _run(self.kubectl("rollout", "status", f"deployment/{self.name}-{part}"))
+        get_pods = " ".join(self.kubectl_command("get", "pods"))
+        for component in ("gateway", "triton"):
+            self.report(f"Waiting for {self.name}-{component}. `{get_pods}` shows how it goes.")
+            run_program(self.kubectl_command("rollout", "status", f"deployment/{self.name}-{component}"))
 
-    def _upgrade(self, values: dict[str, Any], *flags: str) -> dict[str, Any]:
-        # What an earlier run set still holds, so that a change of --replicas needs no --image.
+    def _read_job(self, name: str) -> dict[str, Any]:
+        return json.loads(run_program(self.kubectl_command("get", "job", name, "--output=json")))
+
+    def _raise_if_failed(self, job: str, status: dict[str, Any]) -> None:
+        failures = [condition for condition in status.get("conditions", []) if condition["type"] == "Failed"]
+        # The only rule in the export job's podFailurePolicy matches a failed check of the volume.
+        if any(failure.get("reason") == "PodFailurePolicy" for failure in failures):
+            raise UnwritableVolumeError(
+                "User 1000 can't write to the models' volume, since its driver doesn't apply fsGroup;\n"
+                "give its folder to that user on the storage's server, or pass --set models.takeOwnership=true"
+            )
+        if failures:
+            logs = " ".join(self.kubectl_command("logs", "--all-containers", f"job/{job}"))
+            raise SdtritonError(f"The job {job} failed; see `{logs}`")
+
+    def _upgrade(self, values: ChartValues, *flags: str) -> dict[str, Any]:
+        # The values of earlier runs are reused, so that a change of --replicas needs no --image.
         upgrade = ["upgrade", "--install", "--create-namespace", "--reset-then-reuse-values", "--output=json", *flags]
         # Helm 4 otherwise refuses to change a field that `kubectl scale` or an autoscaler has written.
-        if not _run(["helm", "version", "--short"]).startswith("v3."):
+        if not run_program(["helm", "version", "--short"]).startswith("v3."):
             upgrade += ["--server-side=true", "--force-conflicts"]
         return json.loads(self._helm(upgrade, values))
 
-    def _helm(self, action: list[str], values: dict[str, Any]) -> str:
-        # On standard input, since they hold the key.
-        command = ["helm", *action, self.name, str(CHART), f"--namespace={self.namespace}", *self.flags, "--values=-"]
-        return _run(command, json.dumps(values))
-
-
-def has_cluster() -> bool:
-    """Whether kubectl points to one, by its configuration or from inside a pod."""
-    if not shutil.which("kubectl"):
-        return False
-    context = subprocess.run(["kubectl", "config", "current-context"], capture_output=True)
-    return context.returncode == 0 or "KUBERNETES_SERVICE_HOST" in os.environ
-
-
-def _require(program: str) -> None:
-    if not shutil.which(program):
-        raise SdtritonError(f"`{program}` is not installed; Kubernetes needs Helm 3.14 or later, and kubectl")
-
-
-def _run(command: list[str], text: str = "") -> str:
-    _require(command[0])
-    result = subprocess.run(command, input=text, capture_output=True, encoding="utf-8")
-    if result.returncode:
-        cause = " ".join(result.stderr.split()).rpartition("Error: ")[2]
-        raise SdtritonError(f"{command[0]} failed: {cause[:600]}")
-    return result.stdout
+    def _helm(self, action: list[str], values: ChartValues) -> str:
+        command = ["helm", *action, self.name, str(CHART), f"--namespace={self.namespace}", *self.helm_flags]
+        # The values go through standard input, since they hold the API key.
+        return run_program([*command, "--values=-"], json.dumps(values))

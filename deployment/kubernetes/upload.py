@@ -1,51 +1,44 @@
 """Sends a repository to the cluster's volume, through the export job's pod."""
 
-import hashlib
 import subprocess
 import tarfile
 from contextlib import suppress
 from pathlib import Path
 
 from ...client.errors import SdtritonError
-from ...model_repository.manifest_file import MANIFEST_FILE
-from ...model_repository.repository import open_repository
-from ...ops.options import tell
 from ...pipeline.spec.manifest import model_names
+from ..requirements import read_repository
 from .release import Release
 
-# The last file in the archive. `tar` takes one that is cut off between two files for whole.
-_END = "whole"
-_UNPACK = (
+# The archive ends with an empty file of this name, since `tar` doesn't notice a cut that falls between two files.
+_END_MARKER = "whole"
+_UNPACK_SCRIPT = (
     'set -eu; cd "$1"; rm -rf uploading; mkdir uploading; '
-    f"tar -x --no-same-owner -C uploading; rm uploading/{_END}; mv -T uploading exported"
+    f"tar -x --no-same-owner -C uploading; rm uploading/{_END_MARKER}; mv -T uploading exported"
 )
-# Where the chart puts the folder in the job's command.
+# The chart puts the destination folder at this index of the job's command.
 _FOLDER_ARGUMENT = 4
 
 
-def fingerprint(repository: Path) -> str:
-    """A manifest holds the checksums of its graphs, and its tuned defaults."""
-    manifests = ((repository / each.name / MANIFEST_FILE).read_bytes() for each in open_repository(repository))
-    return hashlib.sha256(b"".join(manifests)).hexdigest()
-
-
-def upload(repository: Path, release: Release, job: str) -> None:
-    tell(f"Waiting for the job {job}, which takes the repository")
-    found = release.wait_for_job(job, "ready", "succeeded")
-    if found["status"].get("succeeded"):
+def upload(repository: Path, release: Release, job_name: str) -> None:
+    """Streams the repository into the job's pod as a tar archive, unless the volume already holds this export."""
+    release.report(f"Waiting for the job {job_name}, which takes the repository")
+    job = release.wait_for_job(job_name, "ready", "succeeded")
+    if job["status"].get("succeeded"):
         return
-    folder = found["spec"]["template"]["spec"]["containers"][0]["command"][_FOLDER_ARGUMENT]
-    tell(f"Sending {repository}")
-    command = release.kubectl("exec", "--stdin", f"job/{job}", "--", "sh", "-c", _UNPACK, "unpack", folder)
+    folder = job["spec"]["template"]["spec"]["containers"][0]["command"][_FOLDER_ARGUMENT]
+    release.report(f"Sending {repository}")
+    unpack = ["sh", "-c", _UNPACK_SCRIPT, "unpack", folder]
+    command = release.kubectl_command("exec", "--stdin", f"job/{job_name}", "--", *unpack)
     with (
         suppress(BrokenPipeError),
         subprocess.Popen(command, stdin=subprocess.PIPE) as process,
         tarfile.open(fileobj=process.stdin, mode="w|", dereference=True) as archive,
     ):
-        for manifest in open_repository(repository):
+        for manifest in read_repository(repository):
             for model in model_names(manifest.name, manifest.compiled_graphs):
                 archive.add(repository / model, model)
-        archive.addfile(tarfile.TarInfo(_END))
-    # A job that finds its export already there ends under the upload.
-    if process.wait() and not release.has_succeeded(job):
+        archive.addfile(tarfile.TarInfo(_END_MARKER))
+    # A job that finds its export already on the volume ends during the upload, and that is no failure.
+    if process.wait() and not release.has_succeeded(job_name):
         raise SdtritonError("The upload failed, as it says above; run this again")

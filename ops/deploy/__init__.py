@@ -1,4 +1,4 @@
-"""`ops deploy`."""
+"""The `ops deploy` group of commands. This folder also holds the Helm chart and the monitoring files."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`ops deploy reload` and `ops deploy unload`."""
+"""`ops deploy reload` and `ops deploy unload`: change which pipelines a running server serves."""
 
 from pathlib import Path
 

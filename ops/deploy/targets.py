@@ -1,14 +1,18 @@
+"""Checks `--target` against the repository that is being deployed."""
+
 from pathlib import Path
 
 import click
 
-from ...model_repository.repository import open_repository
+from ...deployment.requirements import read_repository
 
 
-def target_of_repository(repository: Path, wanted: str) -> str:
-    """The hardware that it needs. `wanted` is --target."""
-    exported = {manifest.target for manifest in open_repository(repository)}
+def target_of_repository(repository: Path, target_flag: str) -> str:
+    """Returns the hardware that the repository needs: a GPU's if any of its pipelines does, and otherwise `cpu`."""
+    exported = {manifest.target for manifest in read_repository(repository)}
     target = min(exported - {"cpu"}, default="cpu")
-    if wanted not in ("auto", target):
-        raise click.UsageError(f"{repository} was exported for {target}; --target {wanted} needs a --model to export")
+    if target_flag not in ("auto", target):
+        raise click.UsageError(
+            f"{repository} was exported for {target}; --target {target_flag} needs a --model to export"
+        )
     return target

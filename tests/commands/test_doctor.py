@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from sdtriton.client import SdtritonError
-from sdtriton.deployment.doctor.checks import examine
+from sdtriton.deployment.doctor.checks import run_checks
 from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.pipeline.spec.manifest import Limits
 from sdtriton.supervisor.shared_memory import check_shared_memory
@@ -35,8 +35,18 @@ def doctor(*flags, **options):
     }
 
 
-def findings():
-    return {finding.subject: finding for finding in examine(None)}
+def plain_ops(*arguments):
+    """Runs `ops` as if only the plain client were installed."""
+    extras = "torch diffusers transformers tokenizers safetensors huggingface_hub onnx onnxruntime psutil pytriton cuda"
+    extras += " fastapi starlette uvicorn pydantic cachetools jinja2 skimage matplotlib"
+    script = (
+        f"import sys; sys.modules.update(dict.fromkeys({extras.split()})); from sdtriton.ops.cli import main; main()"
+    )
+    return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+
+
+def check_results():
+    return {result.subject: result for result in run_checks(None)}
 
 
 def test_a_sound_machine_with_no_gpu(demo_repository):
@@ -57,14 +67,13 @@ def test_a_repository_that_cannot_run_here(cuda_repository, tmp_path):
 
 
 def test_the_plain_client_is_told_what_it_lacks(cuda_repository):
-    extras = "torch diffusers transformers tokenizers safetensors huggingface_hub onnx onnxruntime psutil pytriton cuda"
-    extras += " fastapi starlette uvicorn pydantic"
-    script = (
-        f"import sys; sys.modules.update(dict.fromkeys({extras.split()})); from sdtriton.ops.cli import main; main()"
-    )
-    command = [sys.executable, "-c", script, "doctor", "--json", "--repository", cuda_repository]
-    report = json.loads(subprocess.run(command, capture_output=True).stdout)
+    report = json.loads(plain_ops("doctor", "--json", "--repository", cuda_repository).stdout)
     assert "[server]" in next(check for check in report["checks"] if check["subject"] == "Python")["cure"]
+
+
+def test_the_plain_client_deploys_a_model_and_says_what_a_repository_needs(demo_repository):
+    assert plain_ops("deploy", "compose", "--model", "demo", "--dry-run").returncode == 0
+    assert "pip install pydantic" in plain_ops("deploy", "compose", "--repository", demo_repository, "--dry-run").stderr
 
 
 def test_both_onnx_runtimes(tmp_path):
@@ -76,11 +85,11 @@ def test_both_onnx_runtimes(tmp_path):
 
 def test_a_gpu_machine_that_is_not_set_up(monkeypatch):
     pretend_gpus(monkeypatch, L4, P4, cuda_version=(12, 4))
-    found = findings()
+    found = check_results()
     assert found["GPU 0"].status == "ok" and "24.0 GB" in found["GPU 0"].found
     assert [found[subject].status for subject in ("GPU 1", "Driver", "TensorRT")] == ["problem"] * 3
-    assert "Container Toolkit" in found["Docker"].cure and "[cuda]" in found["ONNX Runtime"].cure
-    assert all(finding.cure for finding in found.values() if finding.status in ("warning", "problem"))
+    assert "Container Toolkit" in found["Docker"].fix and "[cuda]" in found["ONNX Runtime"].fix
+    assert all(result.fix for result in found.values() if result.status in ("warning", "problem"))
 
 
 @pytest.mark.parametrize(
@@ -91,13 +100,13 @@ def test_a_gpu_needs_a_pytorch_that_can_use_it(monkeypatch, cuda, is_available, 
     pretend_gpus(monkeypatch, L4)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: is_available)
-    found = findings()["PyTorch"]
+    found = check_results()["PyTorch"]
     assert found.status == status and words in found.found
 
 
 def test_a_docker_daemon_that_is_down(docker):
     docker.write_text("#!/bin/sh\nexit 1\n")
-    assert "can't be reached" in findings()["Docker"].found
+    assert "can't be reached" in check_results()["Docker"].found
 
 
 def test_a_small_dev_shm_is_named_with_the_size_needed(demo_repository, monkeypatch):
