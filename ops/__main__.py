@@ -1,4 +1,4 @@
-"""`python -m sdtriton.ops`, by which one command runs another in a process of its own."""
+"""Lets one command run another in a process of its own, as `python -m sdtriton.ops`."""
 
 from .cli import main
 

@@ -1,4 +1,4 @@
-"""The `ops` group, and how its errors reach the user."""
+"""Gathers the commands into `ops`, and turns their errors into messages and exit statuses."""
 
 import io
 import os
@@ -32,10 +32,11 @@ def ops() -> None:
 
 
 def main() -> None:
-    # Whichever way we are told to stop, `finally` blocks get to clean up.
+    """Runs `ops`. The exit status is 2 for a wrong call, and 1 for any other failure."""
+    # SIGTERM now raises KeyboardInterrupt as Ctrl-C does, so that `finally` blocks get to clean up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A pipe on Windows, say, can't carry every prompt's letters.
+        # The output's encoding may lack some of a prompt's letters, as that of a pipe on Windows does.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(ops.main(prog_name="ops", standalone_mode=False))

@@ -1,3 +1,5 @@
+"""`ops status`: shows a running server's pipelines and their load."""
+
 import json
 import sys
 import time
@@ -7,9 +9,11 @@ from typing import Any
 import click
 
 from ..client import Client, SdtritonError, UnavailableError
+from ..client.schemas import Load
 from .options import json_option, read_key, url_option
 
-_SHORTCUTS = ("guidance_cutoff", "cache_interval")
+# The inputs that turn on an approximate optimisation. A value of 1 is off.
+_APPROXIMATIONS = ("guidance_cutoff", "cache_interval")
 
 
 @click.command()
@@ -23,71 +27,120 @@ def status(url: str, watch: bool, as_json: bool) -> None:
             with suppress(KeyboardInterrupt):
                 _watch(client, url, as_json)
             return
-        report = client.status()
-    click.echo(json.dumps(report, indent=2) if as_json else _describe_server(report, url))
-    if not report["ready"]:
+        server_status = client.status()
+    if as_json:
+        click.echo(json.dumps(server_status, indent=2))
+    else:
+        click.echo(_describe_server(server_status, url))
+    if not server_status["ready"]:
         raise UnavailableError("The server is not ready; see its log")
 
 
 def _watch(client: Client, url: str, as_json: bool) -> None:
     while True:
         try:
-            report = client.status()
+            server_status = client.status()
         except SdtritonError as error:
-            # It may be restarting, which is worth watching.
-            report = {"ready": False, "error": str(error)}
+            # The server may be restarting, so the watch goes on.
+            server_status = {"ready": False, "error": str(error)}
         if as_json:
-            click.echo(json.dumps(report))
+            click.echo(json.dumps(server_status))
         else:
-            click.clear() if sys.stdout.isatty() else click.echo()
-            click.echo(f"{time.strftime('%H:%M:%S')}  {report.get('error') or _describe_server(report, url)}")
+            _start_new_screen()
+            click.echo(
+                f"{time.strftime('%H:%M:%S')}  {server_status.get('error') or _describe_server(server_status, url)}"
+            )
         time.sleep(1)
 
 
-def _describe_server(report: dict[str, Any], url: str) -> str:
-    lines = [f"Triton {report['triton_version']} at {url} is {'ready' if report['ready'] else 'not ready'}"]
-    for name, pipeline in report["pipelines"].items():
+def _start_new_screen() -> None:
+    if sys.stdout.isatty():
+        click.clear()
+    else:
+        click.echo()
+
+
+def _describe_server(server_status: dict[str, Any], url: str) -> str:
+    readiness = "ready" if server_status["ready"] else "not ready"
+    lines = [f"Triton {server_status['triton_version']} at {url} is {readiness}"]
+    for name, pipeline in server_status["pipelines"].items():
         rows = _describe_pipeline(pipeline) | _describe_load(pipeline["load"])
-        lines += ["", name, *(f"  {label:<12}{text}" for label, text in rows.items() if text)]
+        lines += ["", name]
+        lines += [f"  {label:<12}{text}" for label, text in rows.items() if text]
     return "\n".join(lines)
 
 
 def _describe_pipeline(pipeline: dict[str, Any]) -> dict[str, str]:
+    """Returns the table's rows about what the pipeline is, by their labels. A row with no text is not shown."""
     defaults = pipeline["defaults"]
-    native, largest = ("{}x{}".format(*pipeline[key]) for key in ("native_size", "max_size"))
-    scheduler = pipeline["default_scheduler_class"] if defaults["scheduler"] == "default" else defaults["scheduler"]
-    runs_on, engine, tile = pipeline["runs_on"], pipeline["engine"], pipeline["vae_tile"]
-    fallback = "" if runs_on == pipeline["target"] else f", not on {pipeline['target']} (--allow-cpu)"
-    # Under stock Triton the description is the repository's own, and format 1 had neither of these.
-    engines, fallbacks = pipeline.get("engines", {}), pipeline.get("fallbacks", {})
-    others = [f", the {graph} with {own}" for graph, own in engines.items() if own != engine]
+    safety_checker = "a safety checker" if pipeline["safety_checker"] else "no safety checker"
+    # Under stock Triton the description is the one in the repository, and format 1's has no `fallbacks`.
+    fallbacks = pipeline.get("fallbacks", {})
     return {
         "model": f"{pipeline['source']} ({pipeline['target']}, {pipeline['precision']})",
-        "family": f"{pipeline['family']}, with {'a' if pipeline['safety_checker'] else 'no'} safety checker",
+        "family": f"{pipeline['family']}, with {safety_checker}",
         "adapters": ", ".join(pipeline["adapters"]),
-        "vae": ", ".join(filter(None, [pipeline["vae"], tile and f"in tiles of {tile} px"])),
-        "runs": f"with {engine} on {runs_on}{fallback}" + "".join(others),
-        "fallback": "; ".join(f"PyTorch runs the {graph}: {why}" for graph, why in fallbacks.items()),
-        "defaults": f"{native}, {defaults['steps']} steps, guidance {defaults['guidance_scale']:g}, "
-        f"strength {defaults['strength']:g} ({defaults['strength_with_mask']:g} with a mask), {scheduler}",
-        "shortcuts": ", ".join(f"{key} {defaults[key]:g}" for key in _SHORTCUTS if defaults[key] != 1),
-        "limits": f"the area of {largest}, {pipeline['max_batch']} pictures a UNet call",
+        "vae": _describe_vae(pipeline),
+        "runs": _describe_engines(pipeline),
+        "fallback": "; ".join(f"PyTorch runs the {graph}: {reason}" for graph, reason in fallbacks.items()),
+        "defaults": _describe_defaults(pipeline),
+        "shortcuts": ", ".join(f"{name} {defaults[name]:g}" for name in _APPROXIMATIONS if defaults[name] != 1),
+        "limits": f"the area of {_format_size(pipeline['max_size'])}, {pipeline['max_batch']} pictures a UNet call",
     }
 
 
-def _describe_load(load: dict[str, Any]) -> dict[str, str]:
+def _describe_vae(pipeline: dict[str, Any]) -> str:
+    parts = []
+    if pipeline["vae"]:
+        parts.append(pipeline["vae"])
+    if pipeline["vae_tile"]:
+        parts.append(f"in tiles of {pipeline['vae_tile']} px")
+    return ", ".join(parts)
+
+
+def _describe_engines(pipeline: dict[str, Any]) -> str:
+    text = f"with {pipeline['engine']} on {pipeline['runs_on']}"
+    if pipeline["runs_on"] != pipeline["target"]:
+        text += f", not on {pipeline['target']} (--allow-cpu)"
+    # Format 1's description has no `engines` either.
+    for graph, engine in pipeline.get("engines", {}).items():
+        if engine != pipeline["engine"]:
+            text += f", the {graph} with {engine}"
+    return text
+
+
+def _describe_defaults(pipeline: dict[str, Any]) -> str:
+    defaults = pipeline["defaults"]
+    scheduler = defaults["scheduler"]
+    if scheduler == "default":
+        scheduler = pipeline["default_scheduler_class"]
+    return (
+        f"{_format_size(pipeline['native_size'])}, {defaults['steps']} steps, guidance {defaults['guidance_scale']:g}, "
+        f"strength {defaults['strength']:g} ({defaults['strength_with_mask']:g} with a mask), {scheduler}"
+    )
+
+
+def _describe_load(load: Load) -> dict[str, str]:
+    """Returns the table's rows about how busy the pipeline is, by their labels."""
     cpu = load["cpu"]
-    timings = ", ".join(f"{stage} {seconds:.3g} s" for stage, seconds in load["timings"].items())
+    queued = "1 request" if load["queued"] == 1 else f"{load['queued']} requests"
+    recent_traffic = (
+        f"{load['pictures_a_minute']:.0f} pictures and {load['refusals_a_minute']:.0f} refusals a minute, "
+        f"{load['rows_a_call']:.1f} rows a UNet call"
+    )
     return {
-        "closed": load["closed"],
+        "closed": load["closed"] or "",
         "requests": ", ".join(f"{count} {outcome}" for outcome, count in load["requests"].items()),
         "restarts": str(load["restarts"] or ""),
-        "queue": f"{load['queued']} request{'s' * (load['queued'] != 1)}, {load['backlog_seconds']:.1f} s of work; "
-        f"--max-wait is {load['max_wait']:g} s",
-        "a picture": timings,
-        f"last {load['window_seconds']:.0f} s": f"{load['pictures_a_minute']:.0f} pictures and "
-        f"{load['refusals_a_minute']:.0f} refusals a minute, {load['rows_a_call']:.1f} rows a UNet call",
+        "queue": f"{queued}, {load['backlog_seconds']:.1f} s of work; --max-wait is {load['max_wait']:g} s",
+        "a picture": ", ".join(f"{stage} {seconds:.3g} s" for stage, seconds in load["timings"].items()),
+        f"last {load['window_seconds']:.0f} s": recent_traffic,
         "device": ", ".join(f"{graph} {share:.0%}" for graph, share in load["busy"].items()),
         "cpu": f"server {cpu['server']:.0%}, other programs {cpu['others']:.0%}, idle {cpu['idle']:.0%}",
         "bottleneck": f"{load['bottleneck']}: {load['advice']}",
     }
+
+
+def _format_size(size: list[int]) -> str:
+    width, height = size
+    return f"{width}x{height}"

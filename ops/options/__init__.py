@@ -1,4 +1,4 @@
-"""Options and helpers that several commands share."""
+"""Declares the options that several commands share. click shows a `parse_` function's ValueError as a wrong call."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from ...pipeline.spec.manifest import Manifest
 
 KEY_VARIABLE = "SDTRITON_API_KEY"
 PORT = click.IntRange(0, 65535)
-_MOST_PER_MINUTE = 600_000
+_MAX_RATE_PER_MINUTE = 600_000
 
 
 def parse_seconds(text: str | float) -> float:
@@ -24,15 +24,22 @@ def parse_seconds(text: str | float) -> float:
 
 
 def parse_rates(text: str) -> list[float]:
-    """A minute. A number with no unit takes the next one's, so that `10,20,40/min` reads as it looks."""
-    rates, unit = [], None
+    """Returns the rates in requests per minute. A number with no unit takes the next one's, as in `10,20,40/min`."""
+    not_rates = ValueError(f"{text!r} is not a list of rates; write such as 40/min, 10,20,40/min or 2/s")
+    rates: list[float] = []
+    unit = None
     for word in reversed(text.replace(" ", "").split(",")):
         match = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]+)?)(?:/(s|sec|m|min))?", word)
-        unit = match and (match[2] or unit)
-        rates.append(float(match[1]) * (60 if unit[0] == "s" else 1) if match and unit else 0)
-    if not all(0 < rate <= _MOST_PER_MINUTE for rate in rates):
-        raise ValueError(f"{text!r} is not a list of rates; write such as 40/min, 10,20,40/min or 2/s")
-    return rates[::-1]
+        if not match:
+            raise not_rates
+        unit = match[2] or unit
+        rate = float(match[1])
+        if unit in ("s", "sec"):
+            rate *= 60
+        if not unit or not 0 < rate <= _MAX_RATE_PER_MINUTE:
+            raise not_rates
+        rates.insert(0, rate)
+    return rates
 
 
 def parse_name(text: str) -> str:
@@ -69,23 +76,25 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Report as JS
 
 
 def read_key() -> str | None:
+    """Returns the gateway's API key from the environment, if one is set."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not KEY_PATTERN.fullmatch(key):
         raise click.UsageError(f"{KEY_VARIABLE} must be ASCII with no spaces, since it travels in a header.")
     return key or None
 
 
-def tell(news: str) -> None:
-    """Progress goes to standard error, which keeps standard output for results."""
-    click.echo(news, err=True)
+def tell(message: str) -> None:
+    """Prints progress on standard error, which keeps standard output for results."""
+    click.echo(message, err=True)
 
 
 def find_pipelines(repository: Path, name: str | None) -> list[Manifest]:
-    """The one of that name, or all."""
+    """Returns the repository's pipeline that `--name` names, or all of its pipelines if the name is None."""
     from ...model_repository.repository import open_repository
 
     manifests = open_repository(repository)
-    if not (chosen := [manifest for manifest in manifests if name in (None, manifest.name)]):
+    chosen = [manifest for manifest in manifests if name in (None, manifest.name)]
+    if not chosen:
         held = ", ".join(manifest.name for manifest in manifests)
         raise click.BadParameter(f"{repository} holds {held}, not {name}", param_hint="--name")
     return chosen

@@ -1,4 +1,4 @@
-"""A flag for each of a pipeline's inputs."""
+"""Generates a flag for each of a request's inputs."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ...client.fields import FIELDS, Values
+from ...client.fields import FIELDS, Field, Values
 from ...client.files.prompts.columns import SHORT_NAMES
 from ...client.files.sizes import parse_size
 
@@ -17,24 +17,30 @@ _FLAG_TYPES = {"text": str, "image": EXISTING_FILE, "integer": int, "number": fl
 
 
 def input_flags(without: Collection[str] = ()) -> Callable[[Command], Command]:
-    def add(command: Command) -> Command:
-        for field in reversed([field for field in FIELDS.values() if field.name not in ("prompt", *without)]):
-            names = [short for short, name in SHORT_NAMES.items() if name == field.name] + [field.name]
-            command = click.option(
-                *(f"--{name.replace('_', '-')}" for name in names),
-                field.name,
-                type=click.Choice(field.choices) if field.choices else _FLAG_TYPES[field.kind],
-                help=field.help,
-            )(command)
+    """Returns a decorator that adds `--size`, and a flag for every input but the prompt and those in `without`."""
+    fields = [field for field in FIELDS.values() if field.name not in ("prompt", *without)]
+
+    def add_flags(command: Command) -> Command:
+        # click lists options in the reverse of the order in which their decorators are applied.
+        for field in reversed(fields):
+            command = _flag_for(field)(command)
         return click.option("--size", type=parse_size, metavar="WxH", help="Width and height at once.")(command)
 
-    return add
+    return add_flags
 
 
 def given_inputs(flags: dict[str, Any]) -> Values:
+    """Returns the inputs whose flags the user gave, with `--size` split into width and height."""
     values = {key: value for key, value in flags.items() if value is not None}
     if size := values.pop("size", None):
         if values.keys() & {"width", "height"}:
             raise click.UsageError("Give either --size, or --width and --height.")
         values["width"], values["height"] = size
     return values
+
+
+def _flag_for(field: Field) -> Callable[[Command], Command]:
+    short_names = [short_name for short_name, name in SHORT_NAMES.items() if name == field.name]
+    flags = [f"--{name.replace('_', '-')}" for name in (*short_names, field.name)]
+    flag_type = click.Choice(field.choices) if field.choices else _FLAG_TYPES[field.kind]
+    return click.option(*flags, field.name, type=flag_type, help=field.help)
