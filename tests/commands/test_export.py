@@ -1,3 +1,5 @@
+"""`ops export`, as a user runs it."""
+
 import json
 import os
 import resource

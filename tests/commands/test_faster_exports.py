@@ -81,7 +81,7 @@ def draw(server, name, **settings):
 
 @pytest.mark.parametrize("task", TASKS, ids=["text", "photo", "mask"])
 @pytest.mark.slow
-def test_a_tiny_autoencoder_draws_as_in_diffusers(served, task):
+def test_a_tiny_autoencoder_matches_diffusers(served, task):
     picture = draw(served, "fast", steps=6, **task).image
     assert np.asarray(picture)[-20:].std() > 10
     expected = Oracle(MODEL_FOLDER, vae=make_tiny_vae()).draw(SCENE.prompt, seed=2, steps=6, **task)
@@ -98,14 +98,14 @@ def test_tiles_are_those_of_diffusers(served, task):
 
 
 @pytest.mark.slow
-def test_a_picture_that_fits_in_a_tile_is_whole(served):
+def test_an_image_that_fits_in_a_tile_is_whole(served):
     assert draw(served, "sd", steps=2).info["warnings"] == []
 
 
-@pytest.mark.parametrize("shortcuts", [{}, {"guidance_cutoff": 0.5, "cache_interval": 3}])
+@pytest.mark.parametrize("optimisations", [{}, {"guidance_cutoff": 0.5, "cache_interval": 3}])
 @pytest.mark.slow
-def test_int8_draws_nearly_the_same_picture(served, shortcuts):
-    picture, exact = (draw(served, name, **shortcuts).image for name in ("int8", "sd"))
+def test_int8_gives_nearly_the_same_image(served, optimisations):
+    picture, exact = (draw(served, name, **optimisations).image for name in ("int8", "sd"))
     assert see(picture) == SCENE and 25 < compare(picture, exact).psnr < 60
 
 

@@ -21,7 +21,7 @@ from support.commands import FREE_PORTS, OPS, error_of, serving
 
 @pytest.fixture
 def commands(monkeypatch, demo_repository):
-    """Those that would be run. An export leaves the demo model's pipeline, labelled as the model that was named."""
+    """Records the `ops` commands that would be run. An export leaves the demo pipeline, labelled as the named model."""
     run = []
 
     def run_ops(arguments):

@@ -38,7 +38,7 @@ GRAPHS = ["text_encoder", "unet", "unet_cached", "vae_encoder", "vae_decoder"]
 
 
 def open_on_the_cpu(engine, graph, folder, *_):
-    """The very file that TensorRT was given."""
+    """Runs, on the CPU, the same ONNX file that TensorRT was given."""
     opened = CheckingEngine(folder / GRAPH_FILE)
     opened.binder = SimpleNamespace(scratch_sizes=[10**6, 2 * 10**6])
     return opened
@@ -71,7 +71,7 @@ def repository(built, tmp_path, monkeypatch):
 
 
 class Builds(list):
-    """Notes which plans are built, without waiting for TensorRT. A graph in `failures` raises its error instead."""
+    """Records which plans are built, without waiting for TensorRT. A graph in `failures` raises its error instead."""
 
     def __init__(self):
         self.failures = {}
@@ -258,11 +258,11 @@ def test_a_build_that_failed_is_tried_again_only_on_request_or_elsewhere(reposit
 
     rebuilt.failures.clear()
     monkeypatch.setattr(trt, "__version__", "99.0.0.1")
-    mended = build_pipeline(repository, "sd", print)
-    assert mended.engine == "tensorrt" and not mended.graphs["unet"].fallback_reason
+    rebuilt_manifest = build_pipeline(repository, "sd", print)
+    assert rebuilt_manifest.engine == "tensorrt" and not rebuilt_manifest.graphs["unet"].fallback_reason
 
 
-def test_an_engine_that_needs_more_than_there_is_room_for_is_not_kept(repository, rebuilt, monkeypatch):
+def test_an_engine_that_needs_more_memory_than_is_available_is_not_kept(repository, rebuilt, monkeypatch):
     def open_greedily(engine, graph, *others):
         opened = open_on_the_cpu(engine, graph, *others)
         opened.binder.scratch_sizes = [{"unet": 5 * 10**9, "vae_decoder": 50 * 10**9}.get(graph, 1)]
@@ -333,17 +333,17 @@ def test_a_pipeline_of_the_first_release_builds_but_has_nothing_to_fall_back_on(
 
 
 def test_tensorrts_warnings_are_shown_once_each(cuda_repository, tmp_path):
-    said, profiles = [], [{"token_ids": [(1, 77)] * 3}] * 2
+    reported, profiles = [], [{"token_ids": [(1, 77)] * 3}] * 2
     build_plan(
         trt,
         cuda_repository / "sd_text_encoder" / GRAPH_FILE,
         profiles,
         tmp_path / "plan",
         tmp_path / "cache",
-        said.append,
+        reported.append,
     )
-    assert len(said) == len(set(said)) and any(
-        line.startswith("TensorRT warns:") and "token_ids" in line for line in said
+    assert len(reported) == len(set(reported)) and any(
+        line.startswith("TensorRT warns:") and "token_ids" in line for line in reported
     )
 
 

@@ -1,3 +1,5 @@
+"""The Triton configs and ONNX files of a GPU's pipeline."""
+
 import shutil
 from dataclasses import replace
 
@@ -8,7 +10,7 @@ from tritonclient.grpc.model_config_pb2 import TYPE_FP32, TYPE_INT64, ModelConfi
 
 from sdtriton.export.output.triton_models import write_models
 from sdtriton.export.targets import cuda
-from sdtriton.export.targets.cuda.engines import input_ranges
+from sdtriton.export.targets.cuda.builder import input_ranges
 from sdtriton.model_repository.manifest_file import read_manifest
 
 COMMON_GRAPHS = ("text_encoder", "unet", "unet_cached", "vae_encoder", "vae_decoder")

@@ -1,3 +1,5 @@
+"""A graph that would overflow in fp16 is found, and kept in fp32."""
+
 import shutil
 
 import pytest

@@ -1,4 +1,4 @@
-"""Nothing falls back in silence."""
+"""Choosing a target. Missing hardware is named, and nothing falls back in silence."""
 
 import os
 import subprocess
@@ -21,8 +21,8 @@ from support.gpus import L4, P4, T4, pretend_gpus
 
 
 def test_auto_says_what_it_picks_and_why(tmp_path, monkeypatch):
-    said = ops("export", "--model", "./absent", status=1, cwd=tmp_path).stderr
-    assert said.startswith("Target: cpu, since no GPU was found (")
+    output = ops("export", "--model", "./absent", status=1, cwd=tmp_path).stderr
+    assert output.startswith("Target: cpu, since no GPU was found (")
     pretend_gpus(monkeypatch, L4, L4)
     assert detect_target() == (cuda.TARGET, "this machine has 2 x NVIDIA L4")
 

@@ -1,3 +1,5 @@
+"""Export detects a model's family, distillation and defaults, and rejects what it can't serve."""
+
 from dataclasses import replace
 
 import diffusers

@@ -1,4 +1,4 @@
-"""The plans for the true architectures, from their configs."""
+"""The memory plans of the true architectures, from their configs."""
 
 from dataclasses import replace
 
@@ -26,17 +26,17 @@ PHOTOS = [(564, 705), (465, 710), (848, 484), (565, 848), (563, 788)]
 
 @pytest.fixture(scope="module")
 def plan_for(test_data, tmp_path_factory):
-    folder, plans = tmp_path_factory.mktemp("configs"), {}
+    folder, memory_plans = tmp_path_factory.mktemp("configs"), {}
 
     def get(model, gigabytes, **constraints):
-        if model not in plans:
+        if model not in memory_plans:
             source = open_without_weights(str(copy_configs(test_data, model, folder / model))).source
-            plans[model] = plan_export(
+            memory_plans[model] = plan_export(
                 source, folder, "sd", ExportSettings(cuda.TARGET, "tensorrt", "fp16", defer_build=True)
             )
-        return replace(plans[model], budget=MemoryBudget(int(gigabytes * GB), "--gpu-memory", {})).with_constraints(
-            **constraints
-        )
+        return replace(
+            memory_plans[model], budget=MemoryBudget(int(gigabytes * GB), "--gpu-memory", {})
+        ).with_constraints(**constraints)
 
     return get
 
@@ -76,7 +76,7 @@ def test_the_estimates_are_a_little_over_tensorrts_own(plan_for, model, graph, p
     assert 1 <= scratch_bytes(plan_for(model, 24).sizes, setup, graph) / (logged * 1e6) <= 1.2
 
 
-def test_a_roomy_card_gives_up_nothing_and_batches_ordinary_photos(plan_for, demo):
+def test_a_large_gpu_gives_up_nothing_and_batches_ordinary_photos(plan_for, demo):
     memory_plan = plan_for("sd15", 24)
     assert memory_plan.setup.limits == Limits(1024, 1024, 4) and explain_choices(memory_plan) == []
     manifest = replace(demo.manifest, limits=memory_plan.setup.limits, profiles=memory_plan.setup.profiles)
@@ -103,11 +103,11 @@ def test_a_plan_holds_for_any_smaller_budget_that_it_fits(plan_for):
 
 
 def test_attention_in_fp32_costs_size_or_moves_the_unet_to_pytorch(plan_for):
-    roomy, tight = (in_fp32(plan_for("sd15", gigabytes)) for gigabytes in (24, 12))
-    assert roomy.setup.engines["unet"] == "tensorrt" and roomy.setup.limits.max_width == 512
-    assert "With --engine torch it would be 1024x1024." in explain_choices(roomy)
-    assert tight.fits and (tight.setup.engines["unet"], tight.setup.engines["vae_decoder"]) == ("torch", "tensorrt")
-    assert "leave out --engine for what does" in explain_shortfall(tight.with_constraints(is_engine_fixed=True))
+    large, small = (in_fp32(plan_for("sd15", gigabytes)) for gigabytes in (24, 12))
+    assert large.setup.engines["unet"] == "tensorrt" and large.setup.limits.max_width == 512
+    assert "With --engine torch it would be 1024x1024." in explain_choices(large)
+    assert small.fits and (small.setup.engines["unet"], small.setup.engines["vae_decoder"]) == ("torch", "tensorrt")
+    assert "leave out --engine for what does" in explain_shortfall(small.with_constraints(is_engine_fixed=True))
 
 
 def test_a_flag_is_kept_or_refused_with_what_would_fit(plan_for):
@@ -168,15 +168,23 @@ def test_the_budget_is_the_free_memory_but_for_what_the_repository_holds(demo, e
 
 
 def test_a_cpu_tiles_only_where_its_memory_is_too_small(plan_for, demo, monkeypatch):
-    plans = [replace(in_fp32(plan_for("sd15", gigabytes, engine="auto")), on_gpu=False) for gigabytes in (16, 11)]
-    assert [memory_plan.setup.limits for memory_plan in plans] == [Limits(1024, 1024, 4), Limits(1024, 1024, 4, 608)]
+    memory_plans = [
+        replace(in_fp32(plan_for("sd15", gigabytes, engine="auto")), on_gpu=False) for gigabytes in (16, 11)
+    ]
+    assert [memory_plan.setup.limits for memory_plan in memory_plans] == [
+        Limits(1024, 1024, 4),
+        Limits(1024, 1024, 4, 608),
+    ]
 
     # The first, served on the second's machine.
     graphs = {"unet": GraphRecord("", 0, {"weights": {"size": 5_500_000_000}}, "fp32", "onnxruntime")}
     manifest = replace(
-        demo.manifest, architecture=plans[0].sizes.architecture, limits=plans[0].setup.limits, graphs=graphs
+        demo.manifest,
+        architecture=memory_plans[0].sizes.architecture,
+        limits=memory_plans[0].setup.limits,
+        graphs=graphs,
     )
-    for gigabytes, memory_plan in zip((16, 11), plans, strict=True):
+    for gigabytes, memory_plan in zip((16, 11), memory_plans, strict=True):
         monkeypatch.setattr(memory, "usable_memory", lambda gigabytes=gigabytes: gigabytes * GB)
         served = memory.fit_host_memory(ServedPipeline(manifest, Placement(("cpu",), "")), print)
         assert served.as_served.limits == memory_plan.setup.limits and served.manifest == manifest

@@ -1,3 +1,5 @@
+"""Reading models from folders, single files and pickles."""
+
 import argparse
 import collections
 import json
@@ -61,7 +63,8 @@ def test_every_weight_is_found_under_the_true_names(test_data, tmp_path, monkeyp
 
     monkeypatch.setattr(loading, "read_tensors", weightless)
     counts = {
-        name: loading.load_base_component(name, part).num_parameters() for name, part in source.components.items()
+        name: loading.load_base_component(name, component).num_parameters()
+        for name, component in source.components.items()
     }
     assert (counts["unet"], counts["vae"]) == ({"sd15": 859_520_964, "sdxl-base": 2_567_463_684}[configs], 83_653_863)
     # As in a file whose weights were scaled to fit fp8.
@@ -189,8 +192,8 @@ def test_macos_files_beside_the_weights_change_nothing(model):
     for path in list(model.rglob("*")):
         path.with_name(f"._{path.name}").write_bytes(APPLE_DOUBLE)
     source, clean = open_source(str(model)), open_source("demo")
-    for name, part in source.components.items():
-        assert source.digest(name) == clean.digest(name) and loading.load_base_component(name, part)
+    for name, component in source.components.items():
+        assert source.digest(name) == clean.digest(name) and loading.load_base_component(name, component)
     assert load_vocabulary(source, "text_encoder").tokenizer("a red circle").input_ids
 
 
@@ -220,7 +223,7 @@ def test_weights_that_the_config_has_no_place_for_are_not_dropped(model):
     ("name", "mark", "words"),
     [("control_v11e_sd15_shuffle", "a", "Shuffle"), ("canny", "difference", "only a ControlNet's difference")],
 )
-def test_a_controlnet_file_that_would_draw_wrongly_is_refused(tmp_path, name, mark, words):
+def test_a_controlnet_file_that_would_give_wrong_images_is_rejected(tmp_path, name, mark, words):
     path = write_checkpoint(tmp_path / f"{name}.safetensors", {"input_hint_block.0.weight": [2], mark: []})
     with pytest.raises(ExportError, match=words):
         open_source("demo", SourceOptions(controlnet=str(path)))

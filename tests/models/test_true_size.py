@@ -38,7 +38,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize(("keys", "name"), [("sd1-ldm", "sd15"), ("sdxl-sgm", "sdxl-base")])
-def test_it_exports_and_draws_what_diffusers_draws(keys, name, test_data, folder, request):
+def test_it_exports_and_matches_diffusers(keys, name, test_data, folder, request):
     if name == "sdxl-base" and not request.config.getoption("--sdxl"):
         pytest.skip("it takes 24 GB of memory; add FLAGS=--sdxl")
     configs = copy_configs(test_data, name, folder / "configs")

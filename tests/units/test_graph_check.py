@@ -1,3 +1,5 @@
+"""Tracing a graph, and checking it against PyTorch."""
+
 import gc
 
 import numpy as np

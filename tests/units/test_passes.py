@@ -27,7 +27,7 @@ from sdtriton.pipeline.spec.profiles import Shape
 
 
 def convolutions(*channels, **attributes):
-    """A chain of them, from `latents`. Only the first has a bias."""
+    """Returns a chain of convolutions from `latents`. Only the first has a bias."""
     random, names = np.random.default_rng(0), ["latents", *(f"x{n}" for n in range(len(channels) - 2)), "output"]
     weights = {f"w{n}": random.standard_normal((b, a, 3, 3)) / a**0.5 for n, (a, b) in enumerate(pairwise(channels))}
     nodes = [
@@ -57,10 +57,10 @@ def sessions(request):
 
 
 @settings(max_examples=25)
-@given(rows=st.integers(1, 3), height=st.integers(1, 45), width=st.integers(1, 45))
-def test_winograd_at_any_size(sessions, rows, height, width):
+@given(batch_size=st.integers(1, 3), height=st.integers(1, 45), width=st.integers(1, 45))
+def test_winograd_at_any_size(sessions, batch_size, height, width):
     plain, rewritten, channels = sessions
-    inputs = {"latents": np.random.default_rng(1).standard_normal((rows, channels, height, width), np.float32)}
+    inputs = {"latents": np.random.default_rng(1).standard_normal((batch_size, channels, height, width), np.float32)}
     assert largest_error(rewritten.run(None, inputs)[0], plain.run(None, inputs)[0]) < 3e-5
 
 
@@ -95,15 +95,15 @@ def test_the_faster_engine_gets_the_graph_in_its_own_form(demo_repository, tmp_p
 
 
 @pytest.mark.parametrize("engine", [ONNXRUNTIME, OPENVINO])
-def test_rows_are_shared_only_where_they_are_equal(demo_repository, tmp_path, engine):
+def test_the_cfg_prefix_is_shared_only_between_equal_inputs(demo_repository, tmp_path, engine):
     folder = shutil.copytree(demo_repository / "sd_unet", tmp_path / "unet")
     plain, model = open_on_cpu(ONNXRUNTIME, "unet", demo_repository / "sd_unet"), read_graph(folder / GRAPH_FILE)
     share_cfg_prefix(model)
     write_graph(model, folder / GRAPH_FILE)
     assert next(node for node in model.graph.node if node.op_type == "Conv").input[0] == "sample/once"
     shared, architecture = open_on_cpu(engine, "unet", folder), read_manifest(demo_repository, "sd").architecture
-    for rows in (1, 2, 7):
-        inputs = sample_inputs("unet", Shape(rows, 9, 6, 1), architecture)
+    for batch_size in (1, 2, 7):
+        inputs = sample_inputs("unet", Shape(batch_size, 9, 6, 1), architecture)
         # Two pairs that are not guidance's: one differs only in its timestep, and one in a single number.
         inputs["timestep"][3:4] += 300
         inputs["sample"][5:6, 0, 0, 0] += 3
