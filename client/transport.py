@@ -49,6 +49,8 @@ class NotConnectedError(ServerConnectionError):
 
 @dataclass(frozen=True)
 class Address:
+    """A server's URL, taken apart as tritonclient wants it."""
+
     url: str
     target: str
     grpc: bool
@@ -96,6 +98,7 @@ def local_url(scheme: str, bound_host: str, port: int) -> str:
 
 
 def grpc_options(address: Address) -> list[tuple[str, int]]:
+    """Returns the channel options: no limit on a message's size, and quick reconnection."""
     is_local = _is_this_machine(address.target.rpartition(":")[0])
     backoff = round(1000 * (LOCAL_RECONNECT_SECONDS if is_local else _REMOTE_RECONNECT_SECONDS))
     return [
@@ -133,7 +136,7 @@ class Transport:
             self._protocol = http
             self._network_errors = (OSError, aiohttp.ClientError)
             self._connecting_errors = (aiohttp.ClientConnectorError,)
-            # By default it gives a whole request 60 s, and a picture may take longer. And with its 100 connections
+            # By default it gives a whole request 60 s, and an image may take longer. And with its 100 connections
             # taken, a cancel would wait for the very jobs that it is to end.
             self._triton = http.InferenceServerClient(address.target, conn_limit=0, conn_timeout=None, ssl=address.tls)
 

@@ -1,4 +1,4 @@
-"""What this process may use. In a container that is often far less than it can see."""
+"""The cores and memory that this process may use. In a container that is often far less than it can see."""
 
 import math
 import os
@@ -25,7 +25,7 @@ def usable_memory(cgroup: Path = _ROOT) -> int:
 
 
 def free_memory(cgroup: Path = _ROOT) -> int:
-    """Files that the kernel has cached count as free."""
+    """Returns the bytes that this process could still take. Files that the kernel has cached count as free."""
     import psutil
 
     used = 0
@@ -49,7 +49,7 @@ def throttled_seconds(cgroup: Path = _ROOT) -> float:
 
 
 def _read(root: Path, *files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for each group above this process that sets them."""
+    """Yields the numbers in these files, for this process's group and each above it that sets them."""
     own = Path(_own_group().lstrip("/"))
     for group in (own, *own.parents):
         try:
@@ -59,7 +59,7 @@ def _read(root: Path, *files: str) -> Iterator[list[int]]:
 
 
 def _own_group() -> str:
-    """A container sees its group as the root. A systemd service does not."""
+    """Returns this process's cgroup. A container sees its group as the root, and a systemd service does not."""
     try:
         lines = Path("/proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -6,6 +6,7 @@ from .cgroups import usable_cores
 
 
 def cpu_cores() -> int:
+    """The physical cores that this process may use."""
     import psutil
 
     return min(usable_cores(), psutil.cpu_count(logical=False) or os.cpu_count() or 1)

@@ -15,18 +15,22 @@ class CudaError(SdtritonError):
 
 @dataclass(frozen=True)
 class Gpu:
+    """One card. Its memory is in bytes."""
+
     name: str
     compute_capability: tuple[int, int]
     memory: int
 
     @property
     def kind(self) -> str:
-        """A TensorRT plan runs only on the kind of GPU that built it."""
+        """Its name and compute capability. A TensorRT plan runs only on the kind of GPU that built it."""
         return "{} (compute capability {}.{})".format(self.name, *self.compute_capability)
 
 
 @dataclass(frozen=True)
 class Gpus:
+    """What the driver reports. With no devices, `why_none` has the reason."""
+
     devices: tuple[Gpu, ...] = ()
     # The newest CUDA that the driver runs.
     cuda_version: tuple[int, int] | None = None
@@ -53,15 +57,17 @@ def find_gpus() -> Gpus:
         cuda("cuInit", 0)
         devices = tuple(_describe(cuda("cuDeviceGet", index)) for index in range(cuda("cuDeviceGetCount")))
     except CudaError as error:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return Gpus(
-            (), cuda_version, f"{error}" + ("" if visible is None else f", CUDA_VISIBLE_DEVICES is {visible!r}")
-        )
-    return Gpus(devices, cuda_version, "" if devices else "the NVIDIA driver lists none")
+        why_none = str(error)
+        if "CUDA_VISIBLE_DEVICES" in os.environ:
+            why_none += f", CUDA_VISIBLE_DEVICES is {os.environ['CUDA_VISIBLE_DEVICES']!r}"
+        return Gpus((), cuda_version, why_none)
+    if not devices:
+        return Gpus((), cuda_version, "the NVIDIA driver lists none")
+    return Gpus(devices, cuda_version)
 
 
 def free_memory(index: int) -> int:
-    """The driver tells that only to a context, so this makes one for a moment."""
+    """Returns a GPU's free bytes. The driver tells that only to a context, so this makes one for a moment."""
     device = cuda("cuDeviceGet", index)
     cuda("cuCtxPushCurrent", cuda("cuDevicePrimaryCtxRetain", device))
     try:
@@ -72,7 +78,7 @@ def free_memory(index: int) -> int:
 
 
 def torch_has_cuda() -> bool:
-    """Told from its files, since importing it takes seconds."""
+    """Whether PyTorch is built for CUDA. It looks at its files, since importing it takes seconds."""
     spec = importlib.util.find_spec("torch")
     return bool(spec and spec.origin and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists())
 

@@ -1,4 +1,4 @@
-"""Fills the templates in model_repository/ for one pipeline."""
+"""Fills in the `config.pbtxt` templates for one pipeline, and writes its Triton models."""
 
 import json
 import shutil
@@ -17,11 +17,12 @@ from . import TEMPLATES
 from .description import describe_for_clients
 
 _TYPES = {"BYTES": triton.TYPE_STRING, "INT64": triton.TYPE_INT64, "FP32": triton.TYPE_FP32}
-# On a CPU, ONNX Runtime compiles nothing per size, so a small picture warms it as well as a large one.
+# On a CPU, ONNX Runtime compiles nothing per size, so a small image warms it as well as a large one.
 _WARM_UP_SHAPE = Shape(batch_size=1, latent_height=16, latent_width=16, text_chunks=1)
 
 
 def write_model(repository: Path, template: str, config: triton.ModelConfig) -> None:
+    """Writes one model's folder: its config, and the template's `model.py`."""
     folder = repository / config.name
     (folder / "1").mkdir(parents=True, exist_ok=True)
     # A new file, since the old may be a link to the one that is being served.
@@ -38,6 +39,7 @@ def write_ensemble(repository: Path, config: triton.ModelConfig) -> None:
 
 
 def stage_config(part: str, manifest: Manifest) -> triton.ModelConfig:
+    """Returns the config of a stage, or of `jobs` or `stream`."""
     config = _template(part, model_name(manifest.name, part))
     if part in ("prepare", "stream"):
         _add_request_inputs(config)
@@ -45,6 +47,7 @@ def stage_config(part: str, manifest: Manifest) -> triton.ModelConfig:
 
 
 def warm_up_at(config: triton.ModelConfig, graph: str, shapes: list[Shape], architecture: Architecture) -> None:
+    """Has stock Triton warm a graph up at these shapes."""
     del config.model_warmup[:]
     for number, shape in enumerate(shapes):
         warm_up = config.model_warmup.add(name=f"shape-{number}", batch_size=shape.batch_size)
@@ -73,7 +76,7 @@ def _add_request_inputs(config: triton.ModelConfig) -> None:
 
 
 def ensemble_config(manifest: Manifest, runs_on: str, generation: str = "") -> triton.ModelConfig:
-    """`runs_on` is the target that it is served on. It carries the description that clients read."""
+    """Returns the ensemble's config, with the description that clients read. `runs_on` is the target serving it."""
     config = _template("ensemble", manifest.name)
     _add_request_inputs(config)
     for step in config.ensemble_scheduling.step:
@@ -84,6 +87,7 @@ def ensemble_config(manifest: Manifest, runs_on: str, generation: str = "") -> t
 
 
 def graph_config(graph: str, manifest: Manifest) -> triton.ModelConfig:
+    """Returns the config of a compiled graph, for stock Triton. An axis that differs between two shapes is dynamic."""
     config = _template(graph, model_name(manifest.name, graph))
     architecture = manifest.architecture
     for tensors, shapes_of in ((config.input, input_shapes), (config.output, output_shapes)):

@@ -1,3 +1,5 @@
+"""The errors of reading a repository."""
+
 from pathlib import Path
 
 from pydantic import ValidationError

@@ -24,7 +24,7 @@ def pipeline_names(repository: Path) -> list[str]:
 
 
 def exported_pipelines(repository: Path, replaced: str) -> list[Manifest]:
-    """Those that can be read. The one that is being replaced comes first."""
+    """Returns the manifests that can be read, with that of the pipeline `replaced` first."""
     manifests = []
     for name in sorted(pipeline_names(repository), key=lambda name: name != replaced):
         try:
@@ -37,7 +37,7 @@ def exported_pipelines(repository: Path, replaced: str) -> list[Manifest]:
 
 
 def open_repository(repository: Path) -> list[Manifest]:
-    """Every pipeline, checked to be whole."""
+    """Returns every pipeline's manifest, having checked that its files are all there."""
     if (repository / _STAGING / "complete").exists():
         with _locked(repository):
             _finish_replacing(repository)
@@ -95,7 +95,7 @@ def replacing_pipeline(repository: Path, name: str) -> Iterator[Path]:
 
 @contextmanager
 def changing_pipeline(repository: Path, name: str, without: tuple[str, ...]) -> Iterator[Path]:
-    """As `replacing_pipeline`, but the folder starts with the pipeline's own files, but for those named."""
+    """As `replacing_pipeline`, but the folder starts with the pipeline's own files, except those in `without`."""
     with replacing_pipeline(repository, name) as staging:
         left_out = shutil.ignore_patterns(*without)
         for model in filter(lambda model: (repository / model).exists(), model_names(name)):
@@ -112,6 +112,7 @@ def link_or_copy(source: str | Path, destination: str | Path) -> None:
 
 
 def _finish_replacing(repository: Path) -> None:
+    """Moves a committed pipeline's models into place. It is safe to run again after being cut short."""
     staging = repository / _STAGING
     for model in sorted(staging.glob("complete/*")):
         if os.path.lexists(repository / model.name):
@@ -155,7 +156,7 @@ def _locked(repository: Path) -> Iterator[None]:
 
 @contextmanager
 def _interrupts_held() -> Iterator[None]:
-    """The export is as good as done, so an interrupt has nothing left to save."""
+    """Ignores Ctrl-C and SIGTERM meanwhile. The export is as good as done, so they have nothing left to save."""
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
@@ -165,7 +166,7 @@ def _interrupts_held() -> Iterator[None]:
 
 
 def _flush(folder: Path) -> None:
-    """A full disk may show only now, and a power cut must not leave empty files in the old ones' place."""
+    """Writes a folder to disk. A full disk may show only now, and a power cut must not leave empty files."""
     for path in (*folder.rglob("*"), folder):
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -1,7 +1,7 @@
-"""Work that needs graphs, written as a generator of calls.
+"""Lets work that needs graphs be written as a generator of calls.
 
-The work says which call it needs next, and is sent the outputs. It doesn't know who makes the call, or when, or beside
-whose. So a test can run it straight through, and a worker can batch it with others.
+The generator yields the call that it needs next, and is sent the outputs. It doesn't know who makes the call, or when,
+or in what batch. So a test can run it straight through, and a worker can batch it with others.
 """
 
 from collections.abc import Generator, Mapping, Sequence
@@ -17,6 +17,8 @@ from .engines.device import Device
 
 
 class GraphCall(NamedTuple):
+    """A request to run one graph on these inputs."""
+
     graph: str
     inputs: Tensors
     outputs: Sequence[str] = OUTPUT
@@ -35,14 +37,17 @@ class CallSequence:
 
     def __init__(self, calls: GraphCalls, device: Device) -> None:
         self._calls, self._device = calls, device
-        # Of each graph's outputs. A NaN anywhere shows in the sum, and the sums are read only at the end.
+        # The sum of each graph's outputs. A NaN anywhere shows in the sum, and it is read only at the end.
         self._sums: Tensors = {}
         self.next_call: GraphCall | None = next(calls)
 
     def advance(self, outputs: Tensors) -> None:
+        """Gives the generator the outputs of `next_call`, and runs it up to its next call or its end."""
         assert self.next_call
         graph, total = self.next_call.graph, outputs["output"].sum()
-        self._sums[graph] = self._sums[graph] + total if graph in self._sums else total
+        if graph in self._sums:
+            total = total + self._sums[graph]
+        self._sums[graph] = total
         try:
             self.next_call = self._calls.send(outputs)
         except StopIteration as end:
@@ -51,7 +56,7 @@ class CallSequence:
             self._host_sums = self._device.download(torch.stack(list(self._sums.values())))
 
     def result(self) -> np.ndarray:
-        """Only once the device has ended the last call. Unchecked, NaN would make a black picture."""
+        """Returns the result. Call it only once the device has finished. NaN is an error, not a black image."""
         for graph, is_finite in zip(self._sums, np.isfinite(self._host_sums.numpy()), strict=True):
             if not is_finite:
                 raise ServerError(
@@ -62,18 +67,19 @@ class CallSequence:
 
 
 def run_batch(engine: Engine, calls: Sequence[GraphCall]) -> list[Tensors]:
-    """Makes one call of several whose tensors differ only in their rows, and gives each its own rows back."""
+    """Runs several calls whose tensors differ only in batch size as one, and splits the outputs among them."""
     if len(calls) == 1:
         return [engine.run(calls[0].inputs, calls[0].outputs)]
     inputs = {name: torch.cat([call.inputs[name] for call in calls]) for name in calls[0].inputs}
     outputs = engine.run(inputs, max((call.outputs for call in calls), key=len))
-    batch_size = [call.batch_size for call in calls]
-    pieces = [output.split_with_sizes(batch_size) for output in outputs.values()]
+    batch_sizes = [call.batch_size for call in calls]
+    pieces = [output.split_with_sizes(batch_sizes) for output in outputs.values()]
     return [dict(zip(outputs, own, strict=True)) for own in zip(*pieces, strict=True)]
 
 
 @torch.inference_mode()
 def run_alone(calls: GraphCalls, engines: Mapping[str, Engine], device: Device) -> np.ndarray:
+    """Runs a generator of calls to its end, with no batching, and returns its result."""
     sequence = CallSequence(calls, device)
     while call := sequence.next_call:
         sequence.advance(engines[call.graph].run(call.inputs, call.outputs))

@@ -1,4 +1,4 @@
-"""How a picture is made: encode the prompts and the photo, denoise, and decode."""
+"""How an image is generated: encode the prompts and the init image, denoise, and decode."""
 
 from collections.abc import Generator, Mapping
 from dataclasses import replace
@@ -21,55 +21,73 @@ from .spec.manifest import Manifest
 
 
 def generation_calls(job: Job, sampler: Sampler, manifest: Manifest, device: Device) -> GraphCalls:
-    """Returns the picture's 8-bit pixels. Nothing goes to the device before the first call is answered."""
-    params, architecture, tile = job.params, manifest.architecture, tile_for(job.params, manifest)
-    scale = architecture.vae_scale
+    """Yields every graph call of one image, and returns its 8-bit pixels.
+
+    Nothing goes to the device before the first call has been answered.
+    """
+    params, architecture = job.params, manifest.architecture
+    scale, tile = architecture.vae_scale, tile_for(params, manifest)
+
+    # Encode the prompts. The token ids stay on the host, where the prompt cache can read them.
     assert job.token_ids is not None
-    # They stay on the host, where the cache of prompts can read them.
     token_ids = torch.from_numpy(job.token_ids).flatten(0, 1)
     text = (yield GraphCall("text_encoder", {"token_ids": token_ids}))["output"]
 
-    mask = None
+    # Encode the init image, if the task has one.
+    mask = latent_mask = None
     if job.mask_image is not None:
         mask = _grow_to_latents(upload_padded(job.mask_image[..., None], params.padded_size, device), scale)
+        latent_mask = mask[..., ::scale, ::scale].float()
     encoded = yield from _encode_images(job, sampler.task.images_to_encode, mask, tile, device)
-    latent_mask = None if mask is None else mask[..., ::scale, ::scale].float()
-
     sampler.start(encoded, latent_mask)
-    versions, version = _prompt_version_by_call(job, manifest), -1
-    texts = text.chunk(max(job.prompt_versions, default=0) + 1)
-    while sampler.steps_left:
-        if (wanted := versions.get(sampler.steps_done, version)) != version:
-            version = wanted
-            sampler.conditioning = architecture.conditioning(job.with_prompt_version(version), texts[version], device)
-        sampler.advance((yield sampler.next_call()))
 
+    yield from _denoise(job, sampler, text, manifest, device)
+
+    # Decode.
     latents = architecture.from_latents(sampler.latents)
-    decoded = yield from run_vae("vae_decoder", "latents", latents, tile and tile // scale)
+    latent_tile = tile // scale if tile else None
+    decoded = yield from run_vae("vae_decoder", "latents", latents, latent_tile)
     return from_vae_output(decoded, params.size)
 
 
 def safety_checker_calls(checker_input: np.ndarray, device: Device) -> GraphCalls:
-    """Returns the safety checker's scores."""
+    """Yields the one call to the safety checker, and returns its scores."""
     return (yield GraphCall("safety_checker", {"pixels": device.upload(checker_input)}))["output"][0]
 
 
 def generate(job: Job, manifest: Manifest, engines: Mapping[str, Engine], device: Device) -> np.ndarray:
-    """One whole picture, with no server and no batching."""
+    """Generates one whole image, with no server and no batching."""
     if not job.params.returns_init_image:
         calls = generation_calls(job, Sampler(job.params, manifest, device), manifest, device)
         job = replace(job, output_image=run_alone(calls, engines, device))
     return paste_back(job)
 
 
+def _denoise(
+    job: Job, sampler: Sampler, text: torch.Tensor, manifest: Manifest, device: Device
+) -> Generator[GraphCall, Tensors, None]:
+    """The denoising loop. The conditioning is set at the first step, and again wherever prompt editing changes it."""
+    versions = _prompt_version_by_call(job, manifest)
+    text_by_version = text.chunk(job.prompt_version_count)
+    current_version = None
+    while sampler.steps_left:
+        version = versions.get(sampler.steps_done)
+        if version is not None and version != current_version:
+            current_version = version
+            versioned_job = job.with_prompt_version(version)
+            sampler.conditioning = manifest.architecture.conditioning(versioned_job, text_by_version[version], device)
+        outputs = yield sampler.next_call()
+        sampler.advance(outputs)
+
+
 def _prompt_version_by_call(job: Job, manifest: Manifest) -> dict[int, int]:
-    """By each step's first call to the denoiser, since some schedulers make several a step."""
+    """Maps each step's first denoiser call to its prompt version. Some schedulers make several calls a step."""
     versions = enumerate(job.prompt_versions or [0])
     return {count_denoiser_calls(job.params, manifest, step): version for step, version in versions}
 
 
 def _grow_to_latents(mask: torch.Tensor, scale: int) -> torch.Tensor:
-    """Out to every latent that it touches. diffusers looks at one pixel of each, and so misses a thin stroke."""
+    """Grows a mask to every latent that it touches. diffusers samples one pixel of each, and misses thin strokes."""
     touched = torch.nn.functional.max_pool2d(mask.float(), scale) > 0
     return touched.repeat_interleave(scale, 2).repeat_interleave(scale, 3)
 
@@ -77,15 +95,16 @@ def _grow_to_latents(mask: torch.Tensor, scale: int) -> torch.Tensor:
 def _encode_images(
     job: Job, wanted: tuple[str, ...], mask: torch.Tensor | None, tile: int | None, device: Device
 ) -> Generator[GraphCall, Tensors, Tensors]:
+    """Runs the VAE's encoder on each image that the task wants: the init image, or it with its mask blanked."""
     width, height = job.params.padded_size
-    photos = {}
+    images = {}
     if wanted and job.init_image is not None:
-        photos[INIT_IMAGE] = to_vae_input(upload_padded(job.init_image, (width, height), device))
+        images[INIT_IMAGE] = to_vae_input(upload_padded(job.init_image, (width, height), device))
     if MASKED_IMAGE in wanted and mask is None:
-        photos[MASKED_IMAGE] = torch.zeros((1, 3, height, width), device=device.torch_device)
+        images[MASKED_IMAGE] = torch.zeros((1, 3, height, width), device=device.torch_device)
     elif MASKED_IMAGE in wanted and mask is not None:
-        photos[MASKED_IMAGE] = photos[INIT_IMAGE].masked_fill(mask, 0)
+        images[MASKED_IMAGE] = images[INIT_IMAGE].masked_fill(mask, 0)
     encoded = {}
     for name in wanted:
-        encoded[name] = yield from run_vae("vae_encoder", "pixels", photos[name], tile)
+        encoded[name] = yield from run_vae("vae_encoder", "pixels", images[name], tile)
     return encoded

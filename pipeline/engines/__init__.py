@@ -1,4 +1,7 @@
-"""The ways to run a graph. The plain client imports these names, so nothing heavy is imported here."""
+"""Engines run a graph: TensorRT, ONNX Runtime, OpenVINO or PyTorch. `opening.py` picks one for each graph.
+
+The plain client imports the names in this file, so nothing heavy is imported here.
+"""
 
 import os
 import re
@@ -31,23 +34,25 @@ class Engine(Protocol):
     """Runs one graph on one device. On a GPU it only queues the work."""
 
     def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
-        """The inputs are on the engine's device, and so are the outputs, which are the caller's to keep."""
+        """Runs the graph. The inputs and outputs are on the engine's device, and the outputs are the caller's."""
 
 
 class Binder(Protocol):
     """The part of a GPU's engine that differs by library. `StagedEngine` makes an engine of it."""
 
     def bind(self, inputs: Tensors, outputs: Tensors) -> Callable[[], None]:
-        """Returns what queues the graph, to read and write these very tensors. `outputs` has all the graph's."""
+        """Returns a function that queues the graph to read and write these very tensors, all its outputs included."""
 
 
 class OutOfMemoryError(ServerError):
+    """A graph ran out of memory, in whichever library."""
+
     def __init__(self, graph: str) -> None:
         super().__init__(f"the {graph} ran out of memory; ask for a smaller picture, or free some memory")
 
 
 class DeviceFaultError(UnavailableError):
-    """The device is past use until its process is started again."""
+    """The device can't be used again until its process is restarted."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -56,4 +61,5 @@ class DeviceFaultError(UnavailableError):
 
 
 def is_out_of_memory(error: Exception) -> bool:
+    """Whether a library's error means that. Most of them say so only in its text."""
     return isinstance(error, MemoryError | OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))

@@ -16,6 +16,8 @@ _log = logging.getLogger(__name__)
 
 
 class CudaTimer(Timer):
+    """Times work on a stream with CUDA events, so that the host need not wait for it."""
+
     def __init__(self, stream: "torch.cuda.Stream") -> None:
         self._stream = stream
         # A blocking event sleeps while it waits. The usual kind would keep a core spinning.
@@ -31,6 +33,8 @@ class CudaTimer(Timer):
 
 
 class CudaDevice(Device):
+    """A GPU. Work on it is only queued, and a method waits only where `Device` says so."""
+
     # One keeps the GPU fed. More would only make a cancel or an urgent request wait.
     calls_ahead = 1
 
@@ -41,7 +45,7 @@ class CudaDevice(Device):
         # Not the default stream: TensorRT waits for the GPU on it, and ONNX Runtime takes its handle for none.
         self._stream = torch.cuda.Stream(self.torch_device)
         # Nothing runs on this one. A capture on the other would swallow what other threads put there meanwhile: an
-        # upload, or the event that PyTorch records when a picture's pinned memory is freed. And the end of any graph
+        # upload, or the event that PyTorch records when an image's pinned memory is freed. And the end of any graph
         # frees cuBLAS's workspace for its stream, which the other graphs may go on using only if it is in their pool.
         self._capture_stream = torch.cuda.Stream(self.torch_device)
         self._is_capturing = False
@@ -81,6 +85,7 @@ class CudaDevice(Device):
         return enqueue
 
     def _record(self, enqueue: Callable[[], None]) -> "torch.cuda.CUDAGraph":
+        """Captures the work as a CUDA graph."""
         # The graphs never run at once and keep no result there, so they share a pool. It lasts while one of them does.
         other = next(iter(self._graphs), None)
         graph = torch.cuda.CUDAGraph()

@@ -1,4 +1,4 @@
-"""Where a pipeline's tensors live and its graphs run. `Device` is the CPU, which ends each piece of work at once."""
+"""Where a pipeline's tensors live and its graphs run."""
 
 import time
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Timer:
-    """Of the work that a device is given between this one's making and `stop`."""
+    """Times the work that a device is given between this timer's creation and `stop`."""
 
     def __init__(self) -> None:
         self._start = time.monotonic()
@@ -23,6 +23,8 @@ class Timer:
 
 
 class Device:
+    """The interface of a device, and its implementation for the CPU, which finishes each piece of work at once."""
+
     # How many calls the host may queue behind the one that the device is working on.
     calls_ahead = 0
 
@@ -40,11 +42,11 @@ class Device:
         """Each thread calls this before it uses the device."""
 
     def upload(self, values: np.ndarray | Tensor) -> Tensor:
-        """It never waits for the device."""
+        """Copies values to the device, without waiting for it."""
         return torch.as_tensor(values).to(self.torch_device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
-        """It never waits, so the copy may be read only once the device has ended the work queued so far."""
+        """Copies a tensor to the host without waiting, so read the copy only once the queued work has finished."""
         return tensor.to("cpu", non_blocking=True)
 
     def synchronize(self) -> None:
@@ -54,7 +56,7 @@ class Device:
         return Timer()
 
     def scratch(self, size: int) -> Tensor:
-        """Working memory that all the engines share, since they take turns. Ask for the largest size first."""
+        """Returns working memory that all engines share, as they never run at once. Ask for the largest first."""
         if size > len(self._scratch):
             self._scratch = torch.empty(size, dtype=torch.uint8, device=self.torch_device)
         return self._scratch
@@ -64,15 +66,15 @@ class Device:
         return enqueue
 
     def release_memory(self) -> None:
-        """After a call ran out of memory: gives back what is only cached."""
+        """Gives back memory that is only cached. Call it after a call ran out of memory."""
 
     def has_faulted(self) -> bool:
-        """Whether it is past use in this process, as a GPU is after an illegal memory access."""
+        """Whether this process can't use the device any more, as after an illegal memory access on a GPU."""
         return False
 
 
 def open_device(name: str) -> Device:
-    """`name` is PyTorch's, such as `cpu` or `cuda:1`. It is activated for this thread."""
+    """Opens a device by PyTorch's name for it, such as `cpu` or `cuda:1`, and activates it for this thread."""
     if torch.device(name).type != "cuda":
         return Device(name)
     from .cuda_device import CudaDevice

@@ -12,12 +12,14 @@ _IDLE_SECONDS = 0.3
 
 
 class IdleRelease:
+    """Calls a function that frees memory, once a short time has passed with no call to the graph."""
+
     def __init__(self) -> None:
         self._timer: threading.Timer | None = None
 
     @contextmanager
     def after(self, release: Callable[[], None]) -> Iterator[None]:
-        """Around each call."""
+        """Goes around each call to the graph. `release` runs if no other call follows soon."""
         if waiting := self._timer:
             waiting.cancel()
         start = time.monotonic()

@@ -1,7 +1,7 @@
 """Runs one graph in ONNX Runtime."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -29,41 +29,45 @@ _thread_choice = ThreadChoice()
 
 
 class OnnxEngine:
-    """On the CPU. `concurrent_calls` is how many threads may call it at once."""
+    """ONNX Runtime on the CPU. `concurrent_calls` is how many threads may call it at once."""
 
     def __init__(self, graph: str, path: Path, concurrent_calls: int = 1) -> None:
         self._graph = graph
-        # Each half of the VAE runs once a picture and needs gigabytes. A pool would add half as much again.
+        # Each half of the VAE runs once an image and needs gigabytes. A pool would add half as much again.
         open_session = partial(_open_session, path, CPU_PROVIDER, {}, pooled=graph not in VAE_GRAPHS)
         self._session = open_session(cpu_cores())
-        self._session_of_few_threads = None
+        self._session_with_few_threads = None
         if concurrent_calls > 1 and sum(file.stat().st_size for file in path.parent.iterdir()) <= _SMALL_WEIGHTS:
             # Each caller's own thread works too, and more threads than cores only get in each other's way.
-            self._session_of_few_threads = open_session(cpu_cores() - concurrent_calls + 1)
+            self._session_with_few_threads = open_session(cpu_cores() - concurrent_calls + 1)
         self._idle = IdleRelease()
 
     def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
         arrays = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in inputs.items()}
-        with self._idle.after(partial(self._empty_pools, arrays)):
-            if not self._session_of_few_threads:
-                results = self._session.run(outputs, arrays)
-            else:
-                with _thread_choice.wants_few(self._graph, next(iter(arrays.values())).size) as few:
-                    results = (self._session_of_few_threads if few else self._session).run(outputs, arrays)
+        with self._idle.after(partial(self._empty_pools, arrays)), self._choose_session(arrays) as session:
+            results = session.run(outputs, arrays)
         return dict(zip(outputs, map(torch.from_numpy, results), strict=True))
 
+    @contextmanager
+    def _choose_session(self, inputs: Arrays) -> Iterator[onnxruntime.InferenceSession]:
+        if not self._session_with_few_threads:
+            yield self._session
+            return
+        with _thread_choice.wants_few(self._graph, next(iter(inputs.values())).size) as wants_few:
+            yield self._session_with_few_threads if wants_few else self._session
+
     def _empty_pools(self, inputs: Arrays) -> None:
-        """Only the end of a call empties one, so this makes a call that is stopped before it starts."""
+        """Empties the memory pools. Only the end of a call does that, so this makes one that is stopped at once."""
         options = onnxruntime.RunOptions()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         options.terminate, options.log_severity_level = True, _FATAL
-        for session in filter(None, [self._session, self._session_of_few_threads]):
+        for session in filter(None, [self._session, self._session_with_few_threads]):
             with suppress(Exception):
                 session.run(OUTPUT, inputs, options)
 
 
 class OnnxBinder:
-    """On a GPU, and on the device's own stream."""
+    """ONNX Runtime on a GPU, with I/O binding, on the device's own stream."""
 
     def __init__(self, graph: str, path: Path, device: Device) -> None:
         index = device.torch_device.index or 0

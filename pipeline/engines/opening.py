@@ -37,7 +37,7 @@ def open_engines(
         else:
             engine = open_on_gpu(record.engine, graph, folder, manifest, device)
         if graph in manifest.torch_past_profiles and not device.is_cpu:
-            engine = _ByShape(graph, manifest, engine, TorchEngine(modules.load(graph)))
+            engine = _TorchPastProfiles(graph, manifest, engine, TorchEngine(modules.load(graph)))
         engines[graph] = engine
     return engines
 
@@ -45,7 +45,7 @@ def open_engines(
 def open_on_cpu(
     engine: str, graph: str, model_folder: Path, precision: str = "fp32", concurrent_calls: int = 1
 ) -> Engine:
-    """A compiled graph. ONNX Runtime stands in for a GPU's engines. Only OpenVINO heeds the precision."""
+    """Opens a compiled graph on the CPU. ONNX Runtime stands in for TensorRT. Only OpenVINO uses `precision`."""
     if engine == OPENVINO:
         from .openvino_engine import OpenVinoEngine
 
@@ -56,7 +56,7 @@ def open_on_cpu(
 
 
 def open_on_gpu(engine: str, graph: str, model_folder: Path, manifest: Manifest, device: Device) -> Engine:
-    """A compiled graph."""
+    """Opens a compiled graph on a GPU, in TensorRT or ONNX Runtime."""
     # Only a denoiser is called again and again at one shape. ONNX Runtime works on the host too, so can't be captured.
     captures = graph in manifest.architecture.denoisers and engine == TENSORRT
     binder: Binder
@@ -73,29 +73,30 @@ def open_on_gpu(engine: str, graph: str, model_folder: Path, manifest: Manifest,
 
 
 def on_device(engine: TorchEngine, graph: str, manifest: Manifest, device: Device) -> Engine:
-    """On a GPU, a denoiser gets CUDA graphs."""
+    """Wraps a PyTorch denoiser on a GPU, so that it gets CUDA graphs. Any other engine is returned as it is."""
     if device.is_cpu or graph not in manifest.architecture.denoisers:
         return engine
     return StagedEngine(graph, engine, manifest.architecture, manifest.profiles[graph], device, captures=True)
 
 
 def run_arrays(engine: Engine, inputs: Arrays, outputs: Sequence[str] = OUTPUT, device: Device | None = None) -> Arrays:
-    """One call from the host and back, for checks. By default the engine is a CPU's."""
+    """Runs an engine once on numpy arrays, for checks. By default the engine is on the CPU."""
     device = device or Device()
     results = engine.run({name: device.upload(array) for name, array in inputs.items()}, outputs)
     return {name: result.cpu().numpy() for name, result in results.items()}
 
 
-class _ByShape:
-    """A compiled graph within its profiles, and PyTorch past them."""
+class _TorchPastProfiles:
+    """Runs a compiled graph at the shapes that its profiles take, and PyTorch at any other."""
 
     def __init__(self, graph: str, manifest: Manifest, within: Engine, past: Engine) -> None:
         self._graph, self._manifest, self._within, self._past = graph, manifest, within, past
 
     def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
         shape = shape_of(self._graph, inputs, self._manifest.architecture)
-        is_within = any(profile.takes(shape) for profile in self._manifest.profiles[self._graph])
-        return (self._within if is_within else self._past).run(inputs, outputs)
+        if any(profile.takes(shape) for profile in self._manifest.profiles[self._graph]):
+            return self._within.run(inputs, outputs)
+        return self._past.run(inputs, outputs)
 
 
 def _onnx_file(model_folder: Path) -> Path:

@@ -27,6 +27,8 @@ def cpu_has_bf16() -> bool:
 
 
 class OpenVinoEngine:
+    """Calls from several threads run one after another."""
+
     def __init__(self, path: Path, precision: str) -> None:
         options = {
             # Left to itself, it takes bf16 or fp16 wherever the CPU has them.

@@ -14,13 +14,12 @@ INSTALL_CUDA_EXTRA = "in a clone, run `pip uninstall -y onnxruntime onnxruntime-
 
 
 def require_tensorrt() -> Any:
+    """Returns the TensorRT module, or raises HardwareError."""
     try:
         trt = tensorrt_library.import_tensorrt()
     except ImportError as error:
         problem = "is not installed" if isinstance(error, ModuleNotFoundError) else f"can't be loaded ({error})"
         raise HardwareError(f"TensorRT {problem}", fix=INSTALL_CUDA_EXTRA) from error
-    if not hasattr(trt.ICudaEngine, "device_memory_size_v2"):
-        raise HardwareError(f"TensorRT {trt.__version__} is too old", fix=INSTALL_CUDA_EXTRA)
     return trt
 
 
@@ -32,7 +31,7 @@ def require_cuda_provider() -> None:
 
 
 def require_torch_for_cuda() -> None:
-    """Every engine's tensors are PyTorch's."""
+    """Every engine needs this on a GPU, since its inputs and outputs are PyTorch's tensors."""
     if not gpus.torch_has_cuda():
         raise HardwareError(
             "This PyTorch is built for the CPU alone", fix="install one for CUDA, as pytorch.org describes"
@@ -40,6 +39,7 @@ def require_torch_for_cuda() -> None:
 
 
 def require_gpus(engine: str, fix_if_none: str) -> tuple[gpus.Gpu, ...]:
+    """Returns the GPUs, or raises HardwareError if there are none or the engine can't use them."""
     found = gpus.find_gpus()
     if not found.devices:
         raise HardwareError(f"The cuda target needs a GPU, and none was found ({found.why_none})", fix=fix_if_none)

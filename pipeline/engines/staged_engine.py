@@ -17,13 +17,13 @@ from ..spec.profiles import Profile, Shape
 from . import OUTPUT, Binder, Tensors
 from .device import Device
 
-# For each graph. With four pictures a call, that is every batch of two sizes, or five sizes and some of their batches.
+# For each graph. With four images a call, that is every batch of two sizes, or five sizes and some of their batches.
 CUDA_GRAPHS_KEPT = 8
 
 
 @dataclass
 class _Binding:
-    """The graph at one shape."""
+    """The graph, bound to the buffers at one shape."""
 
     inputs: Tensors
     outputs: Tensors
@@ -33,7 +33,10 @@ class _Binding:
 
 
 class StagedEngine:
-    """One thread at a time may call it. With `captures`, a shape that comes again is replayed as a CUDA graph."""
+    """Copies inputs into fixed buffers, runs the graph there, and copies the outputs out.
+
+    One thread at a time may call it. With `captures`, a shape that comes again is replayed as a CUDA graph.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class StagedEngine:
         self._profiles, self._device, self._captures = profiles, device, captures
         self._input_buffers = self._allocate(input_shapes)
         self._output_buffers = self._allocate(output_shapes)
-        # The one that was used longest ago comes first.
+        # The least recently used comes first. Not an LRUCache: the device must be idle before one is dropped.
         self._bindings: OrderedDict[Shape, _Binding] = OrderedDict()
 
     @torch.inference_mode()
@@ -61,7 +64,8 @@ class StagedEngine:
         # A shape's first run does set-up that must not be recorded.
         if known and not binding.replay:
             binding.replay = self._device.capture(binding.enqueue)
-        (binding.replay or binding.enqueue)()
+        launch = binding.replay or binding.enqueue
+        launch()
         if self._captures:
             self._bindings[shape] = binding
         return {name: binding.outputs[name].clone() for name in outputs}
@@ -78,7 +82,7 @@ class StagedEngine:
         return _Binding(inputs, outputs, self.binder.bind(inputs, outputs))
 
     def _allocate(self, shapes_of: ShapesOf) -> Tensors:
-        """A flat buffer for each tensor, with room for it in any profile."""
+        """Makes a flat buffer for each tensor, large enough for any profile."""
         buffers = {}
         for name, length in buffer_lengths(shapes_of, self._graph, self._profiles, self._architecture).items():
             dtype = getattr(torch, INTEGER_INPUTS.get(name, "float32"))

@@ -10,9 +10,9 @@ from .device import Device
 
 
 class TensorRtBinder:
-    """Its contexts work in the device's shared scratch memory.
+    """TensorRT on a GPU. Its execution contexts all work in the device's shared scratch memory.
 
-    With `context_for_each_binding` they can be captured: a change of a context's shapes would spoil its CUDA graph.
+    `context_for_each_binding` is needed for CUDA graphs, since changing a context's shapes would invalidate its graph.
     """
 
     def __init__(self, trt: Any, path: Path, device: Device, context_for_each_binding: bool) -> None:
@@ -44,6 +44,8 @@ class TensorRtBinder:
         return enqueue
 
     def _profile_for(self, inputs: Tensors) -> int:
+        """Returns the number of the first profile that takes these inputs."""
+
         def takes(profile: int, name: str) -> bool:
             smallest, _, largest = self._engine.get_tensor_profile_shape(name, profile)
             return all(

@@ -9,14 +9,14 @@ from typing import Any
 
 
 def import_tensorrt() -> Any:
-    """Raises ImportError. Our image holds the bindings alone, so that they use the library that Triton uses."""
+    """Imports TensorRT, or raises ImportError. Our image has only its bindings, which use Triton's own library."""
     with suppress(ModuleNotFoundError):
         return importlib.import_module("tensorrt")
     return importlib.import_module("tensorrt_bindings")
 
 
 def tensorrt_version(trt: Any) -> str:
-    """Of the library that the bindings loaded, which need not be their own."""
+    """Returns the version of the library that the bindings loaded, which need not be their own."""
     try:
         return library_version(f"libnvinfer.so.{trt.__version__.partition('.')[0]}")
     except (OSError, AttributeError):
@@ -31,4 +31,5 @@ def library_version(library: str) -> str:
 
 
 if __name__ == "__main__":
-    print(library_version(sys.argv[1] if sys.argv[1:] else ctypes.util.find_library("nvinfer") or "libnvinfer.so"))
+    candidates = [*sys.argv[1:], ctypes.util.find_library("nvinfer") or "libnvinfer.so"]
+    print(library_version(candidates[0]))

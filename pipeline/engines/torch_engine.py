@@ -16,7 +16,7 @@ _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class TorchEngine:
-    """One thread at a time may call it. It is a `Binder` too, so that its work can be captured."""
+    """An engine for one thread at a time. It is a `Binder` too, so that its work can be captured as a CUDA graph."""
 
     def __init__(self, module: GraphModule) -> None:
         self._module = module.to(memory_format=torch.channels_last)
@@ -36,7 +36,7 @@ class TorchEngine:
 
 
 class StoredModules:
-    """A pipeline's graphs, from the weights in its repository. Graphs that share a component share its memory."""
+    """Loads a pipeline's graphs from the weights in its repository. Graphs that share a component share its memory."""
 
     def __init__(self, manifest: Manifest, repository: Path, device: Device) -> None:
         self._manifest, self._repository, self._device = manifest, repository, device
@@ -57,7 +57,7 @@ class StoredModules:
 
 
 def load_stored_component(manifest: Manifest, repository: Path, name: str, dtype: torch.dtype) -> Any:
-    """On the host."""
+    """Loads one component's weights from the repository, on the host."""
     folder = manifest.weights_folder(repository, name)
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     return manifest.architecture.component_class(name, config).from_pretrained(

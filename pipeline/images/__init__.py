@@ -1,1 +1,1 @@
-"""From photos to tensors, and from tensors to files."""
+"""Image processing: decoding and resizing the input images, VAE tiling, and pasting back after inpainting."""

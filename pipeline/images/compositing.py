@@ -1,4 +1,4 @@
-"""From what was drawn to the final picture."""
+"""Puts the final image together from what was generated and the init image."""
 
 import numpy as np
 
@@ -7,13 +7,13 @@ from ..request.job import Job
 
 
 def repeat_edges(pixels: np.ndarray, size: Size) -> np.ndarray:
-    """Below and to the right, up to that size."""
+    """Pads an image below and to the right, up to that size, by repeating its edges."""
     margins = [(0, size[1] - pixels.shape[0]), (0, size[0] - pixels.shape[1]), (0, 0)]
     return np.pad(pixels, margins[: pixels.ndim], mode="edge")
 
 
 def paste_back(job: Job) -> np.ndarray:
-    """The final picture: what was drawn, with the photo's own pixels outside a mask."""
+    """Returns the final image: what was generated, with the init image's own pixels outside any mask."""
     if job.output_image is None:
         assert job.init_image is not None
         return job.init_image

@@ -18,7 +18,7 @@ with suppress(ModuleNotFoundError):
 
 # A phone's photo with more pixels is decoded at a half or a quarter of its sides. That leaves at least 12 million.
 _MOST_PIXELS_DECODED_WHOLE = 50_000_000
-# The decoder holds all of a progressive JPEG's samples, in 2 bytes each, however small a picture it is asked for.
+# The decoder holds all of a progressive JPEG's samples, in 2 bytes each, however small an image it is asked for.
 _MOST_PROGRESSIVE_SAMPLES = 390_000_000
 _JPEG_END = b"\xff\xd9"
 _JPEG_RESTARTS = [bytes([0xFF, code]) for code in range(0xD0, 0xD8)]
@@ -29,7 +29,7 @@ _one_at_a_time = threading.Lock()
 
 
 def most_pixels(image: Image.Image) -> int:
-    """Past `MAX_IMAGE_PIXELS`, as many as can be reduced in under 1 GB."""
+    """The pixel limit for this file. It is higher for one that can be decoded at a reduced size in under 1 GB."""
     if image.format == "HEIF":
         is_as_phones_save = (image.mode, image.info.get("bit_depth"), image.info.get("chroma")) == ("RGB", 8, 420)
         return MAX_PHONE_IMAGE_PIXELS if is_as_phones_save else MAX_IMAGE_PIXELS
@@ -44,7 +44,7 @@ def most_pixels(image: Image.Image) -> int:
 
 
 def decode_pixels(image: Image.Image, file: bytes) -> Image.Image:
-    """`image` is `file`, opened. The result has its EXIF block and colour profile."""
+    """Decodes `image`, which is `file` opened. The result keeps its EXIF block and colour profile."""
     excess = image.width * image.height / _MOST_PIXELS_DECODED_WHOLE
     if excess <= 1 or most_pixels(image) == MAX_IMAGE_PIXELS:
         return _decode(image, file, 1)
@@ -64,10 +64,10 @@ def _decode(image: Image.Image, file: bytes, reduction: int) -> Image.Image:
 
 
 def _decode_jpeg(file: bytes, reduction: int) -> Image.Image:
-    """Some cameras and apps leave the end marker out.
+    """Decodes a JPEG, even one without its end marker, which some cameras and apps leave out.
 
-    Once it is added, the decoder would also fill in whatever pixels a file lacks. But if none is lacking, it makes no
-    difference what comes before the marker.
+    Once the marker is added, the decoder would also fill in whatever pixels a truncated file lacks. So the file is
+    decoded again with noise before the marker, which makes no difference only if no pixel is lacking.
     """
 
     def decode(data: bytes) -> Image.Image:
@@ -90,7 +90,7 @@ def _decode_jpeg(file: bytes, reduction: int) -> Image.Image:
 
 
 def _reduce_heif(file: bytes, reduction: int) -> Image.Image:
-    """A strip at a time, since Pillow's copy of the whole would take 4 bytes a pixel more."""
+    """Shrinks a HEIF a strip at a time, since Pillow's copy of the whole would take 4 bytes a pixel more."""
     pixels = np.asarray(pillow_heif.open_heif(file))
     height, width, _ = pixels.shape
     reduced = Image.new("RGB", (math.ceil(width / reduction), math.ceil(height / reduction)))

@@ -1,4 +1,4 @@
-"""Reads a photo as a viewer would show it: upright, in sRGB, first frame."""
+"""Decodes an input image as a viewer would show it: upright, in sRGB, and only its first frame."""
 
 import base64
 import binascii
@@ -28,7 +28,7 @@ _FORMATS = tuple(name for name in ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF",
 _DATA_URL = re.compile(rb"\s{0,16}data:[^,]{0,200},", re.IGNORECASE)
 _BASE64 = re.compile(rb"[A-Za-z0-9+/_=\s-]+")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_TURNS = {
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -37,53 +37,66 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_QUARTER_TURNS = [_TURNS[orientation] for orientation in range(5, 9)]
+_SWAPS_SIDES = [_TRANSPOSES[orientation] for orientation in range(5, 9)]
 
 
 class InputImage:
-    """An image file whose header has been checked. `name` is the input that it came in."""
+    """An init, mask or control image's file. Making one checks only its header, which is quick.
+
+    `name` is the input that it came in, for errors.
+    """
 
     def __init__(self, name: str, payload: bytes) -> None:
         self._name = name
         self.warnings: list[str] = []
-        self.file = self._unwrap(payload)
+        self.file = self._decode_base64(payload)
         with self._open() as image:
             self.pixel_count = image.width * image.height
             # Asked for its EXIF, a PNG would be decoded whole.
-            is_turned = image.format in ("JPEG", "MPO", "WEBP", "AVIF") and _turn(image) in _QUARTER_TURNS
-            # Upright. Decoding corrects it, where the header didn't say that the photo is turned.
-            self.upright_size = image.size[::-1] if is_turned else image.size
+            swaps_sides = image.format in ("JPEG", "MPO", "WEBP", "AVIF") and _exif_transpose(image) in _SWAPS_SIDES
+            # Decoding corrects this, for a file whose header doesn't say that it is rotated.
+            self.upright_size = image.size[::-1] if swaps_sides else image.size
             limit = most_pixels(image)
         if self.pixel_count > limit:
             raise self._too_large(f"this one is {image.width}x{image.height}")
 
     def decode(self, background: str) -> Image.Image:
-        """The photo in RGB, with any transparency laid on `background`. A phone's largest come out reduced."""
+        """Returns it in RGB, with any transparency laid on `background`. A phone's largest photos come out reduced."""
         return self.decode_with_alpha(background)[0]
 
     def decode_with_alpha(self, background: str) -> tuple[Image.Image, Image.Image | None]:
+        """As `decode`, and also returns the alpha channel, if there is one."""
         with self._open() as image:
             stored_size = image.size
             _match_transparent_colour_to_pixels(image)
             image = decode_pixels(image, self.file)
-            turn = _turn(image)
-            if image.format != "TIFF":  # Pillow turns those itself.
-                self.upright_size = stored_size[::-1] if turn in _QUARTER_TURNS else stored_size
-            else:
+            transpose = _exif_transpose(image)
+            if image.format == "TIFF":  # Pillow rotates those itself.
                 self.upright_size = image.size
+            elif transpose in _SWAPS_SIDES:
+                self.upright_size = stored_size[::-1]
+            else:
+                self.upright_size = stored_size
             colour, alpha = _split_alpha(image)
             flat = self._to_srgb(colour, image.info.get("icc_profile"))
             if alpha is not None:
                 flat = Image.composite(flat, Image.new("RGB", flat.size, background), alpha)
-            return (flat, alpha) if turn is None else (flat.transpose(turn), alpha and alpha.transpose(turn))
+            if transpose is None:
+                return flat, alpha
+            if alpha is not None:
+                alpha = alpha.transpose(transpose)
+            return flat.transpose(transpose), alpha
 
-    def _unwrap(self, payload: bytes) -> bytes:
+    def _decode_base64(self, payload: bytes) -> bytes:
+        """Returns the file, whether it was sent raw, in base64 or as a data URL."""
         if len(payload) > 2 * MAX_IMAGE_BYTES:
             raise self._too_large("this file is larger")
         prefix = _DATA_URL.match(payload)
         # Every format read here has a byte outside base64's alphabet near its start.
         if prefix or _BASE64.fullmatch(payload[:256]):
-            digits = payload[prefix.end() if prefix else 0 :].translate(_URL_SAFE, b"= \t\r\n")
+            if prefix:
+                payload = payload[prefix.end() :]
+            digits = payload.translate(_URL_SAFE, b"= \t\r\n")
             try:
                 payload = base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
             except binascii.Error:
@@ -94,6 +107,7 @@ class InputImage:
 
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
+        """Opens the file, and turns any failure inside the block into an error for the caller."""
         try:
             yield Image.open(io.BytesIO(self.file), formats=_FORMATS)
         except Image.DecompressionBombError:
@@ -131,10 +145,11 @@ class InputImage:
         )
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _exif_transpose(image: Image.Image) -> Image.Transpose | None:
+    """Returns the rotation or flip that makes an image upright, if it needs one."""
     # Not `ImageOps.exif_transpose`: that also rewrites the EXIF block, and fails on some cameras' odd tags.
     try:
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _TRANSPOSES.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
         return None
 
@@ -152,20 +167,31 @@ def _match_transparent_colour_to_pixels(image: Image.Image) -> None:
 
 
 def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
-    """The colours in 8-bit L, RGB or CMYK, which a colour profile applies to, and the opacity if there is any."""
+    """Returns the colours in 8-bit L, RGB or CMYK, which a colour profile applies to, and any alpha channel."""
     if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips at 255, which turns a 16-bit photo white.
-        levels = np.asarray(image)
-        white = 65535.0
-        if not image.mode.startswith("I;16"):  # 32-bit pixels don't say what white is: take the usual scale that fits.
-            brightest = float(np.nanmax(levels))
-            white = next((scale for scale in (1.0, 255.0, white) if brightest <= scale), brightest)
-        grey = np.rint(np.nan_to_num(levels.astype(np.float32), copy=False) * np.float32(255 / white))
-        transparent = image.info.get("transparency")
-        alpha = None if transparent is None else Image.fromarray(levels != transparent)
-        return Image.fromarray(grey.clip(0, 255).astype(np.uint8)), alpha
-    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
+        return _reduce_deep_grey(image)
+    mode = "RGB"
+    if image.mode == "CMYK":
+        mode = "CMYK"
+    elif image.mode in ("1", "L", "LA"):
+        mode = "L"
     if image.has_transparency_data:
         image = image.convert("RGBA")
         return image.convert(mode), image.getchannel("A")
-    return (image if image.mode == mode else image.convert(mode)), None
+    if image.mode != mode:
+        image = image.convert(mode)
+    return image, None
+
+
+def _reduce_deep_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """As `_split_alpha`, for grey of 16 or 32 bits."""
+    # Pillow's own conversion clips at 255, which turns a 16-bit photo white.
+    levels = np.asarray(image)
+    white = 65535.0
+    if not image.mode.startswith("I;16"):  # 32-bit pixels don't say what white is: take the usual scale that fits.
+        brightest = float(np.nanmax(levels))
+        white = next((scale for scale in (1.0, 255.0, white) if brightest <= scale), brightest)
+    grey = np.rint(np.nan_to_num(levels.astype(np.float32), copy=False) * np.float32(255 / white))
+    transparent = image.info.get("transparency")
+    alpha = None if transparent is None else Image.fromarray(levels != transparent)
+    return Image.fromarray(grey.clip(0, 255).astype(np.uint8)), alpha

@@ -1,4 +1,4 @@
-"""What a mask says to repaint. Some programs paint that white, and others, as OpenAI's API does, erase it."""
+"""Reads which pixels a mask says to repaint. Some programs paint them white; others, as OpenAI's API, erase them."""
 
 from PIL import Image, ImageChops, ImageOps
 
@@ -7,14 +7,14 @@ from .input_image import InputImage
 
 # What compression and soft brushes may add to a level.
 _NOISE = 32
-# Of an opaque mask's pixels. With more of them in colour, it is a photo that has lost its holes.
+# An opaque mask with more of its pixels in colour than this is a photo that has lost its holes.
 _MOST_COLOURED_SHARE = 0.25
-# Of a painted layer, that is white or black. With more greys than the rest, it is a photo with holes.
+# At least this share of a painted layer is white or black. With more greys, it is a photo with holes.
 _LEAST_PURE_SHARE = 0.9
 
 
 def read_mask(mask: InputImage, mask_format: str | None) -> Image.Image:
-    """In grey, and white where the photo is repainted."""
+    """Returns the mask in grey, with white where the init image is repainted."""
     on_black, alpha = mask.decode_with_alpha("black")
     holes = find_holes(alpha)
     if holes and (mask_format in ("alpha", "openai") or (not mask_format and not _is_white_paint(on_black, holes))):
@@ -32,9 +32,11 @@ def read_mask(mask: InputImage, mask_format: str | None) -> Image.Image:
 
 
 def find_holes(alpha: Image.Image | None) -> Image.Image | None:
-    """White where it is transparent, if it is anywhere."""
-    holes = alpha and ImageOps.invert(alpha.convert("L"))
-    return holes if holes and _has_white(holes) else None
+    """Returns a mask that is white where the alpha channel is transparent, or None if it is nowhere."""
+    if alpha is None:
+        return None
+    holes = ImageOps.invert(alpha.convert("L"))
+    return holes if _has_white(holes) else None
 
 
 def _has_white(image: Image.Image) -> bool:
@@ -42,7 +44,7 @@ def _has_white(image: Image.Image) -> bool:
 
 
 def _is_white_paint(on_black: Image.Image, holes: Image.Image) -> bool:
-    """White strokes on a transparent layer, and perhaps black ones that take some of them back."""
+    """Whether it is white strokes on a transparent layer, perhaps with black ones that take some of them back."""
     painted, grey = holes.point(lambda level: 255 * (level < 128)), on_black.convert("L")
     # Laid on black, white is as bright as it is opaque. Some programs make a soft edge grey as well.
     least_white = holes.point(lambda level: max(0, (255 - level) ** 2 // 255 - _NOISE))

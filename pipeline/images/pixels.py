@@ -1,4 +1,4 @@
-"""Between 8-bit pixels and the VAE's tensors. The arithmetic is the device's, so only 8 bits travel."""
+"""Converts between 8-bit pixels and the VAE's tensors. That happens on the device, so only 8 bits are copied."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from .compositing import repeat_edges
 
 
 def upload_padded(pixels: np.ndarray, size: Size, device: Device) -> Tensor:
-    """From [height, width, channels] to [1, channels, height, width]."""
+    """Pads [height, width, channels] to `size`, and uploads it as [1, channels, height, width]."""
     return device.upload(repeat_edges(pixels, size)).permute(2, 0, 1)[None]
 
 
@@ -19,5 +19,6 @@ def to_vae_input(pixels: Tensor) -> Tensor:
 
 
 def from_vae_output(decoded: Tensor, size: Size) -> Tensor:
+    """Crops the padding off, and returns [height, width, 3] in 8 bits."""
     levels = (decoded[0, :, : size[1], : size[0]] * 0.5 + 0.5).clamp(0, 1) * 255
     return levels.round().to(torch.uint8).permute(1, 2, 0).contiguous()

@@ -1,4 +1,4 @@
-"""Brings a photo, and its mask with it, to a picture's size."""
+"""Resizes an input image to the output's size, by cropping, padding or stretching."""
 
 from dataclasses import dataclass
 
@@ -14,30 +14,31 @@ _UNSEEN_STRETCH = 1.05
 
 @dataclass(frozen=True)
 class Resizing:
-    """Which part of a photo goes where in the picture."""
+    """Which part of an input image goes where in the output. An init image and its mask share one."""
 
     size: Size
-    # The part that is kept, as shares of the photo's width and height, about its centre.
+    # The part that is kept, as shares of the input's width and height, about its centre.
     kept: tuple[float, float]
-    # What that part is scaled to. The rest of the picture is padding.
+    # What that part is scaled to. The rest of the output is padding.
     scaled_size: Size
 
     @classmethod
-    def choose(cls, photo: Size, size: Size, mode: str) -> "Resizing":
-        # Above 1 if the photo is the wider.
-        ratio = photo[0] * size[1] / (photo[1] * size[0])
+    def choose(cls, input_size: Size, size: Size, mode: str) -> "Resizing":
+        """Works out the resizing for an input of size `input_size`, by the request's `resize_mode`."""
+        # Above 1 if the input is the wider of the two.
+        ratio = input_size[0] * size[1] / (input_size[1] * size[0])
         if mode == "stretch" or 1 / _UNSEEN_STRETCH <= ratio <= _UNSEEN_STRETCH:
             return cls(size, (1, 1), size)
         if mode == "crop":
             return cls(size, (min(1, 1 / ratio), min(1, ratio)), size)
         return cls(size, (1, 1), (max(1, round(size[0] * min(1, ratio))), max(1, round(size[1] / max(1, ratio)))))
 
-    def resize_image(self, photo: Image.Image, pad_with_black: bool = False) -> np.ndarray:
-        """Otherwise its edges are repeated, which a model carries on more naturally than it does a bar."""
-        return self._pad(self._scale(photo, Image.Resampling.LANCZOS), pad_with_black)
+    def resize_image(self, image: Image.Image, pad_with_black: bool = False) -> np.ndarray:
+        """Returns the resized pixels. By default padding repeats the edges, which a model continues more naturally."""
+        return self._pad(self._scale(image, Image.Resampling.LANCZOS), pad_with_black)
 
     def resize_mask(self, mask: Image.Image) -> np.ndarray:
-        """From white to true. Whatever its size, a mask covers the whole photo."""
+        """Returns the resized mask, true where it was white. Whatever its size, a mask covers the whole init image."""
         width, height = self.scaled_size
         if mask.width * self.kept[0] <= width and mask.height * self.kept[1] <= height:
             return self._pad(self._scale(mask, Image.Resampling.LANCZOS) >= 128)
@@ -53,4 +54,6 @@ class Resizing:
             return pixels
         across, down = (whole - part for whole, part in zip(self.size, self.scaled_size, strict=True))
         margins = [(down // 2, down - down // 2), (across // 2, across - across // 2), (0, 0)][: pixels.ndim]
-        return np.pad(pixels, margins, "constant") if with_black else np.pad(pixels, margins, "edge")
+        if with_black:
+            return np.pad(pixels, margins, "constant")
+        return np.pad(pixels, margins, "edge")

@@ -1,27 +1,27 @@
-"""Which pictures go through the VAE in tiles, and where the tiles lie. They are those of diffusers' `enable_tiling`."""
+"""Decides which images go through the VAE in tiles, and where the tiles lie, as diffusers' `enable_tiling` does."""
 
 from ..request.params import GenerationParams
 from ..spec.manifest import Manifest
 
 
 def tile_for(params: GenerationParams, manifest: Manifest) -> int | None:
-    """The tiles' side in pixels, or None if the picture goes whole. Free memory plays no part: tiles change it."""
+    """Returns the tiles' side in pixels, or None for no tiling. Free memory plays no part: tiles change the image."""
     tile = manifest.limits.vae_tile
     return tile if tile and max(params.padded_size) > tile else None
 
 
 def stride_of(tile: int) -> int:
-    """Neighbours overlap by a quarter."""
+    """The distance between two tiles, which overlap by a quarter."""
     return tile * 3 // 4
 
 
 def spans(length: int, tile: int) -> list[slice]:
-    """Of the tiles along one side."""
+    """Returns each tile's range along one side."""
     return [slice(start, min(start + tile, length)) for start in range(0, length, stride_of(tile))]
 
 
 def vae_call_areas(params: GenerationParams, manifest: Manifest) -> list[int]:
-    """The pixels in each call that takes this picture through one half of the VAE."""
+    """Returns the pixels of each call that takes this image through one half of the VAE."""
     if not (tile := tile_for(params, manifest)):
         return [params.area]
     widths, heights = ([span.stop - span.start for span in spans(side, tile)] for side in params.padded_size)

@@ -1,4 +1,4 @@
-"""Takes a picture through the VAE, whole or in overlapping tiles that are blended as diffusers blends them."""
+"""Takes an image through the VAE, whole or in overlapping tiles that are blended as diffusers blends them."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from .tiles import spans, stride_of
 
 
 def run_vae(graph: str, input_name: str, tensor: Tensor, tile: int | None) -> GraphCalls:
-    """`tensor` is one picture's pixels or latents, and `tile` is counted in the same."""
+    """Yields the calls for one image's pixels or latents, and returns the output. `tile` is in the same units."""
     if not tile:
         return (yield GraphCall(graph, {input_name: tensor}))["output"]
     stride = stride_of(tile)
@@ -31,7 +31,7 @@ def run_vae(graph: str, input_name: str, tensor: Tensor, tile: int | None) -> Gr
 
 
 def _fade_in(tile: Tensor, before: Tensor, overlap: int) -> None:
-    """Along the last axis, from the end of the tile before it."""
+    """Blends the start of a tile with the end of the one before it, in place, along the last axis."""
     overlap = min(overlap, tile.shape[-1], before.shape[-1])
     share = torch.arange(overlap, device=tile.device) / overlap
     tile[..., :overlap] = before[..., -overlap:] * (1 - share) + tile[..., :overlap] * share

@@ -1,4 +1,4 @@
-"""A file for each architecture. Nothing outside this folder names one."""
+"""A file for each model architecture. The code that generates and serves images names none of them."""
 
 from .architecture import VAE_GRAPHS, Architecture
 from .sd import StableDiffusion

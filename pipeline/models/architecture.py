@@ -1,4 +1,4 @@
-"""What the rest of the pipeline may ask of a model. Each architecture answers in a file of its own.
+"""The interface that each model architecture implements, in a file of its own.
 
 A manifest holds one, and stages that never load torch read it. So torch is imported only inside methods.
 """
@@ -24,24 +24,27 @@ if TYPE_CHECKING:
 Size = tuple[int, int]
 Shapes = dict[str, tuple[int, ...]]
 
-# What a denoiser takes beside the latents: nothing, a mask and the masked photo, or the photo that it is told to edit.
+# Denoiser types, by what each takes beside the latents: nothing; a mask and the masked image; or an image to edit.
 PLAIN, INPAINTING, INSTRUCT = "plain", "inpainting", "instruct"
 VAE_GRAPHS = ("vae_encoder", "vae_decoder")
 
 
 @dataclass(frozen=True)
 class SafetyCheckerConfig:
-    """How the safety checker takes a picture, and how many scores it gives."""
+    """How an image is preprocessed for the safety checker, and how many scores that gives."""
 
     short_side: int
     crop_side: int
+    # Each channel is normalised with these.
     mean: list[float]
-    spread: list[float]
+    std: list[float]
     special_concepts: int = 3
     concepts: int = 17
 
 
 class StoredSafetyChecker(TypedDict):
+    """The keys of SafetyCheckerConfig in `manifest.json`."""
+
     short_side: int
     crop_side: int
     mean: list[float]
@@ -72,22 +75,30 @@ class StoredArchitecture(TypedDict):
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture(ABC):
-    # Its name in a manifest.
+    """One model's dimensions, with the methods that say which graphs it has and how to feed them.
+
+    A graph is a network that an engine runs: the text encoder, a denoiser, one half of the VAE, or the safety checker.
+    """
+
+    # Its name in a manifest, such as `sd`.
     kind: ClassVar[str]
     # Its keys there: StoredArchitecture, with one more for each field that it adds.
     stored_schema: ClassVar[type]
-    # Every denoiser that it can have, each with the graph that `cache_interval` runs in its place.
+    # Maps each full denoiser graph that it can have to the cheaper one that `cache_interval` runs in its place.
     cached_denoisers: ClassVar[dict[str, str]]
 
+    # The size that it was trained at.
     native_width: int
     native_height: int
     latent_channels: int
+    # The pixels along one side of a latent.
     vae_scale: int
     vae_scaling_factor: float
-    # In the VAE's widest layer at the picture's own size.
+    # The channels of the VAE's widest layer at full resolution, which decide its memory.
     vae_channels: int
-    # A tiny autoencoder gives a photo's latents, where a full one gives their mean and variance.
+    # A tiny autoencoder gives an image's latents, where a full one gives their mean and variance.
     has_tiny_vae: bool
+    # The tokens in one chunk of a prompt.
     text_length: int
     # These two have an entry for each text encoder.
     text_widths: list[int]
@@ -103,8 +114,9 @@ class Architecture(ABC):
         """Makes one from the keys of `stored_schema`."""
         fields = dict(stored)
         fields["denoiser_type"] = fields.pop("task")
-        if safety_checker := fields.pop("screen"):
-            fields["safety_checker"] = SafetyCheckerConfig(**safety_checker)
+        if screen := fields.pop("screen"):
+            screen["std"] = screen.pop("spread")
+            fields["safety_checker"] = SafetyCheckerConfig(**screen)
         return cls(**fields)
 
     def to_stored(self) -> dict[str, Any]:
@@ -112,6 +124,8 @@ class Architecture(ABC):
         stored = asdict(self)
         stored["task"] = stored.pop("denoiser_type")
         stored["screen"] = stored.pop("safety_checker")
+        if stored["screen"]:
+            stored["screen"]["spread"] = stored["screen"].pop("std")
         return stored
 
     @property
@@ -127,17 +141,17 @@ class Architecture(ABC):
 
     @property
     def side_multiple(self) -> int:
-        """What the sides that the graphs work at are a multiple of, in pixels."""
+        """The graphs work at sides that are a multiple of this many pixels."""
         return self.vae_scale
 
     def padded(self, size: Size) -> Size:
-        """The size that the graphs work at."""
+        """Rounds a size up to one that the graphs can work at."""
         width, height = (side + -side % self.side_multiple for side in size)
         return width, height
 
     @property
     def has_built_in_guidance(self) -> bool:
-        """Whether the denoiser is told the guidance scale, and so needs no row for a negative prompt."""
+        """Whether the denoiser is told the guidance scale, and so needs no second pass for a negative prompt."""
         return False
 
     @property
@@ -147,13 +161,13 @@ class Architecture(ABC):
 
     @property
     def cfg_batch_size(self) -> int:
-        """Those of one picture in a call to the denoiser, at most."""
+        """The batch size of one image's step with classifier-free guidance."""
         if self.has_built_in_guidance:
             return 1
         return 3 if self.denoiser_type == INSTRUCT else 2
 
     def to_latents(self, encoded: "Tensor") -> "Tensor":
-        """From the VAE's scale to the denoiser's."""
+        """Rescales the VAE's latents for the denoiser."""
         return encoded * self.vae_scaling_factor
 
     def from_latents(self, latents: "Tensor") -> "Tensor":
@@ -166,43 +180,44 @@ class Architecture(ABC):
 
     @abstractmethod
     def denoiser_for(self, params: "GenerationParams") -> str:
-        """The graph of this picture's uncached steps."""
+        """Returns the graph that runs this image's uncached steps."""
 
     @abstractmethod
     def text_shape(self) -> tuple[int, ...]:
-        """Of the text encoder's output for one chunk of a prompt."""
+        """Returns the shape of the text encoder's output for one chunk of a prompt."""
 
     @abstractmethod
     def denoiser_input_shapes(self, graph: str, shape: Shape) -> Shapes:
-        """In the graph's own order. A cached denoiser takes `features`."""
+        """Returns a denoiser's input shapes, in the graph's own order. A cached denoiser also takes `features`."""
 
     @abstractmethod
     def denoiser_output_shapes(self, graph: str, shape: Shape) -> Shapes:
-        """`output`; and for an uncached denoiser, `features`."""
+        """Returns a denoiser's output shapes: `output`, and for an uncached denoiser, `features`."""
 
     @abstractmethod
     def denoiser_shape(self, inputs: "Tensors") -> Shape:
-        """The shape that these inputs were made for."""
+        """The inverse of `denoiser_input_shapes`."""
 
     @abstractmethod
     def conditioning(self, job: "Job", encoded: "Tensor", device: "Device") -> "Tensors":
-        """The denoiser's inputs that are the same at each step, from the text encoder's row for each chunk.
+        """Returns the denoiser's inputs that are the same at each step.
 
-        Each has the picture's guided rows. The prompt's is the last.
+        `encoded` is the text encoder's output for each chunk of the prompts. Each input holds the image's whole CFG
+        batch, with the prompt's entry last.
         """
 
     @abstractmethod
     def step_inputs(self, sample: "Tensor", timestep: float) -> "Tensors":
-        """The denoiser's inputs that change from step to step."""
+        """Returns the denoiser's inputs that change from step to step."""
 
     @abstractmethod
     def components_of(self, graph: str) -> tuple[str, ...]:
-        """The PyTorch models that a graph is made of, by their names in diffusers."""
+        """Returns the PyTorch models that a graph is made of, by their names in diffusers."""
 
     @abstractmethod
     def component_class(self, component: str, config: dict[str, Any]) -> Any:
-        """The class of diffusers or transformers that loads one."""
+        """Returns the class of diffusers or transformers that loads a component."""
 
     @abstractmethod
     def make_module(self, graph: str, components: dict[str, Any]) -> "GraphModule":
-        """A graph in PyTorch, for the PyTorch engine to run and for export to trace."""
+        """Builds a graph as a PyTorch module, for the PyTorch engine to run and for export to trace."""

@@ -1,4 +1,4 @@
-"""Stable Diffusion 1.x and 2.x: a UNet that is told the prompt by CLIP. It follows diffusers' pipelines."""
+"""Stable Diffusion 1.x and 2.x: a UNet that is conditioned on CLIP's text embeddings, as in diffusers' pipelines."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -17,13 +17,15 @@ if TYPE_CHECKING:
     from ..request.params import GenerationParams
     from .modules import GraphModule
 
-# Each whole UNet, and the graph of its two ends that `cache_interval` runs.
+# Maps each whole UNet to the graph of only its first and last layers, which `cache_interval` runs (DeepCache).
 CACHED_UNETS = {"unet": "unet_cached", "unet_control": "unet_control_cached"}
 UNETS = tuple(graph for pair in CACHED_UNETS.items() for graph in pair)
 _CONTROLLED_UNETS = ("unet_control", "unet_control_cached")
 
 
 class StoredStableDiffusion(StoredArchitecture):
+    """The keys that it adds to `manifest.json`."""
+
     feature_channels: int
     guidance_width: int
     clip_skip: int
@@ -31,14 +33,16 @@ class StoredStableDiffusion(StoredArchitecture):
 
 @dataclass(frozen=True, kw_only=True)
 class StableDiffusion(Architecture):
+    """SD 1.x and 2.x, with their inpainting, InstructPix2Pix, LCM and ControlNet variants."""
+
     kind: ClassVar[str] = "sd"
     stored_schema: ClassVar[type] = StoredStableDiffusion
     cached_denoisers: ClassVar[dict[str, str]] = CACHED_UNETS
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
 
-    # In the UNet's deep features.
+    # The channels of the UNet's deep features, which `cache_interval` reuses.
     feature_channels: int
-    # Of LCM's embedding of the guidance scale, which takes the place of a second row.
+    # The width of LCM's embedding of the guidance scale, which it uses in place of classifier-free guidance.
     guidance_width: int = 0
     # The text encoder's layer that is read, counted from its end. A compiled graph has been cut there already.
     clip_skip: int = 1
@@ -67,7 +71,7 @@ class StableDiffusion(Architecture):
 
     @property
     def condition_widths(self) -> tuple[int, int, int]:
-        """The parts of the UNet's `conditions`: SDXL's pooled text and sizes, and the guidance's embedding."""
+        """The widths of the parts of the UNet's `conditions`: SDXL's pooled text and sizes, and LCM's guidance."""
         return 0, 0, self.guidance_width
 
     def denoiser_for(self, params: "GenerationParams") -> str:
@@ -109,7 +113,7 @@ class StableDiffusion(Architecture):
 
         params = job.params
         text = join_chunks(job, encoded[:, : self.text_length], self.text_widths, device)
-        inputs = {"text": self._guided(text, params)}
+        inputs = {"text": self._to_cfg_batch(text, params)}
         if self.guidance_width:
             inputs["conditions"] = device.upload(_embed_guidance(params.guidance_scale, self.guidance_width))
         if params.control_scale and job.control_image is not None:
@@ -143,14 +147,15 @@ class StableDiffusion(Architecture):
 
         return MODULES[graph](graph, self, *(components[name] for name in self.components_of(graph)))
 
-    def _guided(self, by_prompt: "Tensor", params: "GenerationParams") -> "Tensor":
-        """The negative prompt's row for each guided row but the last, which is the prompt's."""
+    def _to_cfg_batch(self, by_prompt: "Tensor", params: "GenerationParams") -> "Tensor":
+        """Builds the CFG batch from a tensor by prompt: the prompt's entry comes last, and the negative's before it."""
         import torch
 
         return torch.cat([by_prompt[:1]] * (params.cfg_batch_size - 1) + [by_prompt[-1:]])
 
 
 def _embed_guidance(scale: float, width: int) -> np.ndarray:
+    """LCM's sinusoidal embedding of the guidance scale."""
     half = width // 2
     angles = 1000 * (scale - 1) * 10000 ** (-np.arange(half) / (half - 1))
     return np.concatenate([np.sin(angles), np.cos(angles), np.zeros(width % 2)], dtype=np.float32)[None]

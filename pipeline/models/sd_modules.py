@@ -14,7 +14,7 @@ from .modules import GraphModule, SafetyChecker, VaeDecoder, VaeEncoder
 
 
 class TextEncoder(GraphModule):
-    """It cuts its first model at the layer that is read."""
+    """CLIP, or SDXL's two CLIPs. The first model is cut off at the layer that is read."""
 
     def __init__(self, name: str, architecture: Any, model: Any, second: Any = None) -> None:
         super().__init__(name, architecture, model, second)
@@ -37,13 +37,13 @@ class TextEncoder(GraphModule):
         return torch.cat([text, functional.pad(pooled, (0, text.shape[2] - pooled.shape[1]))[:, None]], dim=1).float()
 
     def _at_first_end(self, states: Tensor, token_ids: Tensor) -> Tensor:
-        """CLIP's own pooling takes the largest id for the end token's, but an embedding's ids are larger still."""
+        """Pools at the first end token. CLIP takes the largest id for that, but a textual inversion's is larger."""
         own_ids = torch.where(token_ids > self.architecture.end_token, 0, token_ids)
         return states[torch.arange(states.shape[0], device=states.device), own_ids.int().argmax(dim=1)]
 
 
 class Unet(GraphModule):
-    """With a ControlNet as `second`, the two are one graph, so that its dozen large outputs stay inside."""
+    """The UNet. With a ControlNet as `second` the two are one graph, so its dozen large outputs stay inside."""
 
     def forward(self, sample: Tensor, timestep: Tensor, text: Tensor, *others: Tensor) -> Tensor:
         sample, (shared, own) = sample.to(self.model.dtype), self._arguments(timestep, text, others)
@@ -63,7 +63,7 @@ class Unet(GraphModule):
         return {**results, "features": joined[0][:, : self.architecture.feature_channels].float()}
 
     def _arguments(self, timestep: Tensor, text: Tensor, others: Sequence[Tensor]) -> tuple[dict, dict]:
-        """Those that the UNet and a ControlNet both take, and the UNet's own."""
+        """Returns the keyword arguments that the UNet and a ControlNet both take, and those for the UNet alone."""
         dtype, widths = self.model.dtype, self.architecture.condition_widths
         # The timestep stays fp32 until it is embedded: near 1000, fp16 has only halves.
         shared = {"timestep": timestep[:, 0], "encoder_hidden_states": text.to(dtype), "return_dict": False}
@@ -104,7 +104,7 @@ class CachedUnet(Unet):
         return unet.conv_out(unet.conv_act(unet.conv_norm_out(hidden))).float()
 
     def _first_residual(self, sample: Tensor, control: Tensor, scale: Tensor) -> Tensor:
-        """The one output of the ControlNet that the last layer sees."""
+        """Computes the one output of the ControlNet that the last layer sees."""
         controlnet = self.second
         if controlnet.config.controlnet_conditioning_channel_order == "bgr":
             control = control.flip(1)

@@ -13,6 +13,8 @@ from .params import GenerationParams
 
 @dataclass
 class Job:
+    """It is made in `prepare`, gets its image in `denoise`, and becomes a file in `finish`."""
+
     params: GenerationParams
 
     # These go into the `info` output.

@@ -1,4 +1,4 @@
-"""Checks one row of a request, and makes a job of it."""
+"""Validates one row of a request, and makes a job of it."""
 
 import secrets
 from contextlib import suppress
@@ -20,9 +20,11 @@ from .resized_inputs import ResizedInputs, output_size, resize_inputs, sizing_in
 from .task_rules import check_scheduler, check_task, resolve_task_params, unused_inputs
 
 
-def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
-    """The inputs that the row gives, as Python values. Quick: it reads only the photos' headers."""
-    values = {name: value for name, cell in cells.items() if (value := _read(FIELDS[name], cell)) is not None}
+def check_row(raw_values: dict[str, Any], manifest: Manifest) -> Values:
+    """Returns the inputs that the row gives, as Python values. It is quick, since it reads only images' headers."""
+    values = {
+        name: value for name, raw_value in raw_values.items() if (value := _read(FIELDS[name], raw_value)) is not None
+    }
     if "mask_image" in values and "init_image" not in values:
         raise InvalidRequestError("mask_image needs an init_image to repaint")
     check_task(values, manifest.architecture)
@@ -37,41 +39,50 @@ def check_row(cells: dict[str, Any], manifest: Manifest) -> Values:
 
 
 def predict_params(values: Values, manifest: Manifest) -> GenerationParams:
-    """From the photo's header alone, which is enough to tell the work."""
-    sizing = sizing_input(values)
-    size = values[sizing].upright_size if sizing in values else None
+    """Returns the row's parameters from its images' headers alone, which is enough to predict the work."""
+
+    def params_for(input_size: Size | None) -> GenerationParams:
+        size, _ = output_size(values, input_size, manifest)
+        return _resolve_params(values, size, manifest)
+
+    if sizing_input(values) not in values:
+        return params_for(None)
+    width, height = values[sizing_input(values)].upright_size
     try:
-        return _resolve_params(values, output_size(values, size, manifest)[0], manifest)
+        return params_for((width, height))
     except InvalidRequestError:
-        if size is None:
-            raise
-        # A PNG can say after its pixels that it is turned.
+        # A PNG can say after its pixels that it is rotated.
         with suppress(InvalidRequestError):
-            return _resolve_params(values, output_size(values, size[::-1], manifest)[0], manifest)
+            return params_for((height, width))
         raise
 
 
 def make_job(
-    values: Values, manifest: Manifest, tokenizer: PromptTokenizer, photos: ResizedInputs | None = None
+    values: Values, manifest: Manifest, tokenizer: PromptTokenizer, images: ResizedInputs | None = None
 ) -> Job:
-    """Settles what the row left unsaid, and tokenises. It decodes the photos, unless it is given them."""
-    photos = photos or resize_inputs(values, manifest)
-    if "mask_image" in photos.arrays:
-        # The photo may be its own mask.
+    """Fills in the row's defaults and tokenises its prompts. It decodes the input images, unless it is given them."""
+    images = images or resize_inputs(values, manifest)
+    if "mask_image" in images.arrays:
+        # The init image may be its own mask.
         values = {"mask_image": values["init_image"], **values}
-    params, warnings = _resolve_params(values, photos.size, manifest), list(photos.warnings)
+    params, warnings = _resolve_params(values, images.size, manifest), list(images.warnings)
     unused = unused_inputs(params, manifest.architecture)
     warnings += [f"{name} has no effect {reason}" for name, reason in unused.items() if name in values]
     if not params.returns_init_image and (tile := tile_for(params, manifest)):
         warnings.append(f"the VAE worked in tiles of {tile} px to save memory, which changes the picture slightly")
-    prompts = {**({"negative_prompt": params.negative_prompt} if params.guided else {}), "prompt": params.prompt}
-    return Job(params, warnings, **photos.arrays, **tokenizer.tokenize(prompts, params.prompt_syntax, params.steps_run))
+    prompts = {"prompt": params.prompt}
+    if params.guided:
+        prompts = {"negative_prompt": params.negative_prompt, **prompts}
+    return Job(params, warnings, **images.arrays, **tokenizer.tokenize(prompts, params.prompt_syntax, params.steps_run))
 
 
 def _resolve_params(values: Values, size: Size, manifest: Manifest) -> GenerationParams:
     defaults, architecture = manifest.defaults, manifest.architecture
     steps, scheduler = values.get("steps", defaults.steps), values.get("scheduler", defaults.scheduler)
     padded_width, padded_height = architecture.padded(size)
+    control_scale = None
+    if "control_image" in values:
+        control_scale = values.get("control_scale", defaults.control_scale)
     return GenerationParams(
         prompt=values.get("prompt", ""),
         negative_prompt=values.get("negative_prompt", ""),
@@ -89,11 +100,13 @@ def _resolve_params(values: Values, size: Size, manifest: Manifest) -> Generatio
         output_format=values.get("output_format", "png"),
         output_encoding=values.get("output_encoding", "base64"),
         prompt_syntax=values.get("prompt_syntax", "plain"),
-        control_scale=values.get("control_scale", defaults.control_scale) if "control_image" in values else None,
+        control_scale=control_scale,
         **resolve_task_params(values, steps, scheduler, manifest),
     )
 
 
-def _read(field: Field, cell: Any) -> Any:
-    value = read_input_value(field, cell)
-    return InputImage(field.name, value) if value and field.kind == "image" else value
+def _read(field: Field, raw_value: Any) -> Any:
+    value = read_input_value(field, raw_value)
+    if value and field.kind == "image":
+        return InputImage(field.name, value)
+    return value

@@ -29,6 +29,7 @@ def required_inputs(architecture: Architecture) -> list[str]:
 
 
 def check_task(values: Values, architecture: Architecture) -> None:
+    """Rejects a row that lacks an input the model needs, or has one that it can't take."""
     if "control_image" in values and not architecture.has_controlnet:
         raise InvalidRequestError("control_image needs a pipeline that was exported with --controlnet")
     if "init_image" in required_inputs(architecture) and "init_image" not in values:
@@ -43,7 +44,7 @@ def check_scheduler(name: str, manifest: Manifest) -> None:
 
 
 def resolve_task_params(values: Values, steps: int, scheduler: str, manifest: Manifest) -> Values:
-    """The part of a plan that depends on the task."""
+    """Returns the fields of GenerationParams that depend on the task."""
     architecture, defaults = manifest.architecture, manifest.defaults
     is_guided = values.get("guidance_scale", defaults.guidance_scale) > 1
     strength = image_guidance_scale = None
@@ -56,17 +57,17 @@ def resolve_task_params(values: Values, steps: int, scheduler: str, manifest: Ma
         strength = values.get("strength", defaults.strength)
     # As in diffusers, only plain image-to-image does, and only where the schedule has enough steps.
     may_spread = architecture.spreads_steps_over_strength and not values.keys() & {"mask_image", "control_image"}
-    room = int((max_steps(scheduler, manifest) or 0) * (strength or 0))
+    max_spread_steps = int((max_steps(scheduler, manifest) or 0) * (strength or 0))
     return {
         "strength": strength,
         "image_guidance_scale": image_guidance_scale,
         "cfg_batch_size": architecture.cfg_batch_size if is_guided else 1,
-        "runs_all_steps": may_spread and steps <= room,
+        "runs_all_steps": may_spread and steps <= max_spread_steps,
     }
 
 
 def unused_inputs(params: GenerationParams, architecture: Architecture) -> dict[str, str]:
-    """Those that have no effect on this picture, each with the reason."""
+    """Returns the inputs that have no effect on this image, each with the reason."""
     unused = {}
     if architecture.denoiser_type == INSTRUCT:
         unused["strength"] = "on InstructPix2Pix; use image_guidance_scale"

@@ -1,4 +1,4 @@
-"""The calls to the denoiser that a picture takes, with its shortcuts."""
+"""Lists the denoiser calls that one image takes, given its guidance cutoff and cache interval."""
 
 from typing import NamedTuple
 
@@ -8,14 +8,16 @@ from .schedulers import count_denoiser_calls
 
 
 class DenoiserCall(NamedTuple):
+    """One call: which graph it runs, and the batch size that this image adds to it."""
+
     # A whole denoiser, or a cached one, which reuses the deep features of the last whole call.
     graph: str
-    # One without guidance.
+    # 1 for a call without guidance.
     batch_size: int
 
 
 def list_denoiser_calls(params: GenerationParams, manifest: Manifest, count: int | None = None) -> list[DenoiserCall]:
-    """`count` is the scheduler's own number of calls, where one has been made."""
+    """`count` is the number of calls by the scheduler itself, if one has been made. Otherwise it is worked out."""
     if count is None:
         count = count_denoiser_calls(params, manifest)
     guided = count
@@ -23,7 +25,9 @@ def list_denoiser_calls(params: GenerationParams, manifest: Manifest, count: int
         guided = count_denoiser_calls(params, manifest, params.steps_guided)
     whole = manifest.architecture.denoiser_for(params)
     cached = manifest.architecture.cached_denoisers[whole]
-    return [
-        DenoiserCall(cached if call % params.cache_interval else whole, params.cfg_batch_size if call < guided else 1)
-        for call in range(count)
-    ]
+    calls = []
+    for index in range(count):
+        graph = cached if index % params.cache_interval else whole
+        batch_size = params.cfg_batch_size if index < guided else 1
+        calls.append(DenoiserCall(graph, batch_size))
+    return calls

@@ -17,7 +17,7 @@ _HOST = torch.device("cpu")
 
 
 class HostCoefficients(TorchFunctionMode):
-    """Inside it, a tensor stays on the host until it meets one on the device. It then goes up with no wait."""
+    """Inside this mode, a tensor stays on the host until it meets one on the device, and is then uploaded at once."""
 
     def __init__(self, device: Device) -> None:
         super().__init__()
@@ -28,16 +28,16 @@ class HostCoefficients(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if any(isinstance(each, Tensor) and not each.is_cpu for each in args):
-            return function(*map(self._beside_the_latents, args), **kwargs)
+            return function(*map(self._to_device, args), **kwargs)
         # Nothing here is on the device, so this is the making or the moving of a coefficient or of noise.
-        return function(*map(_on_the_host, args), **{name: _on_the_host(each) for name, each in kwargs.items()})
+        return function(*map(_to_host, args), **{name: _to_host(each) for name, each in kwargs.items()})
 
-    def _beside_the_latents(self, argument: Any) -> Any:
+    def _to_device(self, argument: Any) -> Any:
         # A kernel takes a single number from the host as it is.
         if isinstance(argument, Tensor) and argument.is_cpu and argument.ndim:
             return self._device.upload(argument)
         return argument
 
 
-def _on_the_host(argument: Any) -> Any:
+def _to_host(argument: Any) -> Any:
     return _HOST if isinstance(argument, torch.device) else argument

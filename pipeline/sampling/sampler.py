@@ -1,4 +1,4 @@
-"""One picture's denoising, a step at a time."""
+"""Denoises one image, a step at a time."""
 
 import inspect
 from contextlib import nullcontext
@@ -21,18 +21,21 @@ from .tasks import task_of
 
 
 class Sampler:
-    """Owns its scheduler and generator, so nothing else that is being served can change its picture.
+    """Holds one image's latents. Call `start`, and then `next_call` and `advance` in turn until no steps are left.
 
-    It holds nothing on the device until `start`, and never waits for the device.
+    It has its own scheduler and random generator, so nothing else that is being served can change its image. It holds
+    nothing on the device until `start`, and never waits for the device.
     """
 
     def __init__(self, params: GenerationParams, manifest: Manifest, device: Device) -> None:
-        self._plan, self._architecture, self._device = params, manifest.architecture, device
+        self._params, self._architecture, self._device = params, manifest.architecture, device
         self.task = task_of(params, manifest.architecture)
-        # On the CPU, so that a seed gives the same picture on any device.
+        # On the CPU, so that a seed gives the same image on any device.
         self._generator = torch.Generator("cpu").manual_seed(params.seed)
         self._scheduler = make_scheduler(params.scheduler, manifest)
-        self._step_options = {"generator": self._generator} if _takes_generator(type(self._scheduler).step) else {}
+        self._step_options = {}
+        if _takes_generator(type(self._scheduler).step):
+            self._step_options["generator"] = self._generator
         self._without_waits = nullcontext() if device.is_cpu else HostCoefficients(device)
         self._timesteps = self._choose_timesteps()
         self.calls = list_denoiser_calls(params, manifest, len(self._timesteps))
@@ -50,21 +53,23 @@ class Sampler:
         return self.calls[self.steps_done :]
 
     def start(self, encoded_images: Tensors, latent_mask: Tensor | None) -> None:
+        """Makes the first latents, from the VAE's output for each of the task's `images_to_encode`."""
         self._start = start = self.task.start(encoded_images, latent_mask, self._draw_noise)
-        if start.origin is None:
+        if start.init_latents is None:
             self.latents = start.noise * self._scheduler.init_noise_sigma
         else:
-            self.latents = self._add_noise(start.origin)
+            self.latents = self._add_noise(start.init_latents)
 
     def next_call(self) -> GraphCall:
+        """Returns the denoiser call of the next step."""
         (graph, batch_size), timestep = self.calls[self.steps_done], self._timesteps[self.steps_done]
         sample = self._scheduler.scale_model_input(self.latents, timestep).expand(batch_size, -1, -1, -1)
-        # The prompt's row is the last, and the one that is left when guidance ends.
-        if channels := self._start.channels:
+        # The prompt's entry is the last in the CFG batch, and the one that is left when guidance ends.
+        if channels := self._start.extra_channels:
             sample = torch.cat(
                 [sample, *(each[-batch_size:].expand(batch_size, -1, -1, -1) for each in channels)], dim=1
             )
-        if batch_size < self._plan.cfg_batch_size:
+        if batch_size < self._params.cfg_batch_size:
             self.conditioning = {name: tensor[-batch_size:] for name, tensor in self.conditioning.items()}
         inputs = self._architecture.step_inputs(sample, float(timestep)) | self.conditioning
         if graph not in self._architecture.cached_denoisers:
@@ -73,6 +78,7 @@ class Sampler:
         return GraphCall(graph, inputs, OUTPUT_AND_FEATURES if self._wants_features() else OUTPUT)
 
     def advance(self, outputs: Tensors) -> None:
+        """Applies guidance to the denoiser's outputs, and takes the scheduler's step."""
         if self._wants_features():
             self._features = outputs["features"]
         prediction = outputs["output"]
@@ -85,22 +91,28 @@ class Sampler:
             )
         self.steps_done += 1
         if self._start.kept:
-            photo, mask = self._start.kept
-            latents = torch.lerp(self._add_noise(photo) if self.steps_left else photo, latents, mask)
+            init_latents, mask = self._start.kept
+            if self.steps_left:
+                init_latents = self._add_noise(init_latents)
+            latents = torch.lerp(init_latents, latents, mask)
         self.latents = latents
         if not self.steps_left:
-            # They are large, and the VAE is about to need the room.
+            # They are large, and the VAE is about to need the memory.
             self._features, self.conditioning = None, {}
 
     def _wants_features(self) -> bool:
+        """Whether a cached step will reuse this call's deep features."""
         is_whole = self.calls[self.steps_done].graph in self._architecture.cached_denoisers
-        return is_whole and self._plan.cache_interval > 1 and self.steps_left > 1
+        return is_whole and self._params.cache_interval > 1 and self.steps_left > 1
 
     def _choose_timesteps(self) -> tuple[Tensor, ...]:
-        """They stay on the host, where a scheduler can look at one without a wait."""
-        params, scheduler = self._plan, self._scheduler
+        """Returns the timesteps to run. They stay on the host, where a scheduler can read one without a wait."""
+        params, scheduler = self._params, self._scheduler
+        options = {}
+        if params.runs_all_steps:
+            options["strength"] = params.strength
         try:
-            set_timesteps(scheduler, params.steps, **({"strength": params.strength} if params.runs_all_steps else {}))
+            set_timesteps(scheduler, params.steps, **options)
         except ValueError as error:
             raise InvalidRequestError(
                 f"steps of {params.steps} don't suit the scheduler {params.scheduler}; change one of them"
@@ -111,7 +123,7 @@ class Sampler:
         return scheduler.timesteps[first:].unbind()
 
     def _draw_noise(self) -> Tensor:
-        width, height = (side // self._architecture.vae_scale for side in self._plan.padded_size)
+        width, height = (side // self._architecture.vae_scale for side in self._params.padded_size)
         shape = (1, self._architecture.latent_channels, height, width)
         return self._device.upload(torch.randn(shape, generator=self._generator))
 

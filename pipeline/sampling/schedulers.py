@@ -1,4 +1,4 @@
-"""What each scheduler's name means in diffusers."""
+"""Makes diffusers' schedulers from the names that a request may give."""
 
 import json
 import math
@@ -22,21 +22,22 @@ NAMED_SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "unipc": ("UniPCMultistepScheduler", _NO_KARRAS),
     "lcm": ("LCMScheduler", {}),
 }
-# The starts of the names of diffusers' classes that lack each.
+# The prefixes of diffusers' scheduler classes that don't support zero terminal SNR, and sample prediction.
 _WITHOUT_ZERO_SNR = ("PNDM", "Heun", "LMS", "KDPM2", "DEIS", "DPMSolverSinglestep", "DPMSolverSDE", "SASolver")
 _WITHOUT_SAMPLE = ("PNDM", "EulerAncestral")
 
 
 def make_scheduler(name: str, manifest: Manifest) -> Any:
-    class_name, overrides = _meaning(name, manifest)
+    class_name, overrides = _resolve(name, manifest)
     # A scheduler keeps state. Copying an unused one takes a fifth of the time that reading its config does.
-    return deepcopy(_unused(class_name, json.dumps(manifest.scheduler_config), json.dumps(overrides)))
+    return deepcopy(_pristine_scheduler(class_name, json.dumps(manifest.scheduler_config), json.dumps(overrides)))
 
 
 def set_timesteps(scheduler: Any, steps: int, **options: Any) -> None:
-    """With trailing spacing, diffusers counts down from the last timestep in strides of `timesteps / steps`.
+    """Calls the scheduler's `set_timesteps`, and works around a rounding fault in diffusers.
 
-    Where that division rounds down, as for 61 steps of 1,000, one stride too many fits, and it lands on timestep -1.
+    With trailing spacing, diffusers counts down from the last timestep in strides of `timesteps / steps`. Where that
+    division rounds down, as for 61 steps of 1,000, one stride too many fits, and it lands on timestep -1.
     """
     total = scheduler.config.num_train_timesteps
     if scheduler.config.get("timestep_spacing") == "trailing" and math.ceil(total / (total / steps)) > steps:
@@ -45,14 +46,14 @@ def set_timesteps(scheduler: Any, steps: int, **options: Any) -> None:
 
 
 class _DivisorThatRoundsUp(int):
-    """It mends the stride inside any scheduler. Each derives other tables from its timesteps, in its own way."""
+    """A step count that fixes the stride inside any scheduler, each of which derives its tables in its own way."""
 
     def __rtruediv__(self, dividend: int) -> float:
         return math.nextafter(dividend / int(self), math.inf)
 
 
 def find_incompatibility(class_name: str, config: dict[str, Any]) -> str | None:
-    """What the model needs that this scheduler would ignore, or fail on."""
+    """Returns what the model needs that this scheduler would ignore or fail on, if anything."""
     if config.get("rescale_betas_zero_snr") and class_name.startswith(_WITHOUT_ZERO_SNR):
         return "zero terminal SNR"
     if config.get("prediction_type") == "sample" and class_name.startswith(_WITHOUT_SAMPLE):
@@ -61,32 +62,39 @@ def find_incompatibility(class_name: str, config: dict[str, Any]) -> str | None:
 
 
 def max_steps(name: str, manifest: Manifest) -> int | None:
-    """LCM picks its steps from those that it was distilled on."""
-    if _meaning(name, manifest)[0] != "LCMScheduler":
+    """Returns the scheduler's limit on steps, if it has one. LCM picks among those that it was distilled on."""
+    if _resolve(name, manifest)[0] != "LCMScheduler":
         return None
     return manifest.scheduler_config.get("original_inference_steps", 50)
 
 
 def count_denoiser_calls(params: GenerationParams, manifest: Manifest, steps: int | None = None) -> int:
-    """In the first `steps` that the picture runs, or in all. Without making the scheduler, which needs torch."""
-    steps = params.steps_run if steps is None else steps
+    """Counts the calls in the image's first `steps`, or in all. It makes no scheduler, since that needs torch."""
+    if steps is None:
+        steps = params.steps_run
     if params.returns_init_image or not steps:
         return 0
-    class_name = _meaning(params.scheduler, manifest)[0]
+    class_name = _resolve(params.scheduler, manifest)[0]
     if class_name.startswith(("Heun", "KDPM2", "DPMSolverSDE")):
         return min(2 * steps, 2 * params.steps_run - 1)
     if class_name == "PNDMScheduler" and params.steps > 1:
-        # Its first step takes two calls, or else its first three take four each.
-        return steps + (1 if manifest.scheduler_config.get("skip_prk_steps") else 3 * min(3, steps))
+        if manifest.scheduler_config.get("skip_prk_steps"):
+            # Its first step takes two calls.
+            return steps + 1
+        # Its first three steps take four calls each.
+        return steps + 3 * min(3, steps)
     return steps
 
 
-def _meaning(name: str, manifest: Manifest) -> tuple[str, dict[str, Any]]:
-    return (manifest.scheduler_class, manifest.scheduler_corrections) if name == "default" else NAMED_SCHEDULERS[name]
+def _resolve(name: str, manifest: Manifest) -> tuple[str, dict[str, Any]]:
+    """Returns the diffusers class that a scheduler's name stands for, and the config values to override."""
+    if name == "default":
+        return manifest.scheduler_class, manifest.scheduler_corrections
+    return NAMED_SCHEDULERS[name]
 
 
 @cache
-def _unused(class_name: str, config: str, overrides: str) -> Any:
+def _pristine_scheduler(class_name: str, config: str, overrides: str) -> Any:
     import diffusers  # Only the worker needs torch; the other stages stay small without it.
 
     return getattr(diffusers, class_name).from_config(json.loads(config), **json.loads(overrides))

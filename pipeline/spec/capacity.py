@@ -6,31 +6,31 @@ from .manifest import TEXT_BATCH_SIZE, Manifest
 from .profiles import Shape
 
 # It takes any 4,000 characters of English, even with a vocabulary that spells each word out.
-_MOST_CHUNKS_WITHOUT_PROFILES = 54
+_MAX_CHUNKS_WITHOUT_PROFILES = 54
 
 
 def max_text_chunks(manifest: Manifest) -> int:
-    """In one prompt."""
+    """The most chunks that one prompt may have."""
     profiles = manifest.profiles.get(manifest.architecture.denoisers[0], [])
-    return max((profile.max_shape.text_chunks for profile in profiles), default=_MOST_CHUNKS_WITHOUT_PROFILES)
+    return max((profile.max_shape.text_chunks for profile in profiles), default=_MAX_CHUNKS_WITHOUT_PROFILES)
 
 
 def max_batch_size(graph: str, manifest: Manifest) -> int:
-    """The most rows in one call."""
+    """The largest batch size of one call to a graph."""
     if manifest.profiles:
         return max(profile.max_shape.batch_size for profile in manifest.profiles[graph])
     if graph in manifest.architecture.denoisers:
         return manifest.architecture.cfg_batch_size * manifest.limits.max_batch
-    # One picture keeps a device busy in the VAE, and a second would only need as much memory again.
+    # One image keeps a device busy in the VAE, and a second would only need as much memory again.
     return {"text_encoder": TEXT_BATCH_SIZE, "safety_checker": MAX_ROWS}.get(graph, 1)
 
 
 def max_images_per_call(manifest: Manifest, graph: str, size: Size, text_chunks: int, on_gpu: bool) -> int:
-    """How many pictures of this padded size fit in one call to a denoiser."""
+    """How many images of this padded size fit in one call to a denoiser."""
     limits, architecture = manifest.limits, manifest.architecture
     if not on_gpu:
         return max(1, min(limits.max_batch, limits.max_call_area // (size[0] * size[1])))
     shape = Shape(1, size[1] // architecture.vae_scale, size[0] // architecture.vae_scale, text_chunks)
-    batch_size = [profile.max_shape.batch_size for profile in manifest.profiles[graph] if profile.takes(shape)]
+    batch_sizes = [profile.max_shape.batch_size for profile in manifest.profiles[graph] if profile.takes(shape)]
     # A size that no profile takes goes alone, and fails alone.
-    return max(1, max(batch_size, default=0) // architecture.cfg_batch_size)
+    return max(1, max(batch_sizes, default=0) // architecture.cfg_batch_size)

@@ -1,4 +1,4 @@
-"""What a pipeline takes when a CPU serves it, in bytes. It needs only a manifest, so `ops serve` can ask too."""
+"""Estimates the memory that a pipeline takes when a CPU serves it. Export and the supervisor both use this."""
 
 import math
 from dataclasses import replace
@@ -15,7 +15,7 @@ MARGIN = 0.05
 SERVER_BYTES = 1_000_000_000
 # At its peak the VAE holds about this many fp32 copies of its widest full-size layer, and a denoiser of its features.
 _VAE_COPIES, _DENOISER_COPIES = 5, 40
-# Less is not worth changing a picture for.
+# Less is not worth changing an image for.
 _SMALL_SAVING = 100_000_000
 
 
@@ -28,7 +28,10 @@ def cpu_serving_bytes(architecture: Architecture, limits: Limits, weight_bytes: 
 
 
 def with_tile_that_fits(architecture: Architecture, limits: Limits, weight_bytes: int, room: int) -> Limits:
-    """The limits as they are if they fit, and else with the largest tile that does, or with the smallest."""
+    """Returns the limits as they are if they fit in `room` bytes, or else with the largest VAE tile that does.
+
+    If none does, it takes the smallest that is worth having.
+    """
     largest_whole = limits.vae_tile or limits.max_side
     smaller = [tile for tile in (*usual_tiles(architecture), *small_tiles(architecture)) if tile < largest_whole]
     choices = [limits, *(replace(limits, vae_tile=tile) for tile in smaller)]

@@ -51,7 +51,7 @@ def output_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shape
 def buffer_lengths(
     shapes_of: ShapesOf, graph: str, profiles: list[Profile], architecture: Architecture
 ) -> dict[str, int]:
-    """By tensor: the most values that it has in any of the profiles."""
+    """Returns, for each tensor, the most elements that it has in any of the profiles."""
     largest = [shapes_of(graph, profile.max_shape, architecture) for profile in profiles]
     return {name: max(math.prod(shapes[name]) for shapes in largest) for name in largest[0]}
 
@@ -70,7 +70,7 @@ def shape_of(graph: str, inputs: "Tensors", architecture: Architecture) -> Shape
 
 
 def sample_inputs(graph: str, shape: Shape, architecture: Architecture, seed: int = 0) -> Arrays:
-    """A denoiser's rows come in pairs that differ only in their text, as a guided picture's do."""
+    """Makes random inputs. A denoiser's come in pairs that differ only in their text, as in a CFG batch."""
     random = np.random.default_rng(seed)
     ranges = {"timestep": (0, 999), "pixels": (-1, 1), "control_scale": (0.5, 1.5)}
 

@@ -1,4 +1,7 @@
-"""The one description of an exported pipeline: export writes it, and everything else reads it."""
+"""The manifest is the one description of an exported pipeline. Export writes it, and everything else reads it.
+
+`model_repository/manifest_file.py` stores it as JSON.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -12,7 +15,7 @@ from .profiles import Profile
 STAGES = ("prepare", "denoise", "finish")
 # The public models beside the ensemble.
 API_MODELS = ("jobs", "stream")
-# The chunks of prompts in one call to the text encoder.
+# The most chunks of prompts in one call to the text encoder.
 TEXT_BATCH_SIZE = 32
 # A tile of the VAE is a multiple of this, so that a quarter of it is whole latents.
 TILE_STEP = 32
@@ -35,6 +38,8 @@ WEIGHTS_FOLDER = Path("1/weights")
 
 @dataclass(frozen=True)
 class Defaults:
+    """The values of the inputs that a request leaves out."""
+
     steps: int = 30
     guidance_scale: float = 7.5
     strength: float = 0.8
@@ -48,10 +53,13 @@ class Defaults:
 
 @dataclass(frozen=True)
 class Limits:
+    """The largest requests that a pipeline takes. `max_width` x `max_height` bounds the area, in either orientation."""
+
     max_width: int
     max_height: int
+    # In images, each of which may be a CFG batch of its own.
     max_batch: int
-    # A picture with a longer side than this goes through the VAE in tiles.
+    # An image with a longer side than this goes through the VAE in tiles.
     vae_tile: int | None = None
 
     @property
@@ -64,29 +72,31 @@ class Limits:
 
     @property
     def max_call_area(self) -> int:
-        """The most pixels in one call on a CPU, so that a batch needs no more memory than one large picture."""
+        """The most pixels in one call on a CPU, so that a batch needs no more memory than one large image."""
         return max(self.max_area, 1024 * 1024)
 
     @property
     def max_vae_area(self) -> int:
-        """The most pixels in one call to the VAE: a whole picture, or a tile."""
+        """The most pixels in one call to the VAE: a whole image, or a tile."""
         return min(self.max_area, (self.vae_tile or self.max_side) ** 2)
 
 
 @dataclass(frozen=True)
 class GraphRecord:
-    # Of all that the graph was made from. While it holds, export keeps the graph.
+    """One exported graph: its files, and what runs it."""
+
+    # A checksum of all that the graph was made from. While it is unchanged, export reuses the graph.
     fingerprint: str
-    # Against PyTorch, as a share of the output's largest value. For int8, as a plan's, against the float graph.
+    # Its error against PyTorch, as a share of the output's largest value. For int8: the RMS error against floats.
     error: float
     # The `size` and `sha256` of each file in the graph's folder. One that was never compiled has no folder.
     files: dict[str, dict[str, Any]]
-    # Not the pipeline's where the model would overflow in that, or where it is for the UNet alone.
+    # It differs from the pipeline's if the model would overflow in that, or if that applies only to the UNet.
     precision: str
     engine: str
     # Why PyTorch runs a graph that was meant for another engine.
     fallback_reason: str | None = None
-    # Where that is a failed build: of the graph, profiles, TensorRT and GPU. While it holds, none is tried again.
+    # After a failed build: a checksum of the graph, profiles, TensorRT and GPU. The same build is not tried again.
     failed_build: str | None = None
 
 
@@ -102,24 +112,24 @@ class WeightsRecord:
 
 @dataclass(frozen=True)
 class MemoryRecord:
-    """What the memory plan expects serving the pipeline to take."""
+    """The memory that the memory plan expects the pipeline to take when it is served."""
 
     # On each GPU.
     gpu_bytes: int
     host_bytes: int
-    # The rest lets `ops build` plan again. The memory that it was planned for, and how much of that it could use.
+    # The rest lets `ops build` make the memory plan again: the budget, and how much of it this pipeline could use.
     budget_bytes: int = 0
     room_bytes: int = 0
-    # The engine that it was exported for, and those of export's flags that the plan must keep to.
+    # The engine that it was exported for, and those of export's flags that the memory plan must keep to.
     engine: str = ""
     flags: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class PlanRecord:
-    """A graph's TensorRT engine, as a file."""
+    """A graph's TensorRT plan: the file that an engine is built into."""
 
-    # Of the graph and the profiles that it was built from.
+    # A checksum of the graph and the profiles that it was built from.
     fingerprint: str
     tensorrt: str
     gpu: str
@@ -127,12 +137,14 @@ class PlanRecord:
     sha256: str
     # The GPU memory that each profile needs besides the weights.
     scratch_sizes: list[int]
-    # Against the graph on the CPU: the root mean square, as a share of the output's.
+    # Its RMS error against the graph on the CPU, as a share of the output's RMS.
     error: float
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """All that serving needs to know of a pipeline."""
+
     name: str
     source: str
     # For people, such as `SDXL Turbo`.
@@ -141,7 +153,7 @@ class Manifest:
     precision: str
     architecture: Architecture
     defaults: Defaults
-    # Export's, before `ops tune --apply` changed any.
+    # The defaults as exported, before `ops tune --apply` changed any.
     untuned_defaults: Defaults
     limits: Limits
     scheduler_class: str
@@ -151,7 +163,7 @@ class Manifest:
     scheduler_corrections: dict[str, Any]
     graphs: dict[str, GraphRecord]
     versions: dict[str, str]
-    # The denoiser's. On a CPU, each graph has the one that ran it fastest.
+    # The denoiser's engine. On a CPU, each graph has the one that ran it fastest.
     engine: str
     # What `--vae` named.
     vae: str | None = None
@@ -159,9 +171,9 @@ class Manifest:
     adapters: list[str] = field(default_factory=list)
     # By graph. A CPU's graphs take any shape, and have none.
     profiles: dict[str, list[Profile]] = field(default_factory=dict)
-    # By graph, those that have been built.
+    # The TensorRT plans that have been built, by graph.
     plans: dict[str, PlanRecord] = field(default_factory=dict)
-    # By component, where the PyTorch engine may be needed.
+    # PyTorch weights by component, if the PyTorch engine may be needed.
     weights: dict[str, WeightsRecord] = field(default_factory=dict)
     # The graphs that PyTorch runs at the shapes that none of their profiles takes.
     torch_past_profiles: list[str] = field(default_factory=list)
@@ -170,12 +182,12 @@ class Manifest:
 
     @property
     def compiled_graphs(self) -> tuple[str, ...]:
-        """Those that have ONNX files, and so a model of their own in the repository."""
+        """The graphs that have ONNX files, and so a model of their own in the repository."""
         return tuple(graph for graph, record in self.graphs.items() if record.files)
 
     @property
     def gpu_bytes(self) -> int:
-        """With no memory plan, the least that it can take: the plans, and the scratch memory that they share."""
+        """The GPU memory that it takes. With no memory plan, that is at least its TensorRT plans and their scratch."""
         if self.memory:
             return self.memory.gpu_bytes
         plans = self.plans.values()
@@ -183,7 +195,7 @@ class Manifest:
 
     @property
     def weight_file_bytes(self) -> int:
-        """Of the files that a CPU would serve it from."""
+        """The size of the files that a CPU would serve it from."""
         on_torch = [graph for graph, record in self.graphs.items() if record.engine == "torch"]
         components = {component for graph in on_torch for component in self.architecture.components_of(graph)}
         folders = [record.files for graph, record in self.graphs.items() if graph not in on_torch]
@@ -195,16 +207,20 @@ class Manifest:
 
 
 def model_name(pipeline: str, part: str, generation: str = "") -> str:
-    """A reload's stages are a new generation, which runs beside the last until that one's requests end."""
+    """Returns the name of one of a pipeline's Triton models, such as `sd_prepare`.
+
+    A reload's stages are a new `generation`, which runs beside the last until that one's requests have ended.
+    """
     return "_".join(filter(None, [pipeline, part, generation]))
 
 
 def worker_parts(count: int) -> list[str]:
-    """The parts that are workers, one a device. The ensemble calls the first, which passes the others theirs."""
+    """Returns the workers' part names, one for each device. The ensemble calls the first, which forwards jobs."""
     return ["denoise", *(f"denoise-{number}" for number in range(1, count))]
 
 
 def split_model_name(name: str) -> tuple[str, str, str]:
+    """The inverse of `model_name`."""
     match = re.fullmatch(r"([^_]+)_(.+?)(?:_(\d+))?", name)
     assert match
     return match[1], match[2], match[3] or ""

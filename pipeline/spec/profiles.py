@@ -1,4 +1,4 @@
-"""The ranges of shapes that a GPU's graphs are built for."""
+"""Optimization profiles, in TensorRT's sense: the ranges of shapes that a GPU's graphs are built for."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +15,8 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Profile:
+    """One range of shapes. Each axis is bounded on its own."""
+
     min_shape: Shape
     # TensorRT picks the kernels that are fastest at this one.
     opt_shape: Shape
@@ -25,6 +27,7 @@ class Profile:
         return self.min_shape, self.opt_shape, self.max_shape
 
     def nearest(self, shape: Shape) -> Shape:
+        """Clamps a shape into the range."""
         return Shape(*map(min, map(max, shape, self.min_shape), self.max_shape))
 
     def takes(self, shape: Shape) -> bool:

@@ -7,12 +7,12 @@ from .manifest import TILE_STEP
 
 
 def usual_tiles(architecture: Architecture) -> list[int]:
-    """The VAE's, from the largest down to the native size."""
+    """Tile sizes from twice the native size down to it."""
     return _tiles(architecture, (2, 1.75, 1.5, 1.3125, 1.1875, 1))
 
 
 def small_tiles(architecture: Architecture) -> list[int]:
-    """These change even a picture of the native size. Any smaller, and their colours would differ plainly."""
+    """Smaller sizes, which change even an image of the native size. Any smaller, and tiles' colours would differ."""
     return _tiles(architecture, (0.75, 0.5))
 
 

@@ -1,1 +1,1 @@
-"""From prompts to what the denoiser is told."""
+"""Prompts: tokenising them, AUTOMATIC1111's syntax, and caching and weighting their embeddings."""

@@ -11,6 +11,8 @@ _WHEN = re.compile(r"\s*([+-]?(?:\d{1,9}(?:\.\d*)?|\.\d+))\s*")
 
 @dataclass
 class _Switch:
+    """`[before:after:when]`: one text until a step, and another from then on."""
+
     before: "list[_Part]"
     after: "list[_Part]"
     # With a point, a share of the steps. Without, a step.
@@ -23,6 +25,8 @@ class _Switch:
 
 @dataclass
 class _Alternation:
+    """`[this|that]`: each text in turn, a step each."""
+
     options: "list[list[_Part]]"
 
     def at(self, step: int, steps: int) -> "list[_Part]":
@@ -49,7 +53,10 @@ class _Bracket:
 
 
 class EditedPrompt:
-    """Check its nesting first, as `read_emphasis` does. Brackets that edit nothing are left for that to read."""
+    """A prompt that may change from step to step. Brackets that edit nothing are left for `read_emphasis`.
+
+    Call `read_emphasis` on the prompt first, since that limits its nesting.
+    """
 
     def __init__(self, name: str, prompt: str) -> None:
         self._name = name
@@ -70,11 +77,13 @@ class EditedPrompt:
         self._parts = brackets[0].sections[0] + [part for unclosed in brackets[1:] for part in unclosed.as_text()]
 
     def by_step(self, steps: int) -> list[str]:
+        """Returns the prompt's text at each step."""
         if all(isinstance(part, str) for part in self._parts):
             return [_text_at(self._parts, 0, steps)] * steps
         return [_text_at(self._parts, step, steps) for step in range(steps)]
 
     def _close(self, bracket: _Bracket) -> list[_Part]:
+        """Reads what a bracket that has just been closed means."""
         *texts, last = bracket.sections
         kinds = set(bracket.separators)
         if kinds == {"|"}:
@@ -93,5 +102,5 @@ class EditedPrompt:
 
 
 def _text_at(parts: list[_Part], step: int, steps: int) -> str:
-    """`step` counts from 0."""
+    """Returns the text at one step, counted from 0."""
     return "".join(part if isinstance(part, str) else _text_at(part.at(step, steps), step, steps) for part in parts)

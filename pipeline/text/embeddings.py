@@ -1,4 +1,4 @@
-"""From the text encoder's output for each chunk to that for each prompt."""
+"""Joins the text encoder's output for each chunk into an embedding for each prompt, and applies emphasis."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ def join_chunks(job: Job, chunks: Tensor, encoder_widths: list[int], device: Dev
 
 
 def _emphasise(chunks: Tensor, weights: Tensor) -> Tensor:
-    """As A1111 does: each token's vector is scaled, and then the chunk, so that its mean is what it was."""
+    """Scales each token's vector by its weight, and then the chunk so that its mean is as before, as A1111 does."""
     weighted = chunks * weights[..., None]
     rescaling = chunks.mean((1, 2), keepdim=True) / weighted.mean((1, 2), keepdim=True)
     is_sane = (rescaling > _SANE_RESCALING[0]) & (rescaling < _SANE_RESCALING[1])

@@ -18,12 +18,14 @@ _FACTORS = {"(": _STEP, "[": 1 / _STEP}
 
 
 class Phrase(NamedTuple):
+    """A run of text that has one weight."""
+
     text: str
     weight: float
 
 
 def read_emphasis(name: str, prompt: str) -> list[list[Phrase]]:
-    """The phrases of each section between BREAKs. A bracket that is left open holds to the end."""
+    """Returns the phrases of each section between BREAKs. A bracket that is left open applies to the end."""
     # None stands for a BREAK.
     texts: list[str | None] = []
     weights: list[float] = []
@@ -43,8 +45,11 @@ def read_emphasis(name: str, prompt: str) -> list[list[Phrase]]:
             close("(", float(match["weight"]))
         elif piece in _OPENERS and starts[_OPENERS[piece]]:
             close(_OPENERS[piece], _FACTORS[_OPENERS[piece]])
+        elif piece == "BREAK":
+            texts.append(None)
+            weights.append(1)
         else:
-            texts.append(None if piece == "BREAK" else match["escaped"] or piece)
+            texts.append(match["escaped"] or piece)
             weights.append(1)
     for opener, unclosed in starts.items():
         while unclosed:
@@ -52,9 +57,14 @@ def read_emphasis(name: str, prompt: str) -> list[list[Phrase]]:
     if not all(abs(weight) <= MAX_WEIGHT for weight in weights):
         raise InvalidRequestError(f"{name} must have weights from -{MAX_WEIGHT} to {MAX_WEIGHT}")
 
+    return _to_sections(texts, weights)
+
+
+def _to_sections(texts: list[str | None], weights: list[float]) -> list[list[Phrase]]:
+    """Starts a section at each None, and joins neighbouring texts that have the same weight."""
     sections: list[list[Phrase]] = [[]]
-    for weight, run in groupby(zip(texts, weights, strict=True), lambda each: None if each[0] is None else each[1]):
-        if weight is None:
+    for (is_break, weight), run in groupby(zip(texts, weights, strict=True), lambda each: (each[0] is None, each[1])):
+        if is_break:
             sections += [[] for _ in run]
         else:
             sections[-1].append(Phrase("".join(text or "" for text, _ in run), weight))

@@ -1,4 +1,4 @@
-"""Prompts to CLIP's token ids, in chunks so that long prompts count."""
+"""Tokenises prompts for CLIP, in chunks of its length, so that every word of a long prompt counts."""
 
 import re
 from collections.abc import Iterator
@@ -20,11 +20,13 @@ from .emphasis import Phrase, read_emphasis
 Tokens = list[tuple[int, float]]
 
 _NETWORK_TAG = re.compile(r"<(?:lora|lyco|hypernet):")
-# Each is encoded at the start, and stays on the device.
-_MOST_CHUNKS_IN_ALL_VERSIONS = 128
+# Every version of an edited prompt is encoded at the start, and stays on the device.
+_MAX_CHUNKS_IN_ALL_VERSIONS = 128
 
 
 class _Vocabulary:
+    """One text encoder's tokenizer, with any textual inversions that export added to it."""
+
     def __init__(self, path: Path) -> None:
         self._tokenizer = Tokenizer.from_file(str(path))
         self._tokenizer.no_padding()
@@ -46,7 +48,7 @@ class _Vocabulary:
 
 
 def check_prompt(name: str, text: str, syntax: str) -> None:
-    """Refuses what would otherwise be drawn as words, though it was meant as an instruction."""
+    """Rejects syntax that is meant as an instruction, but that the server would treat as plain words."""
     if _NETWORK_TAG.search(text):
         raise InvalidRequestError(
             f"{name} has a tag such as <lora:...>, which the server can't apply; "
@@ -60,28 +62,29 @@ def check_prompt(name: str, text: str, syntax: str) -> None:
 
 
 class PromptTokenizer:
-    """Keeps nothing between calls, so threads may share it."""
+    """Tokenises for all of a pipeline's text encoders. It keeps nothing between calls, so threads may share it."""
 
     def __init__(self, model_folder: Path, manifest: Manifest) -> None:
         self._architecture = architecture = manifest.architecture
         files = TOKENIZER_FILES[: len(architecture.pad_tokens)]
         self._vocabularies = [_Vocabulary(model_folder / file) for file in files]
-        self._room, self._most_chunks = architecture.text_length - 2, max_text_chunks(manifest)
+        self._tokens_per_chunk, self._max_chunks = architecture.text_length - 2, max_text_chunks(manifest)
 
     def tokenize(self, prompts: dict[str, str], syntax: str = "plain", steps: int = 1) -> dict[str, Any]:
-        """A job's `token_ids`, and any `token_weights` and `prompt_versions`."""
+        """Returns a job's `token_ids`, and its `token_weights` and `prompt_versions` if it needs them."""
         by_step = [tuple(prompts.values())]
         if syntax == "a1111":
             by_step = list(zip(*(EditedPrompt(*each).by_step(steps) for each in prompts.items()), strict=True))
         versions = list(dict.fromkeys(by_step))
         chunked, most = [], 0
         for version in versions:
-            chunked += [self._whole(name, text, syntax) for name, text in zip(prompts, version, strict=True)]
+            chunked += [self._chunk_prompt(name, text, syntax) for name, text in zip(prompts, version, strict=True)]
             most = max(map(len, chunked))
-            if len(versions) * most > _MOST_CHUNKS_IN_ALL_VERSIONS:
+            if len(versions) * most > _MAX_CHUNKS_IN_ALL_VERSIONS:
                 raise InvalidRequestError(
-                    f"prompt editing may make at most {_MOST_CHUNKS_IN_ALL_VERSIONS} chunks of {self._room} tokens, "
-                    f"and this makes {len(versions)} versions of {most}; edit it in fewer places"
+                    f"prompt editing may make at most {_MAX_CHUNKS_IN_ALL_VERSIONS} chunks of "
+                    f"{self._tokens_per_chunk} tokens, and this makes {len(versions)} versions of {most}; "
+                    "edit it in fewer places"
                 )
         arrays = self._frame(chunked, most)
         if len(versions) > 1:
@@ -89,31 +92,36 @@ class PromptTokenizer:
         return arrays
 
     def _frame(self, chunked: list[list[list[Tokens]]], chunks: int) -> Arrays:
-        """Each prompt gets that many chunks, and each chunk its start, end and padding."""
+        """Pads each prompt to that many chunks, and gives each chunk its start token, end token and padding."""
         clip = self._architecture
         shape = (len(chunked), chunks, len(clip.pad_tokens), clip.text_length)
         ids, weights = np.empty(shape, np.int64), np.ones(shape, np.float32)
         ids[:] = np.array(clip.pad_tokens)[:, None]
-        for row, chunk, encoder in np.ndindex(shape[:3]):
-            tokens = chunked[row][chunk][encoder] if chunk < len(chunked[row]) else []
+        for prompt, chunk, encoder in np.ndindex(shape[:3]):
+            tokens = chunked[prompt][chunk][encoder] if chunk < len(chunked[prompt]) else []
             framed = [(clip.start_token, 1), *tokens, (clip.end_token, 1)]
-            ids[row, chunk, encoder, : len(framed)] = [number for number, _ in framed]
-            weights[row, chunk, encoder, : len(framed)] = [weight for _, weight in framed]
-        arrays: Arrays = {"token_ids": ids, **({"token_weights": weights} if (weights != 1).any() else {})}
+            ids[prompt, chunk, encoder, : len(framed)] = [number for number, _ in framed]
+            weights[prompt, chunk, encoder, : len(framed)] = [weight for _, weight in framed]
+        arrays: Arrays = {"token_ids": ids}
+        if (weights != 1).any():
+            arrays["token_weights"] = weights
         return {name: array.reshape(*shape[:2], -1) for name, array in arrays.items()}
 
-    def _whole(self, name: str, text: str, syntax: str) -> list[list[Tokens]]:
+    def _chunk_prompt(self, name: str, text: str, syntax: str) -> list[list[Tokens]]:
         chunks = list(self._chunks(name, text, syntax))
-        if len(chunks) > self._most_chunks:
+        if len(chunks) > self._max_chunks:
             raise InvalidRequestError(
-                f"{name} must fit in {self._most_chunks} chunks of {self._room} tokens "
-                f"({self._most_chunks * self._room:,} tokens), and this one takes {len(chunks)}; shorten it"
+                f"{name} must fit in {self._max_chunks} chunks of {self._tokens_per_chunk} tokens "
+                f"({self._max_chunks * self._tokens_per_chunk:,} tokens), and this one takes {len(chunks)}; shorten it"
             )
         return chunks
 
     def _chunks(self, name: str, text: str, syntax: str) -> Iterator[list[Tokens]]:
-        """Each has the tokens for every encoder. Their vocabularies split a few words differently."""
-        for phrases in read_emphasis(name, text) if syntax == "a1111" else [[Phrase(text, 1)]]:
+        """Yields each chunk's tokens for every encoder, whose vocabularies split a few words differently."""
+        sections = [[Phrase(text, 1)]]
+        if syntax == "a1111":
+            sections = read_emphasis(name, text)
+        for phrases in sections:
             tokens = [vocabulary.encode(phrases) for vocabulary in self._vocabularies]
-            for start in range(0, max(1, *map(len, tokens)), self._room):
-                yield [each[start : start + self._room] for each in tokens]
+            for start in range(0, max(1, *map(len, tokens)), self._tokens_per_chunk):
+                yield [each[start : start + self._tokens_per_chunk] for each in tokens]

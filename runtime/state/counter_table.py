@@ -19,6 +19,8 @@ Timings = dict[str, float]
 
 
 class CounterKey(NamedTuple):
+    """Identifies one series of a counter."""
+
     pipeline: str
     name: CounterName
     # The labels' values.
@@ -26,12 +28,16 @@ class CounterKey(NamedTuple):
 
 
 class TimedImage(NamedTuple):
+    """One image's timings. The ids rise in the order that the images ended."""
+
     id: int
     pipeline: str
     timings: Timings
 
 
 class CounterTable:
+    """Each stage adds to these, and the metrics and the load report read them."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

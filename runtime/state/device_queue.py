@@ -35,6 +35,8 @@ class StoppedError(UnavailableError):
 
 
 class AdmittedRequest(NamedTuple):
+    """What `prepare` is told of a request that has been put in the queue."""
+
     id: int
     order: int
     # In seconds from its arrival.

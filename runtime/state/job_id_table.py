@@ -13,6 +13,8 @@ _REMEMBERED_REQUESTS = 10_000
 
 
 class KnownJob(NamedTuple):
+    """The request that a job id belongs to."""
+
     request_id: int
     # None until the request has ended.
     outcome: Outcome | None

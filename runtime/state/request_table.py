@@ -76,6 +76,8 @@ class RequestStatus(NamedTuple):
 
 
 class RequestTable:
+    """Reads and changes single facts. DeviceQueue combines these into the steps of a request's life."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -34,6 +34,8 @@ def restarting_error() -> UnavailableError:
 
 
 class ServerStatus:
+    """The server's phase and settings, and which pipelines are closed."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._server = RecordTable(database, ServerRecord)

@@ -24,6 +24,8 @@ from .threads import PriorityThreadPool
 
 
 class Finish(Stage):
+    """Turns each job's pixels into the outputs `image` and `info`."""
+
     def load(self) -> None:
         super().load()
         self._encoders = PriorityThreadPool(2)

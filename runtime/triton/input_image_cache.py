@@ -22,6 +22,8 @@ class _Entry:
 
 
 class InputImageCache:
+    """Keeps the most recently resized input images. Threads may share it."""
+
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._lock = threading.Lock()

@@ -33,6 +33,8 @@ class _Query(NamedTuple):
 
 
 class Jobs(AsyncModel):
+    """Answers from the shared state alone, so it never waits for a worker."""
+
     def load(self) -> None:
         loaded = LoadedPipeline(self.devices, list(self.manifest.architecture.graphs))
         self.state.pipelines.put(self.manifest.name, loaded)

@@ -37,6 +37,8 @@ _BUCKETS = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 30, 45, 60, 12
 
 
 class Metrics:
+    """Triton's metric objects. Call `publish` often, to bring them up to date."""
+
     def __init__(self, state: SharedState) -> None:
         self._state = state
         family = pb_utils.MetricFamily

@@ -56,6 +56,8 @@ class _Prediction(NamedTuple):
 
 
 class Prepare(Stage):
+    """Turns each row of a request into a job. `_prepare` has the steps."""
+
     def load(self) -> None:
         super().load()
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _GIVEN_BACK_BYTES)

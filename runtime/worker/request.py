@@ -8,6 +8,8 @@ from .active_job import DECODE, DENOISE, ENCODE, ActiveGeneration
 
 
 class ActiveRequest:
+    """The jobs of one request, whose progress is reported together."""
+
     def __init__(self, jobs: list[Job], generations: dict[int, ActiveGeneration]) -> None:
         """`generations` is by row. A row with a strength of 0 just returns its init image, and has none."""
         self._jobs = jobs

@@ -16,6 +16,7 @@ from sdtriton.deployment.compose.image import write_context
 from sdtriton.export.demo.reading import see
 from support.commands import FREE_PORTS, error_of, ops, running
 from support.load import open_url
+from support.programs import stop_without
 
 ROOT = Path(__file__).parents[2]
 # The last of a flag holds, and outside a container the server must keep to loopback.
@@ -27,7 +28,7 @@ def read():
     try:
         compose = find_compose()
     except SdtritonError:
-        pytest.skip("Docker Compose is not installed")
+        stop_without("docker-compose")
 
     def config(*flags, text=None, **variables):
         command = [*compose, *(["--file", "-"] if text else []), *flags, "config", "--format", "json"]

@@ -24,7 +24,7 @@ def encode_each(requests, **options):
 
 def test_it_encodes_only_what_is_new_and_forgets_the_oldest():
     requests = [[1, 2, 1], [3, 1], [4], [1, 3], [2], [5, 6, 7, 8, 9]]
-    assert encode_each(requests, most_bytes=3 * 16) == [[1, 2], [3], [4], [2], [5, 6, 7, 8, 9]]
+    assert encode_each(requests, max_bytes=3 * 16) == [[1, 2], [3], [4], [2], [5, 6, 7, 8, 9]]
 
 
 def test_no_call_has_more_rows_than_the_encoder_takes():

@@ -1,16 +1,29 @@
 """Other people's programs, which the tests run for real."""
 
+import os
 import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
 
 def need(*programs):
-    if missing := [program for program in programs if not shutil.which(program)]:
-        pytest.skip(f"{missing[0]} is not installed")
+    for program in programs:
+        if not shutil.which(program):
+            stop_without(program)
+
+
+def stop_without(program):
+    """Skips the test. In CI it fails instead, unless the registry has no such program for this architecture."""
+    unavailable = []
+    if listed := os.environ.get("SDTRITON_UNAVAILABLE_PROGRAMS"):
+        unavailable = Path(listed).read_text().split()
+    if os.environ.get("SDTRITON_REQUIRE_PROGRAMS") and program not in unavailable:
+        pytest.fail(f"{program} is not installed, and CI must run this test")
+    pytest.skip(f"{program} is not installed")
 
 
 def free_ports(count):
