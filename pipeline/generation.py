@@ -18,6 +18,7 @@ from .sampling.sampler import Sampler
 from .sampling.schedulers import count_denoiser_calls
 from .sampling.tasks import INIT_IMAGE, MASKED_IMAGE
 from .spec.manifest import Manifest
+from .text.prompt_cache import CachedTextEncoder
 
 
 def generation_calls(job: Job, sampler: Sampler, manifest: Manifest, device: Device) -> GraphCalls:
@@ -59,6 +60,8 @@ def generate(job: Job, manifest: Manifest, engines: Mapping[str, Engine], device
     """Generates one whole image, with no server and no batching."""
     if not job.params.returns_init_image:
         calls = generation_calls(job, Sampler(job.params, manifest, device), manifest, device)
+        # As in a worker, this splits a long prompt's chunks into batches that the text encoder takes.
+        engines = {**engines, "text_encoder": CachedTextEncoder(engines["text_encoder"], device)}
         job = replace(job, output_image=run_alone(calls, engines, device))
     return paste_back(job)
 

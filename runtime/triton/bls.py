@@ -7,7 +7,8 @@ import triton_python_backend_utils as pb_utils
 from ...client.errors import ServerError
 from ...client.reason_codes import parse_error
 from ...pipeline.spec.graph_inputs import Arrays
-from .responses import to_host, to_tensors
+from .host_memory import to_host
+from .responses import to_tensors
 
 
 def call_model(model: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:

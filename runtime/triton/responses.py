@@ -9,19 +9,11 @@ import triton_python_backend_utils as pb_utils
 from ...client.errors import InvalidRequestError, SdtritonError, ServerError, UnavailableError
 from ...client.reason_codes import format_error
 from ...pipeline.spec.graph_inputs import Arrays
+from .host_memory import to_host
 
 
 def read_inputs(request: Any) -> Arrays:
     return {tensor.name(): to_host(tensor) for tensor in request.inputs()}
-
-
-def to_host(tensor: Any) -> np.ndarray:
-    """Returns one of Triton's tensors as an array. Triton is asked to put it on the CPU, but may leave it on a GPU."""
-    if tensor.is_cpu():
-        return tensor.as_numpy()
-    import torch  # Large, and seldom needed.
-
-    return torch.from_dlpack(tensor).cpu().numpy()
 
 
 def to_tensors(arrays: Arrays) -> list[Any]:
