@@ -82,7 +82,7 @@ def test_the_volumes_lie_where_the_image_writes(read):
 
 
 @pytest.mark.slow
-def test_the_cpu_profiles_commands_serve_a_picture(read, demo_repository, tmp_path):
+def test_the_cpu_profiles_commands_serve_an_image(read, demo_repository, tmp_path):
     services = read("--profile", "cpu", SDTRITON_EXPORT_FLAGS="--model demo --max-size 96x96")
     shutil.copytree(demo_repository, tmp_path / "models")
     ops(*arguments(services["export-cpu"]["command"]), cwd=tmp_path)

@@ -113,12 +113,12 @@ def test_a_first_prompt_that_is_no_header_and_no_json(read, prompt):
         ("promt,seed", "prompt"),
     ],
 )
-def test_a_slip_in_an_inputs_name(read, name, header, meant):
+def test_a_typo_in_an_inputs_name(read, name, header, meant):
     with pytest.raises(InvalidRequestError, match=f"line 1: .* is not an input; write {meant},"):
         read(name, f"{header}\na,1\n")
 
 
-def test_markup_is_not_drawn(read):
+def test_markup_is_not_read_as_prompts(read):
     with pytest.raises(InvalidRequestError, match="save it as plain text"):
         read("a.rtf", r"{\rtf1\ansi a circle}")
 

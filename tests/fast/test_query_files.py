@@ -36,14 +36,14 @@ def test_no_metadata(query, tmp_path):
     assert with_settings.tobytes() == without.tobytes()
 
 
-def test_a_flagged_picture_replaces_no_file(query, tmp_path):
+def test_a_flagged_image_replaces_no_file(query, tmp_path):
     (tmp_path / "out.png").write_text("mine")
     with pytest.raises(SdtritonError, match="safety checker flagged the picture with seed 2"):
         query("a --seed 2 -o out.png")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-def test_the_pictures_beside_a_flagged_one_are_saved(query, tmp_path, capsys):
+def test_the_images_beside_a_flagged_one_are_saved(query, tmp_path, capsys):
     with pytest.raises(SdtritonError, match="1 of 3 pictures failed"):
         query("a --seed 1 -n 3 --concurrency 1 --json")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a-1.png", "a-3.png"]

@@ -63,7 +63,7 @@ def search(goal, min_psnr=20, **device):
     return asyncio.run(Search(Device(**device), FULL, goal, min_psnr, 60, print).run())
 
 
-def test_a_black_picture_is_no_measure_of_quality():
+def test_a_black_image_is_no_measure_of_quality():
     with pytest.raises(SdtritonError, match="flagged the picture for 'a square'"):
         search(Goal(20, 30), flagged=[1])
 
@@ -118,7 +118,7 @@ def test_the_page_shows_each_sample_with_its_size_and_seed():
     assert "a circle (8x6, seed 3)" in " ".join(page.split()) and page.count("data:image/png") == 2
 
 
-def test_quality_of_known_pictures():
+def test_quality_of_known_images():
     grey, lighter = (Image.new("RGB", (3, 40), (level,) * 3) for level in (100, 110))
     assert compare(lighter, grey) == pytest.approx((20 * math.log10(25.5), 0.9955), abs=1e-3)
     assert compare(grey, grey) == (60, 1)

@@ -1,21 +1,21 @@
-# Built from sdtriton's Dockerfile. Give each build a new tag, since engines are kept by it.
+# The image built from sdtriton's Dockerfile. Give each build a new tag, since engines are cached by the tag.
 image: sdtriton:local
 imagePullSecrets: []
-# cuda or cpu
+# The hardware to run on: cuda or cpu.
 target: cuda
 
 export:
-  # A Hugging Face id, or `demo`.
+  # The model to export in the cluster: a Hugging Face id, or `demo`.
   model: stable-diffusion-v1-5/stable-diffusion-v1-5
   # More flags for `ops export`, such as [--max-size, 768x768].
   flags: []
-  # For a gated model.
+  # A Hugging Face token, for a gated model.
   hfToken: ""
-  # Set by `ops deploy kubernetes` when it sends a repository of yours instead: that repository's fingerprint.
+  # When `ops deploy kubernetes` uploads a repository of yours instead, it sets this to the repository's fingerprint.
   upload: ""
   resources:
     requests: {cpu: "1", memory: 12Gi}
-  # For the cpu target, Triton's unless given.
+  # Where the export job runs. For the cpu target, the default is wherever Triton runs.
   nodeSelector: {}
   tolerations: []
 
@@ -30,16 +30,16 @@ models:
   takeOwnership: false
 
 triton:
-  # With autoscaling, the fewest.
+  # With autoscaling, this is the minimum.
   replicas: 2
   # A count from `kubectl scale` stays until `replicas` or this changes. `ops deploy kubernetes --replicas` sets it.
   replicasSetAt: ""
   gpus: 1
   maxWait: 60
   sharedMemory: 2Gi
-  # To load the model and time the device. The export and the engines' build come before, and have no limit.
+  # The time allowed to load the model and calibrate. The export and the engine build come first, and have no limit.
   startupMinutes: 30
-  # A rollout starts a new replica before it stops an old one. With no device to spare for that, say false:
+  # A rollout starts a new replica before it stops an old one. If no device is spare for that, set false:
   # an old one then stops first, though not before the new export exists.
   spareDevice: true
   resources:
@@ -58,27 +58,27 @@ gateway:
   tolerations: []
 
 apiKey:
-  # With neither, one is made at random and kept.
+  # If neither of these is set, a random key is generated and kept.
   value: ""
   # A secret of yours, with the key under `api-key`.
   existingSecret: ""
 
 networkPolicy:
   enabled: true
-  # Its pods may read Triton's metrics.
+  # Pods in this namespace may read Triton's metrics.
   monitoringNamespace: monitoring
 
 podMonitor:
   # true or false. `auto` makes one if the cluster has the Prometheus Operator.
   enabled: auto
-  # What your Prometheus selects them by, such as {release: kube-prometheus-stack}.
+  # The labels by which your Prometheus selects PodMonitors, such as {release: kube-prometheus-stack}.
   labels: {}
 
 autoscaling:
   # none; keda, which asks the gateway; or hpa, which needs an adapter that serves sdtriton_backlog_seconds.
   kind: none
   maxReplicas: 4
-  # For each replica. Keep it well under maxWait, since a full server refuses rather than let its backlog grow.
+  # The target backlog for each replica. Keep it well under maxWait, where a server starts to reject requests.
   backlogSeconds: 15
-  # For hpa. Set by `ops deploy kubernetes` when it sends a repository of several pipelines: their names.
+  # The pipelines' names, for hpa. `ops deploy kubernetes` sets this when it uploads a repository of several.
   pipelines: []

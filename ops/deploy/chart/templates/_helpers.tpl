@@ -35,9 +35,9 @@ labels:
 
 {{- define "sdtriton.pod" -}}
 automountServiceAccountToken: false
-# They would set variables such as SDTRITON_GATEWAY_PORT.
+# Service links would set variables such as SDTRITON_GATEWAY_PORT.
 enableServiceLinks: false
-# So that the pod's first process reaps what a restart of Triton leaves.
+# This lets the pod's first process reap the processes that a restart of Triton leaves behind.
 shareProcessNamespace: true
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 securityContext:
@@ -51,7 +51,7 @@ securityContext:
 
 {{- define "sdtriton.container" -}}
 image: {{ .Values.image | quote }}
-# So that `kubectl describe pod` says why one could not start.
+# This lets `kubectl describe pod` say why a container could not start.
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
   allowPrivilegeEscalation: false
@@ -64,19 +64,19 @@ securityContext:
     claimName: {{ .Values.models.existingClaim | default (print .Release.Name "-models") | quote }}
 {{- end }}
 
-{{/* An accepted request ends within maxWait, unless it found the server idle or is one of several pictures. */}}
+{{/* An admitted request ends within maxWait, unless it found the server idle or is one of several images. */}}
 {{- define "sdtriton.grace" -}}
 terminationGracePeriodSeconds: {{ add (int .Values.triton.maxWait) 600 }}
 {{- end }}
 
-{{/* For a CPU, export picks each graph's engine by timing them, so by default it runs where they will. */}}
+{{/* For a CPU, export picks each graph's engine by timing them, so by default it runs on Triton's nodes. */}}
 {{- define "sdtriton.exportNodes" -}}
 {{- $otherwise := ternary .Values.triton (dict "nodeSelector" dict "tolerations" list) (eq .Values.target "cpu") -}}
 nodeSelector: {{ .Values.export.nodeSelector | default $otherwise.nodeSelector | toJson }}
 tolerations: {{ .Values.export.tolerations | default $otherwise.tolerations | toJson }}
 {{- end }}
 
-{{/* A namespace with a quota takes no container without them. */}}
+{{/* A namespace with a quota rejects a container that doesn't state its resources. */}}
 {{- define "sdtriton.smallResources" -}}
 resources:
   requests: {cpu: 10m, memory: 32Mi}

@@ -1,4 +1,4 @@
-{{/* What depends on the objects that the cluster has now. Under `helm template`, it has none. */}}
+{{/* These helpers read the objects that the cluster has now. Under `helm template`, it has none. */}}
 
 {{/* Takes the root and `triton` or `gateway`. Gives that deployment as JSON. */}}
 {{- define "sdtriton.live" -}}
@@ -6,7 +6,7 @@
 {{- lookup "apps/v1" "Deployment" $release.Namespace (print $release.Name "-" (index . 1)) | toJson }}
 {{- end }}
 
-{{/* What the values ask for. A deployment keeps it as an annotation, so that the next deploy sees a change. */}}
+{{/* Gives the replica count that the values ask for. A deployment keeps it as an annotation, so that the next deploy sees a change. */}}
 {{- define "sdtriton.askedReplicas" -}}
 {{- $root := index . 0 -}}
 {{- $part := get $root.Values (index . 1) -}}

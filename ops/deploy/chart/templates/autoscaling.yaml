@@ -1,6 +1,6 @@
 {{- $scaling := .Values.autoscaling }}
 {{- $most := max $scaling.maxReplicas .Values.triton.replicas }}
-{{- /* A replica takes minutes to start, so one is given up only after a long calm. */}}
+{{- /* A replica takes minutes to start, so one is removed only after a long period of low load. */}}
 {{- $behavior := dict "scaleDown" (dict "stabilizationWindowSeconds" 900) }}
 {{- if eq $scaling.kind "hpa" }}
 apiVersion: autoscaling/v2

@@ -62,14 +62,14 @@ metadata:
   {{- include "sdtriton.metadata" (list . "gateway") | nindent 2 }}
 spec:
   type: {{ .Values.gateway.serviceType }}
-  # AWS makes no load balancer for a service with any other.
+  # AWS makes no load balancer for a service with any other session affinity.
   sessionAffinity: None
   selector:
     {{- include "sdtriton.selector" (list . "gateway") | nindent 4 }}
   ports:
     - {name: api, port: 8080}
 ---
-# The gateways find each other by this, so that a link to a picture works on any of them.
+# The gateways find each other through this service, so that a link to an image works on any of them.
 apiVersion: v1
 kind: Service
 metadata:

@@ -11,7 +11,7 @@ metadata:
     {{ quote $label }}: {{ quote $value }}
     {{- end }}
 spec:
-  # So that the job is `sdtriton`, as the alerts expect.
+  # This makes the `job` label `sdtriton`, as the alerts expect.
   jobLabel: app.kubernetes.io/name
   selector:
     matchLabels:

@@ -1,4 +1,4 @@
-{{- /* Resumes Triton's deployment. It is apart from the export, so that the pod that reads a model has no account. */}}
+{{- /* Resumes Triton's deployment. It is a separate job, so that the pod that reads a model needs no service account. */}}
 {{- if include "sdtriton.paused" . }}
 {{- $name := print .Release.Name "-rollout" }}
 {{- $deployment := print .Release.Name "-triton" }}

@@ -4,7 +4,7 @@ kind: PersistentVolumeClaim
 metadata:
   {{- include "sdtriton.metadata" (list . "models") | nindent 2 }}
   annotations:
-    # It may hold the only copy of an upload, and hours of builds. An install under the same name takes it up again.
+    # It may hold the only copy of an upload, and hours of builds. An install under the same name reuses it.
     helm.sh/resource-policy: keep
 spec:
   accessModes: [{{ .Values.models.accessMode }}]
