@@ -1,9 +1,9 @@
 import * as api from "./api.js";
 import { asCurl } from "./curl.js";
 import { addPicture } from "./gallery.js";
-import { Photo } from "./photo.js";
+import { Photo } from "./init_image.js";
 import { Settings } from "./settings.js";
-import { count, describeLoad, describeProgress } from "./wording.js";
+import { count, describeLoad, describeProgress } from "./format.js";
 
 const LOAD_MILLISECONDS = 2000;
 const $ = (id) => document.getElementById(id);

@@ -16,11 +16,11 @@ from ...client import InvalidRequestError, PipelineNotFoundError, SdtritonError,
 from ...client.errors import Reason, deadline_passed_error
 from ...client.transport import NotConnectedError, Tensors, Transport
 from ..errors import is_full
-from .directory import Directory
+from .cached_call import SharedAnswer
+from .discovery import Directory
 from .job import Job
 from .replica import Replica
 from .restarts import Restarts, is_death
-from .shared_answer import SharedAnswer
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from ...client import AsyncClient
 from ...client.fields import DEFAULT_NAME
 from ...client.transport import Address, NoAnswerInTimeError, Tensors, Transport
+from .cached_call import SharedAnswer
 from .job import Job
-from .shared_answer import SharedAnswer
 
 T = TypeVar("T")
 

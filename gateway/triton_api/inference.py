@@ -14,7 +14,7 @@ from ...client.fields import FIELDS, GROUP_PARAMETER, NAME_PATTERN, unknown_inpu
 from ...client.transport import Tensors
 from ..errors import invalid
 from ..replicas import Job, Replicas
-from .messages import Inference
+from .requests import Inference
 
 _OUTPUTS = {"": ("image", "info"), "stream": ("image", "info"), "jobs": ("info",)}
 # A job's progress changes no oftener.

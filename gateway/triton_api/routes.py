@@ -15,7 +15,7 @@ from ..http.disconnects import answer_unless_hung_up
 from ..replicas import Replicas
 from .errors import as_triton_error
 from .inference import first_row, infer, stream
-from .messages import Inference, generate_body, infer_response, read_generate, read_infer
+from .requests import Inference, generate_body, infer_response, read_generate, read_infer
 
 # With the first, a caller could have Triton run any code.
 _CLOSED_APIS = ("repository", "systemsharedmemory", "cudasharedmemory", "logging", "trace", "models/{model}/trace")

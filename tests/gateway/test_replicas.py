@@ -9,7 +9,7 @@ import pytest
 
 from sdtriton.client import Client, ServerConnectionError
 from sdtriton.client.encoding import encode_inputs
-from sdtriton.gateway.replicas import Job, Replicas, directory, replica, restarts
+from sdtriton.gateway.replicas import Job, Replicas, discovery, replica, restarts
 from support import engines
 from support.commands import serving
 from support.gateway import GENERATIONS, PROMPT, gateway_over, http
@@ -137,7 +137,7 @@ def test_a_services_name_is_looked_up_again(server, monkeypatch):
         return result, status
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    monkeypatch.setattr(directory, "_LOOKUP_SECONDS", 0.1)
+    monkeypatch.setattr(discovery, "_LOOKUP_SECONDS", 0.1)
     result, status = asyncio.run(follow())
     # A failed lookup keeps the replicas that were last seen.
     assert size_of(result) == (32, 32) and [each["url"] for each in status["replicas"]] == [server.url("grpc")]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from ...client.transport import Address
 from ..lookup import look_up
+from .cached_call import SharedAnswer
 from .replica import Replica
-from .shared_answer import SharedAnswer
 
 _LOOKUP_SECONDS = 2
 
