@@ -1,9 +1,10 @@
-"""Who may ask: the key, and the checks that keep another site's page out. They come before any body is read."""
+"""Access control: the API key, and the checks that keep other sites' pages out. All run before a body is read."""
 
 import hashlib
 import hmac
 import ipaddress
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -11,71 +12,90 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import ApiError, as_api_error
-from .http.bodies import MAX_BODY_BYTES, too_large
+from .http.bodies import MAX_BODY_BYTES, body_too_large_error
 from .http.proxies import path_prefix, public_host
 from .triton_api.errors import as_triton_error, is_triton_route
 
 # Nobody can register a name under these.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa", ".svc")
-# All else needs the key. These say nothing of the server's work, but for a picture's link, which can't be guessed.
-_OPEN_ROUTES = re.compile(r"/(health/(live|ready)|docs|openapi\.json|(page|docs-files|pictures)/[\w.-]+)?")
-POLICY = "default-src 'self'; img-src 'self' blob: data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+# Every other route needs the key. These reveal nothing of the server's work, but for images, whose links are secret.
+_KEYLESS_ROUTES = re.compile(r"/(health/(live|ready)|docs|openapi\.json|(page|docs-files|pictures)/[\w.-]+)?")
+CONTENT_SECURITY_POLICY = (
+    "default-src 'self'; img-src 'self' blob: data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+)
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessConfig:
+    """Says who may call a gateway: whoever has the key, or if there is none, whoever uses a known host name."""
+
     key: str | None = field(default=None, repr=False)
     # Public names by which a gateway without a key may be called.
     host_names: tuple[str, ...] = ()
 
 
+def parse_host_names(hosts: Iterable[str]) -> tuple[str, ...]:
+    """Returns the bare name of each host. Users paste whole addresses, such as `https://example.com:8080/`."""
+    return tuple(re.sub(r"^\w+://|(:\d+)?/?$", "", host).lower() for host in hosts)
+
+
 def error_response(path: str, error: Exception) -> Response:
-    """In the shape that the callers of that route expect."""
-    return (as_triton_error if is_triton_route(path) else as_api_error)(error).response()
+    """Returns the response for an error, in the format that the callers of that path expect."""
+    if is_triton_route(path):
+        return as_triton_error(error).response()
+    return as_api_error(error).response()
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+class AccessMiddleware:
+    """ASGI middleware that rejects the requests that aren't allowed, and adds security headers to every response."""
+
+    def __init__(self, app: ASGIApp, access: AccessConfig) -> None:
         self._app, self._access = app, access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        scope = _as_routed(scope, headers)
+        scope = _normalize_scope(scope, headers)
 
-        async def send_with_policy(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                reply = MutableHeaders(scope=message)
-                reply.setdefault("Content-Security-Policy", POLICY)
-                reply["X-Content-Type-Options"] = "nosniff"
-                reply.setdefault("Cache-Control", "no-cache")
+                response_headers = MutableHeaders(scope=message)
+                response_headers.setdefault("Content-Security-Policy", CONTENT_SECURITY_POLICY)
+                response_headers["X-Content-Type-Options"] = "nosniff"
+                response_headers.setdefault("Cache-Control", "no-cache")
                 if message["status"] >= 400 and "transfer-encoding" in headers:
                     # Otherwise the rest of a body of any length would be read, to reach the next request.
-                    reply["Connection"] = "close"
+                    response_headers["Connection"] = "close"
             await send(message)
 
-        refusal = self._find_refusal(scope, headers)
-        await (error_response(scope["path"], refusal) if refusal else self._app)(scope, receive, send_with_policy)
+        if error := self._check_request(scope, headers):
+            await error_response(scope["path"], error)(scope, receive, send_with_headers)
+        else:
+            await self._app(scope, receive, send_with_headers)
 
-    def _find_refusal(self, scope: Scope, headers: Headers) -> ApiError | None:
+    def _check_request(self, scope: Scope, headers: Headers) -> ApiError | None:
+        """Returns the error to reject a request with, or None if it may go on."""
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return too_large()
+            return body_too_large_error()
         if scope["method"] != "GET" and _is_from_another_site(headers):
             return ApiError(403, "cross_site", "Another site's page may not use this server; call it from your backend")
         if self._access.key:
-            if not _OPEN_ROUTES.fullmatch(scope["path"]) and not _has_key(headers, self._access.key):
+            if not _KEYLESS_ROUTES.fullmatch(scope["path"]) and not _has_key(headers, self._access.key):
                 message = (
                     "The key is missing or wrong; send the server's SDTRITON_API_KEY as `Authorization: Bearer KEY`"
                 )
                 return ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
-        elif not self._is_own_name(headers.get("host", "")):
+        elif not self._is_known_host(headers.get("host", "")):
             message = "The server doesn't know this host name; name it with --allow-host, or use a gateway with a key"
             return ApiError(403, "unknown_host", message)
         return None
 
-    def _is_own_name(self, host: str) -> bool:
-        """Any site can point its own name at this machine, and its page then counts as one of ours."""
+    def _is_known_host(self, host: str) -> bool:
+        """Returns whether the Host header is an IP address, a private name, or a name that was allowed.
+
+        This stops DNS rebinding: any site can point its own name at this machine, and its page then counts as ours.
+        """
         name = re.sub(r":\d*$", "", host).strip("[]").removesuffix(".").lower()
         try:
             ipaddress.ip_address(name)
@@ -84,19 +104,26 @@ class Guard:
         return True
 
 
-def _as_routed(scope: Scope, headers: Headers) -> Scope:
-    """HEAD is a GET, whose body uvicorn leaves out. A proxy may have left its prefix in, and a caller a slash."""
+def _normalize_scope(scope: Scope, headers: Headers) -> Scope:
+    """Returns the scope to route by: with no proxy's prefix, no trailing slash, and GET in place of HEAD."""
     path, prefix = scope["path"], path_prefix(headers)
     if prefix and f"{path}/".startswith(f"{prefix}/"):
         path = path.removeprefix(prefix)
     # A job's id may end in a slash.
     if not path.startswith("/v1/jobs/"):
         path = path.removesuffix("/") or "/"
-    return {**scope, "path": path, "method": "GET" if scope["method"] == "HEAD" else scope["method"]}
+    method = scope["method"]
+    if method == "HEAD":
+        # uvicorn still leaves the response's body out.
+        method = "GET"
+    return {**scope, "path": path, "method": method}
 
 
 def _is_from_another_site(headers: Headers) -> bool:
-    """A browser sends the first only over TLS or to loopback, and other programs send neither."""
+    """Returns whether a browser sent the request for another site's page.
+
+    A browser sends Sec-Fetch-Site only over TLS or to loopback, so Origin is the fallback. Other programs send neither.
+    """
     if site := headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
     return "origin" in headers and headers["origin"].partition("://")[2].lower() != public_host(headers).lower()
@@ -104,6 +131,7 @@ def _is_from_another_site(headers: Headers) -> bool:
 
 def _has_key(headers: Headers, key: str) -> bool:
     scheme, _, given = headers.get("authorization", "").partition(" ")
-    # As digests, so that not even the key's length shows in the time.
-    digests = (hashlib.sha256(text.encode()).digest() for text in (given.strip(), key))
-    return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
+    # Digests are compared, so that the time taken doesn't reveal even the key's length.
+    given_digest = hashlib.sha256(given.strip().encode()).digest()
+    key_digest = hashlib.sha256(key.encode()).digest()
+    return hmac.compare_digest(given_digest, key_digest) and scheme.lower() == "bearer"

@@ -1,4 +1,4 @@
-"""Every failure, as the status and the body that OpenAI's clients expect."""
+"""Turns any error into the status and the body that OpenAI's clients expect."""
 
 import json
 import logging
@@ -19,23 +19,24 @@ from ..client.errors import (
 )
 from ..client.fields import input_at_fault
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # OpenAI's SDKs retry 408, 409 and 500 unless they are told not to.
-_FINAL = {"x-should-retry": "false"}
+_DO_NOT_RETRY = {"x-should-retry": "false"}
 
 log = logging.getLogger("uvicorn.error")
 
 
 class ApiError(Exception):
+    """An error response in OpenAI's format, which a route raises. `param` names the field that is at fault."""
+
     def __init__(
         self, status: int, code: str, message: str, param: str | None = None, headers: dict[str, str] | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.headers = status, headers
-        kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-        if code == "moderation_blocked":
-            kind = "image_generation_user_error"
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.status = status
+        self.param = param
+        self.headers = headers
+        self.body = {"error": {"message": message, "type": _error_type(status, code), "param": param, "code": code}}
 
     def response(self) -> Response:
         return json_response(self.body, self.status, self.headers)
@@ -51,19 +52,20 @@ class ServerFullError(ApiError):
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, since a caller's text may hold half of a surrogate pair."""
+    """Returns a JSON response. It is escaped to ASCII, since a caller's text may hold half of a surrogate pair."""
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def invalid(message: str, param: str | None = None) -> ApiError:
+def bad_request(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, "invalid_value", message, param)
 
 
-def is_full(error: BaseException) -> bool:
+def is_overloaded(error: BaseException) -> bool:
     return isinstance(error, UnavailableError) and error.reason is Reason.OVERLOADED
 
 
 def as_api_error(error: Exception) -> ApiError:
+    """Maps an error to OpenAI's format, by its class and its reason. One that is unexpected is logged."""
     message = without_row(error)
     if isinstance(error, ApiError):
         return error
@@ -71,27 +73,35 @@ def as_api_error(error: Exception) -> ApiError:
         hint = f"{error.detail}; /docs lists the routes"
         return ApiError(error.status_code, "unknown_route", hint, headers=dict(error.headers or {}))
     if isinstance(error, InvalidRequestError):
-        return invalid(message, input_at_fault(error))
+        return bad_request(message, input_at_fault(error))
     if isinstance(error, PipelineNotFoundError):
         return ApiError(404, "model_not_found", message, "model")
     if isinstance(error, UnavailableError):
-        return _unavailable(error)
+        return _from_unavailable(error)
     if isinstance(error, ServerConnectionError):
-        return _unavailable(
+        return _from_unavailable(
             UnavailableError("Triton doesn't answer; it may be starting or restarting", Reason.RESTARTING)
         )
     if isinstance(error, ServerError):
-        return ApiError(500, "server_error", message, headers=_FINAL)
+        return ApiError(500, "server_error", message, headers=_DO_NOT_RETRY)
     log.error("The gateway failed on a request", exc_info=error)
-    return ApiError(500, "server_error", "The gateway failed on this request; see its log", headers=_FINAL)
+    return ApiError(500, "server_error", "The gateway failed on this request; see its log", headers=_DO_NOT_RETRY)
 
 
-def _unavailable(error: UnavailableError) -> ApiError:
+def _error_type(status: int, code: str) -> str:
+    if code == "moderation_blocked":
+        return "image_generation_user_error"
+    if status >= 500:
+        return "server_error"
+    return _TYPE_BY_STATUS.get(status, "invalid_request_error")
+
+
+def _from_unavailable(error: UnavailableError) -> ApiError:
     message, seconds = without_row(error), error.retry_after or RESTART_SECONDS
-    if is_full(error):
+    if is_overloaded(error):
         return ServerFullError(error)
     if error.reason is Reason.DEADLINE_PASSED:
-        return ApiError(408, "deadline_passed", message, "deadline", _FINAL)
+        return ApiError(408, "deadline_passed", message, "deadline", _DO_NOT_RETRY)
     if error.reason is Reason.CANCELLED:
-        return ApiError(409, "cancelled", message, headers=_FINAL)
+        return ApiError(409, "cancelled", message, headers=_DO_NOT_RETRY)
     return ApiError(503, "unavailable", message, headers={"Retry-After": f"{seconds:.0f}"})

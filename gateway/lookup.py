@@ -1,4 +1,4 @@
-"""From a headless service's name to its pods."""
+"""Resolves the name of a headless Kubernetes service to the addresses of its pods."""
 
 import asyncio
 import socket
@@ -8,11 +8,12 @@ from ..client.transport import Address, local_url
 
 
 async def look_up(address: Address) -> list[str]:
-    """A URL for each address of its host name. None of them, if no pod is ready or the resolver is down."""
+    """Returns a URL for each IP address of the host name. There are none if no pod is ready or DNS is down."""
     parts = urlsplit(f"//{address.target}")
     try:
         found = await asyncio.get_running_loop().getaddrinfo(parts.hostname, parts.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return []
     scheme = "grpc" if address.grpc else "http"
-    return sorted({local_url(scheme, str(each[4][0]), int(each[4][1])) for each in found})
+    socket_addresses = [entry[4] for entry in found]
+    return sorted({local_url(scheme, str(each[0]), int(each[1])) for each in socket_addresses})

@@ -1,11 +1,10 @@
-"""Serves one port, on a thread of its own."""
+"""Runs uvicorn on one port, on a thread of its own."""
 
 import asyncio
 import logging
 import socket
 import threading
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,39 +12,37 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from ..client.errors import SdtritonError
-from .access import Access
-from .http.bodies import Bodies
-from .http.connections import KEEP_ALIVE_SECONDS, Connection, Connections, most_connections
-from .replicas import Replicas
+from ..client.transport import local_url
+from .context import GatewayContext
+from .http.connections import KEEP_ALIVE_SECONDS, ConnectionLimiter, LimitedConnection, max_connections
 
-# For answers that are on their way out.
-_LAST_WORDS_SECONDS = 5
-# asyncio accepts this many at once, before any can be counted. The kernel holds far more for it.
-_ACCEPTED_AT_ONCE, _BACKLOG = 16, 4096
-# The kernel keeps a new connection for this long, or until it speaks. So no flood can push one out before it has.
-_DEFERRED_SECONDS = 3
+# How long responses that are still being sent may hold up the exit.
+_SHUTDOWN_GRACE_SECONDS = 5
+# asyncio accepts this many connections at once, before any can be counted. The kernel's backlog holds far more.
+_ACCEPT_BATCH_SIZE = 16
+_KERNEL_BACKLOG = 4096
+# The kernel holds a new connection back for this long, or until its first bytes arrive. So a flood of connections
+# can't evict one that has not yet had the time to send its request.
+_DEFER_ACCEPT_SECONDS = 3
 
 log = logging.getLogger("uvicorn.error")
 
 
 class Gateway:
-    """Serves on `listener`, from when the `with` block is entered until it is left."""
+    """An HTTP server that serves `app` on `listener` while its `with` block lasts. `factory.py` builds one."""
 
-    def __init__(
-        self,
-        listener: socket.socket,
-        make_app: Callable[[Replicas, Bodies, Access], ASGIApp],
-        replicas: Replicas,
-        access: Access,
-    ) -> None:
-        # asyncio leaves it off for this socket, and a small answer would then wait 40 ms for an acknowledgement.
+    def __init__(self, listener: socket.socket, app: ASGIApp, context: GatewayContext) -> None:
+        # asyncio leaves this off for our socket, and a small response would then wait 40 ms for an acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _DEFERRED_SECONDS)
-        self.replicas, self._listener = replicas, listener
-        self._bodies, self._connections = Bodies(), Connections(most_connections())
-        protocol: Any = partial(Connection, self._connections)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _DEFER_ACCEPT_SECONDS)
+        host, port = listener.getsockname()[:2]
+        self.url = local_url("http", host, port)
+        self.context = context
+        self._listener = listener
+        self._connections = ConnectionLimiter(max_connections())
+        protocol: Any = partial(LimitedConnection, self._connections)
         config = uvicorn.Config(
-            make_app(replicas, self._bodies, access),
+            app,
             http=protocol,
             ws="none",
             lifespan="off",
@@ -54,7 +51,7 @@ class Gateway:
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            backlog=_ACCEPTED_AT_ONCE,
+            backlog=_ACCEPT_BATCH_SIZE,
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="gateway", daemon=True)
@@ -64,44 +61,44 @@ class Gateway:
         while not self._server.started:
             self.require_alive()
             time.sleep(0.01)
-        self._listener.listen(_BACKLOG)
+        self._listener.listen(_KERNEL_BACKLOG)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.drain(_LAST_WORDS_SECONDS)
+        self.drain(_SHUTDOWN_GRACE_SECONDS)
 
     def require_alive(self) -> None:
         if not self._thread.is_alive():
             raise SdtritonError("The gateway stopped; its error is above")
 
     def is_answering(self, arrived_before: float) -> bool:
-        """Whether any request that had arrived whole by then is still open, or an answer is still going out."""
-        return self._bodies.earliest_arrival < arrived_before or self._connections.have_unsent_answers
+        """Returns whether a request that had fully arrived by then is still open, or a response is still being sent."""
+        return self.context.body_limiter.earliest_arrival < arrived_before or self._connections.has_unsent_responses
 
     def drain(self, seconds: float = float("inf")) -> None:
         """Closes the port, and returns once the open requests have been answered."""
         self._server.should_exit = True
         give_up_at = time.monotonic() + seconds
-        # Not `join`, after which an interrupted caller would see a live thread as ended.
+        # This polls, since after an interrupted `join` a live thread would be seen as ended.
         while self._thread.is_alive() and time.monotonic() < give_up_at:
             time.sleep(0.02)
 
     async def _serve(self) -> None:
-        asyncio.get_running_loop().set_exception_handler(_LoopErrors().report)
-        closing = asyncio.ensure_future(self._connections.keep_closing_silent_ones())
+        asyncio.get_running_loop().set_exception_handler(_LoopErrorLogger().handle)
+        timeouts = asyncio.ensure_future(self._connections.enforce_timeouts())
         try:
             await self._server.serve([self._listener])
         finally:
-            closing.cancel()
-            await self.replicas.close()
+            timeouts.cancel()
+            await self.context.pool.close()
 
 
-class _LoopErrors:
-    """At most one a second, since asyncio would log a traceback for each connection that it fails to accept."""
+class _LoopErrorLogger:
+    """Logs at most one event loop error a second. asyncio would log one for each connection that it fails to accept."""
 
     _logged_at = -1.0
 
-    def report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    def handle(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if time.monotonic() > self._logged_at + 1:
             self._logged_at = time.monotonic()
             log.error("The gateway met an error: %s", context["message"], exc_info=context.get("exception"))

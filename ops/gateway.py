@@ -1,23 +1,16 @@
 """`ops gateway`, and the gateway's flags, which `ops serve` has too."""
 
-import re
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
 
 import click
 
-from ..client.transport import is_loopback, local_url
+from ..client.transport import is_loopback
 from ..deployment.requirements import require_server_extra
 from ..supervisor.ports import listen
 from .options import KEY_VARIABLE, PORT, read_key, tell
-
-if TYPE_CHECKING:
-    from ..gateway.server import Gateway
 
 _OPTIONS = (
     click.option(
@@ -36,52 +29,23 @@ _OPTIONS = (
 
 
 def gateway_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the gateway's flags to a command."""
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
 
 
-@dataclass(frozen=True)
-class Door:
-    """The gateway's port, which is claimed before anything slow starts."""
-
-    listener: socket.socket
-    host_names: tuple[str, ...]
-
-    @property
-    def url(self) -> str:
-        return local_url("http", *self.listener.getsockname()[:2])
-
-    @property
-    def addresses(self) -> str:
-        return f"  Page     {self.url}\n  OpenAI   {self.url}/v1{', with your key' if read_key() else ''}"
-
-    def gateway(self, urls: Sequence[str], service: str | None = None, peers: str | None = None) -> "Gateway":
-        from ..gateway.access import Access
-        from ..gateway.app import make_app
-        from ..gateway.openai_api.peers import Peers
-        from ..gateway.replicas import Replicas
-        from ..gateway.server import Gateway
-
-        with_peers = partial(make_app, peers=Peers(peers) if peers else None)
-        return Gateway(self.listener, with_peers, Replicas(urls, service), Access(read_key(), self.host_names))
-
-    def triton_http(self, listener: socket.socket, url: str) -> "Gateway":
-        """Triton's own HTTP port. It has the gateway's checks and limits, but no key."""
-        from ..gateway.access import Access
-        from ..gateway.app import make_triton_app
-        from ..gateway.replicas import Replicas
-        from ..gateway.server import Gateway
-
-        return Gateway(listener, make_triton_app, Replicas([url], reruns=False), Access(None, self.host_names))
-
-
-def open_door(host: str, port: int, no_auth: bool, allowed: Sequence[str]) -> Door:
+def open_api_port(host: str, port: int, no_auth: bool) -> socket.socket:
+    """Listens on the gateway's port. Beyond loopback, that takes a key or --no-auth."""
     if not (read_key() or no_auth or is_loopback(host)):
         raise click.UsageError(f"Others can reach --host {host}, so set {KEY_VARIABLE} to a key, or pass --no-auth.")
-    # Users paste a whole address.
-    names = (re.sub(r"^\w+://|(:\d+)?/?$", "", name).lower() for name in (host, *allowed))
-    return Door(listen(host, port, "--host", "--api-port"), tuple(names))
+    return listen(host, port, "--host", "--api-port")
+
+
+def describe_gateway(url: str) -> str:
+    """Returns the lines of the "Ready." message that give the gateway's addresses."""
+    key_note = ", with your key" if read_key() else ""
+    return f"  Page     {url}\n  OpenAI   {url}/v1{key_note}"
 
 
 @click.command()
@@ -110,9 +74,14 @@ def gateway(
     if peers and not peers.startswith("http://"):
         raise click.BadParameter("write http://NAME:PORT", param_hint="--peers")
     require_server_extra()
-    door = open_door(host, api_port, no_auth, allow_host)
-    with suppress(KeyboardInterrupt), door.gateway(urls, service, peers) as running:
-        click.echo(f"Ready.\n{door.addresses}\nTry: curl {door.url}/health/ready")
+    from ..gateway.access import AccessConfig, parse_host_names
+    from ..gateway.factory import create_gateway
+
+    listener = open_api_port(host, api_port, no_auth)
+    access = AccessConfig(read_key(), parse_host_names([host, *allow_host]))
+    with suppress(KeyboardInterrupt), create_gateway(listener, access, urls, service, peers) as running:
+        click.echo(f"Ready.\n{describe_gateway(running.url)}\nTry: curl {running.url}/health/ready")
+        # The first Ctrl-C ends this loop, and a second one ends the draining.
         with suppress(KeyboardInterrupt):
             while True:
                 time.sleep(1)

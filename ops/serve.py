@@ -1,7 +1,10 @@
+"""`ops serve`, which runs Triton and the gateway in front of it."""
+
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,9 +14,12 @@ from ..client.transport import is_loopback, local_url
 from ..deployment.requirements import require_server_extra
 from ..supervisor import control_socket
 from ..supervisor.ports import claim_ports, listen
-from .gateway import gateway_options, open_door
-from .options import PORT, parse_seconds, repository_option, tell
+from .gateway import describe_gateway, gateway_options, open_api_port
+from .options import PORT, parse_seconds, read_key, repository_option, tell
 from .options.on_demand import EXPORT_OPTIONS, ensure_exported, typed_flags
+
+if TYPE_CHECKING:
+    from ..supervisor.triton_server import TritonServer
 
 
 @click.command()
@@ -61,70 +67,96 @@ def serve(
     **export_values: Any,
 ) -> None:
     """Serve a repository with Triton, the OpenAI API and a web page, until Ctrl-C."""
+    export_flags = _read_export_flags(model, export_values)
+    require_server_extra()
+    from ..gateway.access import AccessConfig, parse_host_names
+    from ..gateway.factory import run_local_gateways
+    from ..supervisor.triton_server import TritonServer
+
+    # The ports are claimed before anything slow starts.
+    api_listener = open_api_port(host, api_port, no_auth)
+    http_listener = listen(triton_host, http_port, "--triton-host", "--http-port")
+    http_url = local_url("http", triton_host, http_listener.getsockname()[1])
+    triton_ports = {"grpc": grpc_port, "metrics": metrics_port}
+
+    exported_name = None
+    if model:
+        _require_triton_can_start(triton_host, triton_ports)
+        exported_name = ensure_exported(model, repository, export_flags)
+
+    server = TritonServer(repository, triton_host, triton_ports, tell, verbose, allow_cpu, max_wait)
+    _announce_start(server, triton_host)
+    access = AccessConfig(read_key(), parse_host_names([host, *allow_host, triton_host]))
+    with (
+        suppress(KeyboardInterrupt),
+        run_local_gateways(api_listener, http_listener, access, server.url("grpc")) as gateways,
+        server,
+        control_socket.listening(repository, partial(_run_deploy_command, server)),
+    ):
+        # The first Ctrl-C ends the watching, and a second one ends the draining.
+        with gateways.supervised():
+            _announce_ready(server, gateways.api.url, http_url, exported_name)
+            with suppress(KeyboardInterrupt):
+                server.watch()
+        server.drain(partial(gateways.is_answering, arrived_before=time.monotonic()))
+
+
+serve.params.extend(EXPORT_OPTIONS)
+
+
+def _read_export_flags(model: str | None, export_values: dict[str, Any]) -> dict[str, str]:
+    """Returns the export flags that the user typed, and checks that they come with a --model."""
     export_flags = typed_flags(click.get_current_context(), export_values)
     if model == "":
         raise click.BadParameter("it is empty", param_hint="--model")
     if export_flags and not model:
         raise click.UsageError(f"{next(iter(export_flags))} is for exporting, so it needs --model.")
-    require_server_extra()
+    return export_flags
+
+
+def _require_triton_can_start(host: str, ports: dict[str, int]) -> None:
+    """Raises for what would stop the server, so that the user hears of it before an export of many minutes."""
     from ..runtime.numpy_check import require_numpy_1
     from ..supervisor.installation import find_triton
-    from ..supervisor.triton_server import TritonServer
 
-    door = open_door(host, api_port, no_auth, (*allow_host, triton_host))
-    http_listener = listen(triton_host, http_port, "--triton-host", "--http-port")
-    http_url = local_url("http", triton_host, http_listener.getsockname()[1])
-    ports = {"grpc": grpc_port, "metrics": metrics_port}
-    wanted = None
-    if model:
-        # What would stop the server is named before an export of many minutes.
-        claim_ports(triton_host, ports)
-        require_numpy_1()
-        find_triton()
-        wanted = ensure_exported(model, repository, export_flags)
-    server = TritonServer(repository, triton_host, ports, tell, verbose, allow_cpu, max_wait)
+    claim_ports(host, ports)
+    require_numpy_1()
+    find_triton()
+
+
+def _announce_start(server: "TritonServer", triton_host: str) -> None:
     if not is_loopback(triton_host):
         tell(f"Warning: Triton's ports have no key, so anyone who reaches {triton_host} can use or stop it.")
     tell(f"Starting {server.triton.description}")
     for pipeline in server.first_pipelines:
         tell(f"Loading and warming {pipeline.manifest.name}, run by {pipeline.placement.description}")
 
-    def run_command(action: str, name: str | None, report: Report) -> None:
-        def report_and_log(line: str) -> None:
-            tell(line)
-            report(line)
 
-        if action == "unload":
-            server.unload(str(name), report_and_log)
-        else:
-            server.reload(name, report_and_log)
-
-    with (
-        suppress(KeyboardInterrupt),
-        door.gateway([server.url("grpc")]) as gateway,
-        door.triton_http(http_listener, server.url("grpc")) as triton_http,
-        server,
-        control_socket.listening(repository, run_command),
-    ):
-        first = next(each.manifest for each in server.first_pipelines if wanted in (None, each.manifest.name))
-        prompt = "a red circle on a blue background" if first.source == "demo" else "a lighthouse at dawn"
-        name = "" if first.name == DEFAULT_NAME else f" --name {first.name}"
-        gateway.replicas.restarts.are_supervised = True
-        click.echo(
-            f"Ready.\n"
-            f"{door.addresses}\n"
-            f"  HTTP     {http_url}\n"
-            f"  gRPC     {server.url('grpc')}\n"
-            f"  Metrics  {server.url('metrics')}/metrics\n"
-            f'Try: ops query "{prompt}" --url {http_url}{name}'
-        )
-        try:
-            with suppress(KeyboardInterrupt):
-                server.watch()
-        finally:
-            gateway.replicas.restarts.are_supervised = False
-        closed_at = time.monotonic()
-        server.drain(lambda: gateway.is_answering(closed_at) or triton_http.is_answering(closed_at))
+def _announce_ready(server: "TritonServer", gateway_url: str, http_url: str, name: str | None) -> None:
+    """Prints the addresses, and a command to try on the named pipeline, or with no name, on the first."""
+    manifest = next(each.manifest for each in server.first_pipelines if name in (None, each.manifest.name))
+    prompt = "a red circle on a blue background" if manifest.source == "demo" else "a lighthouse at dawn"
+    example = f'ops query "{prompt}" --url {http_url}'
+    if manifest.name != DEFAULT_NAME:
+        example += f" --name {manifest.name}"
+    click.echo(
+        f"Ready.\n"
+        f"{describe_gateway(gateway_url)}\n"
+        f"  HTTP     {http_url}\n"
+        f"  gRPC     {server.url('grpc')}\n"
+        f"  Metrics  {server.url('metrics')}/metrics\n"
+        f"Try: {example}"
+    )
 
 
-serve.params.extend(EXPORT_OPTIONS)
+def _run_deploy_command(server: "TritonServer", action: str, name: str | None, report: Report) -> None:
+    """Carries out `ops deploy reload` or `unload`. Its progress goes both to that command and to this log."""
+
+    def report_and_log(line: str) -> None:
+        tell(line)
+        report(line)
+
+    if action == "unload":
+        server.unload(str(name), report_and_log)
+    else:
+        server.reload(name, report_and_log)

@@ -1,1 +1,1 @@
-"""`make bench-gateway`."""
+"""The gateway's benchmarks, which `make bench-gateway` runs."""

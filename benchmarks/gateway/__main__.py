@@ -1,4 +1,4 @@
-"""What the gateway adds to a request, and what a second replica adds to the output. Each figure is beside its goal."""
+"""Measures the gateway's overhead, and the throughput that a second replica adds. Each figure is beside its goal."""
 
 import signal
 from pathlib import Path
@@ -24,6 +24,6 @@ def main(parts: tuple[str, ...], folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    # So that the servers are stopped too.
+    # SIGTERM is handled as Ctrl-C is, so that the servers are stopped too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     main()

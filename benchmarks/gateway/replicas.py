@@ -1,4 +1,4 @@
-"""Two replicas with a core each, against one; and the two through a kill and a rolling restart."""
+"""Measures two replicas' throughput against one's, and whether they lose requests in a kill and a rolling restart."""
 
 import base64
 import io
@@ -7,7 +7,7 @@ import json
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,69 +21,104 @@ from sdtriton.supervisor.ports import claim_ports
 
 from ..peers.traffic import Endpoint, Order, make_photos, orders, run_callers
 from ..results import line
-from .servers import Running, running, serve_command
+from .servers import RunningServer, running, serve_command
 
-_CALLERS, _TURNS, _TURN_SECONDS = 4, 3, 12
+_CALLERS_PER_REPLICA = 4
+_TRIALS = 3
+_TRIAL_SECONDS = 12
 
 
 def measure_replicas(repository: Path) -> Iterator[str]:
-    cores, ports = sorted(os.sched_getaffinity(0))[:2], list(claim_ports("127.0.0.1", {"a": 0, "b": 0}).values())
-    flags, queue = [f"--url=grpc://127.0.0.1:{port}" for port in ports], orders(make_photos(None, 4), steps=30)
+    """Serves the repository twice, with a core for each replica, and yields a line for each figure."""
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    ports = list(claim_ports("127.0.0.1", {"a": 0, "b": 0}).values())
+    url_flags = [f"--url=grpc://127.0.0.1:{port}" for port in ports]
+    requests = orders(make_photos(None, 4), steps=30)
+    with ExitStack() as stack:
 
-    def encode(order: Order) -> bytes:
-        """With its size, or the demo would scale the photo down to its own."""
-        size = Image.open(io.BytesIO(base64.b64decode(order["init_image"]))).size
-        return json.dumps({**order, "size": "{}x{}".format(*size)}).encode()
+        def start_replica(index: int) -> RunningServer:
+            return stack.enter_context(running(*serve_command(repository, ports[index]), core=cores[index]))
 
-    def endpoint(gateway: Running) -> Endpoint:
-        return Endpoint(
-            f"{gateway.page}/v1/images/edits",
-            encode,
-            lambda reply: (json.loads(reply)["data"][0]["b64_json"], {}),
-        )
+        replicas = [start_replica(0), start_replica(1)]
+        # Alone, a replica has its core to itself, since the gateway and the callers use the other.
+        over_each = [stack.enter_context(running("gateway", flag)) for flag in url_flags]
+        over_both = stack.enter_context(running("gateway", *url_flags))
+        yield from _measure_scaling(over_each, over_both, requests)
+        yield from _measure_failover(over_both, replicas, start_replica, requests)
 
-    def output(gateway: Running, callers: int) -> float:
-        answers = run_callers(endpoint(gateway), queue, callers, _TURN_SECONDS)
-        rate = 60 * sum(each.status == 200 for each in answers) / max(each.sent + each.latency for each in answers)
-        tell(f"{callers} callers: {rate:.0f} pictures a minute")
-        return rate
 
-    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+def _measure_scaling(
+    over_each: list[RunningServer], over_both: RunningServer, requests: Iterator[Order]
+) -> Iterator[str]:
+    """Compares the throughput of a gateway over both replicas with that of a gateway over each one."""
+    trials = []
+    for _ in range(_TRIALS):
+        trial = [_throughput(gateway, requests, _CALLERS_PER_REPLICA) for gateway in over_each]
+        trial.append(_throughput(over_both, requests, 2 * _CALLERS_PER_REPLICA))
+        trials.append(trial)
+    first, second, both = (median(rates) for rates in zip(*trials, strict=True))
+    faster = max(first, second)
+    yield line("pictures a minute from the slower replica", min(first, second))
+    yield line("from the faster", faster)
+    yield line("from two", both)
+    yield line("two against the faster", both / faster, least=1.7)
 
-        def start(number: int) -> Running:
-            return stack.enter_context(running(*serve_command(repository, ports[number]), core=cores[number]))
 
-        replicas = [start(0), start(1)]
-        # Alone, a replica has its core to itself, since the gateway and the senders use the other.
-        *ones, two = (stack.enter_context(running("gateway", *each)) for each in (flags[:1], flags[1:], flags))
-        turns = [[*(output(one, _CALLERS) for one in ones), output(two, 2 * _CALLERS)] for _ in range(_TURNS)]
-        *singles, both = map(median, zip(*turns, strict=True))
-        alone = max(singles)
-        yield line("pictures a minute from the slower replica", min(singles))
-        yield line("from the faster", alone)
-        yield line("from two", both)
-        yield line("two against the faster", both / alone, least=1.7)
-
-        is_over = False
-        traffic = pool.submit(
-            run_callers, endpoint(two), itertools.takewhile(lambda _: not is_over, queue), _CALLERS, 900
-        )
+def _measure_failover(
+    gateway: RunningServer,
+    replicas: list[RunningServer],
+    start_replica: Callable[[int], RunningServer],
+    requests: Iterator[Order],
+) -> Iterator[str]:
+    """Counts the requests that succeed while one replica is killed, and then each is restarted in turn."""
+    is_over = False
+    until_over = itertools.takewhile(lambda _: not is_over, requests)
+    with ThreadPoolExecutor(1) as pool:
+        traffic = pool.submit(run_callers, _endpoint(gateway), until_over, _CALLERS_PER_REPLICA, 900)
         try:
-            for number, ending in ((0, signal.SIGKILL), (1, signal.SIGTERM), (0, signal.SIGTERM)):
+            for index, stop_signal in ((0, signal.SIGKILL), (1, signal.SIGTERM), (0, signal.SIGTERM)):
                 time.sleep(3)
-                processes = psutil.Process(replicas[number].process.pid).children(recursive=True)
-                replicas[number].process.send_signal(ending)
-                if ending == signal.SIGKILL:
-                    # Triton itself, whose keeper then tidies up.
-                    processes[0].children()[0].kill()
-                replicas[number].process.wait()
-                psutil.wait_procs(processes, timeout=5)
-                replicas[number] = start(number)
+                _stop(replicas[index], stop_signal)
+                replicas[index] = start_replica(index)
         finally:
             is_over = True
         answers = traffic.result()
-        whole = [
-            each for each in answers if each.status == 200 and Image.open(io.BytesIO(base64.b64decode(each.picture)))
-        ]
-        yield line("requests during a kill and a rolling restart", len(answers))
-        yield line("of them answered with a picture, %", 100 * len(whole) / len(answers), least=100)
+    images = [_open_base64(answer.picture) for answer in answers if answer.status == 200]
+    yield line("requests during a kill and a rolling restart", len(answers))
+    yield line("of them answered with a picture, %", 100 * len(images) / len(answers), least=100)
+
+
+def _stop(replica: RunningServer, stop_signal: signal.Signals) -> None:
+    """Signals a replica's `ops serve`, and waits for it and its processes to end."""
+    descendants = psutil.Process(replica.process.pid).children(recursive=True)
+    replica.process.send_signal(stop_signal)
+    if stop_signal == signal.SIGKILL:
+        # Triton itself is killed too. Its launcher is left to clean up.
+        launcher = descendants[0]
+        launcher.children()[0].kill()
+    replica.process.wait()
+    psutil.wait_procs(descendants, timeout=5)
+
+
+def _throughput(gateway: RunningServer, requests: Iterator[Order], callers: int) -> float:
+    """Runs one trial, and returns its images per minute."""
+    answers = run_callers(_endpoint(gateway), requests, callers, _TRIAL_SECONDS)
+    seconds = max(answer.sent + answer.latency for answer in answers)
+    rate = 60 * sum(answer.status == 200 for answer in answers) / seconds
+    tell(f"{callers} callers: {rate:.0f} pictures a minute")
+    return rate
+
+
+def _endpoint(gateway: RunningServer) -> Endpoint:
+    def encode(request: Order) -> bytes:
+        # Without a size, the demo would scale the photo down to its own.
+        width, height = _open_base64(request["init_image"]).size
+        return json.dumps({**request, "size": f"{width}x{height}"}).encode()
+
+    return Endpoint(
+        f"{gateway.page}/v1/images/edits", encode, lambda reply: (json.loads(reply)["data"][0]["b64_json"], {})
+    )
+
+
+def _open_base64(text: str) -> Image.Image:
+    return Image.open(io.BytesIO(base64.b64decode(text)))

@@ -1,4 +1,4 @@
-"""Runs `ops` as users do, since what its own process costs is part of the figures."""
+"""Runs `ops` in a process of its own, as users do, since that process's cost is part of the figures."""
 
 import os
 import re
@@ -13,15 +13,19 @@ from typing import NamedTuple
 _OPS = str(Path(sys.executable).with_name("ops"))
 
 
-class Running(NamedTuple):
+class RunningServer(NamedTuple):
+    """An `ops serve` or `ops gateway` that is ready."""
+
     process: subprocess.Popen[str]
+    # The gateway's URL.
     page: str
-    # Triton's own port, which `ops gateway` lacks.
+    # The URL of Triton's HTTP port, which `ops gateway` lacks.
     http: str | None
 
 
 @contextmanager
-def running(*arguments: object, core: int | None = None) -> Iterator[Running]:
+def running(*arguments: object, core: int | None = None) -> Iterator[RunningServer]:
+    """Runs `ops` with these arguments while the block lasts. `core` pins it to one CPU core."""
     pinning = [] if core is None else ["taskset", "--cpu-list", str(core)]
     command = [*pinning, _OPS, *map(str, arguments), "--api-port=0"]
     environment = {**os.environ, "SDTRITON_API_KEY": ""}
@@ -30,10 +34,11 @@ def running(*arguments: object, core: int | None = None) -> Iterator[Running]:
             assert process.stdout
             banner = "".join(takewhile(lambda line: not line.startswith("Try:"), process.stdout))
             addresses = dict(re.findall(r"(Page|HTTP) +(\S+)", banner))
-            yield Running(process, addresses["Page"], addresses.get("HTTP"))
+            yield RunningServer(process, addresses["Page"], addresses.get("HTTP"))
         finally:
             process.terminate()
 
 
 def serve_command(repository: Path, port: int) -> tuple[object, ...]:
+    """Returns the arguments of an `ops serve` that has this gRPC port."""
     return "serve", "--repository", repository, "--grpc-port", port, "--http-port=0", "--metrics-port=0"

@@ -1,4 +1,4 @@
-"""The gateway's address as its caller sees it, which a reverse proxy changes.
+"""Works out the gateway's address as its caller sees it, which a reverse proxy changes.
 
 Any caller could send these headers, so they decide only what that caller is told.
 """
@@ -12,7 +12,7 @@ _PREFIX = re.compile(r"(/[\w.~%-]+){1,20}", re.ASCII)
 
 
 def public_url(headers: Headers) -> str:
-    """With no slash at its end."""
+    """Returns the gateway's base URL, with no trailing slash."""
     scheme = "https" if _forwarded(headers, "proto").lower() == "https" else "http"
     return f"{scheme}://{public_host(headers)}{path_prefix(headers)}"
 
@@ -23,12 +23,13 @@ def public_host(headers: Headers) -> str:
 
 
 def path_prefix(headers: Headers) -> str:
+    """Returns the path under which a proxy serves the gateway, such as `/images`, or an empty string."""
     prefix = _forwarded(headers, "prefix").rstrip("/")
     return prefix if _PREFIX.fullmatch(prefix) else ""
 
 
 def _forwarded(headers: Headers, name: str) -> str:
-    """From `X-Forwarded-NAME`, or the standard `Forwarded`. Of several proxies, the first is the caller's."""
+    """Reads `X-Forwarded-NAME`, or else the standard `Forwarded`. Of several proxies, the first faces the caller."""
     if given := headers.get(f"x-forwarded-{name}"):
         return given.partition(",")[0].strip()
     found = re.search(rf'(?:^|;)\s*{name}="?([^";\s]+)', headers.get("forwarded", "").partition(",")[0], re.IGNORECASE)

@@ -1,70 +1,107 @@
-"""Draws a request's pictures at once, one job each, and tells of them as they go."""
+"""Generates a request's images concurrently, with one job for each, and reports on them as they go."""
 
 import asyncio
 import json
 import secrets
 from collections.abc import AsyncGenerator
+from dataclasses import dataclass
 from typing import Any
 
 from ...client import Result
 from ...client.encoding import encode_inputs
 from ...client.fields import Values
-from ..replicas import Job, Replicas
+from ...client.transport import Tensors
+from ..replicas.dispatcher import JobDispatcher
+from ..replicas.job import DispatchedJob
 
-# Each job carries the request's photos, and is copied several times on its way. So large ones go a few at a time.
-_PHOTO_BYTES_IN_FLIGHT = 16 * 2**20
-# While there is no news, as during a restart, the last progress is told again.
+# Each job carries the request's input images, and is copied several times on its way. So large ones go a few at a time.
+_MAX_INPUT_BYTES_IN_FLIGHT = 16 * 2**20
+# While nothing happens, as during a restart, the last progress is repeated this often.
 _REPEAT_SECONDS = 2
 
-# A picture's number, and its progress or the picture itself.
-News = tuple[int, dict[str, Any] | Result]
+
+@dataclass(frozen=True)
+class ImageProgress:
+    """Says how far the job of one of a request's images has come."""
+
+    index: int
+    progress: dict[str, Any]
 
 
-async def draw(
-    replicas: Replicas, pipeline: str, inputs: list[Values], arrival: float, follow: bool
-) -> AsyncGenerator[News, None]:
-    """The first failure ends them all, and so does closing the generator."""
-    news: asyncio.Queue[News | Exception] = asyncio.Queue()
-    group = secrets.token_hex(16) if len(inputs) > 1 else None
-    jobs = [Job(pipeline, _as_tensors(values), group, arrival=arrival) for values in inputs]
-    photo_bytes = sum(len(value) for value in inputs[0].values() if isinstance(value, bytes))
-    at_once = min(len(jobs), max(1, _PHOTO_BYTES_IN_FLIGHT // max(1, photo_bytes)))
-    in_flight, left = asyncio.Semaphore(at_once), len(jobs)
+@dataclass(frozen=True)
+class ImageCompleted:
+    """Carries one of a request's images."""
 
-    def is_any_accepted() -> bool:
-        return left < len(jobs) or sum(job.is_refused for job in jobs) < at_once
+    index: int
+    result: Result
 
-    async def report(number: int, job: Job) -> None:
-        nonlocal left
-        if follow:
-            job.on_progress = lambda progress: news.put_nowait((number, progress))
+
+ImageEvent = ImageProgress | ImageCompleted
+
+
+class JobGroup:
+    """The jobs of one request. Each has an entry of `inputs`, and may run on another replica than the rest."""
+
+    def __init__(self, dispatcher: JobDispatcher, pipeline: str, inputs: list[Values], arrival: float) -> None:
+        self._dispatcher = dispatcher
+        group = secrets.token_hex(16) if len(inputs) > 1 else None
+        self._jobs = [DispatchedJob(pipeline, _as_tensors(values), group, arrival=arrival) for values in inputs]
+        self._max_in_flight = _max_jobs_in_flight(inputs)
+        self._in_flight = asyncio.Semaphore(self._max_in_flight)
+        self._completed = 0
+        self._events: asyncio.Queue[ImageEvent | Exception] = asyncio.Queue()
+
+    async def run(self, with_progress: bool) -> AsyncGenerator[ImageEvent, None]:
+        """Runs the jobs and yields their events. The first error cancels them all, as closing the generator does."""
+        tasks = [asyncio.ensure_future(self._run_job(index, with_progress)) for index in range(len(self._jobs))]
+        last_progress: dict[int, ImageProgress] = {}
         try:
-            async with in_flight:
-                outputs = await replicas.generate(job, is_any_accepted)
-                left -= 1
-            news.put_nowait((number, Result(outputs["image"][0, 0], json.loads(outputs["info"][0, 0]))))
+            while self._completed < len(self._jobs) or not self._events.empty():
+                event = await self._next_event(fallback=next(iter(last_progress.values()), None))
+                if isinstance(event, Exception):
+                    raise event
+                if isinstance(event, ImageCompleted):
+                    last_progress.pop(event.index, None)
+                else:
+                    last_progress[event.index] = event
+                yield event
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _next_event(self, fallback: ImageProgress | None) -> ImageEvent | Exception:
+        """Waits for the next event. If there is a `fallback`, it returns that when none comes for a while."""
+        if fallback is None:
+            return await self._events.get()
+        try:
+            return await asyncio.wait_for(self._events.get(), _REPEAT_SECONDS)
+        except asyncio.TimeoutError:
+            return fallback
+
+    async def _run_job(self, index: int, with_progress: bool) -> None:
+        """Runs one job, and queues its progress and then its image or its error."""
+        job = self._jobs[index]
+        if with_progress:
+            job.on_progress = lambda progress: self._events.put_nowait(ImageProgress(index, progress))
+        try:
+            async with self._in_flight:
+                outputs = await self._dispatcher.generate(job, self._is_any_admitted)
+                self._completed += 1
+            result = Result(outputs["image"][0, 0], json.loads(outputs["info"][0, 0]))
+            self._events.put_nowait(ImageCompleted(index, result))
         except Exception as error:
-            news.put_nowait(error)
+            self._events.put_nowait(error)
 
-    tasks = [asyncio.ensure_future(report(*each)) for each in enumerate(jobs)]
-    last_progress: dict[int, dict[str, Any]] = {}
-    try:
-        while left or not news.empty():
-            try:
-                item = await asyncio.wait_for(news.get(), _REPEAT_SECONDS) if last_progress else await news.get()
-            except asyncio.TimeoutError:
-                item = next(iter(last_progress.items()))
-            if isinstance(item, Exception):
-                raise item
-            if isinstance(item[1], Result):
-                last_progress.pop(item[0], None)
-            else:
-                last_progress[item[0]] = item[1]
-            yield item
-    finally:
-        for task in tasks:
-            task.cancel()
+    def _is_any_admitted(self) -> bool:
+        """Returns whether any job has completed, or is in flight and hasn't been rejected."""
+        return self._completed > 0 or sum(job.is_rejected for job in self._jobs) < self._max_in_flight
 
 
-def _as_tensors(values: Values) -> dict[str, Any]:
+def _max_jobs_in_flight(inputs: list[Values]) -> int:
+    bytes_per_job = sum(len(value) for value in inputs[0].values() if isinstance(value, bytes))
+    jobs_that_fit = _MAX_INPUT_BYTES_IN_FLIGHT // max(1, bytes_per_job)
+    return min(len(inputs), max(1, jobs_that_fit))
+
+
+def _as_tensors(values: Values) -> Tensors:
     return encode_inputs({"job_id": secrets.token_hex(16), **values, "output_encoding": "binary"})

@@ -1,46 +1,35 @@
-"""The pictures behind `response_format=url`."""
+"""Keeps the images that responses link to, until they are downloaded from `/pictures`."""
 
 import secrets
-import time
-from collections import OrderedDict
 
-LIFE_SECONDS = 3600
-_MAX_BYTES = 512 * 2**20
-# For links that came beside the picture itself. They have room of their own, so as to push no other out.
-_MAX_UNASKED_BYTES = 128 * 2**20
+from cachetools import Cache, TTLCache
+
+LINK_TTL_SECONDS = 3600
+_MAX_REQUESTED_BYTES = 512 * 2**20
+_MAX_UNREQUESTED_BYTES = 128 * 2**20
 
 
-class Links:
-    """Kept in memory, under names that can't be guessed."""
+class LinkedImageStore:
+    """Holds image files in memory, under names that can't be guessed. When it is full, the oldest are evicted."""
 
-    def __init__(self, max_bytes: int = _MAX_BYTES, life_seconds: float = LIFE_SECONDS) -> None:
-        self._asked_for, self._unasked = _Files(max_bytes, life_seconds), _Files(_MAX_UNASKED_BYTES, life_seconds)
+    def __init__(self, max_bytes: int = _MAX_REQUESTED_BYTES, ttl_seconds: float = LINK_TTL_SECONDS) -> None:
+        self._requested: TTLCache[str, bytes] = TTLCache(max_bytes, ttl_seconds, getsizeof=len)
+        # A response with no `response_format` has a link beside the image itself. Such links have a cache of their own,
+        # so that they never evict one that a caller asked for.
+        self._unrequested: TTLCache[str, bytes] = TTLCache(_MAX_UNREQUESTED_BYTES, ttl_seconds, getsizeof=len)
 
-    def keep(self, file: bytes, extension: str, was_asked_for: bool = True) -> str:
+    def add(self, file: bytes, extension: str, was_requested: bool = True) -> str:
+        """Stores a file and returns its name. A file that is larger than the whole cache counts as evicted at once."""
         name = f"{secrets.token_hex(16)}.{extension}"
-        (self._asked_for if was_asked_for else self._unasked).keep(name, file)
+        cache = self._requested if was_requested else self._unrequested
+        if len(file) <= cache.maxsize:
+            cache[name] = file
         return name
 
-    def find(self, name: str) -> bytes | None:
-        return self._asked_for.find(name) or self._unasked.find(name)
-
-
-class _Files:
-    """The oldest go first."""
-
-    def __init__(self, max_bytes: int, life_seconds: float) -> None:
-        self._room, self._life_seconds = max_bytes, life_seconds
-        self._files: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
-
-    def keep(self, name: str, file: bytes) -> None:
-        self._room -= len(file)
-        self._forget_old()
-        self._files[name] = time.monotonic() + self._life_seconds, file
-
-    def find(self, name: str) -> bytes | None:
-        self._forget_old()
-        return self._files[name][1] if name in self._files else None
-
-    def _forget_old(self) -> None:
-        while self._files and (self._room < 0 or next(iter(self._files.values()))[0] <= time.monotonic()):
-            self._room += len(self._files.popitem(last=False)[1][1])
+    def get(self, name: str) -> bytes | None:
+        for cache in (self._requested, self._unrequested):
+            cache.expire()
+            if name in cache:
+                # `cache[name]` would count as a use, and a newer image would then be evicted before this one.
+                return Cache.__getitem__(cache, name)
+        return None

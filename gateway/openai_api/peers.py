@@ -1,4 +1,4 @@
-"""The other gateways behind one load balancer. A picture's download may reach any, and only one has it."""
+"""Fetches a linked image from another gateway. Behind a load balancer a download may reach any, and only one has it."""
 
 import asyncio
 import re
@@ -9,22 +9,24 @@ import aiohttp
 from ...client.transport import Address
 from ..lookup import look_up
 
-# On a peer's request, so that it is not passed on again.
+# This marks a request from a peer, so that it is not passed on again.
 FROM_PEER_HEADER = "X-From-Peer"
-_PICTURE_NAME = re.compile(r"[0-9a-f]{32}\.[a-z]{3,4}")
-_SECONDS = 10
+_IMAGE_NAME = re.compile(r"[0-9a-f]{32}\.[a-z]{3,4}")
+_TIMEOUT_SECONDS = 10
 
 
-class Peers:
+class PeerGateways:
+    """The gateways that share a load balancer. Each IP address of the host name in `url` is one of them."""
+
     def __init__(self, url: str) -> None:
-        """Each address of this URL's host name is one."""
         self._address = Address.parse(url)
 
-    async def find_picture(self, name: str) -> bytes | None:
-        if not _PICTURE_NAME.fullmatch(name):
+    async def find_image(self, name: str) -> bytes | None:
+        """Queries all the peers at once, and returns the file from the first that has it."""
+        if not _IMAGE_NAME.fullmatch(name):
             return None
         urls = await look_up(self._address)
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_SECONDS)) as session:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS)) as session:
             downloads = [asyncio.ensure_future(_download(session, f"{url}/pictures/{name}")) for url in urls]
             try:
                 for download in asyncio.as_completed(downloads):

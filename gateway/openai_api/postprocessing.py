@@ -1,62 +1,72 @@
-"""What OpenAI's callers expect of a picture, beyond what a pipeline does: any standard size, and any compression."""
+"""Does what OpenAI's callers expect and a pipeline doesn't do: any of OpenAI's sizes, and any compression."""
 
 import asyncio
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from PIL import Image
 
 from ...client import Result
 from ...client.fields import Values
 from ...client.image_encoding import encode_image
+from ...client.schemas import PipelineDescription
 from ..errors import ApiError
-from .requests import OPENAI_SIZES, Order
+from .requests import OPENAI_SIZES, ImageRequest
+
+Size = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class Finishing:
-    # For each picture, what the pipeline is asked.
-    inputs: list[Values]
-    # These are set where the gateway has work to do on the pipeline's PNG.
-    output_format: str | None = None
-    enlarged_size: tuple[int, int] | None = None
-    quality: int | None = None
+class Postprocessor:
+    """Enlarges and compresses one request's images where that is needed. For most requests it changes nothing."""
 
-    @classmethod
-    def plan(cls, order: Order, details: dict[str, Any]) -> "Finishing":
-        """`details` describes the pipeline."""
-        first = order.inputs[0]
-        output_format, size = first.get("output_format", "png"), (first.get("width"), first.get("height"))
-        changes: Values = {}
-        enlarged_size = None
-        if order.sent_as.get("width") == "size" and size in OPENAI_SIZES:
-            drawn_size = _largest_of_shape(size, details["max_size"])
-            if drawn_size != size:
-                changes, enlarged_size = {"width": drawn_size[0], "height": drawn_size[1]}, size
-        if not enlarged_size and (order.compression is None or output_format == "png"):
-            return cls(order.inputs)
-        inputs = [{**values, **changes, "output_format": "png"} for values in order.inputs]
-        return cls(inputs, output_format, enlarged_size, order.compression)
+    def __init__(self, request: ImageRequest, description: PipelineDescription) -> None:
+        first = request.inputs[0]
+        self._inputs = request.inputs
+        self._output_format = first.get("output_format", "png")
+        self._quality = request.compression
+        # These are set if the caller chose one of OpenAI's sizes, and it is too large for the pipeline.
+        self._generated_size: Size | None = None
+        self._enlarged_size: Size | None = None
+        if request.sent_as.get("width") == "size":
+            size = (first["width"], first["height"])
+            if size in OPENAI_SIZES and (fitted := _shrink_to_fit(size, description["max_size"])) != size:
+                self._generated_size, self._enlarged_size = fitted, size
+        sets_quality = self._quality is not None and self._output_format != "png"
+        self._reencodes = sets_quality or self._enlarged_size is not None
 
-    async def finish(self, result: Result) -> Result:
+    def pipeline_inputs(self) -> list[Values]:
+        """Returns what to send to the pipeline for each image. One that is to be encoded again is made as a PNG."""
+        if not self._reencodes:
+            return self._inputs
+        changes: Values = {"output_format": "png"}
+        if self._generated_size:
+            changes["width"], changes["height"] = self._generated_size
+        return [{**values, **changes} for values in self._inputs]
+
+    async def process(self, result: Result) -> Result:
+        """Returns the image as the caller asked for it. A flagged image is an error, as it is at OpenAI."""
         if result.info["flagged"]:
-            message = (
-                f"The safety checker flagged the picture of seed {result.info['seed']}; try another prompt or seed"
-            )
+            seed = result.info["seed"]
+            message = f"The safety checker flagged the picture of seed {seed}; try another prompt or seed"
             raise ApiError(400, "moderation_blocked", message)
-        return await asyncio.to_thread(self._convert, result, self.output_format) if self.output_format else result
+        if self._reencodes:
+            return await asyncio.to_thread(self._reencode, result)
+        return result
 
-    def _convert(self, result: Result, output_format: str) -> Result:
-        picture, info = result.image, {**result.info, "output_format": output_format}
-        if self.enlarged_size:
-            note = f"the picture was drawn at {picture.width}x{picture.height}, the pipeline's limit, and enlarged"
-            picture = picture.resize(self.enlarged_size, Image.Resampling.LANCZOS)
-            info |= {"width": picture.width, "height": picture.height, "warnings": [*info["warnings"], note]}
-        return replace(result, data=encode_image(picture, output_format, self.quality), info=info)
+    def _reencode(self, result: Result) -> Result:
+        image = result.image
+        info = {**result.info, "output_format": self._output_format}
+        if self._enlarged_size:
+            warning = f"the picture was drawn at {image.width}x{image.height}, the pipeline's limit, and enlarged"
+            image = image.resize(self._enlarged_size, Image.Resampling.LANCZOS)
+            info |= {"width": image.width, "height": image.height, "warnings": [*info["warnings"], warning]}
+        return replace(result, data=encode_image(image, self._output_format, self._quality), info=info)
 
 
-def _largest_of_shape(size: Any, max_size: list[int]) -> tuple[int, int]:
-    """A pipeline takes any size within the area of `max_size`, with sides up to twice its longer one."""
+def _shrink_to_fit(size: Size, max_size: list[int]) -> Size:
+    """Scales a size down, if it must, to one that the pipeline can generate.
+
+    A pipeline takes any size within the area of `max_size`, with sides up to twice its longer one.
+    """
     scale = min(1, math.sqrt(math.prod(max_size) / math.prod(size)), 2 * max(max_size) / max(size))
     return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))

@@ -1,4 +1,4 @@
-"""From a request's fields to a pipeline and its inputs."""
+"""Validates the fields of a request to OpenAI's API, and translates them into a pipeline's inputs."""
 
 import secrets
 from collections.abc import Collection
@@ -9,86 +9,84 @@ from pydantic import BaseModel, ValidationError
 
 from ...client.errors import PipelineNotFoundError
 from ...client.fields import DEFAULT_NAME, Values, suggest_name
-from ..errors import ApiError, invalid
+from ...client.schemas import PipelineDescription
+from ..errors import ApiError, bad_request
 from ..http.parsing import Fields
-from .schema import IGNORED, INPUTS, Edit
+from .schema import IGNORED_FIELDS, PIPELINE_INPUTS, Edit
 
-_OPENAI_MODELS = ("dall-e", "gpt-image", "chatgpt-image")
+_OPENAI_MODEL_PREFIXES = ("dall-e", "gpt-image", "chatgpt-image")
 OPENAI_SIZES = ((256, 256), (512, 512), (1024, 1024), (1536, 1024), (1024, 1536), (1792, 1024), (1024, 1792))
-_PHOTO_NAMES = {"image": "init_image", "mask": "mask_image"}
+# OpenAI's fields for input images, and the pipeline's inputs that they stand for.
+_IMAGE_FIELDS = {"image": "init_image", "mask": "mask_image"}
 
 
 @dataclass(frozen=True)
-class Order:
+class ImageRequest:
+    """A validated request to `/v1/images/generations` or `/v1/images/edits`."""
+
     model: str | None
-    # For each picture.
+    # The pipeline's inputs, for each image to generate.
     inputs: list[Values]
     is_edit: bool
-    # None if the caller didn't say, and the model's name doesn't either.
+    # None if the caller didn't choose one, and named no OpenAI model that has a default.
     response_format: str | None
     compression: int | None
     is_streamed: bool
     wants_progress: bool
-    # By input, the field that it came in, where the two differ.
+    # For each input that came in one of OpenAI's fields, the name of that field, such as {"width": "size"}.
     sent_as: dict[str, str]
     warnings: list[str]
 
-    def in_its_words(self, error: ApiError, details: dict[str, Any]) -> ApiError:
-        """A pipeline's complaint about one of its inputs, in terms of the field that the caller sent."""
-        name, message = error.body["error"]["param"], str(error)
+    def translate_error(self, error: ApiError, description: PipelineDescription) -> ApiError:
+        """Rewrites a pipeline's error about one of its inputs, so that it names the field that the caller sent."""
+        name, message = error.param, str(error)
         if name in ("width", "height"):
-            return invalid(f"{message}. These sizes fit: {_list_sizes(details)}", self.sent_as.get(name, name))
+            return bad_request(f"{message}. These sizes fit: {_list_sizes(description)}", self.sent_as.get(name, name))
         if name in self.sent_as:
-            return invalid(message.replace(name, self.sent_as[name], 1), self.sent_as[name])
+            return bad_request(message.replace(name, self.sent_as[name], 1), self.sent_as[name])
         return error
 
 
-def read_order(fields: Fields, shape: type[BaseModel]) -> Order:
-    photos = fields.get("image", fields.get("images"))
-    notes = [f"the model takes one photo, so of {len(photos)} it used the first"] if _is_several(photos) else []
-    given = {name: value for name, value in fields.items() if name not in IGNORED and not _is_unset(name, value)}
-    request = _validate(_unwrap_photos(given) if shape is Edit else given, shape)
-    values = {name: request[name] for name in INPUTS if request[name] is not None}
-    sent_as = {}
-    translated = {(name, field): request.get(field) for field, name in _PHOTO_NAMES.items()}
-    if request["size"] != "auto":
-        width, height = map(int, request["size"].split("x"))
-        translated |= {("width", "size"): width, ("height", "size"): height}
-    for (name, field), value in translated.items():
-        if value is not None:
-            if name in values:
-                raise invalid(f"Send either {field} or {name}, not both", field)
-            values[name], sent_as[name] = value, field
-    if shape is Edit and "init_image" not in values:
-        raise invalid("image is required: the photo to edit", "image")
-    if "mask_image" in sent_as or ("init_image" in sent_as and "mask_image" not in values):
-        values.setdefault("mask_format", "openai")
-    usual_format = "url" if (request["model"] or "").startswith("dall-e") else None
-    return Order(
-        model=request["model"],
-        inputs=_for_each_picture(values, request["n"]),
-        is_edit=shape is Edit,
-        response_format=request["response_format"] or usual_format,
-        compression=request["output_compression"],
-        is_streamed=request["stream"],
-        wants_progress=request["progress"],
+def parse_image_request(fields: Fields, schema: type[BaseModel]) -> ImageRequest:
+    """Checks a body's fields against `schema`, which is Generation or Edit. It raises ApiError for a wrong one."""
+    is_edit = schema is Edit
+    warnings = []
+    init_images = fields.get("image", fields.get("images"))
+    if _is_several(init_images):
+        warnings.append(f"the model takes one photo, so of {len(init_images)} it used the first")
+    given = {name: value for name, value in fields.items() if name not in IGNORED_FIELDS and not _is_unset(name, value)}
+    if is_edit:
+        _unwrap_input_images(given)
+    valid = _validate(given, schema)
+    values, sent_as = _as_pipeline_inputs(valid)
+    if is_edit and "init_image" not in values:
+        raise bad_request("image is required: the photo to edit", "image")
+    return ImageRequest(
+        model=valid["model"],
+        inputs=_inputs_for_each_image(values, valid["n"]),
+        is_edit=is_edit,
+        response_format=valid["response_format"] or _default_response_format(valid["model"]),
+        compression=valid["output_compression"],
+        is_streamed=valid["stream"],
+        wants_progress=valid["progress"],
         sent_as=sent_as,
-        warnings=notes,
+        warnings=warnings,
     )
 
 
 def choose_pipeline(model: str | None, served: Collection[str]) -> str:
+    """Returns the pipeline that a request's `model` stands for. No model, or one of OpenAI's, means the default one."""
     if model is not None and model in served:
         return model
-    if served and (model is None or model.startswith(_OPENAI_MODELS)):
+    if served and (model is None or model.startswith(_OPENAI_MODEL_PREFIXES)):
         return DEFAULT_NAME if DEFAULT_NAME in served else min(served)
     named = f" named {model[:80]!r}" if model else ""
     raise PipelineNotFoundError(f"The server has no model{named}; it has: {', '.join(served) or 'none'}")
 
 
 def _is_unset(name: str, value: object) -> bool:
-    """As for the Triton model. A form sends its numbers as text."""
-    is_number = name in INPUTS and INPUTS[name].datatype != "BYTES"
+    """Returns whether a value means "use the default", as it would to the Triton model. A form sends -1 as text."""
+    is_number = name in PIPELINE_INPUTS and PIPELINE_INPUTS[name].datatype != "BYTES"
     return value is None or (value == "" and name != "prompt") or (is_number and value in (-1, "-1"))
 
 
@@ -96,56 +94,94 @@ def _is_several(value: object) -> TypeGuard[list[Any]]:
     return isinstance(value, list) and len(value) > 1
 
 
-def _unwrap_photos(fields: Fields) -> Fields:
-    """In JSON, OpenAI's clients send `images: [{image_url}]` and `mask: {image_url}`."""
+def _unwrap_input_images(fields: Fields) -> None:
+    """Reduces `image` and `mask` to one value each. OpenAI's JSON has `images: [{image_url}]`, `mask: {image_url}`."""
     if "images" in fields and "image" not in fields:
         fields["image"] = fields.pop("images")
-    for name in fields.keys() & _PHOTO_NAMES.keys():
+    for name in fields.keys() & _IMAGE_FIELDS.keys():
         if isinstance(fields[name], list):
             if not fields[name] or (name == "mask" and _is_several(fields[name])):
-                raise invalid(f"The server takes one {name}, not {len(fields[name])}", name)
-            # Open WebUI sends a chat's photos from the latest back. OpenAI lays a mask on the first, too.
+                raise bad_request(f"The server takes one {name}, not {len(fields[name])}", name)
+            # Open WebUI sends a chat's photos with the latest first. OpenAI applies a mask to the first, too.
             fields[name] = fields[name][0]
         if isinstance(fields[name], dict):
             if not fields[name].get("image_url"):
-                raise invalid(f"{name} needs an image_url that is a data URL; the server keeps no files", name)
+                raise bad_request(f"{name} needs an image_url that is a data URL; the server keeps no files", name)
             fields[name] = fields[name]["image_url"]
-    return fields
 
 
-def _validate(fields: Fields, shape: type[BaseModel]) -> Fields:
-    for name in fields.keys() - shape.model_fields.keys():
-        hint = "; /docs lists them"
-        if name in _PHOTO_NAMES:
-            hint = "; send it to /v1/images/edits"
-        elif meant := suggest_name(name, shape.model_fields):
-            hint = f"; did you mean {meant}?"
-        raise ApiError(400, "unknown_parameter", f"{name[:40]!r} is not a field here{hint}", name[:40])
+def _validate(fields: Fields, schema: type[BaseModel]) -> Fields:
+    """Returns every field of the schema, with its type and default applied, or raises for the first wrong one."""
+    if unknown := fields.keys() - schema.model_fields.keys():
+        raise _unknown_field_error(unknown.pop(), schema)
     try:
-        return dict(shape.model_validate(fields))
+        return dict(schema.model_validate(fields))
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
     name = str(problem["loc"][0])
     if problem["type"] == "missing":
-        raise invalid(f"{name} is required", name)
+        raise bad_request(f"{name} is required", name)
     if _is_several(fields[name]):
-        raise invalid(f"{name} was sent {len(fields[name])} times, and the server takes one", name)
+        raise bad_request(f"{name} was sent {len(fields[name])} times, and the server takes one", name)
     if name == "size":
-        raise invalid("size must be auto or WIDTHxHEIGHT, such as 512x512", name)
-    raise invalid(f"{name}: {problem['msg']}", name)
+        raise bad_request("size must be auto or WIDTHxHEIGHT, such as 512x512", name)
+    raise bad_request(f"{name}: {problem['msg']}", name)
 
 
-def _for_each_picture(values: Values, count: int) -> list[Values]:
-    # Chosen here, so that a picture is the same on whichever replica draws it.
+def _unknown_field_error(name: str, schema: type[BaseModel]) -> ApiError:
+    if name in _IMAGE_FIELDS:
+        hint = "send it to /v1/images/edits"
+    elif suggestion := suggest_name(name, schema.model_fields):
+        hint = f"did you mean {suggestion}?"
+    else:
+        hint = "/docs lists them"
+    return ApiError(400, "unknown_parameter", f"{name[:40]!r} is not a field here; {hint}", name[:40])
+
+
+def _as_pipeline_inputs(fields: Fields) -> tuple[Values, dict[str, str]]:
+    """Returns the pipeline's inputs, with OpenAI's `image`, `mask` and `size` translated, and their `sent_as`."""
+    values = {name: fields[name] for name in PIPELINE_INPUTS if fields[name] is not None}
+    sent_as = {}
+
+    def translate(field: str, name: str, value: object) -> None:
+        if name in values:
+            raise bad_request(f"Send either {field} or {name}, not both", field)
+        values[name] = value
+        sent_as[name] = field
+
+    for field, name in _IMAGE_FIELDS.items():
+        if fields.get(field) is not None:
+            translate(field, name, fields[field])
+    if fields["size"] != "auto":
+        width, height = fields["size"].split("x")
+        translate("size", "width", int(width))
+        translate("size", "height", int(height))
+    # At OpenAI, the transparent parts of `mask` are repainted, or if there is no mask, those of `image`.
+    if "mask_image" in sent_as or ("init_image" in sent_as and "mask_image" not in values):
+        values.setdefault("mask_format", "openai")
+    return values, sent_as
+
+
+def _default_response_format(model: str | None) -> str | None:
+    """Returns "url" for the DALL-E models, whose callers expect a link unless they ask otherwise."""
+    if model and model.startswith("dall-e"):
+        return "url"
+    return None
+
+
+def _inputs_for_each_image(values: Values, count: int) -> list[Values]:
+    """Returns `count` copies of the inputs, each with a seed and a `job_id` of its own."""
+    # The seed is chosen here, so that an image is the same on whichever replica generates it.
     seed = values.get("seed", secrets.randbelow(2**53 - count))
-    pictures = [{**values, "seed": seed + number} for number in range(count)]
+    copies = [{**values, "seed": seed + index} for index in range(count)]
     if count > 1 and "job_id" in values:
-        for number, picture in enumerate(pictures, 1):
-            picture["job_id"] += f"-{number}"
-    return pictures
+        for number, copy in enumerate(copies, 1):
+            copy["job_id"] += f"-{number}"
+    return copies
 
 
-def _list_sizes(details: dict[str, Any]) -> str:
-    sizes = sorted({tuple(details["native_size"]), tuple(details["max_size"]), *OPENAI_SIZES})
-    listed = ", ".join(["auto", *("{}x{}".format(*size) for size in sizes)])
-    return "{}, and any with no more pixels than {}x{}".format(listed, *details["max_size"])
+def _list_sizes(description: PipelineDescription) -> str:
+    sizes = sorted({tuple(description["native_size"]), tuple(description["max_size"]), *OPENAI_SIZES})
+    listed = ", ".join(f"{width}x{height}" for width, height in sizes)
+    max_width, max_height = description["max_size"]
+    return f"auto, {listed}, and any with no more pixels than {max_width}x{max_height}"

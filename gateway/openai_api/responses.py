@@ -1,4 +1,4 @@
-"""Answers an order, whole or as server-sent events, for as long as its caller is there."""
+"""Handles a request for images from start to end, and sends them as one JSON body or as server-sent events."""
 
 import json
 import time
@@ -13,113 +13,167 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Send
 
 from ...client import InvalidRequestError, Result
+from ...client.progress import ProgressThrottle
+from ...client.schemas import PipelineDescription
+from ..context import GatewayContext
 from ..errors import as_api_error
-from ..http.bodies import Bodies
-from ..http.disconnects import answer_unless_hung_up
+from ..http.disconnects import respond_while_connected
 from ..http.parsing import Fields, read_fields
 from ..http.proxies import public_url
-from ..replicas import Replicas
-from .generation import News, draw
-from .links import Links
-from .postprocessing import Finishing
-from .requests import Order, choose_pipeline, read_order
+from .generation import ImageCompleted, ImageEvent, ImageProgress, JobGroup
+from .links import LinkedImageStore
+from .postprocessing import Postprocessor
+from .requests import ImageRequest, choose_pipeline, parse_image_request
 
-# Progress is sent when it changes, and something this often besides, so that no proxy gives up.
-_HEARTBEAT_SECONDS = 1
-# OpenAI's event must have this, and nothing is billed here.
+# OpenAI's `completed` event must have a `usage`, and nothing is billed here.
 _NO_USAGE = {
-    **dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 0),
+    "input_tokens": 0,
+    "output_tokens": 0,
+    "total_tokens": 0,
     "input_tokens_details": {"image_tokens": 0, "text_tokens": 0},
 }
+# Clients skip an event stream's comments. This one keeps a proxy from giving up on the stream.
+_KEEP_ALIVE_COMMENT = b": working\n\n"
 
 
-class Answers:
-    def __init__(self, replicas: Replicas, bodies: Bodies, links: Links) -> None:
-        self._replicas, self._bodies, self._links = replicas, bodies, links
+class ImageResponder:
+    """Serves the routes that generate images."""
 
-    def to(self, request: Request, shape: type[BaseModel]) -> Response:
-        async def answer(fields: Fields, send: Send) -> None:
-            await self._carry_out(read_order(fields, shape), request, send)
+    def __init__(self, context: GatewayContext, linked_images: LinkedImageStore) -> None:
+        self._dispatcher = context.dispatcher
+        self._body_limiter = context.body_limiter
+        self._linked_images = linked_images
 
-        return answer_unless_hung_up(request, self._bodies, read_fields, answer)
+    def respond(self, http_request: Request, schema: type[BaseModel]) -> Response:
+        """Returns a response that reads the body as `schema`, generates the images and sends them."""
 
-    async def _carry_out(self, order: Order, request: Request, send: Send) -> None:
+        async def handle(fields: Fields, send: Send) -> None:
+            await self._handle(parse_image_request(fields, schema), http_request, send)
+
+        return respond_while_connected(http_request, self._body_limiter, read_fields, handle)
+
+    async def _handle(self, request: ImageRequest, http_request: Request, send: Send) -> None:
         arrival = time.monotonic()
-        pipelines = await self._replicas.wait_for_pipelines(lambda served: choose_pipeline(order.model, served))
-        name = choose_pipeline(order.model, pipelines)
+        pipelines = await self._dispatcher.wait_for_pipelines(lambda served: choose_pipeline(request.model, served))
+        pipeline = choose_pipeline(request.model, pipelines)
         try:
-            async with aclosing(self._draw(order, name, pipelines[name], arrival)) as news:
-                if order.is_streamed:
-                    # A refusal needs its status, so nothing is sent until there is news.
-                    events = _as_events(order, name, await anext(news), news)
-                    headers = {"X-Accel-Buffering": "no"}
-                    await StreamingResponse(events, 200, headers, "text/event-stream").stream_response(send)
+            async with aclosing(self._generate(request, pipeline, pipelines[pipeline], arrival)) as events:
+                if request.is_streamed:
+                    await _EventStream(request, pipeline).send_all(events, send)
                     return
-                results = {number: result async for number, result in news if isinstance(result, Result)}
+                results = {event.index: event.result async for event in events if isinstance(event, ImageCompleted)}
         except InvalidRequestError as error:
-            raise order.in_its_words(as_api_error(error), pipelines[name]) from error
-        head = json.dumps({"created": int(time.time()), **_describe(results[0], name)}).encode()
-        parts = [head[:-1], b', "data": [']
-        for number in sorted(results):
-            parts += [b", " * bool(number), *self._as_picture(results[number], order, request)]
-        body = b"".join([*parts, b"]}"])
-        await Response(body, media_type="application/json")(request.scope, request.receive, send)
+            raise request.translate_error(as_api_error(error), pipelines[pipeline]) from error
+        body = self._json_body([results[index] for index in sorted(results)], pipeline, request, http_request)
+        await Response(body, media_type="application/json")(http_request.scope, http_request.receive, send)
 
-    async def _draw(self, order: Order, name: str, details: Fields, arrival: float) -> AsyncGenerator[News, None]:
-        finishing = Finishing.plan(order, details)
-        async with aclosing(draw(self._replicas, name, finishing.inputs, arrival, order.is_streamed)) as news:
-            async for number, item in news:
-                if isinstance(item, Result):
-                    item.info["warnings"] += order.warnings
-                    item = await finishing.finish(item)
-                yield number, item
+    async def _generate(
+        self, request: ImageRequest, pipeline: str, description: PipelineDescription, arrival: float
+    ) -> AsyncGenerator[ImageEvent, None]:
+        """Runs the request's jobs, and yields their progress and their postprocessed images."""
+        postprocessor = Postprocessor(request, description)
+        jobs = JobGroup(self._dispatcher, pipeline, postprocessor.pipeline_inputs(), arrival)
+        async with aclosing(jobs.run(with_progress=request.is_streamed)) as events:
+            async for event in events:
+                if isinstance(event, ImageCompleted):
+                    event.result.info["warnings"] += request.warnings
+                    event = ImageCompleted(event.index, await postprocessor.process(event.result))
+                yield event
 
-    def _as_picture(self, result: Result, order: Order, request: Request) -> list[bytes]:
-        """With no format named it has both, since LangChain reads `url` whatever the model."""
+    def _json_body(self, results: list[Result], pipeline: str, request: ImageRequest, http_request: Request) -> bytes:
+        """Returns the body of a response that is not streamed. It is joined by hand; see `_json_with_image`."""
+        head = json.dumps({"created": int(time.time()), **_describe_image(results[0], pipeline)}).encode()
+        parts = [head.removesuffix(b"}"), b', "data": [']
+        for index, result in enumerate(results):
+            if index > 0:
+                parts.append(b", ")
+            parts += self._data_entry(result, request.response_format, http_request)
+        return b"".join([*parts, b"]}"])
+
+    def _data_entry(self, result: Result, response_format: str | None, http_request: Request) -> list[bytes]:
+        """Returns the JSON of one entry of `data`, in parts.
+
+        With no `response_format` it has both the image and a link, since LangChain reads `url` whatever the model.
+        """
         # Open WebUI, which calls with aiohttp, would then prefer the link, and it fetches none from a private address.
-        is_open_webui = "aiohttp" in request.headers.get("user-agent", "")
-        if order.response_format == "b64_json" or (not order.response_format and is_open_webui):
-            return _with_file({}, result)
-        name = self._links.keep(result.data, result.info["output_format"], was_asked_for=bool(order.response_format))
-        link = {"url": f"{public_url(request.headers)}/pictures/{name}"}
-        if order.response_format == "url":
+        is_open_webui = "aiohttp" in http_request.headers.get("user-agent", "")
+        if response_format == "b64_json" or (not response_format and is_open_webui):
+            return _json_with_image({}, result)
+        name = self._linked_images.add(result.data, result.info["output_format"], was_requested=bool(response_format))
+        link = {"url": f"{public_url(http_request.headers)}/pictures/{name}"}
+        if response_format == "url":
             return [json.dumps({**link, "info": result.info}).encode()]
-        return _with_file(link, result)
+        return _json_with_image(link, result)
 
 
-async def _as_events(order: Order, pipeline: str, first: News, rest: AsyncIterator[News]) -> AsyncIterator[bytes]:
-    kind = "image_edit" if order.is_edit else "image_generation"
-    said: dict[int, object] = {}
-    sent_at = 0.0
-    item: News | None = first
-    try:
-        while item:
-            number, news = item
-            if isinstance(news, Result):
-                picture = {**_describe(news, pipeline), "quality": "auto", "usage": _NO_USAGE}
-                yield _event(f"{kind}.completed", {"index": number, "created_at": int(time.time()), **picture}, news)
-            else:
-                state = {**news, "seconds_left": None} if order.wants_progress else None
-                if state != said.get(number) or time.monotonic() > sent_at + _HEARTBEAT_SECONDS:
-                    said[number], sent_at = state, time.monotonic()
-                    yield _event(f"{kind}.progress", {"index": number, **news}) if state else b": working\n\n"
-            item = await anext(rest, None)
-    except Exception as error:
-        yield _event("error", as_api_error(error).body)
+class _EventStream:
+    """Sends one request's progress and images as server-sent events."""
+
+    def __init__(self, request: ImageRequest, pipeline: str) -> None:
+        self._type_prefix = "image_edit" if request.is_edit else "image_generation"
+        self._wants_progress = request.wants_progress
+        self._pipeline = pipeline
+        # One throttle watches the progress of all the images together, so that the stream has a single heartbeat.
+        self._throttle = ProgressThrottle()
+        self._progress_by_image: dict[str, dict[str, Any]] = {}
+
+    async def send_all(self, events: AsyncIterator[ImageEvent], send: Send) -> None:
+        # Nothing is sent before the first event, so that a rejection can still have its HTTP status.
+        first = await anext(events)
+        headers = {"X-Accel-Buffering": "no"}
+        response = StreamingResponse(self._encode_all(first, events), 200, headers, "text/event-stream")
+        await response.stream_response(send)
+
+    async def _encode_all(self, first: ImageEvent, rest: AsyncIterator[ImageEvent]) -> AsyncIterator[bytes]:
+        """Yields the stream's chunks. An error becomes its last event."""
+        event: ImageEvent | None = first
+        try:
+            while event:
+                if isinstance(event, ImageCompleted):
+                    yield self._encode_image(event)
+                elif chunk := self._encode_progress(event):
+                    yield chunk
+                event = await anext(rest, None)
+        except Exception as error:
+            yield _encode_event("error", as_api_error(error).body)
+
+    def _encode_image(self, event: ImageCompleted) -> bytes:
+        body = {
+            "index": event.index,
+            "created_at": int(time.time()),
+            **_describe_image(event.result, self._pipeline),
+            "quality": "auto",
+            "usage": _NO_USAGE,
+        }
+        return _encode_event(f"{self._type_prefix}.completed", body, event.result)
+
+    def _encode_progress(self, event: ImageProgress) -> bytes | None:
+        """Returns a progress event, or a comment for a caller who wants none. Returns None if nothing is due."""
+        if self._wants_progress:
+            # The throttle would take a nested `seconds_left`, which differs every time, for a change.
+            self._progress_by_image[str(event.index)] = {**event.progress, "seconds_left": None}
+        if not self._throttle.should_send(self._progress_by_image):
+            return None
+        if not self._wants_progress:
+            return _KEEP_ALIVE_COMMENT
+        return _encode_event(f"{self._type_prefix}.progress", {"index": event.index, **event.progress})
 
 
-def _event(kind: str, body: dict[str, Any], result: Result | None = None) -> bytes:
-    body = {"type": kind, **body}
-    data = _with_file(body, result) if result else [json.dumps(body).encode()]
-    return b"".join([f"event: {kind}\ndata: ".encode(), *data, b"\n\n"])
+def _encode_event(event_type: str, body: dict[str, Any], result: Result | None = None) -> bytes:
+    body = {"type": event_type, **body}
+    data = _json_with_image(body, result) if result else [json.dumps(body).encode()]
+    return b"".join([f"event: {event_type}\ndata: ".encode(), *data, b"\n\n"])
 
 
-def _with_file(body: dict[str, Any], result: Result) -> list[bytes]:
-    """In parts, to be copied once. Base64 needs no escaping, and `json` would take milliseconds to find that out."""
+def _json_with_image(body: dict[str, Any], result: Result) -> list[bytes]:
+    """Returns the JSON of `body` with `info` and `b64_json` added, in parts, so that the image is copied only once.
+
+    Base64 needs no escaping, and `json.dumps` would take milliseconds to find that out.
+    """
     head = json.dumps({**body, "info": result.info}).encode()
-    return [head[:-1], b', "b64_json": "', pybase64.b64encode(result.data), b'"}']
+    return [head.removesuffix(b"}"), b', "b64_json": "', pybase64.b64encode(result.data), b'"}']
 
 
-def _describe(result: Result, pipeline: str) -> dict[str, str]:
-    size = "{width}x{height}".format(**result.info)
+def _describe_image(result: Result, pipeline: str) -> dict[str, str]:
+    size = f"{result.info['width']}x{result.info['height']}"
     return {"model": pipeline, "size": size, "output_format": result.info["output_format"], "background": "opaque"}

@@ -1,17 +1,16 @@
-"""What a request may hold: OpenAI's fields, and the pipeline's own inputs."""
+"""The schemas of the API's requests and responses. The names of these classes show in /openapi.json."""
 
 from typing import Any, Literal
 
-import pydantic
-from pydantic import BaseModel, ConfigDict
-from pydantic import Field as Described
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from ...client.fields import FIELDS, Field
-from ..http.parsing import MAX_PICTURES
+from ...client.fields import FIELDS
+from ...client.fields import Field as PipelineInput
+from ..http.parsing import MAX_IMAGES
 
-SIZE_PATTERN = r"^(auto|[0-9]{1,6}x[0-9]{1,6})$"
+_SIZE_PATTERN = r"^(auto|[0-9]{1,6}x[0-9]{1,6})$"
 # Clients send these by habit, and Stable Diffusion has nothing like them. LiteLLM sends `extra_headers` by mistake.
-IGNORED = (
+IGNORED_FIELDS = (
     "complexity",
     "extra_headers",
     "input_fidelity",
@@ -23,52 +22,62 @@ IGNORED = (
     "style",
     "user",
 )
-INPUTS = {name: field for name, field in FIELDS.items() if name != "output_encoding"}
+# A request may set the pipeline's own inputs too, beside OpenAI's fields.
+PIPELINE_INPUTS = {name: field for name, field in FIELDS.items() if name != "output_encoding"}
 
 
 class _OpenAiFields(BaseModel):
+    """The fields that both routes take from OpenAI's API, and `progress`."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     prompt: str
-    model: str | None = Described(None, max_length=200, description="A pipeline. OpenAI's names mean the default one.")
-    n: int = Described(1, ge=1, le=MAX_PICTURES, description="How many pictures, with seeds `seed`, `seed + 1`...")
-    size: str = Described("auto", pattern=SIZE_PATTERN, description="WIDTHxHEIGHT. `auto` is the photo's, or native.")
-    response_format: Literal["b64_json", "url"] | None = Described(None, description="Unset: both, or dall-e's url.")
-    output_compression: int | None = Described(None, ge=0, le=100, description="The quality of a JPEG or WebP.")
-    background: Literal["auto", "opaque"] = Described("auto", description="Pictures are never transparent.")
-    stream: bool = Described(False, description="Answer with server-sent events.")
-    progress: bool = Described(False, description="Add progress events to the stream.")
+    model: str | None = Field(None, max_length=200, description="A pipeline. OpenAI's names mean the default one.")
+    n: int = Field(1, ge=1, le=MAX_IMAGES, description="How many images, with seeds `seed`, `seed + 1`...")
+    size: str = Field("auto", pattern=_SIZE_PATTERN, description="WIDTHxHEIGHT. `auto` is the photo's, or native.")
+    response_format: Literal["b64_json", "url"] | None = Field(None, description="Unset: both, or dall-e's url.")
+    output_compression: int | None = Field(None, ge=0, le=100, description="The quality of a JPEG or WebP.")
+    background: Literal["auto", "opaque"] = Field("auto", description="Images are never transparent.")
+    stream: bool = Field(False, description="Answer with server-sent events.")
+    progress: bool = Field(False, description="Add progress events to the stream.")
 
 
-def _declare(field: Field) -> tuple[Any, Any]:
+def _as_pydantic_field(field: PipelineInput) -> tuple[Any, Any]:
+    """Returns the type and the Field that declare one of the pipeline's inputs to pydantic."""
     kind: Any = {"text": str, "image": bytes, "integer": int, "number": float}[field.kind]
-    limits: dict[str, Any] = dict(zip(("ge", "le"), field.bounds, strict=True)) if field.bounds else {}
+    limits: dict[str, Any] = {}
+    if field.bounds:
+        limits["ge"], limits["le"] = field.bounds
     if field.choices:
         kind = Literal[field.choices]
     elif field.kind == "text":
         limits["max_length"] = field.max_characters
     if field.name == "prompt":
-        return kind, Described(description=field.help, **limits)
-    return kind | None, Described(None, description=field.help, **limits)
+        return kind, Field(description=field.help, **limits)
+    return kind | None, Field(None, description=field.help, **limits)
 
 
-_OWN_FIELDS: dict[str, Any] = {name: _declare(field) for name, field in INPUTS.items()}
-Generation = pydantic.create_model("Generation", __base__=_OpenAiFields, **_OWN_FIELDS)
-Edit = pydantic.create_model(
+_PIPELINE_FIELDS: dict[str, Any] = {name: _as_pydantic_field(field) for name, field in PIPELINE_INPUTS.items()}
+Generation = create_model("Generation", __base__=_OpenAiFields, **_PIPELINE_FIELDS)
+Edit = create_model(
     "Edit",
     __base__=Generation,
-    image=(bytes | None, Described(None, description="The photo. Required, unless it is sent as `init_image`.")),
-    mask=(bytes | None, Described(None, description="Its holes are repainted, or with none, its white.")),
+    image=(bytes | None, Field(None, description="The photo. Required, unless it is sent as `init_image`.")),
+    mask=(bytes | None, Field(None, description="Its holes are repainted, or with none, its white.")),
 )
 
 
 class Picture(BaseModel):
+    """One generated image, as base64, as a link, or as both."""
+
     b64_json: str | None = None
     url: str | None = None
-    info: dict[str, Any] = Described(description="The seed and every other setting used, warnings and timings.")
+    info: dict[str, Any] = Field(description="The seed and every other setting used, warnings and timings.")
 
 
 class Pictures(BaseModel):
+    """The response to a request for images."""
+
     created: int
     model: str
     size: str
@@ -78,19 +87,25 @@ class Pictures(BaseModel):
 
 
 class Model(BaseModel):
+    """A pipeline that is being served."""
+
     id: str
     object: Literal["model"]
     created: int
     owned_by: str
-    details: dict[str, Any] = Described(description="Its source, sizes and defaults.")
+    details: dict[str, Any] = Field(description="Its source, sizes and defaults.")
 
 
 class Models(BaseModel):
+    """The list of the pipelines that are being served."""
+
     object: Literal["list"]
     data: list[Model]
 
 
 class Problem(BaseModel):
+    """What went wrong. `param` names the field that is at fault, if one is."""
+
     message: str
     type: str
     param: str | None
@@ -98,25 +113,43 @@ class Problem(BaseModel):
 
 
 class Failure(BaseModel):
+    """The body of every error response."""
+
     error: Problem
 
 
-def describe_body(shape: type[BaseModel]) -> dict[str, Any]:
-    """For the OpenAPI page. FastAPI doesn't read the body, since it would hold all of it before any check."""
+# These describe the routes' responses on the OpenAPI page.
+ERROR_RESPONSES: dict[int | str, Any] = {
+    "4XX": {"model": Failure, "description": "A wrong request; or with 429, a full server. See `Retry-After`."},
+    "5XX": {"model": Failure, "description": "With 503, the server is starting or stopping. See `Retry-After`."},
+}
+IMAGE_RESPONSES: dict[int | str, Any] = {
+    200: {"model": Pictures, "content": {"text/event-stream": {}}, "description": "The images, or their events."}
+}
+
+
+def describe_body(schema: type[BaseModel]) -> dict[str, Any]:
+    """Returns the OpenAPI description of a route's body.
+
+    FastAPI can't infer it: the routes read their own bodies, since FastAPI would hold all of one before any check.
+    """
     example = {"prompt": "a red circle on a blue background"}
     content = {
-        "application/json": {"schema": shape.model_json_schema(), "example": example},
-        "multipart/form-data": {"schema": _as_form(shape.model_json_schema())},
+        "application/json": {"schema": schema.model_json_schema(), "example": example},
+        "multipart/form-data": {"schema": _as_form(schema.model_json_schema())},
     }
-    order = reversed if shape is Edit else iter
-    return {"requestBody": {"required": True, "content": dict(order(content.items()))}}
+    if schema is Edit:
+        # The OpenAPI page starts with the first content type, and only a form lets the user pick a file.
+        content = dict(reversed(content.items()))
+    return {"requestBody": {"required": True, "content": content}}
 
 
 def _as_form(schema: dict[str, Any]) -> dict[str, Any]:
-    """A form has no null. Without the empty examples, the OpenAPI page would fill each field with a made-up value."""
+    """Adapts a JSON schema to a form, which has no null."""
     for field in schema["properties"].values():
         field |= field.pop("anyOf", [{}])[0]
         if field.get("default", 0) is None:
             del field["default"]
+            # Otherwise the OpenAPI page would fill the field with a made-up value.
             field["example"] = ""
     return schema

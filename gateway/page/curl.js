@@ -1,4 +1,4 @@
-// A request as a command for a POSIX shell. It prints a link to each picture.
+// Writes a request as a curl command for a POSIX shell. The command prints a link to each image.
 
 const quote = (text) => `'${String(text).replaceAll("'", "'\\''")}'`;
 

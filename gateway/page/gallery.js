@@ -1,6 +1,7 @@
-// The pictures of this visit, newest first.
+// The gallery shows the images of this visit, newest first.
 
-export function addPicture({ b64_json, info, output_format, size }, request, { onEdit, onSeed, onCopy }) {
+// Adds a card for a `completed` event. `request` is the one that generates this image again.
+export function addImage({ b64_json, info, output_format, size }, request, { onEdit, onSeed, onCopy }) {
   const card = document.getElementById("card").content.cloneNode(true);
   const part = (selector) => card.querySelector(selector);
   const { seed, prompt } = request.fields;
@@ -8,7 +9,8 @@ export function addPicture({ b64_json, info, output_format, size }, request, { o
   const file = new File([bytes], `picture-${seed}.${output_format}`, { type: `image/${output_format}` });
   const url = URL.createObjectURL(file);
   const seconds = Object.values(info.timings).reduce((sum, each) => sum + each, 0);
-  const warnings = [...(info.flagged ? ["The safety checker withheld this picture."] : []), ...info.warnings];
+  const warnings = [...info.warnings];
+  if (info.flagged) warnings.unshift("The safety checker withheld this picture.");
 
   Object.assign(part("img"), { src: url, alt: prompt || "A picture with no prompt" });
   part(".prompt").textContent = prompt;

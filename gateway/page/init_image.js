@@ -1,31 +1,32 @@
-// The photo to start from, and its mask.
+// The controls for the request's `init_image` and its `mask_image`.
 
 import { Mask } from "./mask.js";
 
 const HELP = "Paint what should change, or leave it to change all. By keyboard: the arrows move, and Space lowers or lifts the brush.";
 const NO_PREVIEW = "This browser can't show the file, so no mask can be painted. The server may still read it.";
-const TALLEST_REM = 22;
+const MAX_HEIGHT_REM = 22;
 const $ = (id) => document.getElementById(id);
 
-export class Photo {
+// Holds the file that the user chose, dropped or pasted, and shows it under the mask editor.
+export class InitImage {
   file = null;
 
   constructor(onChange) {
     this.mask = new Mask({ canvas: $("mask"), brush: $("brush"), size: $("brush-size"), eraser: $("eraser"), onChange });
-    $("photo-file").addEventListener("change", ({ target }) => this.#take(target.files));
+    $("photo-file").addEventListener("change", ({ target }) => this.#useFirst(target.files));
     $("clear-mask").addEventListener("click", () => this.mask.clear());
     $("save-mask").addEventListener("click", () => this.#saveMask());
     $("remove-photo").addEventListener("click", () => {
       this.set(null);
       $("photo-file").focus();
     });
-    $("photo").addEventListener("load", () => this.#show(true));
-    $("photo").addEventListener("error", () => this.#show(false));
+    $("photo").addEventListener("load", () => this.#showPreview(true));
+    $("photo").addEventListener("error", () => this.#showPreview(false));
     document.addEventListener("paste", ({ clipboardData }) => {
-      // Text from an office program comes with a picture of itself.
-      if (!clipboardData.types.includes("text/plain")) this.#take(clipboardData.files);
+      // Text from an office program comes with an image of itself.
+      if (!clipboardData.types.includes("text/plain")) this.#useFirst(clipboardData.files);
     });
-    for (const name of ["dragover", "dragleave", "drop"]) document.addEventListener(name, (event) => this.#drag(event));
+    for (const name of ["dragover", "dragleave", "drop"]) document.addEventListener(name, (event) => this.#onDrag(event));
   }
 
   set(file) {
@@ -38,30 +39,32 @@ export class Photo {
     this.mask.clear();
   }
 
+  // Returns the request's fields for the image and the mask.
   async fields() {
     if (!this.file) return {};
-    return { init_image: this.file, ...(this.mask.isEmpty ? {} : { mask_image: await this.mask.toFile() }) };
+    if (this.mask.isEmpty) return { init_image: this.file };
+    return { init_image: this.file, mask_image: await this.mask.toFile() };
   }
 
-  #take(files) {
+  #useFirst(files) {
     if (files.length) this.set(files[0]);
   }
 
-  // Anywhere on the page, or a near miss would leave it for the file.
-  #drag(event) {
+  // A drop counts anywhere on the page. Otherwise, after a near miss, the browser would leave the page to open the file.
+  #onDrag(event) {
     if (!event.dataTransfer.types.includes("Files") || event.target.name === "control_image") return;
     event.preventDefault();
     $("drop").classList.toggle("over", event.type === "dragover");
-    if (event.type === "drop") this.#take(event.dataTransfer.files);
+    if (event.type === "drop") this.#useFirst(event.dataTransfer.files);
   }
 
-  #show(isReadable) {
-    $("easel").hidden = $("mask-tools").hidden = !isReadable;
+  #showPreview(isReadable) {
+    $("mask-editor").hidden = $("mask-tools").hidden = !isReadable;
     $("photo-help").textContent = isReadable ? HELP : NO_PREVIEW;
     if (!isReadable) return;
     const { naturalWidth: width, naturalHeight: height } = $("photo");
-    this.mask.fit(width, height);
-    $("easel").style.width = `min(100%, ${(TALLEST_REM * width) / height}rem)`;
+    this.mask.resize(width, height);
+    $("mask-editor").style.width = `min(100%, ${(MAX_HEIGHT_REM * width) / height}rem)`;
   }
 
   async #saveMask() {

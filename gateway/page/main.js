@@ -1,18 +1,20 @@
+// The page's entry point. It connects the form, the gallery and the gateway.
+
 import * as api from "./api.js";
 import { asCurl } from "./curl.js";
-import { addPicture } from "./gallery.js";
-import { Photo } from "./init_image.js";
+import { describeLoad, describeProgress, pluralize } from "./format.js";
+import { addImage } from "./gallery.js";
+import { InitImage } from "./init_image.js";
 import { Settings } from "./settings.js";
-import { count, describeLoad, describeProgress } from "./format.js";
 
-const LOAD_MILLISECONDS = 2000;
+const LOAD_POLL_MILLISECONDS = 2000;
 const $ = (id) => document.getElementById(id);
 const form = $("settings");
 const settings = new Settings(form);
-const photo = new Photo(fitSettings);
+const initImage = new InitImage(updateSettings);
 const cardActions = {
   onEdit(file) {
-    photo.set(file);
+    initImage.set(file);
     form.elements.prompt.focus();
   },
   onSeed(seed) {
@@ -21,26 +23,28 @@ const cardActions = {
   },
   onCopy: copyAsCurl,
 };
+// The AbortController of the request that is running, if one is.
 let running = null;
 
-function fitSettings() {
-  settings.fit({ hasPhoto: Boolean(photo.file), hasMask: Boolean(photo.file) && !photo.mask.isEmpty });
+function updateSettings() {
+  settings.update({ hasInitImage: Boolean(initImage.file), hasMask: Boolean(initImage.file) && !initImage.mask.isEmpty });
 }
 
 async function readRequest() {
-  const fields = { ...settings.fields, ...(await photo.fields()) };
-  return { path: `v1/images/${photo.file ? "edits" : "generations"}`, fields };
+  const fields = { ...settings.fields, ...(await initImage.fields()) };
+  return { path: `v1/images/${initImage.file ? "edits" : "generations"}`, fields };
 }
 
-// The request that makes just this picture again. A seed that the user typed may be too large for a Number.
-function requestOf({ path, fields: { n, ...fields } }, { index, info }) {
-  return { path, fields: { ...fields, seed: String(fields.seed ? BigInt(fields.seed) + BigInt(index) : info.seed) } };
+// Returns the request that generates just this image again. A seed that the user typed may be too large for a Number.
+function requestForImage({ path, fields: { n, ...fields } }, { index, info }) {
+  const seed = fields.seed ? BigInt(fields.seed) + BigInt(index) : info.seed;
+  return { path, fields: { ...fields, seed: String(seed) } };
 }
 
 function setRunning(controller) {
   running = controller;
   if (!running && document.activeElement === $("cancel")) $("generate").focus();
-  // Not `disabled`, which would take the keyboard's focus away.
+  // `disabled` would take the keyboard's focus away.
   $("generate").setAttribute("aria-disabled", Boolean(running));
   $("cancel").disabled = $("bar").hidden = !running;
   $("bar").removeAttribute("value");
@@ -55,11 +59,11 @@ async function generate() {
     const total = Number(request.fields.n ?? 1);
     const jobs = new Map();
     let done = 0;
-    for await (const event of api.draw(request, running.signal)) {
+    for await (const event of api.generate(request, running.signal)) {
       if (event.type.endsWith(".completed")) {
         jobs.delete(event.index);
         done += 1;
-        addPicture(event, requestOf(request, event), cardActions);
+        addImage(event, requestForImage(request, event), cardActions);
       } else {
         jobs.set(event.index, event);
       }
@@ -67,7 +71,7 @@ async function generate() {
       $("progress").textContent = describeProgress([...jobs.values()], done, total);
     }
     if (done < total) throw new Error("The connection ended early. Try again.");
-    $("progress").textContent = `Made ${count(done, "picture")}.`;
+    $("progress").textContent = `Made ${pluralize(done, "picture")}.`;
     // On a phone the gallery is below the form.
     $("gallery").firstElementChild.scrollIntoView({ block: matchMedia("(max-width: 50rem)").matches ? "start" : "nearest" });
   } catch (error) {
@@ -97,10 +101,11 @@ async function showLoad() {
     $("load").textContent = describeLoad(status);
     $("key-form").hidden = true;
     if (status.ready) settings.setModels((await api.get("v1/models")).data);
-    fitSettings();
+    updateSettings();
   } catch (error) {
     const needsKey = error.status === 401;
-    $("load").textContent = !needsKey ? error.message : api.hasKey() ? "That key is wrong." : "Enter the key.";
+    if (needsKey) $("load").textContent = api.hasKey() ? "That key is wrong." : "Enter the key.";
+    else $("load").textContent = error.message;
     if (needsKey && $("key-form").hidden) {
       $("key-form").hidden = false;
       $("key").focus();
@@ -108,9 +113,9 @@ async function showLoad() {
   }
 }
 
-async function keepShowingLoad() {
+async function pollLoad() {
   if (!document.hidden || !settings.hasModels) await showLoad();
-  setTimeout(keepShowingLoad, LOAD_MILLISECONDS);
+  setTimeout(pollLoad, LOAD_POLL_MILLISECONDS);
 }
 
 form.addEventListener("submit", (event) => {
@@ -119,7 +124,7 @@ form.addEventListener("submit", (event) => {
 });
 // A field inside a closed section can't show what is wrong with it.
 form.addEventListener("invalid", ({ target }) => target.closest("details")?.setAttribute("open", ""), true);
-form.elements.model.addEventListener("change", fitSettings);
+form.elements.model.addEventListener("change", updateSettings);
 $("cancel").addEventListener("click", () => running?.abort());
 $("copy").addEventListener("click", async () => copyAsCurl(await readRequest()));
 $("key-form").addEventListener("submit", async (event) => {
@@ -133,5 +138,5 @@ document.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
 });
 
-keepShowingLoad();
-settings.describe(await api.get("openapi.json"));
+pollLoad();
+settings.applySchema(await api.get("openapi.json"));

@@ -1,4 +1,6 @@
-// The form: its choices and limits come from the API's own description, and its defaults from the model.
+// The settings form. Its choices and limits come from /openapi.json, and its defaults from the model's description.
+
+const DEFAULT_MODEL = "sd";
 
 export class Settings {
   #models = new Map();
@@ -11,7 +13,8 @@ export class Settings {
     return this.#models.size > 0;
   }
 
-  describe(openapi) {
+  // Gives each control its tooltip, choices and limits.
+  applySchema(openapi) {
     const { schema } = openapi.paths["/v1/images/edits"].post.requestBody.content["multipart/form-data"];
     for (const [name, field] of Object.entries(schema.properties)) {
       const control = this.form.elements[name];
@@ -22,18 +25,21 @@ export class Settings {
     }
   }
 
+  // Fills the list of models, and keeps the user's choice.
   setModels(models) {
     const select = this.form.elements.model;
-    const [chosen, before] = [select.value || "sd", [...this.#models.keys()].join()];
+    const chosen = select.value || DEFAULT_MODEL;
+    const namesBefore = [...this.#models.keys()].join();
     this.#models = new Map(models.map((model) => [model.id, model.details]));
-    if ([...this.#models.keys()].join() === before) return;
+    if ([...this.#models.keys()].join() === namesBefore) return;
     select.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
   }
 
-  fit({ hasPhoto, hasMask }) {
+  // Shows the chosen model's defaults as placeholders, and only the controls that it has a use for.
+  update({ hasInitImage, hasMask }) {
     const model = this.#models.get(this.form.elements.model.value);
     if (!model) return;
-    const [width, height] = hasPhoto ? ["photo's", "photo's"] : model.native_size;
+    const [width, height] = hasInitImage ? ["photo's", "photo's"] : model.native_size;
     const strength = hasMask ? model.defaults.strength_with_mask : model.defaults.strength;
     const prompt = model.source === "demo" ? "a red circle on a blue background" : "a lighthouse at dawn";
     for (const [name, value] of Object.entries({ ...model.defaults, width, height, strength, prompt })) {
@@ -43,13 +49,13 @@ export class Settings {
       const { name } = label.control;
       // Stock Triton shows the description that was exported, and in the first format that lists no inputs.
       const isSupported = model.inputs?.includes(name) ?? true;
-      const isUsable = isSupported && (hasPhoto || name !== "strength");
+      const isUsable = isSupported && (hasInitImage || name !== "strength");
       label.hidden = !isUsable;
       label.control.disabled = !isUsable;
     }
   }
 
-  // Only what the user has set, so that the model's defaults hold.
+  // Returns only the fields that the user has set, so that the model's defaults apply to the rest.
   get fields() {
     const isSet = ([name, value]) => name === "prompt" || (value instanceof File ? value.name : value);
     return Object.fromEntries([...new FormData(this.form)].filter(isSet));

@@ -1,6 +1,1 @@
-"""The Triton servers behind the gateway."""
-
-from .job import Job
-from .pool import Replicas
-
-__all__ = ["Job", "Replicas"]
+"""The Triton servers behind the gateway. `dispatcher.py` runs a job on one of them, and `pool.py` queries them all."""

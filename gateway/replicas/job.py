@@ -1,4 +1,4 @@
-"""One request to a pipeline, through all its tries."""
+"""A request to a pipeline, as the gateway keeps it from one attempt to the next."""
 
 import math
 import time
@@ -12,39 +12,47 @@ from ...client.transport import Tensors
 
 
 @dataclass
-class Job:
+class DispatchedJob:
+    """One inference request for Triton, and what has happened to it so far. Times are on the monotonic clock."""
+
     pipeline: str
-    # With a `job_id` and a `seed`.
+    # These include a `job_id` to cancel it by, and a `seed`, so that every attempt generates the same image.
     tensors: Tensors
-    # The same for the jobs of one request, which then share the work on its photos.
+    # The jobs of one HTTP request have the same group, and so share the work on its input images.
     group: str | None = None
     on_progress: OnProgress | None = None
     progress_seconds: float = PROGRESS_SECONDS
     arrival: float = field(default_factory=time.monotonic)
     # How often a server died while it had this job.
-    deaths: int = 0
-    # Whether the last try found no room.
-    is_refused: bool = False
+    interruptions: int = 0
+    # True while it waits to be sent again after a rejection for overload.
+    is_rejected: bool = False
 
     @property
     def job_id(self) -> str:
-        cell = next(iter(self.tensors["job_id"].flat), b"")
-        return cell.decode(errors="replace") if isinstance(cell, bytes) else ""
+        """The first row's `job_id`."""
+        value = next(iter(self.tensors["job_id"].flat), b"")
+        return value.decode(errors="replace") if isinstance(value, bytes) else ""
 
     @property
-    def due(self) -> float:
+    def deadline_at(self) -> float:
+        """When the earliest of its rows' deadlines passes. It is infinite if there is none."""
         deadlines = self.tensors.get("deadline")
         if deadlines is None or deadlines.dtype != np.float32:
             return math.inf
         return self.arrival + float(deadlines[deadlines >= 0].min(initial=math.inf))
 
-    def tensors_now(self) -> Tensors:
-        """A server counts the deadline from when the job reaches it."""
-        if self.due == math.inf:
+    def tensors_to_send(self) -> Tensors:
+        """Returns the tensors with the job's age taken off each deadline, since a server counts from their arrival."""
+        if self.deadline_at == math.inf:
             return self.tensors
-        deadlines, age = self.tensors["deadline"], np.float32(time.monotonic() - self.arrival)
+        deadlines = self.tensors["deadline"]
+        age = np.float32(time.monotonic() - self.arrival)
         return {**self.tensors, "deadline": np.where(deadlines > 0, np.maximum(0, deadlines - age), deadlines)}
 
-    def parameters_now(self) -> dict[str, str | int]:
+    def parameters_to_send(self) -> dict[str, str | int]:
+        """Returns the request parameters for Triton: the job's age in milliseconds, and its group."""
         parameters: dict[str, str | int] = {AGE_PARAMETER: math.ceil(1000 * (time.monotonic() - self.arrival))}
-        return {**parameters, GROUP_PARAMETER: self.group} if self.group else parameters
+        if self.group:
+            parameters[GROUP_PARAMETER] = self.group
+        return parameters

@@ -1,10 +1,7 @@
-"""Sends each job where its wait is least; and elsewhere, or again, when a replica refuses it or dies."""
+"""Queries all the replicas and merges their answers, so that callers see them as one server."""
 
 import asyncio
 import json
-import math
-import random
-import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,217 +9,170 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...client import InvalidRequestError, PipelineNotFoundError, SdtritonError, ServerConnectionError, UnavailableError
-from ...client.errors import Reason, deadline_passed_error
+from ...client import InvalidRequestError, PipelineNotFoundError, SdtritonError, ServerConnectionError
+from ...client.schemas import PipelineDescription
 from ...client.transport import NotConnectedError, Tensors, Transport
-from ..errors import is_full
-from .cached_call import SharedAnswer
-from .discovery import Directory
-from .job import Job
+from .cached_call import CachedCall, refresh_all
+from .discovery import ReplicaDiscovery
 from .replica import Replica
-from .restarts import Restarts, is_death
 
 T = TypeVar("T")
+# Takes the names of the served pipelines, and raises PipelineNotFoundError if the one that is needed is missing.
+NameCheck = Callable[[Collection[str]], object]
 
-# How old an answer may be.
-_LOAD_SECONDS, _STATUS_SECONDS, _PIPELINES_SECONDS = 0.1, 0.5, 5
-# How long one slow replica may hold up a question to all.
-_PATIENCE_SECONDS = 1
-# The job itself may be what kills them.
-_MAX_DEATHS = 2
-# Between two looks at a server that is restarting.
-_RESTART_POLL_SECONDS = 0.5
-_LONGEST_WAIT_FOR_ROOM = 600
+_MAX_STATUS_AGE_SECONDS = 0.5
+_MAX_PIPELINES_AGE_SECONDS = 5
 
 
-class Replicas:
-    def __init__(self, urls: Sequence[str], service: str | None = None, reruns: bool = True) -> None:
-        """Without `reruns`, a job fails as it would in Triton itself when a process dies."""
-        self._directory, self._reruns = Directory(urls, service), reruns
-        self.restarts = Restarts()
+def no_replica_error() -> NotConnectedError:
+    return NotConnectedError("There is no replica")
 
-    async def generate(self, job: Job, is_any_accepted: Callable[[], bool] = lambda: False) -> Tensors:
-        """Once the job or another of its request has been accepted, it waits for room: it may be in its own way."""
-        while True:
-            try:
-                return await self._try_each(job)
-            except (UnavailableError, ServerConnectionError) as error:
-                job.is_refused = is_full(error)
-                seconds = self._seconds_before_retry(job, error, is_any_accepted())
-                if seconds is None:
-                    raise
-            await asyncio.sleep(min(seconds, job.due - time.monotonic()))
-            if time.monotonic() >= job.due:
-                raise deadline_passed_error()
-            job.is_refused = False
 
-    async def wait_for_pipelines(self, wanted: Callable[[Collection[str]], object]) -> dict[str, dict[str, Any]]:
-        """As `pipelines`, but it waits out a restart."""
-        while True:
-            try:
-                return await self.pipelines(wanted)
-            except ServerConnectionError as error:
-                if not (self._reruns and self.restarts.may_end(error)):
-                    raise
-            await asyncio.sleep(_RESTART_POLL_SECONDS)
+class ReplicaPool:
+    """All the Triton servers behind a gateway. It answers queries about them; JobDispatcher sends them jobs."""
 
-    async def ask(self, question: Callable[[Transport], Awaitable[T]]) -> T:
-        """The first replica's answer that is neither a failure nor false."""
-        replicas = await self._directory.listed()
+    def __init__(self, urls: Sequence[str], service: str | None = None) -> None:
+        self.discovery = ReplicaDiscovery(urls, service)
+
+    async def query_any(self, call: Callable[[Transport], Awaitable[T]]) -> T:
+        """Makes a call on one replica after another, until one is up, has the model, and doesn't answer False."""
+        replicas = await self.discovery.current_replicas()
+        if not replicas:
+            raise no_replica_error()
         if len(replicas) > 1:
-            reports = await _ask_all([replica.status for replica in replicas], _STATUS_SECONDS)
-            answering = [each for each, report in zip(replicas, reports, strict=True) if isinstance(report, dict)]
+            statuses = await _read_statuses(replicas)
+            answering = [each for each, status in zip(replicas, statuses, strict=True) if isinstance(status, dict)]
             replicas = answering or replicas[:1]
         for replica in replicas[:-1]:
             with suppress(ServerConnectionError, PipelineNotFoundError):
-                if answer := await replica.ask(question):
+                if answer := await replica.query(call):
                     return answer
-        if not replicas:
-            raise NotConnectedError("There is no replica")
-        return await replicas[-1].ask(question)
+        return await replicas[-1].query(call)
 
-    async def ask_jobs(self, pipeline: str, tensors: Tensors) -> Tensors:
-        """A request to `<name>_jobs`. Each row gets the most telling of the replicas' answers."""
-        await self._directory.listed()
-        questions = [
-            SharedAnswer(partial(replica.ask, lambda triton: triton.infer(f"{pipeline}_jobs", tensors)))
-            for replica in self._directory.known
-        ]
-        answers = await _ask_all(questions, 0)
-        infos = [answer["info"][:, 0] for answer in answers if isinstance(answer, dict)]
-        if not infos:
-            failures = [answer for answer in answers if isinstance(answer, SdtritonError)]
-            raise min(failures, key=_is_unreachable, default=NotConnectedError("There is no replica"))
-        rows = [min(row, key=lambda info: _most_telling(json.loads(info))) for row in zip(*infos, strict=True)]
+    async def query_jobs_model(self, pipeline: str, tensors: Tensors) -> Tensors:
+        """Sends a request to every replica's `<pipeline>_jobs` model, and returns the best answer for each row."""
+
+        def infer(triton: Transport) -> Awaitable[Tensors]:
+            return triton.infer(f"{pipeline}_jobs", tensors)
+
+        # This brings `known_replicas` up to date.
+        await self.discovery.current_replicas()
+        calls = [CachedCall(partial(replica.query, infer)) for replica in self.discovery.known_replicas]
+        answers = await refresh_all(calls, max_age=0)
+        infos_by_replica = [answer["info"][:, 0] for answer in answers if isinstance(answer, dict)]
+        if not infos_by_replica:
+            errors = [answer for answer in answers if isinstance(answer, SdtritonError)]
+            # An error that a replica sent says more than a failure to reach one.
+            raise min(errors, key=lambda error: isinstance(error, ServerConnectionError), default=no_replica_error())
+        rows = [min(infos, key=_rank_info) for infos in zip(*infos_by_replica, strict=True)]
         return {"info": np.array(rows, object)[:, None]}
 
-    async def pipelines(self, wanted: Callable[[Collection[str]], object] | None = None) -> dict[str, dict[str, Any]]:
-        """Each one's description. If `wanted` accepts the names that were last seen, nobody is waited for."""
-        replicas = await self._directory.listed()
-        if wanted and (pipelines := _pipelines_of(replicas)):
+    async def pipelines(self, check_names: NameCheck | None = None) -> dict[str, PipelineDescription]:
+        """Returns the description of each pipeline that any replica serves, by name.
+
+        If the pipelines that were last seen pass `check_names`, it returns those at once, and refreshes them meanwhile.
+        """
+        replicas = await self.discovery.current_replicas()
+        if check_names and (pipelines := _last_seen_pipelines(replicas)):
             with suppress(PipelineNotFoundError):
-                wanted(pipelines)
+                check_names(pipelines)
                 for replica in replicas:
-                    replica.status.refresh(_PIPELINES_SECONDS)
+                    replica.status.refresh(_MAX_PIPELINES_AGE_SECONDS)
                 return pipelines
-        reports = await _ask_all([replica.status for replica in replicas], _STATUS_SECONDS)
-        if not (pipelines := _pipelines_of(replicas)) and all(isinstance(each, SdtritonError) for each in reports):
+        statuses = await _read_statuses(replicas)
+        pipelines = _last_seen_pipelines(replicas)
+        if not pipelines and all(isinstance(status, SdtritonError) for status in statuses):
             raise NotConnectedError("No replica answers")
         return pipelines
 
     async def status(self) -> dict[str, Any]:
-        replicas = await self._directory.listed()
-        answers = await _ask_all([replica.status for replica in replicas], _STATUS_SECONDS)
-        reports = [
-            {"url": replica.url, **({"ready": False, "error": str(each)} if isinstance(each, Exception) else each)}
-            for replica, each in zip(replicas, answers, strict=True)
-        ]
-        loads = [[pipeline["load"] for pipeline in report.get("pipelines", {}).values()] for report in reports]
-        # The pipelines on one device report one queue.
-        totals = {
-            key: round(sum(max((load[key] for load in each), default=0) for each in loads), 2)
-            for key in ("queued", "backlog_seconds")
+        """Returns the body of `/v1/status`: the total load, and each replica's own status."""
+        replicas = await self.discovery.current_replicas()
+        statuses: list[dict[str, Any]] = []
+        for replica, status in zip(replicas, await _read_statuses(replicas), strict=True):
+            if isinstance(status, SdtritonError):
+                statuses.append({"url": replica.url, "ready": False, "error": str(status)})
+            else:
+                statuses.append({"url": replica.url, **status})
+        return {
+            "ready": any(status["ready"] for status in statuses),
+            "queued": _total_load(statuses, "queued"),
+            "backlog_seconds": _total_load(statuses, "backlog_seconds"),
+            "replicas": statuses,
         }
-        return {"ready": any(report["ready"] for report in reports), **totals, "replicas": reports}
 
     async def find_job(self, job_id: str, cancel: bool) -> dict[str, Any]:
-        """Asks every replica, since the job may have come through another gateway."""
-        pipelines = await self.pipelines(wanted=len)
-        questions = [each.find_job(name, job_id, cancel) for each in self._directory.known for name in pipelines]
-        found, failure = [], None
-        tasks = [asyncio.ensure_future(question) for question in questions]
+        """Returns a job's progress, after cancelling the job if `cancel` is set.
+
+        It queries every pipeline on every replica, since the job may have come through another gateway.
+        """
+        pipelines = await self.pipelines(check_names=lambda names: None)
+        tasks = [
+            asyncio.ensure_future(replica.find_job(pipeline, job_id, cancel))
+            for replica in self.discovery.known_replicas
+            for pipeline in pipelines
+        ]
         for task in tasks:
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        for answer in asyncio.as_completed(tasks):
+            task.add_done_callback(_mark_error_as_seen)
+        found, last_error = [], None
+        for task_result in asyncio.as_completed(tasks):
             try:
-                found.append(await answer)
+                progress = await task_result
             except InvalidRequestError:
                 raise
             except SdtritonError as error:
-                failure = error
-            if found and "step" in found[-1]:
+                last_error = error
+                continue
+            found.append(progress)
+            if _is_unfinished(progress):
                 break
-        if failure and not found:
-            raise failure
-        return min(found, key=_most_telling, default={"job_id": job_id, "state": "unknown"})
+        if last_error and not found:
+            raise last_error
+        return min(found, key=_rank_progress, default={"job_id": job_id, "state": "unknown"})
 
     async def close(self) -> None:
-        await asyncio.gather(*(replica.close() for replica in self._directory.known))
-
-    async def _try_each(self, job: Job) -> Tensors:
-        replicas = await self._directory.listed()
-        failures: list[SdtritonError] = []
-        # A lone replica is asked nothing first, unless it may be on its way down and would take the job along again.
-        is_alone = len(replicas) == 1 and not job.deaths
-        replica = replicas[0] if is_alone else await self._choose(replicas, job.pipeline, failures)
-        while replica:
-            replicas.remove(replica)
-            try:
-                return await replica.generate(job)
-            except (UnavailableError, ServerConnectionError, PipelineNotFoundError) as error:
-                self.restarts.note(error)
-                job.deaths += is_death(error)
-                if job.deaths >= _MAX_DEATHS or error.reason in (Reason.CANCELLED, Reason.DEADLINE_PASSED):
-                    raise
-                failures.append(error)
-            replica = await self._choose(replicas, job.pipeline, failures)
-        raise min(failures, key=_least_hopeless, default=NotConnectedError("There is no replica"))
-
-    def _seconds_before_retry(self, job: Job, error: SdtritonError, is_any_accepted: bool) -> float | None:
-        """None if the job has failed."""
-        if not self._reruns or job.deaths >= _MAX_DEATHS:
-            return None
-        if self.restarts.may_end(error):
-            return _RESTART_POLL_SECONDS
-        if isinstance(error, UnavailableError) and is_full(error) and (job.deaths or is_any_accepted):
-            seconds = (error.retry_after or 1) * random.uniform(1, 1.25)
-            if time.monotonic() + seconds < min(job.arrival + _LONGEST_WAIT_FOR_ROOM, job.due):
-                return seconds
-        return None
-
-    async def _choose(self, replicas: list[Replica], pipeline: str, failures: list[SdtritonError]) -> Replica | None:
-        waits = {}
-        loads = await _ask_all([replica.load(pipeline) for replica in replicas], _LOAD_SECONDS)
-        for replica, load in zip(replicas, loads, strict=True):
-            if isinstance(load, SdtritonError):
-                failures.append(load)
-            elif load["closed"]:
-                # During a rolling upgrade, a replica of the last release sends neither of these keys.
-                reason, retry_after = Reason(load.get("closed_reason")), load.get("retry_after")
-                failures.append(UnavailableError(load["closed"], reason, retry_after))
-            else:
-                waits[replica] = replica.predicted_wait(pipeline, load), replica.open_jobs
-        return min(waits, key=waits.__getitem__, default=None)
+        await asyncio.gather(*(replica.close() for replica in self.discovery.known_replicas))
 
 
-async def _ask_all(questions: list[SharedAnswer[T]], max_age: float) -> list[T | SdtritonError]:
-    """Once one has answered, those that are slow count as down."""
-    tasks = [question.refresh(max_age) for question in questions]
-    while pending := [task for task in tasks if not task.done()]:
-        has_answer = any(task.done() and not isinstance(task.result(), SdtritonError) for task in tasks)
-        youngest = min(question.age for question, task in zip(questions, tasks, strict=True) if task in pending)
-        if has_answer and youngest >= _PATIENCE_SECONDS:
-            break
-        timeout = _PATIENCE_SECONDS - youngest if has_answer else None
-        await asyncio.wait(pending, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-    return [task.result() if task.done() else ServerConnectionError("It is slow to answer") for task in tasks]
+async def _read_statuses(replicas: list[Replica]) -> list[dict[str, Any] | SdtritonError]:
+    return await refresh_all([replica.status for replica in replicas], _MAX_STATUS_AGE_SECONDS)
 
 
-def _pipelines_of(replicas: list[Replica]) -> dict[str, dict[str, Any]]:
-    return {name: details for replica in replicas for name, details in replica.pipelines.items()}
+def _last_seen_pipelines(replicas: list[Replica]) -> dict[str, PipelineDescription]:
+    return {name: description for replica in replicas for name, description in replica.pipelines.items()}
 
 
-def _is_unreachable(error: SdtritonError) -> bool:
-    return isinstance(error, ServerConnectionError)
+def _total_load(statuses: list[dict[str, Any]], key: str) -> float:
+    """Sums one figure of the load over the replicas."""
+    total = 0
+    for status in statuses:
+        # The pipelines on one device all report the same queue, so a replica counts only once.
+        total += max((pipeline["load"][key] for pipeline in status.get("pipelines", {}).values()), default=0)
+    return round(total, 2)
 
 
-def _least_hopeless(error: SdtritonError) -> tuple[bool, bool, float]:
-    seconds = error.retry_after if isinstance(error, UnavailableError) else None
-    return not is_full(error), isinstance(error, PipelineNotFoundError), seconds or math.inf
+def _mark_error_as_seen(task: "asyncio.Future[Any]") -> None:
+    """Keeps asyncio from logging the error of a task that nobody waits for any more."""
+    if not task.cancelled():
+        task.exception()
 
 
-def _most_telling(progress: dict[str, Any]) -> tuple[float, ...]:
-    """A job that was sent on is known to two replicas. Of their loads, it is the least of those that are open."""
-    if "state" not in progress:
-        return bool(progress["closed"]), progress["backlog_seconds"]
-    return "step" not in progress, progress["state"] == "unknown", progress["state"] == "failed"
+def _is_unfinished(progress: dict[str, Any]) -> bool:
+    return "step" in progress
+
+
+def _rank_progress(progress: dict[str, Any]) -> tuple[bool, bool, bool]:
+    """A sort key for what the replicas say of one job: unfinished first, then ended, then failed, then unknown.
+
+    Two replicas know a job that was sent on from one to the other, and the first has it as failed.
+    """
+    return not _is_unfinished(progress), progress["state"] == "unknown", progress["state"] == "failed"
+
+
+def _rank_info(info: bytes) -> tuple[float, ...]:
+    """A sort key for the answers of `<pipeline>_jobs`, each of which is a job's progress or a load."""
+    answer = json.loads(info)
+    if "state" in answer:
+        return _rank_progress(answer)
+    # The load that a new job would meet is the lightest among the replicas that take requests.
+    return bool(answer["closed"]), answer["backlog_seconds"]

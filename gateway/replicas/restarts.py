@@ -1,4 +1,4 @@
-"""Whether a job that found no server should wait for one to come back."""
+"""Decides whether a job that found no server should wait for one to come back."""
 
 import math
 import time
@@ -6,29 +6,31 @@ import time
 from ...client import Reason, SdtritonError, ServerConnectionError
 from ...client.transport import NotConnectedError
 
-# A server on another machine may be gone for good.
+# How long to wait for a server on another machine, which may be gone for good.
 _REMOTE_SECONDS = 60
 _RESTART_REASONS = (Reason.INTERRUPTED, Reason.RESTARTING, Reason.STARTING)
 
 
-class Restarts:
+class RestartTracker:
+    """Remembers when a replica last showed signs of a restart."""
+
     def __init__(self) -> None:
-        # Set while `ops serve` watches the server. It either brings that back, or ends, and the gateway with it.
+        # True while `ops serve` watches the server. It either brings the server back, or exits with the gateway.
         self.are_supervised = False
         self._last_seen_at = -math.inf
 
-    def note(self, error: SdtritonError) -> None:
-        if is_death(error) or error.reason is Reason.RESTARTING:
+    def record(self, error: SdtritonError) -> None:
+        if is_interruption(error) or error.reason is Reason.RESTARTING:
             self._last_seen_at = time.monotonic()
 
-    def may_end(self, error: SdtritonError) -> bool:
-        """Whether this error is one of a restart, which can be waited out."""
+    def should_wait_after(self, error: SdtritonError) -> bool:
+        """Returns whether the error comes from a restart that can be expected to end."""
         is_down = isinstance(error, ServerConnectionError) or error.reason in _RESTART_REASONS
         return is_down and (self.are_supervised or time.monotonic() < self._last_seen_at + _REMOTE_SECONDS)
 
 
-def is_death(error: SdtritonError) -> bool:
-    """Whether the server had the job, and lost it."""
+def is_interruption(error: SdtritonError) -> bool:
+    """Returns whether the server had the job and lost it, as when a process dies."""
     if isinstance(error, ServerConnectionError):
         return not isinstance(error, NotConnectedError)
     return error.reason is Reason.INTERRUPTED

@@ -1,1 +1,4 @@
-"""Triton's HTTP routes, under `/v2`. Triton's own server for them has no limits, and serves any web page."""
+"""Triton's HTTP routes, under `/v2`.
+
+The gateway serves them, since Triton's own HTTP server has no limits and accepts requests from any web page.
+"""

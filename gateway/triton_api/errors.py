@@ -1,4 +1,4 @@
-"""Every failure, as the status and the body that Triton's clients expect."""
+"""Turns any error into the status and the body that Triton's clients expect."""
 
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ from ..errors import ServerFullError, as_api_error, json_response
 
 
 class TritonError(NamedTuple):
+    """An error response in Triton's format."""
+
     status: int
     message: str
     headers: dict[str, str] | None = None
@@ -32,7 +34,7 @@ def is_triton_route(path: str) -> bool:
 
 
 def as_triton_error(error: Exception) -> TritonError:
-    """Everything that a caller may try again is a 503, which its reason code tells apart."""
+    """Maps an error to Triton's format. Every UnavailableError is a 503, and its reason code tells the cause."""
     if isinstance(error, ServerFullError):
         error = error.cause
     elif isinstance(error, NotConnectedError):

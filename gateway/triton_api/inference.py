@@ -1,9 +1,8 @@
-"""Carries out a request to a pipeline's public models: the ensemble, `<name>_stream` and `<name>_jobs`."""
+"""Runs a request on one of a pipeline's public models: the ensemble, `<name>_stream` or `<name>_jobs`."""
 
 import asyncio
 import json
 import secrets
-import time
 from collections.abc import AsyncGenerator, Collection
 from typing import Any
 
@@ -11,56 +10,54 @@ import numpy as np
 
 from ...client import PipelineNotFoundError
 from ...client.fields import FIELDS, GROUP_PARAMETER, NAME_PATTERN, unknown_input_error
+from ...client.progress import ProgressThrottle
+from ...client.schemas import JobState
 from ...client.transport import Tensors
-from ..errors import invalid
-from ..replicas import Job, Replicas
-from .requests import Inference
+from ..context import GatewayContext
+from ..errors import bad_request
+from ..replicas.dispatcher import JobDispatcher
+from ..replicas.job import DispatchedJob
+from .requests import InferRequest
 
+# The outputs of each public model, by the suffix of its name.
 _OUTPUTS = {"": ("image", "info"), "stream": ("image", "info"), "jobs": ("info",)}
-# A job's progress changes no oftener.
-_PROGRESS_SECONDS = 0.1
-# Progress is sent when it changes, and this often besides.
-_HEARTBEAT_SECONDS = 1
+# A job's progress changes no more often than this.
+_PROGRESS_POLL_SECONDS = 0.1
 
 
-def split_public_model(model: str) -> tuple[str, str]:
-    """The pipeline; and `stream`, `jobs` or nothing."""
-    pipeline, _, front = model.partition("_")
-    if not NAME_PATTERN.fullmatch(pipeline) or front not in _OUTPUTS or model.endswith("_"):
-        raise invalid(f"'{model[:80]}' is private, or no model's name; call a pipeline, or its _jobs or _stream")
-    return pipeline, front
+async def infer(context: GatewayContext, model: str, request: InferRequest) -> Tensors:
+    """Runs a request that has one response, and returns its outputs."""
+    pipeline, suffix = _split_model_name(model)
+    if suffix == "stream":
+        raise bad_request(f"'{model}' is decoupled, so it answers only on generate_stream, or over gRPC")
+    for output in request.outputs or ():
+        if output not in _OUTPUTS[suffix]:
+            raise bad_request(f"unexpected inference output '{output[:40]}' for model '{model}'")
+    if suffix == "jobs":
+        return await context.pool.query_jobs_model(pipeline, request.tensors)
+    return await _generate(context.dispatcher, _make_job(pipeline, request))
 
 
-async def infer(replicas: Replicas, model: str, inference: Inference) -> Tensors:
-    pipeline, front = split_public_model(model)
-    if front == "stream":
-        raise invalid(f"'{model}' is decoupled, so it answers only on generate_stream, or over gRPC")
-    for output in inference.outputs or ():
-        if output not in _OUTPUTS[front]:
-            raise invalid(f"unexpected inference output '{output[:40]}' for model '{model}'")
-    if front == "jobs":
-        return await replicas.ask_jobs(pipeline, inference.tensors)
-    return await _generate(replicas, _make_job(pipeline, inference))
-
-
-async def stream(replicas: Replicas, model: str, inference: Inference) -> AsyncGenerator[dict[str, bytes], None]:
-    """The outputs of each of the model's responses."""
-    pipeline, front = split_public_model(model)
-    if front != "stream":
-        yield first_row(await infer(replicas, model, inference))
+async def stream(context: GatewayContext, model: str, request: InferRequest) -> AsyncGenerator[dict[str, bytes], None]:
+    """Runs a request of one row, and yields the outputs of each response. Only `<name>_stream` has more than one."""
+    pipeline, suffix = _split_model_name(model)
+    if suffix != "stream":
+        yield first_row(await infer(context, model, request))
         return
-    job, news = _make_job(pipeline, inference), asyncio.Queue[dict[str, Any] | None]()
-    job.on_progress, job.progress_seconds = news.put_nowait, _PROGRESS_SECONDS
-    call = asyncio.ensure_future(_generate(replicas, job))
-    call.add_done_callback(lambda _: news.put_nowait(None))
-    last, sent_at = None, 0.0
+    # None marks the end of the job.
+    updates: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
+    job = _make_job(pipeline, request)
+    job.on_progress = updates.put_nowait
+    job.progress_seconds = _PROGRESS_POLL_SECONDS
+    call = asyncio.ensure_future(_generate(context.dispatcher, job))
+    call.add_done_callback(lambda _: updates.put_nowait(None))
+    throttle = ProgressThrottle()
     try:
-        while progress := await news.get():
-            state = {**progress, "seconds_left": None}
-            if state != last or time.monotonic() > sent_at + _HEARTBEAT_SECONDS:
-                last, sent_at = state, time.monotonic()
+        while progress := await updates.get():
+            if throttle.should_send(progress):
                 yield {"progress": json.dumps(progress).encode()}
-        yield {**first_row(await call), "progress": json.dumps({"job_id": job.job_id, "state": "done"}).encode()}
+        outputs = first_row(await call)
+        yield {**outputs, "progress": json.dumps(JobState(job_id=job.job_id, state="done")).encode()}
     finally:
         call.cancel()
 
@@ -69,38 +66,55 @@ def first_row(tensors: Tensors) -> dict[str, bytes]:
     return {name: tensor[0, 0] for name, tensor in tensors.items()}
 
 
-async def _generate(replicas: Replicas, job: Job) -> Tensors:
+def _split_model_name(model: str) -> tuple[str, str]:
+    """Splits a public model's name into its pipeline and its suffix, which is "stream", "jobs" or empty."""
+    pipeline, _, suffix = model.partition("_")
+    if not NAME_PATTERN.fullmatch(pipeline) or suffix not in _OUTPUTS or model.endswith("_"):
+        raise bad_request(f"'{model[:80]}' is private, or no model's name; call a pipeline, or its _jobs or _stream")
+    return pipeline, suffix
+
+
+async def _generate(dispatcher: JobDispatcher, job: DispatchedJob) -> Tensors:
     def require_served(served: Collection[str]) -> None:
         if job.pipeline not in served:
             raise PipelineNotFoundError(f"Request for unknown model: '{job.pipeline}' is not found")
 
-    require_served(await replicas.wait_for_pipelines(require_served))
-    return await replicas.generate(job)
+    require_served(await dispatcher.wait_for_pipelines(require_served))
+    return await dispatcher.generate(job)
 
 
-def _make_job(pipeline: str, inference: Inference) -> Job:
-    """It gets a `job_id`, for a hang-up to cancel it by; and seeds, so that a second run draws the same pictures."""
-    tensors = dict(inference.tensors)
-    for name in tensors.keys() - FIELDS.keys():
-        raise invalid(f"unexpected inference input: {unknown_input_error(name)}")
+def _make_job(pipeline: str, request: InferRequest) -> DispatchedJob:
+    """Checks a request's inputs, and makes the job for it."""
+    tensors = dict(request.tensors)
+    if unknown := tensors.keys() - FIELDS.keys():
+        raise bad_request(f"unexpected inference input: {unknown_input_error(unknown.pop())}")
     if "prompt" not in tensors:
-        raise invalid("prompt is required; it may be empty")
-    # A wrong shape is Triton's to refuse.
-    shape = len(np.atleast_1d(tensors["prompt"])), 1
-    _fill(tensors, "job_id", np.full(shape, secrets.token_hex(16).encode(), object), not_given=b"")
-    seeds = [[secrets.randbelow(2**53)] for _ in range(shape[0])]
-    _fill(tensors, "seed", np.array(seeds, np.int64).reshape(shape), not_given=-1)
-    is_text = inference.wants("image") and not inference.is_binary("image")
-    if is_text and b"binary" in tensors.get("output_encoding", np.array([])).flatten().tolist():
-        raise invalid("output_encoding is binary, which JSON can't carry; leave it out, or ask for binary data")
-    group = inference.parameters.get(GROUP_PARAMETER)
-    return Job(pipeline, tensors, group if isinstance(group, str) and group.isascii() else None)
+        raise bad_request("prompt is required; it may be empty")
+    _add_job_id_and_seeds(tensors)
+    is_image_in_json = request.wants("image") and not request.is_binary("image")
+    if is_image_in_json and b"binary" in tensors.get("output_encoding", np.array([])).flatten().tolist():
+        raise bad_request("output_encoding is binary, which JSON can't carry; leave it out, or ask for binary data")
+    group = request.parameters.get(GROUP_PARAMETER)
+    if not (isinstance(group, str) and group.isascii()):
+        group = None
+    return DispatchedJob(pipeline, tensors, group)
 
 
-def _fill(tensors: Tensors, name: str, chosen: np.ndarray, not_given: Any) -> None:
+def _add_job_id_and_seeds(tensors: Tensors) -> None:
+    """Fills in a `job_id`, for a disconnect to cancel the job by, and seeds, so that a retry gives the same images."""
+    # A wrong shape is left for Triton to reject.
+    rows = len(np.atleast_1d(tensors["prompt"]))
+    job_ids = np.full((rows, 1), secrets.token_hex(16).encode(), object)
+    _fill_unset(tensors, "job_id", job_ids, unset=b"")
+    seeds = np.array([secrets.randbelow(2**53) for _ in range(rows)], np.int64).reshape(rows, 1)
+    _fill_unset(tensors, "seed", seeds, unset=-1)
+
+
+def _fill_unset(tensors: Tensors, name: str, defaults: np.ndarray, unset: Any) -> None:
+    """Uses `defaults` for an input that is missing, and for each of its rows that holds the value `unset`."""
     given = tensors.get(name)
     if given is None:
-        tensors[name] = chosen
-    # One of another type or shape is Triton's to refuse.
-    elif (given.dtype, given.shape) == (chosen.dtype, chosen.shape):
-        tensors[name] = np.where(given == not_given, chosen, given)
+        tensors[name] = defaults
+    # An input of another type or shape is left for Triton to reject.
+    elif (given.dtype, given.shape) == (defaults.dtype, defaults.shape):
+        tensors[name] = np.where(given == unset, defaults, given)

@@ -8,9 +8,8 @@ import pytest
 from starlette.responses import Response
 
 from sdtriton.gateway import server
-from sdtriton.gateway.access import Access
+from sdtriton.gateway.context import GatewayContext
 from sdtriton.gateway.http import connections
-from sdtriton.gateway.replicas import Replicas
 from support.load import wait_until
 
 GET = b"GET /%s HTTP/1.1\r\nHost: localhost\r\n\r\n"
@@ -31,7 +30,7 @@ def serving():
         return connection
 
     listener = socket.create_server(("127.0.0.1", 0))
-    with server.Gateway(listener, lambda *_: app, Replicas([]), Access()) as gateway, ExitStack() as stack:
+    with server.Gateway(listener, app, GatewayContext([])) as gateway, ExitStack() as stack:
         yield gateway, connect
 
 
@@ -43,7 +42,7 @@ def is_closed(connection):
 
 
 def test_at_the_limit_the_longest_silent_makes_room_and_no_open_request_does(monkeypatch):
-    monkeypatch.setattr(server, "most_connections", lambda: 3)
+    monkeypatch.setattr(server, "max_connections", lambda: 3)
     with serving() as (gateway, connect):
         waiting, oldest, newer = connect(GET % b"wait"), connect(b"G"), connect(b"G")
         wait_until(lambda: len(gateway._server.server_state.tasks) == 1)
@@ -56,7 +55,7 @@ def test_at_the_limit_the_longest_silent_makes_room_and_no_open_request_does(mon
 
 
 def test_a_flood_closes_no_connection_that_a_caller_is_about_to_use(monkeypatch):
-    monkeypatch.setattr(server, "most_connections", lambda: 8)
+    monkeypatch.setattr(server, "max_connections", lambda: 8)
     with serving() as (_, connect):
         kept = connect(GET % b"")
         wait_until(lambda: kept.recv(4096).endswith(b"\0"))

@@ -1,3 +1,5 @@
+"""The gateway's limits on bodies and on linked images, with no server."""
+
 import asyncio
 import gzip
 import json
@@ -10,14 +12,14 @@ from starlette.requests import Request
 
 from sdtriton.gateway.errors import ApiError
 from sdtriton.gateway.http import bodies
-from sdtriton.gateway.http.bodies import Bodies
+from sdtriton.gateway.http.bodies import BodyLimiter
 from sdtriton.gateway.http.parsing import JsonOutline, read_fields
-from sdtriton.gateway.openai_api.links import Links
+from sdtriton.gateway.openai_api.links import LinkedImageStore
 
 AWKWARD = st.text('"\\[]{}n:9 é', max_size=12)
 
 
-def is_refused(text, size):
+def is_rejected(text, size):
     outline, data = JsonOutline(), text.encode()
     try:
         for start in range(0, len(data), size):
@@ -33,27 +35,27 @@ def test_the_outline_judges_alike_however_the_text_is_cut(key, text, depth, coun
     for _ in range(depth - 1):
         nested = [text, nested]
     body = json.dumps({f"k{key}": nested, "prompt": '"n": 99', "n": count}, ensure_ascii=False)
-    assert is_refused(body, size) == (depth > 32 or count > 10)
+    assert is_rejected(body, size) == (depth > 32 or count > 10)
 
 
-def test_a_flood_of_small_values_is_refused_and_a_long_string_is_not():
-    assert is_refused(json.dumps({"a": [0] * 100_000}), 2**16) and is_refused(json.dumps([""] * 100_000), 2**16)
-    assert not is_refused(json.dumps({"image": '\\"[' * 10**6}), 2**16)
+def test_a_flood_of_small_values_is_rejected_and_a_long_string_is_not():
+    assert is_rejected(json.dumps({"a": [0] * 100_000}), 2**16) and is_rejected(json.dumps([""] * 100_000), 2**16)
+    assert not is_rejected(json.dumps({"image": '\\"[' * 10**6}), 2**16)
 
 
 class Upload:
     """A request whose body arrives as the test says."""
 
-    def __init__(self, held, **headers):
+    def __init__(self, limiter, **headers):
         self.messages, self.answered = asyncio.Queue(), asyncio.Event()
         headers = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
         self.status = asyncio.ensure_future(
-            self.read(held, Request({"type": "http", "headers": headers}, self.messages.get))
+            self.read(limiter, Request({"type": "http", "headers": headers}, self.messages.get))
         )
 
-    async def read(self, held, request):
+    async def read(self, limiter, request):
         try:
-            async with held.holding(request, read_fields):
+            async with limiter.hold(request, read_fields):
                 await self.answered.wait()
                 return 200
         except ApiError as error:
@@ -75,10 +77,12 @@ def body_of(size):
 
 def test_open_requests_share_a_budget_but_for_those_with_no_photo(monkeypatch):
     async def statuses():
-        held = Bodies()
-        first, second, third, small = [await Upload(held).send(body_of(size)) for size in (200_000,) * 3 + (100_000,)]
+        limiter = BodyLimiter()
+        first, second, third, small = [
+            await Upload(limiter).send(body_of(size)) for size in (200_000,) * 3 + (100_000,)
+        ]
         found = [await each.answer() for each in (first, second, third, small)]
-        return *found, await (await Upload(held).send(body_of(400_000))).answer()
+        return *found, await (await Upload(limiter).send(body_of(400_000))).answer()
 
     monkeypatch.setattr(bodies, "_MAX_HELD_BYTES", 400_000)
     assert asyncio.run(statuses()) == (200, 200, 429, 200, 200)
@@ -86,9 +90,9 @@ def test_open_requests_share_a_budget_but_for_those_with_no_photo(monkeypatch):
 
 def test_the_upload_that_has_taken_longest_makes_room(monkeypatch):
     async def statuses():
-        held = Bodies()
-        slowest, slow = [await Upload(held).send(body_of(size)[:-2], is_all=False) for size in (250_000, 150_000)]
-        quick = await Upload(held).send(body_of(200_000))
+        limiter = BodyLimiter()
+        slowest, slow = [await Upload(limiter).send(body_of(size)[:-2], is_all=False) for size in (250_000, 150_000)]
+        quick = await Upload(limiter).send(body_of(200_000))
         await slow.send(b'"}')
         return [await each.answer() for each in (slowest, slow, quick)]
 
@@ -99,12 +103,12 @@ def test_the_upload_that_has_taken_longest_makes_room(monkeypatch):
 @pytest.mark.parametrize("trickle", [b"", b"x"])
 def test_an_upload_that_stalls_or_trickles_is_ended(monkeypatch, trickle):
     async def status():
-        upload = await Upload(Bodies()).send(b'{"prompt": "', is_all=False)
+        upload = await Upload(BodyLimiter()).send(b'{"prompt": "', is_all=False)
         while trickle and not upload.status.done():
             await upload.send(trickle, is_all=False)
         return await upload.status
 
-    monkeypatch.setattr(bodies, "_SILENT_SECONDS", 0.3)
+    monkeypatch.setattr(bodies, "_STALL_SECONDS", 0.3)
     assert asyncio.run(status()) == 408
 
 
@@ -112,7 +116,7 @@ def test_an_upload_that_stalls_or_trickles_is_ended(monkeypatch, trickle):
 @pytest.mark.parametrize("encoding", ["identity", "gzip", "deflate"])
 def test_the_largest_body_however_it_is_packed(encoding, extra, status):
     async def send(body):
-        return await (await Upload(Bodies(), content_encoding=encoding).send(body)).answer()
+        return await (await Upload(BodyLimiter(), content_encoding=encoding).send(body)).answer()
 
     pack = {"identity": bytes, "gzip": gzip.compress, "deflate": zlib.compress}[encoding]
     assert asyncio.run(send(pack(body_of(64 * 2**20 + extra)))) == status
@@ -120,6 +124,19 @@ def test_the_largest_body_however_it_is_packed(encoding, extra, status):
 
 @pytest.mark.parametrize(("life", "kept"), [(60, [None, b"two", b"six"]), (0, [None] * 3)])
 def test_links_end_with_their_room_or_their_time(life, kept):
-    links = Links(max_bytes=7, life_seconds=life)
-    names = [links.keep(file, "png") for file in (b"one", b"two", b"six")]
-    assert list(map(links.find, names)) == kept
+    links = LinkedImageStore(max_bytes=7, ttl_seconds=life)
+    names = [links.add(file, "png") for file in (b"one", b"two", b"six")]
+    assert list(map(links.get, names)) == kept
+
+
+def test_the_oldest_link_is_evicted_even_if_it_was_just_downloaded():
+    links = LinkedImageStore(max_bytes=7)
+    oldest, newer = links.add(b"one", "png"), links.add(b"two", "png")
+    assert links.get(oldest) == b"one"
+    links.add(b"six", "png")
+    assert (links.get(oldest), links.get(newer)) == (None, b"two")
+
+
+def test_a_file_larger_than_the_store_gets_a_dead_link():
+    links = LinkedImageStore(max_bytes=7)
+    assert links.get(links.add(b"too large", "png")) is None

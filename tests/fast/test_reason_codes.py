@@ -12,7 +12,7 @@ from sdtriton.client.errors import retry_later_error
 from sdtriton.client.reason_codes import format_error, parse_error
 from sdtriton.client.transport import NotConnectedError
 from sdtriton.gateway.errors import as_api_error
-from sdtriton.gateway.replicas.restarts import is_death
+from sdtriton.gateway.replicas.restarts import is_interruption
 
 # Every word that an error was once told by.
 MISLEADING = "hi-resolution stream socket DNS too busy cancelled deadline passed restarting send the request again"
@@ -48,7 +48,7 @@ def test_a_reason_crosses_grpc(reason):
     assert (type(error), str(error), error.reason, error.retry_after) == (UnavailableError, str(sent), reason, 7)
     statuses = {Reason.OVERLOADED: 429, Reason.DEADLINE_PASSED: 408, Reason.CANCELLED: 409}
     assert as_api_error(error).status == statuses.get(reason, 503)
-    assert is_death(error) == (reason is Reason.INTERRUPTED)
+    assert is_interruption(error) == (reason is Reason.INTERRUPTED)
 
 
 def test_an_answer_with_no_code_is_not_taken_for_a_broken_connection():
@@ -74,4 +74,4 @@ def test_a_server_that_dies_had_the_request_and_one_that_is_down_did_not():
             client.generate("")
         with pytest.raises(NotConnectedError) as down:
             client.generate("")
-    assert is_death(died.value) and not is_death(down.value)
+    assert is_interruption(died.value) and not is_interruption(down.value)

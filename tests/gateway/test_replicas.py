@@ -9,7 +9,9 @@ import pytest
 
 from sdtriton.client import Client, ServerConnectionError
 from sdtriton.client.encoding import encode_inputs
-from sdtriton.gateway.replicas import Job, Replicas, discovery, replica, restarts
+from sdtriton.gateway.context import GatewayContext
+from sdtriton.gateway.replicas import discovery, replica, restarts
+from sdtriton.gateway.replicas.job import DispatchedJob
 from support import engines
 from support.commands import serving
 from support.gateway import GENERATIONS, PROMPT, gateway_over, http
@@ -17,11 +19,11 @@ from support.load import SMALL, load_of, stalled, start_job, wait_until
 from support.pictures import TOLERANCE, difference
 from support.stock import open_base64
 
-ORDER = {"prompt": PROMPT, **SMALL}
+REQUEST = {"prompt": PROMPT, **SMALL}
 
 
 def quick_job():
-    return Job("sd", encode_inputs({**ORDER, "steps": 2, "job_id": "quick"}))
+    return DispatchedJob("sd", encode_inputs({**REQUEST, "steps": 2, "job_id": "quick"}))
 
 
 def size_of(outputs):
@@ -43,7 +45,7 @@ def test_jobs_go_where_the_wait_is_least_and_outlive_their_replica(roomy, demo_r
             wait_until(
                 lambda: api.get("/v1/status").json()["queued"] == first.load()["queued"] + second.load()["queued"]
             )
-            answer = pool.submit(api.post, GENERATIONS, json={**ORDER, "job_id": job_id, "steps": steps, "seed": 5})
+            answer = pool.submit(api.post, GENERATIONS, json={**REQUEST, "job_id": job_id, "steps": steps, "seed": 5})
             wait_until(lambda: any("step" in each.progress(job_id) for each in (first, second)))
             assert "step" in to.progress(job_id) and api.get(f"/v1/jobs/{job_id}").json()["steps"] == steps
             return answer
@@ -68,17 +70,17 @@ def test_jobs_go_where_the_wait_is_least_and_outlive_their_replica(roomy, demo_r
         # It comes back, takes its share of a burst, and is then stopped under load.
         wait_until(lambda: all(each["ready"] for each in api.get("/v1/status").json()["replicas"]))
         with stalled(roomy), stalled(other):
-            answers = [pool.submit(api.post, GENERATIONS, json={**ORDER, "steps": 8}) for _ in range(8)]
+            answers = [pool.submit(api.post, GENERATIONS, json={**REQUEST, "steps": 8}) for _ in range(8)]
             wait_until(lambda: load_of(first)["queued"] + load_of(second)["queued"] == 8)
             assert 2 <= load_of(second)["queued"] <= 6
             other.process.terminate()
         while other.process.poll() is None:
-            assert api.post(GENERATIONS, json={**ORDER, "steps": 4}).status_code == 200
+            assert api.post(GENERATIONS, json={**REQUEST, "steps": 4}).status_code == 200
         assert {answer.result().status_code for answer in answers} == {200}
 
         # A gateway that is told to stop answers what it has, too.
         with stalled(roomy):
-            last = pool.submit(api.post, GENERATIONS, json={**ORDER, "steps": 20})
+            last = pool.submit(api.post, GENERATIONS, json={**REQUEST, "steps": 20})
             wait_until(lambda: load_of(first)["queued"])
             gateway.process.terminate()
         assert last.result().status_code == 200 and gateway.process.wait(60) == 0
@@ -95,7 +97,7 @@ def test_a_job_that_one_replica_refuses_goes_to_the_other(paced, roomy):
         refusals = full.load()["requests"]["refused"]
         start_job(pool, slower, "longer", 500)
         start_job(pool, full, "filling", 200)
-        answer = pool.submit(api.post, GENERATIONS, json={**ORDER, "steps": 20, "priority": 9, "job_id": "sent-on"})
+        answer = pool.submit(api.post, GENERATIONS, json={**REQUEST, "steps": 20, "priority": 9, "job_id": "sent-on"})
         wait_until(lambda: answer.done() or "step" in slower.progress("sent-on"))
         full.cancel("filling")
         slower.cancel("longer")
@@ -109,7 +111,7 @@ def test_a_link_works_on_a_gateway_that_did_not_make_it(server):
         http(server) as maker,
         http(other) as api,
     ):
-        [picture] = maker.post(GENERATIONS, json={**ORDER, "steps": 2}).json()["data"]
+        [picture] = maker.post(GENERATIONS, json={**REQUEST, "steps": 2}).json()["data"]
         path = picture["url"].removeprefix(server.gateway)
         assert api.get(path).content == base64.b64decode(picture["b64_json"])
         assert api.get(path, headers={"X-From-Peer": "1"}).status_code == 404
@@ -125,15 +127,15 @@ def test_a_services_name_is_looked_up_again(server, monkeypatch):
         return [each for address in addresses for each in resolve(address, *arguments, **options)]
 
     async def follow():
-        replicas = Replicas([], f"grpc://triton.test:{port}")
+        context = GatewayContext([], f"grpc://triton.test:{port}")
         with pytest.raises(ServerConnectionError):
-            await replicas.pipelines()
+            await context.pool.pipelines()
         addresses.append("127.0.0.1")
-        result = await replicas.generate(quick_job())
+        result = await context.dispatcher.generate(quick_job())
         addresses.clear()
         await asyncio.sleep(0.6)
-        status = await replicas.status()
-        await replicas.close()
+        status = await context.pool.status()
+        await context.pool.close()
         return result, status
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
@@ -144,19 +146,19 @@ def test_a_services_name_is_looked_up_again(server, monkeypatch):
 
 
 def test_a_replica_that_falls_silent_fails_its_jobs_and_is_passed_over(server, monkeypatch):
-    async def draw(*urls):
-        replicas = Replicas(urls)
+    async def generate(*urls):
+        context = GatewayContext(urls)
         try:
-            return await replicas.generate(quick_job())
+            return await context.dispatcher.generate(quick_job())
         finally:
-            await replicas.close()
+            await context.pool.close()
 
     # It accepts connections, and says nothing.
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"grpc://127.0.0.1:{silent.getsockname()[1]}"
-        assert size_of(asyncio.run(draw(url, server.url("grpc")))) == (32, 32)
+        assert size_of(asyncio.run(generate(url, server.url("grpc")))) == (32, 32)
         monkeypatch.setattr(replica, "_PING_SECONDS", 0.1)
-        monkeypatch.setattr(replica, "_SILENT_SECONDS", 0.2)
+        monkeypatch.setattr(replica, "_TIMEOUT_SECONDS", 0.2)
         monkeypatch.setattr(restarts, "_REMOTE_SECONDS", 0)
         with pytest.raises(ServerConnectionError, match="did not answer"):
-            asyncio.run(draw(url))
+            asyncio.run(generate(url))

@@ -126,7 +126,7 @@ def test_its_own_port_has_no_other_route(server):
 
 
 @pytest.mark.parametrize("route", ["sd/generate", "sd_stream/generate_stream"])
-def test_a_hang_up_cancels_the_job(roomy, route):
+def test_a_disconnect_cancels_the_job(roomy, route):
     body = json.dumps({"prompt": "", "steps": 500, **SMALL}).encode()
     with Client(roomy.url("grpc")) as direct, stalled(roomy):
         for url in (roomy.url("http"), roomy.gateway):
