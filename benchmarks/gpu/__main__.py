@@ -36,7 +36,7 @@ def main() -> int:
     # So that a row's processes are ended too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     budget, report, has_failed = Budget(60 * flags.minutes), Report(), False
-    if missing := _missing("torch", "diffusers", "transformers"):
+    if missing := _missing("torch", "diffusers", "transformers", "cachetools"):
         sys.exit(f"{sys.executable} lacks {missing}; install that, or pass PYTHON=/path/to/python")
     if flags.rehearse:
         _show("A rehearsal on the CPU with tiny models, whose times mean nothing")
