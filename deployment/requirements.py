@@ -2,10 +2,8 @@
 
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 from ..client.fixable_error import FixableError
-from ..pipeline.spec.manifest import Manifest
 
 _SERVER_MODULES = (
     "torch",
@@ -34,14 +32,3 @@ def require_server_extra() -> None:
             f"Exporting and serving need {missing[0]}, which the plain client leaves out",
             fix="in a clone, run `pip install '.[server]'`, or '.[cuda]' for a GPU, under Python 3.11 or 3.12",
         )
-
-
-def read_repository(repository: Path) -> list[Manifest]:
-    """Opens a repository for `ops doctor` or `ops deploy`, which also run without the `server` extra."""
-    if not find_spec("pydantic"):
-        raise FixableError(
-            "Reading a repository needs pydantic, which the plain client leaves out", fix="run `pip install pydantic`"
-        )
-    from ..model_repository.repository import open_repository
-
-    return open_repository(repository)

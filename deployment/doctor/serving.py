@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...client.fixable_error import FixableError
+from ...model_repository.repository import open_repository
 from ...pipeline.spec.manifest import Manifest
 from ...supervisor.placement import place_on_target
 from ...supervisor.shared_memory import check_shared_memory
-from ..requirements import read_repository
 from .check_result import CheckResult
 
 
@@ -17,7 +17,7 @@ def check_serving(repository: Path | None) -> Iterator[CheckResult]:
     manifests = []
     if repository:
         try:
-            manifests = read_repository(repository)
+            manifests = open_repository(repository)
         except FixableError as error:
             yield CheckResult.from_error("Repository", "problem", error)
         for manifest in manifests:

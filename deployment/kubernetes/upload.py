@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...client.errors import SdtritonError
+from ...model_repository.repository import open_repository
 from ...pipeline.spec.manifest import model_names
-from ..requirements import read_repository
 from .release import Release
 
 # The archive ends with an empty file of this name, since `tar` doesn't notice a cut that falls between two files.
@@ -35,7 +35,7 @@ def upload(repository: Path, release: Release, job_name: str) -> None:
         subprocess.Popen(command, stdin=subprocess.PIPE) as process,
         tarfile.open(fileobj=process.stdin, mode="w|", dereference=True) as archive,
     ):
-        for manifest in read_repository(repository):
+        for manifest in open_repository(repository):
             for model in model_names(manifest.name, manifest.compiled_graphs):
                 archive.add(repository / model, model)
         archive.addfile(tarfile.TarInfo(_END_MARKER))

@@ -7,14 +7,14 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from ..requirements import read_repository
+from ...model_repository.repository import open_repository
 
 ChartValues = dict[str, Any]
 
 
 def values_for_upload(repository: Path, target: str) -> ChartValues:
     """Returns the values that make the export job wait for this repository to be uploaded."""
-    names = [manifest.name for manifest in read_repository(repository)]
+    names = [manifest.name for manifest in open_repository(repository)]
     return {
         "target": target,
         "export": {"upload": _fingerprint(repository, names)},

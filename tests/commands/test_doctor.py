@@ -38,7 +38,7 @@ def doctor(*flags, **options):
 def plain_ops(*arguments):
     """Runs `ops` as if only the plain client were installed."""
     extras = "torch diffusers transformers tokenizers safetensors huggingface_hub onnx onnxruntime psutil pytriton cuda"
-    extras += " fastapi starlette uvicorn pydantic cachetools jinja2 skimage matplotlib"
+    extras += " fastapi starlette uvicorn cachetools jinja2 skimage matplotlib"
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({extras.split()})); from sdtriton.ops.cli import main; main()"
     )
@@ -71,9 +71,9 @@ def test_the_plain_client_is_told_what_it_lacks(cuda_repository):
     assert "[server]" in next(check for check in report["checks"] if check["subject"] == "Python")["cure"]
 
 
-def test_the_plain_client_deploys_a_model_and_says_what_a_repository_needs(demo_repository):
+def test_the_plain_client_deploys_a_model_or_a_repository(demo_repository):
     assert plain_ops("deploy", "compose", "--model", "demo", "--dry-run").returncode == 0
-    assert "pip install pydantic" in plain_ops("deploy", "compose", "--repository", demo_repository, "--dry-run").stderr
+    assert plain_ops("deploy", "compose", "--repository", demo_repository, "--dry-run").returncode == 0
 
 
 def test_both_onnx_runtimes(tmp_path):
