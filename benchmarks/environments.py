@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from sdtriton.ops.options import tell
+from sdtriton.ops.options import print_progress
 
 _CONSTRAINTS = Path(__file__).parents[1] / "constraints.txt"
 
@@ -16,7 +16,7 @@ def install(
     """Returns the folder of its programs. `constrained` holds it to the versions that sdtriton is checked against."""
     venv = folder.resolve() / name.lower()
     if not (venv / "installed").exists():
-        tell(f"Installing {name} into {venv}")
+        print_progress(f"Installing {name} into {venv}")
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
         pip = [f"{venv}/bin/python", "-m", "pip", "--quiet"]
         subprocess.run([*pip, "install", *[f"--constraint={_CONSTRAINTS}"] * constrained, *packages], check=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sdtriton.client.files.output_files import write_over
-from sdtriton.ops.options import tell
+from sdtriton.ops.options import print_progress
 
 
 class Results:
@@ -19,9 +19,9 @@ class Results:
 
     def measure(self, name: str, work: Callable[[], Any]) -> Any:
         if name in self._values:
-            tell(f"Kept from the last run: {name}")
+            print_progress(f"Kept from the last run: {name}")
         else:
-            tell(f"Measuring {name}")
+            print_progress(f"Measuring {name}")
             self._values[name] = work()
             write_over(self._path, json.dumps(self._values).encode())
         return self._values[name]

@@ -15,7 +15,7 @@ from typing import Any
 import click
 
 from sdtriton.model_repository.manifest_file import read_manifest
-from sdtriton.ops.options import tell
+from sdtriton.ops.options import print_progress
 from sdtriton.pipeline.spec.manifest import GRAPH_FILE, model_name
 
 from .contenders import new_process
@@ -119,7 +119,7 @@ def _build(repository: Path, graph: str) -> dict[str, float]:
     flags = [trt.BuilderFlag.REQUIRE_USER_ALLOCATION]
     with tempfile.TemporaryDirectory(dir=repository.parent) as scratch:
         log = "\n".join(
-            build_plan(trt, path, profiles, Path(scratch, "plan"), Path(scratch, "cache"), tell, None, flags)
+            build_plan(trt, path, profiles, Path(scratch, "plan"), Path(scratch, "cache"), print_progress, None, flags)
         )
     return {
         "seconds": time.monotonic() - start,

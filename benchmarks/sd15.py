@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sdtriton.ops.options import tell
+from sdtriton.ops.options import print_progress
 
 from .contenders import new_process
 
@@ -13,7 +13,7 @@ def ensure(parent: Path) -> Path:
     """The model's folder, built if need be in a process that then gives its memory back."""
     folder = parent / "sd15"
     if not folder.exists():
-        tell("Building SD 1.5's architecture with random weights")
+        print_progress("Building SD 1.5's architecture with random weights")
         with new_process() as process:
             process.submit(_build, folder).result()
     return folder

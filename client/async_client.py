@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from .address import DEFAULT_URL, Address
 from .encoding import encode_inputs, encode_text
 from .errors import (
     InvalidRequestError,
@@ -25,7 +26,7 @@ from .errors import (
 )
 from .fields import DEFAULT_NAME, DESCRIPTION_PARAMETER, NAME_PATTERN, Settings, Values
 from .result import Result
-from .transport import DEFAULT_URL, KEY_PATTERN, Address, NoAnswerInTimeError, Tensors, Transport
+from .transport import KEY_PATTERN, NoAnswerInTimeError, Tensors, Transport
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

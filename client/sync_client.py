@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+from .address import DEFAULT_URL
 from .async_client import DEFAULT_RETRIES, AsyncClient, OnProgress
 from .errors import ServerConnectionError
 from .fields import DEFAULT_NAME, Settings
 from .result import Result
-from .transport import DEFAULT_URL
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -1,18 +1,15 @@
 """tritonclient's two protocols behind one interface, and its failures as typed errors."""
 
 import asyncio
-import ipaddress
 import re
-import socket
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import numpy as np
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from .address import Address, is_this_machine
 from .errors import (
     AccessDeniedError,
     InvalidRequestError,
@@ -28,9 +25,7 @@ from .reason_codes import parse_error, without_ensemble_prefix
 T = TypeVar("T")
 Tensors = dict[str, np.ndarray]
 
-DEFAULT_URL = "http://localhost:8000"
 KEY_PATTERN = re.compile("[!-~]*")
-_DEFAULT_PORTS = {"http": 8000, "https": 443, "grpc": 8001, "grpcs": 443}
 # By default gRPC waits ever longer, up to two minutes, to find a server that has restarted.
 LOCAL_RECONNECT_SECONDS, _REMOTE_RECONNECT_SECONDS = 0.1, 1
 # When a connection breaks, gRPC may fail its calls a moment before it changes the channel's state.
@@ -47,59 +42,9 @@ class NotConnectedError(ServerConnectionError):
     """No connection could be made, so the server has seen nothing of the request."""
 
 
-@dataclass(frozen=True)
-class Address:
-    """A server's URL, taken apart as tritonclient wants it."""
-
-    url: str
-    target: str
-    grpc: bool
-    tls: bool
-
-    @classmethod
-    def parse(cls, url: str) -> "Address":
-        try:
-            parts = urlsplit(url)
-            port = parts.port or _DEFAULT_PORTS[parts.scheme]
-            valid = parts.scheme in _DEFAULT_PORTS and parts.hostname
-        except (KeyError, ValueError):
-            valid = False
-        if not valid:
-            raise InvalidRequestError(f"{url!r} is not a server's URL; write http://HOST:PORT or grpc://HOST:PORT")
-        host = f"[{parts.hostname}]" if ":" in str(parts.hostname) else parts.hostname
-        grpc = parts.scheme.startswith("grpc")
-        path = "" if grpc else parts.path.rstrip("/")
-        return cls(url, f"{host}:{port}{path}", grpc, tls=parts.scheme.endswith("s"))
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
-def _is_this_machine(host: str) -> bool:
-    if is_loopback(host) or host == socket.gethostname():
-        return True
-    try:
-        address = ipaddress.ip_address(host.strip("[]"))
-        with socket.socket(socket.AF_INET6 if address.version == 6 else socket.AF_INET) as probe:
-            probe.bind((str(address), 0))
-    except (ValueError, OSError):
-        return False
-    return True
-
-
-def local_url(scheme: str, bound_host: str, port: int) -> str:
-    """Where a server that is bound to this host is reached from its own machine."""
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound_host, bound_host)
-    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
-
-
 def grpc_options(address: Address) -> list[tuple[str, int]]:
     """Returns the channel options: no limit on a message's size, and quick reconnection."""
-    is_local = _is_this_machine(address.target.rpartition(":")[0])
+    is_local = is_this_machine(address.target.rpartition(":")[0])
     backoff = round(1000 * (LOCAL_RECONNECT_SECONDS if is_local else _REMOTE_RECONNECT_SECONDS))
     return [
         ("grpc.max_send_message_length", -1),

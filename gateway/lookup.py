@@ -4,7 +4,7 @@ import asyncio
 import socket
 from urllib.parse import urlsplit
 
-from ..client.transport import Address, local_url
+from ..client.address import Address, local_url
 
 
 async def look_up(address: Address) -> list[str]:

@@ -11,8 +11,8 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+from ..client.address import local_url
 from ..client.errors import SdtritonError
-from ..client.transport import local_url
 from .context import GatewayContext
 from .http.connections import KEEP_ALIVE_SECONDS, ConnectionLimiter, LimitedConnection, max_connections
 

@@ -15,7 +15,7 @@ from ..tuning.load_test.perf_analyzer import find_perf_analyzer
 from ..tuning.load_test.report import format_table, save_results
 from ..tuning.load_test.runner import LoadTest
 from ..tuning.workload import build_workload
-from .options import json_option, name_option, parse_rates, read_key, tell, url_option
+from .options import json_option, name_option, parse_rates, print_progress, read_key, url_option
 from .options.inputs import EXISTING_FILE, given_inputs, input_flags
 from .options.output import bad_output_is_usage_error
 from .options.workload import reject_two_prompt_sources, workload_options
@@ -81,20 +81,20 @@ def bench(
     """Measure a running server with NVIDIA's perf_analyzer, on your prompts and photos."""
     levels = _choose_levels(concurrency, rate)
     reject_two_prompt_sources(prompt, prompts)
-    workload = build_workload(prompt, prompts, encoding, photos, given_inputs(flags), tell)
+    workload = build_workload(prompt, prompts, encoding, photos, given_inputs(flags), print_progress)
     folder = output or first_unused_path(Path("bench"))
-    load_test = LoadTest(url, name, workload, folder, tell)
-    binary = find_perf_analyzer(perf_analyzer, fetch, tell)
+    load_test = LoadTest(url, name, workload, folder, print_progress)
+    binary = find_perf_analyzer(perf_analyzer, fetch, print_progress)
     api_key = read_key() if load_test.needs_key() else None
 
     results = load_test.run(binary, levels, requests, api_key)
 
-    saved = save_results(results, folder, tell)
+    saved = save_results(results, folder, print_progress)
     if as_json:
         click.echo(json.dumps(results, indent=2))
     else:
         click.echo(format_table(results["levels"]))
-    tell(f"Saved {' and '.join(map(str, saved))}")
+    print_progress(f"Saved {' and '.join(map(str, saved))}")
     if all(level["refused"] for level in results["levels"]):
         raise SdtritonError("The server refused at every level; ask for less, or raise its --max-wait")
 

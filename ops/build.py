@@ -7,7 +7,7 @@ import click
 
 from ..deployment.requirements import require_server_extra
 from ..export.orchestration import build_pipelines
-from .options import find_pipelines, parse_name, repository_option, tell
+from .options import find_pipelines, parse_name, print_progress, repository_option
 
 
 @click.command()
@@ -17,5 +17,5 @@ from .options import find_pipelines, parse_name, repository_option, tell
 def build(repository: Path, name: str | None, retry: bool) -> None:
     """Build a repository's engines for this machine's GPU."""
     require_server_extra()
-    build_pipelines(repository, find_pipelines(repository, name), tell, retry)
+    build_pipelines(repository, find_pipelines(repository, name), print_progress, retry)
     click.echo(f"Serve it with: ops serve --repository {shlex.quote(str(repository))}")

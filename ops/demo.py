@@ -14,7 +14,7 @@ from ..export.demo.sheet import generate_examples, lay_out_sheet
 from ..export.orchestration import export_model
 from ..export.settings import ExportSettings
 from ..export.targets import cpu
-from .options import tell
+from .options import print_progress
 from .options.output import bad_output_is_usage_error
 
 _DEFAULT_OUTPUT = Path("demo.png")
@@ -38,13 +38,16 @@ def demo(output: Path | None) -> None:
 
     require_numpy_1()
     with tempfile.TemporaryDirectory(prefix="sdtriton-demo-") as repository:
-        export_model("demo", Path(repository), "sd", ExportSettings(cpu.TARGET, "onnxruntime", "fp32"), tell)
-        tell("Starting Triton")
-        with TritonServer(Path(repository), log=tell) as server, Client(server.url("grpc"), timeout=300) as client:
+        export_model("demo", Path(repository), "sd", ExportSettings(cpu.TARGET, "onnxruntime", "fp32"), print_progress)
+        print_progress("Starting Triton")
+        with (
+            TritonServer(Path(repository), log=print_progress) as server,
+            Client(server.url("grpc"), timeout=300) as client,
+        ):
             start = time.monotonic()
             examples = generate_examples(client)
             # One of the examples is the mask, which is not generated.
-            tell(f"Generated {len(examples) - 1} images in {time.monotonic() - start:.1f} s")
+            print_progress(f"Generated {len(examples) - 1} images in {time.monotonic() - start:.1f} s")
     file = io.BytesIO()
     lay_out_sheet(examples).save(file, file_format)
     click.echo(f"Saved {write_output(output, _DEFAULT_OUTPUT, file.getvalue())}")

@@ -14,7 +14,7 @@ from ..export.orchestration import export_model, plan_dry_run
 from ..export.settings import DEFAULT_MAX_BATCH, ExportSettings, ModelOverrides, SourceOptions
 from ..export.target import AUTO, Target, choose_target, find_targets
 from ..pipeline.spec.manifest import TILE_STEP
-from .options import name_option, repository_option, target_option, tell
+from .options import name_option, print_progress, repository_option, target_option
 from .options.model import LARGEST_SIDE, model_options
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def export(
     require_server_extra()
     if gpu_memory and target == AUTO:
         target = "cuda"
-    hardware = choose_target(target, tell)
+    hardware = choose_target(target, print_progress)
     if gpu_memory and not hardware.on_gpu:
         raise click.UsageError(f"--gpu-memory is for --target cuda, not {hardware.name}")
     if defer_build and not hardware.has_build:
@@ -121,7 +121,7 @@ def export(
     if dry_run:
         _print_memory_plan(*plan_dry_run(model, repository, name, settings, source_options), as_json)
         return
-    export_model(model, repository, name, settings, tell, source_options)
+    export_model(model, repository, name, settings, print_progress, source_options)
     next_step = "Serve it with: ops serve"
     if defer_build:
         next_step = "On the GPU's machine, finish it with: ops build"

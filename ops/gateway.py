@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import click
 
-from ..client.transport import is_loopback
+from ..client.address import is_loopback
 from ..deployment.requirements import require_server_extra
 from ..supervisor.ports import listen
-from .options import KEY_VARIABLE, PORT, read_key, tell
+from .options import KEY_VARIABLE, PORT, print_progress, read_key
 
 _OPTIONS = (
     click.option(
@@ -86,5 +86,5 @@ def gateway(
             while True:
                 time.sleep(1)
                 running.require_alive()
-        tell("Answering the open requests; interrupt again to stop at once")
+        print_progress("Answering the open requests; interrupt again to stop at once")
         running.drain()

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..client.address import is_loopback, local_url
 from ..client.fields import DEFAULT_MAX_WAIT, DEFAULT_NAME
 from ..client.reporting import Report
-from ..client.transport import is_loopback, local_url
 from ..deployment.requirements import require_server_extra
 from ..supervisor import control_socket
 from ..supervisor.ports import claim_ports, listen
 from .gateway import describe_gateway, gateway_options, open_api_port
-from .options import PORT, parse_seconds, read_key, repository_option, tell
+from .options import PORT, parse_seconds, print_progress, read_key, repository_option
 from .options.on_demand import EXPORT_OPTIONS, ensure_exported, typed_flags
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def serve(
         _require_triton_can_start(triton_host, triton_ports)
         exported_name = ensure_exported(model, repository, export_flags)
 
-    server = TritonServer(repository, triton_host, triton_ports, tell, verbose, allow_cpu, max_wait)
+    server = TritonServer(repository, triton_host, triton_ports, print_progress, verbose, allow_cpu, max_wait)
     _announce_start(server, triton_host)
     access = AccessConfig(read_key(), parse_host_names([host, *allow_host, triton_host]))
     with (
@@ -126,10 +126,10 @@ def _require_triton_can_start(host: str, ports: dict[str, int]) -> None:
 
 def _announce_start(server: "TritonServer", triton_host: str) -> None:
     if not is_loopback(triton_host):
-        tell(f"Warning: Triton's ports have no key, so anyone who reaches {triton_host} can use or stop it.")
-    tell(f"Starting {server.triton.description}")
+        print_progress(f"Warning: Triton's ports have no key, so anyone who reaches {triton_host} can use or stop it.")
+    print_progress(f"Starting {server.triton.description}")
     for pipeline in server.first_pipelines:
-        tell(f"Loading and warming {pipeline.manifest.name}, run by {pipeline.placement.description}")
+        print_progress(f"Loading and warming {pipeline.manifest.name}, run by {pipeline.placement.description}")
 
 
 def _announce_ready(server: "TritonServer", gateway_url: str, http_url: str, name: str | None) -> None:
@@ -153,7 +153,7 @@ def _run_deploy_command(server: "TritonServer", action: str, name: str | None, r
     """Carries out `ops deploy reload` or `unload`. Its progress goes both to that command and to this log."""
 
     def report_and_log(line: str) -> None:
-        tell(line)
+        print_progress(line)
         report(line)
 
     if action == "unload":

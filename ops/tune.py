@@ -15,7 +15,15 @@ from ..deployment.requirements import require_server_extra
 from ..tuning.search.queueing import Goal
 from ..tuning.search.sampling_settings import TUNED_INPUTS
 from ..tuning.workload import build_workload
-from .options import find_pipelines, json_option, name_option, parse_rates, parse_seconds, repository_option, tell
+from .options import (
+    find_pipelines,
+    json_option,
+    name_option,
+    parse_rates,
+    parse_seconds,
+    print_progress,
+    repository_option,
+)
 from .options.inputs import given_inputs, input_flags
 from .options.output import bad_output_is_usage_error
 from .options.workload import reject_two_prompt_sources, workload_options
@@ -112,10 +120,10 @@ def tune(
     if apply:
         _check_can_apply(repository, name)
     reject_two_prompt_sources(prompt, prompts)
-    workload = build_workload(prompt, prompts, encoding, photos, given_inputs(flags), tell)
+    workload = build_workload(prompt, prompts, encoding, photos, given_inputs(flags), print_progress)
     options = TuningOptions(Goal(rate, p95), min_psnr, scheduler, steps, samples, search_time)
 
-    outcome = tune_pipeline(repository, manifest, workload, options, tell)
+    outcome = tune_pipeline(repository, manifest, workload, options, print_progress)
 
     page_path = write_output(output, _DEFAULT_OUTPUT, outcome.page.encode())
     is_applied = apply and outcome.result.meets_goal
@@ -127,7 +135,7 @@ def tune(
         click.echo("\n".join(outcome.summary))
         if is_applied:
             click.echo(f"These are now the defaults of {name}; {_how_to_reload(repository)}")
-    tell(f"Saved {page_path}")
+    print_progress(f"Saved {page_path}")
     if apply and not is_applied:
         raise SdtritonError("Nothing was applied, since no settings hold; ask for less, or lower --min-psnr")
 

@@ -5,8 +5,8 @@ import socket
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from ..client.address import local_url
 from ..client.errors import SdtritonError
-from ..client.transport import local_url
 
 
 @dataclass(frozen=True)

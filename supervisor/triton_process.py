@@ -19,10 +19,11 @@ import psutil
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from ..client.address import Address
 from ..client.errors import SdtritonError
 from ..client.reason_codes import parse_error
 from ..client.reporting import Report
-from ..client.transport import LOCAL_RECONNECT_SECONDS, Address, grpc_options
+from ..client.transport import LOCAL_RECONNECT_SECONDS, grpc_options
 from ..model_repository import TEMPLATES
 from ..runtime.monitoring.heartbeat import BEAT_SECONDS, Heartbeat
 from ..runtime.state.run_folder import CONTROL_KEY_VARIABLE, REPOSITORY_LINK, RUN_FOLDER_VARIABLE, TRITON_URL_VARIABLE

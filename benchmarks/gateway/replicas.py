@@ -16,10 +16,10 @@ from statistics import median
 import psutil
 from PIL import Image
 
-from sdtriton.ops.options import tell
+from sdtriton.ops.options import print_progress
 from sdtriton.supervisor.ports import claim_ports
 
-from ..peers.traffic import Endpoint, Order, make_photos, orders, run_callers
+from ..peers.traffic import Endpoint, Request, make_photos, make_requests, run_callers
 from ..results import line
 from .servers import RunningServer, running, serve_command
 
@@ -33,7 +33,7 @@ def measure_replicas(repository: Path) -> Iterator[str]:
     cores = sorted(os.sched_getaffinity(0))[:2]
     ports = list(claim_ports("127.0.0.1", {"a": 0, "b": 0}).values())
     url_flags = [f"--url=grpc://127.0.0.1:{port}" for port in ports]
-    requests = orders(make_photos(None, 4), steps=30)
+    requests = make_requests(make_photos(None, 4), steps=30)
     with ExitStack() as stack:
 
         def start_replica(index: int) -> RunningServer:
@@ -48,7 +48,7 @@ def measure_replicas(repository: Path) -> Iterator[str]:
 
 
 def _measure_scaling(
-    over_each: list[RunningServer], over_both: RunningServer, requests: Iterator[Order]
+    over_each: list[RunningServer], over_both: RunningServer, requests: Iterator[Request]
 ) -> Iterator[str]:
     """Compares the throughput of a gateway over both replicas with that of a gateway over each one."""
     trials = []
@@ -68,7 +68,7 @@ def _measure_failover(
     gateway: RunningServer,
     replicas: list[RunningServer],
     start_replica: Callable[[int], RunningServer],
-    requests: Iterator[Order],
+    requests: Iterator[Request],
 ) -> Iterator[str]:
     """Counts the requests that succeed while one replica is killed, and then each is restarted in turn."""
     is_over = False
@@ -100,17 +100,17 @@ def _stop(replica: RunningServer, stop_signal: signal.Signals) -> None:
     psutil.wait_procs(descendants, timeout=5)
 
 
-def _throughput(gateway: RunningServer, requests: Iterator[Order], callers: int) -> float:
+def _throughput(gateway: RunningServer, requests: Iterator[Request], callers: int) -> float:
     """Runs one trial, and returns its images per minute."""
     answers = run_callers(_endpoint(gateway), requests, callers, _TRIAL_SECONDS)
     seconds = max(answer.sent + answer.latency for answer in answers)
     rate = 60 * sum(answer.status == 200 for answer in answers) / seconds
-    tell(f"{callers} callers: {rate:.0f} pictures a minute")
+    print_progress(f"{callers} callers: {rate:.0f} pictures a minute")
     return rate
 
 
 def _endpoint(gateway: RunningServer) -> Endpoint:
-    def encode(request: Order) -> bytes:
+    def encode(request: Request) -> bytes:
         # Without a size, the demo would scale the photo down to its own.
         width, height = _open_base64(request["init_image"]).size
         return json.dumps({**request, "size": f"{width}x{height}"}).encode()

@@ -16,7 +16,7 @@ from .plot import plot_latency_over_time
 from .servers import running_peer, running_sdtriton
 from .setups import NO_TIMEOUT, TORCHSERVE_AS_REPORTED, Setup, setups_to_try
 from .steadiness import measure_overload, measure_overtaking
-from .traffic import Endpoint, Order, orders, run_arrivals, run_callers, send_one
+from .traffic import Endpoint, Request, make_requests, run_arrivals, run_callers, send_one
 
 _CALLERS = 8
 _FINALISTS = 3
@@ -49,8 +49,8 @@ def compare(model: Path, folder: Path, photos: list[str], scale: Scale, on_gpu: 
     ranked = sorted(peers, key=lambda setup: -peers[setup]["pictures_a_minute"])
     finalists = ranked[: _FINALISTS if scale.seconds else 1]
     final_run = bench.run_final if scale.seconds else bench.run_final_with_restarts
-    rates = results.measure("the finalists, in turns", partial(final_run, finalists))
-    lines += [f"  in turns, {label}: {', '.join(f'{rate:.1f}' for rate in each)}" for label, each in rates.items()]
+    rates = results.measure("the finalists, alternating", partial(final_run, finalists))
+    lines += [f"  alternating, {label}: {', '.join(f'{rate:.1f}' for rate in each)}" for label, each in rates.items()]
     best = max(finalists, key=lambda setup: median(rates[setup.label]))
     final = {"peer": median(rates[best.label]), "ours": median(rates[_label(None)])}
     lines += [
@@ -113,16 +113,16 @@ class _Bench:
 
     def __init__(self, model: Path, folder: Path, photos: list[str], scale: Scale) -> None:
         self.folder, self._model, self._photos, self._scale = folder, model, photos, scale
-        self._trial = {**next(self._orders()), "steps": 2, "strength": 0.5}
+        self._trial = {**next(self._make_requests()), "steps": 2, "strength": 0.5}
 
     def try_out(self, setup: Setup | None) -> dict[str, Any]:
         with self._running(setup) as server:
-            picture = send_one(server, next(self._orders())).picture
+            picture = send_one(server, next(self._make_requests())).picture
             self._warm(server)
             return {**self._run_callers(server), "picture": picture}
 
     def run_final(self, finalists: list[Setup]) -> dict[str, list[float]]:
-        """In turns, so that a drift in the machine's speed falls on all alike. One run alone picks the luckiest."""
+        """Alternates them, so that a drift in the machine's speed affects all alike. One run can be lucky."""
         with ExitStack() as stack:
             servers = {_label(setup): stack.enter_context(self._running(setup)) for setup in (*finalists, None)}
             rates: dict[str, list[float]] = {label: [] for label in servers}
@@ -143,37 +143,37 @@ class _Bench:
     def run_at(self, setup: Setup | None, a_minute: float) -> dict[str, Any]:
         with self._running(setup) as server:
             self._warm(server)
-            return summarise(run_arrivals(server, self._orders(), a_minute, 6 * self._scale.seconds, NO_TIMEOUT))
+            return summarise(run_arrivals(server, self._make_requests(), a_minute, 6 * self._scale.seconds, NO_TIMEOUT))
 
     def trace(self, setup: Setup | None, a_minute: float) -> list[list[float]]:
         with self._running(setup, _MAX_WAIT) as server:
             self._warm(server)
-            answers = run_arrivals(server, self._orders(), a_minute, 3 * self._scale.seconds, grace=0.01)
+            answers = run_arrivals(server, self._make_requests(), a_minute, 3 * self._scale.seconds, grace=0.01)
         return [[answer.sent, answer.latency, answer.status] for answer in answers]
 
     def overload(self) -> dict[str, float]:
         with self._running(None, _MAX_WAIT) as server:
             self._warm(server)
-            return measure_overload(server, self._orders, _MAX_WAIT, self._scale.seconds)
+            return measure_overload(server, self._make_requests, _MAX_WAIT, self._scale.seconds)
 
     def overtake(self) -> dict[str, float]:
         with self._running(None) as server:
-            return measure_overtaking(server, next(self._orders()), rounds=21 if self._scale.seconds else 1)
+            return measure_overtaking(server, next(self._make_requests()), rounds=21 if self._scale.seconds else 1)
 
     def _running(self, setup: Setup | None, max_wait: float = NO_TIMEOUT) -> AbstractContextManager[Endpoint]:
         if setup is None:
             return running_sdtriton(self.folder / "models", max_wait)
         return running_peer(setup, self._model, self.folder.parent, self._trial)
 
-    def _orders(self) -> Iterator[Order]:
-        return orders(self._photos, self._scale.steps)
+    def _make_requests(self) -> Iterator[Request]:
+        return make_requests(self._photos, self._scale.steps)
 
     def _warm(self, server: Endpoint) -> None:
         if self._scale.seconds:
-            run_callers(server, self._orders(), _CALLERS, 2)
+            run_callers(server, self._make_requests(), _CALLERS, 2)
 
     def _run_callers(self, server: Endpoint) -> dict[str, Any]:
-        queue = itertools.islice(self._orders(), self._scale.pictures or None)
+        queue = itertools.islice(self._make_requests(), self._scale.pictures or None)
         return summarise(run_callers(server, queue, _CALLERS, self._scale.seconds or _LONGEST_SETUP_SECONDS))
 
 

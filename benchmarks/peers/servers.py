@@ -20,7 +20,7 @@ from sdtriton.supervisor.ports import claim_ports
 from ..environments import install
 from ..gateway.servers import running, serve_command
 from .setups import Setup
-from .traffic import Endpoint, Order, send_one
+from .traffic import Endpoint, Request, send_one
 
 _SERVED = Path(__file__).parent / "served"
 _PACKAGES = {"TorchServe": ["torchserve==0.12.0", "pyyaml"], "BentoML": ["bentoml==1.4.40"]}
@@ -42,7 +42,7 @@ def running_sdtriton(repository: Path, max_wait: float) -> Iterator[Endpoint]:
 
 
 @contextmanager
-def running_peer(setup: Setup, model: Path, folder: Path, trial: Order) -> Iterator[Endpoint]:
+def running_peer(setup: Setup, model: Path, folder: Path, trial: Request) -> Iterator[Endpoint]:
     """Yields once every worker has had a chance at `trial`."""
     programs = install(
         setup.server, ["torch", "diffusers", "transformers", "accelerate", *_PACKAGES[setup.server]], folder
@@ -111,14 +111,14 @@ def _bentoml(setup: Setup, scratch: Path) -> tuple[list[str], Endpoint]:
     port = claim_ports("127.0.0.1", {"http": 0})["http"]
     return ["bentoml", "serve", "bentoml_service:Service", "--host", "127.0.0.1", "--port", str(port)], Endpoint(
         f"http://127.0.0.1:{port}/redraw",
-        lambda values: json.dumps({"orders": [values]}).encode(),
+        lambda values: json.dumps({"requests": [values]}).encode(),
         lambda body: (json.loads(body)[0], {}),
         # A connection that is kept stays with one worker.
         keep_alive=setup.workers == 1,
     )
 
 
-def _wait_until_warm(process: psutil.Popen, endpoint: Endpoint, trial: Order, log: Path) -> None:
+def _wait_until_warm(process: psutil.Popen, endpoint: Endpoint, trial: Request, log: Path) -> None:
     give_up_at = time.monotonic() + _START_SECONDS
     while not send_one(endpoint, trial).picture:
         if process.poll() is not None or time.monotonic() > give_up_at:

@@ -6,35 +6,39 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean, median
 
 from .figures import forecast_error, percentile
-from .traffic import Answer, Endpoint, Order, run_arrivals, run_callers, send_one
+from .traffic import Answer, Endpoint, Request, run_arrivals, run_callers, send_one
 
-Orders = Callable[[], Iterator[Order]]
+MakeRequests = Callable[[], Iterator[Request]]
 
-_SPELLS = 6
+_RUNS = 6
 
 
-def measure_overload(server: Endpoint, orders: Orders, max_wait: float, seconds: float) -> dict[str, float]:
-    """Spells of overload alternate with spells at the peak, so that a drift in the machine's speed falls on both.
+def measure_overload(
+    server: Endpoint, make_requests: MakeRequests, max_wait: float, seconds: float
+) -> dict[str, float]:
+    """Runs under overload alternate with runs at peak load, so that a drift in the machine's speed falls on both.
 
     Each is counted for `seconds`, once its queue has filled. The peak's is as deep as is never refused.
     """
 
     def peak() -> float:
         filling = max_wait / 2
-        return _steady_output(run_callers(server, orders(), 32, filling + seconds), filling, filling + seconds)
+        return _steady_throughput(
+            run_callers(server, make_requests(), 32, filling + seconds), filling, filling + seconds
+        )
 
-    peaks, outputs, answers = [peak()], [], []
-    for _ in range(_SPELLS):
-        spell = run_arrivals(server, orders(), 4 * fmean(peaks), max_wait + seconds, grace=10 * max_wait)
-        outputs.append(_steady_output(spell, max_wait, max_wait + seconds))
-        answers += spell
+    peaks, throughputs, answers = [peak()], [], []
+    for _ in range(_RUNS):
+        run = run_arrivals(server, make_requests(), 4 * fmean(peaks), max_wait + seconds, grace=10 * max_wait)
+        throughputs.append(_steady_throughput(run, max_wait, max_wait + seconds))
+        answers += run
         peaks.append(peak())
     served = [answer for answer in answers if answer.picture]
     refused = [answer for answer in answers if answer.status == 503]
     return {
         "peak": fmean(peaks),
-        "offered": 60 * len(answers) / _SPELLS / (max_wait + seconds),
-        "output": fmean(outputs),
+        "offered": 60 * len(answers) / _RUNS / (max_wait + seconds),
+        "output": fmean(throughputs),
         "within_max_wait": sum(answer.latency <= max_wait for answer in served) / len(served),
         "refusal_p99": percentile([answer.latency for answer in refused], 99),
         "other_errors": len(answers) - len(served) - len(refused),
@@ -42,8 +46,8 @@ def measure_overload(server: Endpoint, orders: Orders, max_wait: float, seconds:
     }
 
 
-def measure_overtaking(server: Endpoint, order: Order, rounds: int) -> dict[str, float]:
-    short, long = ({**order, "steps": steps, "strength": 1} for steps in (4, 50))
+def measure_overtaking(server: Endpoint, request: Request, rounds: int) -> dict[str, float]:
+    short, long = ({**request, "steps": steps, "strength": 1} for steps in (4, 50))
     alone, behind = [], []
     with ThreadPoolExecutor(1) as pool:
         for _ in range(rounds):
@@ -56,6 +60,6 @@ def measure_overtaking(server: Endpoint, order: Order, rounds: int) -> dict[str,
     return {"alone": median(alone), "behind": median(behind)}
 
 
-def _steady_output(answers: list[Answer], start: float, end: float) -> float:
+def _steady_throughput(answers: list[Answer], start: float, end: float) -> float:
     """A minute, between the queue's filling and its draining."""
     return 60 * sum(bool(each.picture) and start < each.sent + each.latency <= end for each in answers) / (end - start)

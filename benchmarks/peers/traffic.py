@@ -17,7 +17,7 @@ from PIL import Image, ImageDraw, ImageOps
 from sdtriton.client.fields import Values
 from sdtriton.client.files.photo_folder import list_photos
 
-Order = Values
+Request = Values
 
 REPORTED_SIZES = [(564, 705), (465, 710), (848, 484), (565, 848), (563, 788)]
 _SENDERS = 2
@@ -25,7 +25,7 @@ _SENDERS = 2
 
 class Endpoint(NamedTuple):
     url: str
-    encode: Callable[[Order], bytes]
+    encode: Callable[[Request], bytes]
     # To the picture in base64, and any `info`.
     decode: Callable[[bytes], tuple[str, dict[str, Any]]]
     keep_alive: bool = True
@@ -60,8 +60,8 @@ def make_photos(folder: Path | None, divisor: float) -> list[str]:
     return files
 
 
-def orders(photos: list[str], steps: int) -> Iterator[Order]:
-    """Always the same ones. Each round holds every photo once, in a new order."""
+def make_requests(photos: list[str], steps: int) -> Iterator[Request]:
+    """Yields the same requests in every run. Each round holds every photo once, in a new order."""
     shuffler, seeds = random.Random(0), itertools.count()
     while True:
         for photo in shuffler.sample(photos, len(photos)):
@@ -69,12 +69,12 @@ def orders(photos: list[str], steps: int) -> Iterator[Order]:
             yield {"prompt": prompt, "init_image": photo, "steps": steps, "strength": 0.75, "seed": next(seeds)}
 
 
-def send_one(endpoint: Endpoint, order: Order) -> Answer:
-    return run_callers(endpoint, iter([order]), callers=1, seconds=3600)[0]
+def send_one(endpoint: Endpoint, request: Request) -> Answer:
+    return run_callers(endpoint, iter([request]), callers=1, seconds=3600)[0]
 
 
-def run_callers(endpoint: Endpoint, queue: Iterator[Order], callers: int, seconds: float) -> list[Answer]:
-    """Each caller sends its next request when its last is answered, until the orders or the time run out."""
+def run_callers(endpoint: Endpoint, queue: Iterator[Request], callers: int, seconds: float) -> list[Answer]:
+    """Each caller sends its next request when its last is answered, until the requests or the time run out."""
 
     async def run() -> list[Answer]:
         answers: list[Answer] = []
@@ -82,8 +82,8 @@ def run_callers(endpoint: Endpoint, queue: Iterator[Order], callers: int, second
             start = time.monotonic()
 
             async def call(sender: aiohttp.ClientSession) -> None:
-                while time.monotonic() < start + seconds and (order := next(queue, None)):
-                    answers.append(await _send(sender, endpoint, order, start))
+                while time.monotonic() < start + seconds and (request := next(queue, None)):
+                    answers.append(await _send(sender, endpoint, request, start))
 
             await asyncio.gather(*(call(senders[caller % _SENDERS]) for caller in range(callers)))
         return answers
@@ -92,7 +92,7 @@ def run_callers(endpoint: Endpoint, queue: Iterator[Order], callers: int, second
 
 
 def run_arrivals(
-    endpoint: Endpoint, queue: Iterator[Order], a_minute: float, seconds: float, grace: float
+    endpoint: Endpoint, queue: Iterator[Request], a_minute: float, seconds: float, grace: float
 ) -> list[Answer]:
     """Poisson arrivals, always at the same moments. What is unanswered `grace` seconds after the last is left out."""
 
@@ -121,8 +121,8 @@ async def _senders(endpoint: Endpoint) -> AsyncIterator[list[aiohttp.ClientSessi
         await asyncio.gather(*(sender.close() for sender in senders))
 
 
-async def _send(sender: aiohttp.ClientSession, endpoint: Endpoint, order: Order, start: float) -> Answer:
-    body, sent = endpoint.encode(order), time.monotonic()
+async def _send(sender: aiohttp.ClientSession, endpoint: Endpoint, request: Request, start: float) -> Answer:
+    body, sent = endpoint.encode(request), time.monotonic()
     try:
         async with sender.post(endpoint.url, data=body, headers={"Content-Type": "application/json"}) as response:
             status, reply = response.status, await response.read()

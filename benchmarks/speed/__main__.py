@@ -34,7 +34,7 @@ _GOALS = {
     "speed against": (1, 0),
     "serving, ms a step": (0, 1),
     "difference from diffusers": (0, 2),
-    "both shortcuts, times": (3, 0),
+    "both optimisations, times": (3, 0),
     "both and a tiny autoencoder, times": (4, 0),
 }
 

@@ -1,4 +1,4 @@
-"""One guided step at 512 px in bf16 and int8, each in turns with fp32."""
+"""One guided step at 512 px in bf16 and int8, each alternating with fp32."""
 
 from functools import partial
 from pathlib import Path
@@ -8,7 +8,7 @@ from sdtriton.pipeline.engines.openvino_engine import cpu_has_bf16
 
 from .. import sd15
 from .serving import Figures, export, serving
-from .step import served_step, take_turns
+from .step import run_alternately, served_step
 
 
 def lower_precisions() -> list[str]:
@@ -21,7 +21,7 @@ def measure_precisions(folder: Path) -> Figures:
     for precision in lower_precisions():
         export(model, repository, precision, "--precision", precision)
         with serving(repository) as exact, serving(repository, precision) as lower:
-            seconds = take_turns({"fp32": partial(served_step, exact), precision: partial(served_step, lower)})
+            seconds = run_alternately({"fp32": partial(served_step, exact), precision: partial(served_step, lower)})
         figures[f"{precision}, s"] = seconds[precision]
         figures[f"{precision}, times fp32"] = seconds["fp32"] / seconds[precision]
         figures[f"{precision}, the error that export reports"] = (

@@ -1,4 +1,4 @@
-"""What each shortcut costs, on the trained demo model: whether prompts are still followed, and the PSNR."""
+"""What each optimisation costs, on the demo model: whether prompts are still followed, and the PSNR."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +12,12 @@ from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.demo.reading import see
 from sdtriton.export.demo.scenes import SCENES, draw_scene
-from sdtriton.ops.options import tell
+from sdtriton.ops.options import print_progress
 from sdtriton.tuning.search.quality import compare, mean_quality
 
 from ..contenders import new_process
 from .precisions import lower_precisions
-from .request import BOTH, LEVERS
+from .request import BOTH, OPTIMISATIONS
 from .serving import Figures, export, serving
 
 # Each prompt once at each.
@@ -28,34 +28,34 @@ _DISTILLING_STEPS = 1500
 def measure_quality(folder: Path) -> Figures:
     repository, tiny_vae = export(MODEL_FOLDER, folder / "demo-models"), folder / "demo-tiny-vae"
     if not tiny_vae.exists():
-        tell("Teaching a tiny autoencoder to decode the demo model's latents")
+        print_progress("Teaching a tiny autoencoder to decode the demo model's latents")
         with new_process() as process:
             process.submit(_distil_decoder, tiny_vae).result()
     export(MODEL_FOLDER, repository, "tiny", "--vae", str(tiny_vae))
-    runs = {"sd": LEVERS, "tiny": {"with both and a tiny autoencoder": BOTH}}
+    runs = {"sd": OPTIMISATIONS, "tiny": {"with both and a tiny autoencoder": BOTH}}
     for precision in lower_precisions():
         export(MODEL_FOLDER, repository, precision, "--precision", precision)
         runs[precision] = {precision: {}}
 
     figures: Figures = {}
     exact: list[Image.Image] = []
-    for name, levers in runs.items():
+    for name, optimisations in runs.items():
         with serving(repository, name) as client:
-            for lever, shortcuts in levers.items():
-                pictures = _draw_all(client, shortcuts)
+            for optimisation, inputs in optimisations.items():
+                pictures = _generate_all(client, inputs)
                 exact = exact or pictures
                 followed = [see(picture) == SCENES[index % len(SCENES)] for index, picture in enumerate(pictures)]
-                figures[f"{lever}: prompts followed, %"] = 100 * fmean(followed)
+                figures[f"{optimisation}: prompts followed, %"] = 100 * fmean(followed)
                 if pictures is not exact:
                     quality = mean_quality(list(map(compare, pictures, exact)))
-                    figures |= {f"{lever}: PSNR, dB": quality.psnr, f"{lever}: SSIM": quality.ssim}
+                    figures |= {f"{optimisation}: PSNR, dB": quality.psnr, f"{optimisation}: SSIM": quality.ssim}
     return figures
 
 
-def _draw_all(client: Client, shortcuts: dict[str, Any]) -> list[Image.Image]:
+def _generate_all(client: Client, inputs: dict[str, Any]) -> list[Image.Image]:
     def draw(seed: int) -> Image.Image:
         (width, height), scene = _SIZES[seed // len(SCENES)], SCENES[seed % len(SCENES)]
-        return client.generate(scene.prompt, seed=seed, width=width, height=height, **shortcuts).image
+        return client.generate(scene.prompt, seed=seed, width=width, height=height, **inputs).image
 
     with ThreadPoolExecutor(8) as pool:
         return list(pool.map(draw, range(len(_SIZES) * len(SCENES))))

@@ -1,4 +1,4 @@
-"""The overloaded user's own request, once in diffusers and once with each lever."""
+"""The overloaded user's own request, once in diffusers and once with each optimisation."""
 
 import time
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from sdtriton.ops.options import tell
+from sdtriton.ops.options import print_progress
 from sdtriton.pipeline.images.compositing import repeat_edges
 
 from .. import sd15
@@ -17,11 +17,11 @@ from .serving import PROMPT, Figures, export, serving
 _SIZE = (564, 705)
 _SETTINGS: dict[str, Any] = {"steps": 30, "strength": 0.75, "seed": 1}
 BOTH: dict[str, Any] = {"guidance_cutoff": 0.5, "cache_interval": 3}
-LEVERS: dict[str, dict[str, Any]] = {
+OPTIMISATIONS: dict[str, dict[str, Any]] = {
     "exact": {},
     "guidance_cutoff 0.5": {"guidance_cutoff": 0.5},
     "cache_interval 3": {"cache_interval": 3},
-    "both shortcuts": BOTH,
+    "both optimisations": BOTH,
 }
 
 
@@ -32,18 +32,18 @@ def measure_request(folder: Path) -> Figures:
         process.submit(_build_tiny_vae, folder / "tiny-vae").result()
     export(model, repository, "tiny", "--vae", str(folder / "tiny-vae"))
     with new_process() as process:
-        tell("Running diffusers")
+        print_progress("Running diffusers")
         eager, expected = process.submit(_run_diffusers, model, photo).result()
     figures = {"diffusers, s": eager}
-    for name, levers in (("sd", LEVERS), ("tiny", {"both and a tiny autoencoder": BOTH})):
+    for name, optimisations in (("sd", OPTIMISATIONS), ("tiny", {"both and a tiny autoencoder": BOTH})):
         with serving(repository, name) as client:
-            for lever, shortcuts in levers.items():
-                tell(f"Running {lever}")
+            for optimisation, inputs in optimisations.items():
+                print_progress(f"Running {optimisation}")
                 start = time.perf_counter()
-                picture = np.asarray(client.generate(PROMPT, init_image=photo, **_SETTINGS, **shortcuts).image)
+                picture = np.asarray(client.generate(PROMPT, init_image=photo, **_SETTINGS, **inputs).image)
                 seconds = time.perf_counter() - start
-                figures |= {f"{lever}, s": seconds, f"{lever}, times diffusers": eager / seconds}
-                if not shortcuts:
+                figures |= {f"{optimisation}, s": seconds, f"{optimisation}, times diffusers": eager / seconds}
+                if not inputs:
                     figures["difference from diffusers, of 255"] = float(np.abs(picture.astype(int) - expected).max())
     return figures
 

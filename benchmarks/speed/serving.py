@@ -11,7 +11,7 @@ import psutil
 from PIL import Image
 
 from sdtriton.client import Client
-from sdtriton.ops.options import tell
+from sdtriton.ops.options import print_progress
 from sdtriton.supervisor.triton_server import TritonServer
 
 from .. import sd15
@@ -31,7 +31,7 @@ def export(model: Path, repository: Path, name: str = "sd", *flags: str) -> Path
 @contextmanager
 def serving(repository: Path, name: str = "sd") -> Iterator[Client]:
     with (
-        TritonServer(repository, log=tell, max_wait=3600, only=name) as server,
+        TritonServer(repository, log=print_progress, max_wait=3600, only=name) as server,
         Client(server.url("grpc"), name) as client,
     ):
         yield client
@@ -51,7 +51,10 @@ def measure_export_and_memory(folder: Path) -> Figures:
 
     seconds, peak = measure_export(sd15.ensure(folder), folder / "models", "--target", "cpu")
     figures, start = {"export, s": seconds, "export peak, GB": peak}, time.monotonic()
-    with TritonServer(folder / "models", log=tell, max_wait=3600) as server, Client(server.url("grpc")) as client:
+    with (
+        TritonServer(folder / "models", log=print_progress, max_wait=3600) as server,
+        Client(server.url("grpc")) as client,
+    ):
         figures["server start, s"] = time.monotonic() - start
         works = {"one picture at 512 px": draw, "four at once": draw_four, "565x848 image-to-image": redraw_photo}
         for name, work in works.items():

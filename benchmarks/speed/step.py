@@ -15,7 +15,7 @@ from unittest.mock import patch
 import click
 
 from sdtriton.client import Client
-from sdtriton.ops.options import tell
+from sdtriton.ops.options import print_progress
 
 from .. import sd15
 from ..environments import install
@@ -29,7 +29,7 @@ _OVERHEAD_STEPS, _STAND_IN_STEPS = 4, 300
 
 
 def measure_step(folder: Path, peer: str) -> Figures:
-    """The peers don't all fit in memory at once, so each by itself takes turns with the server."""
+    """The peers don't all fit in memory at once, so each by itself alternates with the server."""
     model, python, delays = sd15.ensure(folder), sys.executable, []
     if peer == "optimum-intel":
         # It needs an older transformers. It has no use here for a torchvision, which may not suit the torch.
@@ -50,7 +50,7 @@ def measure_step(folder: Path, peer: str) -> Figures:
             delays.append((mean - seconds) * (_FIRST_STEPS + _LATER_STEPS))
             return seconds
 
-        seconds = take_turns({peer: step, "served": served})
+        seconds = run_alternately({peer: step, "served": served})
     return {
         f"{peer}, s": seconds[peer],
         "served, s": seconds["served"],
@@ -85,13 +85,13 @@ def served_step(client: Client) -> float:
     return (timings["queue"] + timings["denoise"]) / steps
 
 
-def take_turns(contenders: dict[str, Callable[[], float]]) -> Figures:
+def run_alternately(contenders: dict[str, Callable[[], float]]) -> Figures:
     """Each one's median, so that a drift in the machine's speed falls on all alike."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(_ROUNDS):
         for name, step in contenders.items():
             times[name].append(step())
-            tell(f"Round {number + 1}, {name}: {times[name][-1]:.2f} s")
+            print_progress(f"Round {number + 1}, {name}: {times[name][-1]:.2f} s")
     return {name: median(each) for name, each in times.items()}
 
 
@@ -125,7 +125,7 @@ def _peer(python: str, peer: str, model: Path, cache: Path) -> Iterator[Callable
             return fmean(map(float, answers[-_LATER_STEPS:]))
 
         try:
-            tell(f"Loading {peer}")
+            print_progress(f"Loading {peer}")
             steps(2)
             yield partial(steps, 1 + _LATER_STEPS)
         finally:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from ...client.transport import Address
+from ...client.address import Address
 from ..lookup import look_up
 
 # This marks a request from a peer, so that it is not passed on again.

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from ...client.transport import Address
+from ...client.address import Address
 from ..lookup import look_up
 from .cached_call import CachedCall
 from .replica import Replica

@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
 from ...client import AsyncClient
+from ...client.address import Address
 from ...client.fields import DEFAULT_NAME
 from ...client.schemas import Load, PipelineDescription
-from ...client.transport import Address, NoAnswerInTimeError, Tensors, Transport
+from ...client.transport import NoAnswerInTimeError, Tensors, Transport
 from .cached_call import CachedCall
 from .job import DispatchedJob
 

@@ -6,7 +6,7 @@ import click
 
 from ...deployment.requirements import require_linux
 from ...supervisor import control_socket
-from ..options import name_option, parse_name, repository_option, tell
+from ..options import name_option, parse_name, print_progress, repository_option
 
 
 @click.command()
@@ -15,7 +15,7 @@ from ..options import name_option, parse_name, repository_option, tell
 def reload(repository: Path, name: str | None) -> None:
     """Bring a new export into the running server, with no request lost."""
     require_linux()
-    control_socket.send_command(repository, "reload", name, tell)
+    control_socket.send_command(repository, "reload", name, print_progress)
 
 
 @click.command()
@@ -24,4 +24,4 @@ def reload(repository: Path, name: str | None) -> None:
 def unload(repository: Path, name: str) -> None:
     """Take a pipeline out of the running server, once its requests have ended."""
     require_linux()
-    control_socket.send_command(repository, "unload", name, tell)
+    control_socket.send_command(repository, "unload", name, print_progress)

@@ -12,7 +12,7 @@ from ...deployment.compose.deploy import deploy, describe_deployment
 from ...deployment.compose.docker import find_compose
 from ...deployment.requirements import require_linux
 from ...export.target import choose_target
-from ..options import repository_option, target_option, tell
+from ..options import print_progress, repository_option, target_option
 from ..options.inputs import Command
 from .targets import target_of_repository
 
@@ -52,7 +52,7 @@ def compose(
 ) -> None:
     """Serve a repository from NVIDIA's Triton image, with Docker Compose."""
     require_linux()
-    target = choose_target(target, tell).name if model else target_of_repository(repository, target)
+    target = choose_target(target, print_progress).name if model else target_of_repository(repository, target)
     ports = {"api": api_port, "http": http_port, "grpc": grpc_port, "metrics": metrics_port}
     options = ComposeOptions(repository, target, model, ports, monitoring)
     if dry_run:
@@ -60,7 +60,7 @@ def compose(
         return
     compose_command = find_compose()
     _require_hardware(target)
-    deploy(options, compose_command, tell)
+    deploy(options, compose_command, print_progress)
     click.echo(
         f"Ready at http://127.0.0.1:{api_port}, with Triton at http://127.0.0.1:{http_port} "
         f"and grpc://127.0.0.1:{grpc_port}.\n"
@@ -71,6 +71,6 @@ def compose(
 def _require_hardware(target: str) -> None:
     if target == "cpu":
         return
-    detection = choose_target(target, tell).detect()
+    detection = choose_target(target, print_progress).detect()
     if not detection.present:
         raise SdtritonError(f"The {target} target can't run here, since {detection.reason}; export with --target cpu")

@@ -15,7 +15,7 @@ from ...deployment.kubernetes.values import (
     values_for_upload,
     with_secrets,
 )
-from ..options import read_key, repository_option, target_option, tell
+from ..options import print_progress, read_key, repository_option, target_option
 from .targets import target_of_repository
 
 
@@ -80,7 +80,7 @@ def kubernetes(
     if image:
         values["image"] = image
     helm_flags = [f"--values={file}" for file in value_files] + [f"--set={setting}" for setting in set_flags]
-    release = Release(release_name, namespace, helm_flags, tell)
+    release = Release(release_name, namespace, helm_flags, print_progress)
     api_key = read_key()
     if dry_run:
         click.echo(render_without_secrets(release, values, api_key), nl=False)

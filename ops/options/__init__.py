@@ -6,8 +6,9 @@ from pathlib import Path
 
 import click
 
+from ...client.address import DEFAULT_URL
 from ...client.fields import DEFAULT_NAME, NAME_PATTERN
-from ...client.transport import DEFAULT_URL, KEY_PATTERN
+from ...client.transport import KEY_PATTERN
 from ...export.target import find_targets
 from ...pipeline.spec.manifest import Manifest
 
@@ -83,7 +84,7 @@ def read_key() -> str | None:
     return key or None
 
 
-def tell(message: str) -> None:
+def print_progress(message: str) -> None:
     """Prints progress on standard error, which keeps standard output for results."""
     click.echo(message, err=True)
 

@@ -10,7 +10,7 @@ import click
 
 from ...client.errors import SdtritonError
 from ..export import export
-from . import tell
+from . import print_progress
 
 # A first start may need these. For the other flags there is `ops export`.
 _PASSED_ON = ("name", "target", "engine", "precision", "max_size", "gpu_memory")
@@ -32,7 +32,7 @@ def ensure_exported(model: str, repository: Path, flags: dict[str, str]) -> str:
     from ...export.on_demand import OnDemandExporter
     from ...supervisor.placement import place_on_target
 
-    return OnDemandExporter(repository, _run_ops, place_on_target, tell).ensure_exported(model, flags)
+    return OnDemandExporter(repository, _run_ops, place_on_target, print_progress).ensure_exported(model, flags)
 
 
 def _as_typed(value: object) -> str:

@@ -9,8 +9,9 @@ from contextlib import suppress
 
 import psutil
 
+from ...client.address import Address, local_url
 from ...client.errors import SdtritonError, ServerError
-from ...client.transport import Address, Tensors, Transport, local_url
+from ...client.transport import Tensors, Transport
 from ..state.run_folder import TRITON_URL_VARIABLE
 
 _PROBE_SECONDS = 5

@@ -126,7 +126,10 @@ def test_a_checkpoints_family_is_told_from_its_header(test_data, tmp_path):
 )
 def test_a_wrong_file_is_named(tmp_path, content, words):
     path = tmp_path / "model.safetensors"
-    path.write_bytes(content) if isinstance(content, bytes) else write_checkpoint(path, content)
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+    else:
+        write_checkpoint(path, content)
     with pytest.raises(ExportError, match=words):
         open_source(str(path))
 

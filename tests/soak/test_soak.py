@@ -185,7 +185,10 @@ def test_soak(demo_repository, oracle):
                         time.sleep(PAUSE_SECONDS)
                 else:
                     is_pausing.clear()
-                    victim().kill() if fault == "kill" else victim().suspend()
+                    if fault == "kill":
+                        victim().kill()
+                    else:
+                        victim().suspend()
                     expected_restarts += 1
                     assert any("Ready again" in line for line in server.process.stderr)
             assert wait_until(lambda: restarts() is not None) and restarts() == expected_restarts

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...client.address import Address
 from ...client.errors import Reason, SdtritonError, UnavailableError, without_row
 from ...client.reason_codes import parse_error
-from ...client.transport import Address
 from .perf_analyzer import PerfAnalyzer
 from .schemas import MeasurementJson
 from .unnamed_files import unnamed_pipe

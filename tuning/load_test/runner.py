@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 
 from ...client import AccessDeniedError, Client, InvalidRequestError
+from ...client.address import Address
 from ...client.errors import without_row
 from ...client.fields import Values
 from ...client.files.output_files import check_writable, write_over
 from ...client.reporting import Report
-from ...client.transport import Address
 from .input_data import to_input_data, with_blank_images
 from .levels import Level, LevelRejectedError, measure, perf_analyzer_arguments
 from .perf_analyzer import PerfAnalyzer

@@ -16,5 +16,5 @@ class Service:
         self._redrawer = Redrawer()
 
     @bentoml.api(batchable=_BATCH > 1, max_batch_size=max(2, _BATCH), max_latency_ms=1000 * _SECONDS)
-    def redraw(self, orders: list[dict[str, Any]]) -> list[str]:
-        return self._redrawer.redraw(orders)
+    def redraw(self, requests: list[dict[str, Any]]) -> list[str]:
+        return self._redrawer.redraw(requests)

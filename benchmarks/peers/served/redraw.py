@@ -22,21 +22,21 @@ class Redrawer:
         self._pipeline.set_progress_bar_config(disable=True)
 
     @torch.inference_mode()
-    def redraw(self, orders: list[dict[str, Any]]) -> list[str]:
+    def redraw(self, requests: list[dict[str, Any]]) -> list[str]:
         """Base64 PNGs. diffusers would resize a mixed batch, so it is split by size, and padded as sdtriton pads."""
-        photos = [_read(order["init_image"]) for order in orders]
+        photos = [_read(request["init_image"]) for request in requests]
         padded = [_pad(photo) for photo in photos]
         groups = defaultdict(list)
-        for index, order in enumerate(orders):
-            groups[padded[index].size, order["steps"], order["strength"]].append(index)
-        files = [""] * len(orders)
+        for index, request in enumerate(requests):
+            groups[padded[index].size, request["steps"], request["strength"]].append(index)
+        files = [""] * len(requests)
         for (_, steps, strength), group in groups.items():
             pictures = self._pipeline(
-                [orders[index]["prompt"] for index in group],
+                [requests[index]["prompt"] for index in group],
                 image=[padded[index] for index in group],
                 num_inference_steps=steps,
                 strength=strength,
-                generator=[torch.Generator("cpu").manual_seed(orders[index]["seed"]) for index in group],
+                generator=[torch.Generator("cpu").manual_seed(requests[index]["seed"]) for index in group],
             ).images
             for index, picture in zip(group, pictures, strict=True):
                 file = io.BytesIO()
