@@ -75,12 +75,12 @@ def _add_request_inputs(config: triton.ModelConfig) -> None:
         config.input.add(name=field.name, data_type=_TYPES[field.datatype], dims=[1], optional=field.name != "prompt")
 
 
-def ensemble_config(manifest: Manifest, runs_on: str, generation: str = "") -> triton.ModelConfig:
+def ensemble_config(manifest: Manifest, runs_on: str, reload_id: str = "") -> triton.ModelConfig:
     """Returns the ensemble's config, with the description that clients read. `runs_on` is the target serving it."""
     config = _template("ensemble", manifest.name)
     _add_request_inputs(config)
     for step in config.ensemble_scheduling.step:
-        step.model_name = model_name(manifest.name, step.model_name, generation)
+        step.model_name = model_name(manifest.name, step.model_name, reload_id)
     config.ensemble_scheduling.step[0].input_map.update({name: name for name in FIELDS})
     config.parameters[DESCRIPTION_PARAMETER].string_value = json.dumps(describe_for_clients(manifest, runs_on))
     return config

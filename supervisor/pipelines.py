@@ -26,7 +26,7 @@ class LoadedPipelines:
 
     def __init__(self, process: TritonProcess, repository: Path) -> None:
         self._process, self._repository = process, repository
-        self._generations = map(str, itertools.count(2))
+        self._reload_ids = map(str, itertools.count(2))
         self.served: dict[str, ServedPipeline] = {}
 
     def start(self, pipelines: list[ServedPipeline]) -> None:
@@ -47,7 +47,7 @@ class LoadedPipelines:
         if old:
             if old.placement.devices != pipeline.placement.devices:
                 raise SdtritonError(f"{name} would move to another device; run `ops deploy unload --name {name}` first")
-            pipeline = replace(pipeline, generation=next(self._generations))
+            pipeline = replace(pipeline, reload_id=next(self._reload_ids))
         report(f"Loading and warming {name}, run by {pipeline.placement.description}")
         try:
             self._load_models(pipeline, is_new=old is None)
@@ -61,7 +61,7 @@ class LoadedPipelines:
             raise SdtritonError(message) from error
         self.served[name] = pipeline
         if old:
-            self.wait_for_requests(report, name, old.generation)
+            self.wait_for_requests(report, name, old.reload_id)
             self._process.unload(old.model_names(old.stages))
 
     def unload(self, name: str, report: Report) -> None:
@@ -76,11 +76,11 @@ class LoadedPipelines:
         self,
         report: Report,
         name: str | None = None,
-        generation: str | None = None,
+        reload_id: str | None = None,
         more_will_come: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Waits until the admitted requests have ended: all, or one pipeline's, or one generation's of it."""
-        if count := self._process.state.requests.count_unfinished(name, generation):
+        """Waits until the admitted requests have ended: all, or one pipeline's, or those of one reload of it."""
+        if count := self._process.state.requests.count_unfinished(name, reload_id):
             noun = "request" if count == 1 else "requests"
             report(f"Waiting for {count} accepted {noun} to end")
         busy_at = time.monotonic()
@@ -88,7 +88,7 @@ class LoadedPipelines:
             if fault := self._process.find_fault():
                 raise SdtritonError(f"{fault} meanwhile; see the server's log")
             time.sleep(0.1)
-            if more_will_come() or self._process.state.requests.count_unfinished(name, generation):
+            if more_will_come() or self._process.state.requests.count_unfinished(name, reload_id):
                 busy_at = time.monotonic()
 
     def _load_models(self, pipeline: ServedPipeline, is_new: bool) -> None:
@@ -118,6 +118,6 @@ class LoadedPipelines:
 
     def _calibrate(self, pipeline: ServedPipeline) -> None:
         try:
-            self._process.calibrate(model_name(pipeline.manifest.name, "prepare", pipeline.generation))
+            self._process.calibrate(model_name(pipeline.manifest.name, "prepare", pipeline.reload_id))
         except SdtritonError as error:
             raise SdtritonError(f"{pipeline.manifest.name} could not be timed: {error}") from error

@@ -28,7 +28,7 @@ class ServedPipeline:
     manifest: Manifest
     placement: Placement
     # A reload loads the stages again under new names, which end in this.
-    generation: str = ""
+    reload_id: str = ""
     # The manifest's own, unless this machine needs smaller tiles than those.
     limits: Limits | None = None
 
@@ -42,7 +42,7 @@ class ServedPipeline:
         return "prepare", *worker_parts(len(self.placement.devices)), "finish"
 
     def model_names(self, parts: tuple[str, ...]) -> list[str]:
-        return [model_name(self.manifest.name, part, self.generation) for part in parts]
+        return [model_name(self.manifest.name, part, self.reload_id) for part in parts]
 
     def write_models(self, repository: Path, models: Path, with_api_models: bool) -> list[str]:
         """Writes every model but the ensemble into the folder `models`, and returns their names."""
@@ -60,11 +60,11 @@ class ServedPipeline:
             write_model(models, template, config)
             wrap_model(models / name)
         for file in TOKENIZER_FILES[: len(manifest.architecture.text_widths)]:
-            link = models / model_name(manifest.name, "prepare", self.generation) / file
+            link = models / model_name(manifest.name, "prepare", self.reload_id) / file
             link.unlink(missing_ok=True)
             link.symlink_to(repository / model_name(manifest.name, "prepare") / file)
         return self.model_names(parts)
 
     def write_ensemble(self, models: Path) -> None:
         runs_on = self.manifest.target if self.placement.on_gpu else "cpu"
-        write_ensemble(models, ensemble_config(self.as_served, runs_on, self.generation))
+        write_ensemble(models, ensemble_config(self.as_served, runs_on, self.reload_id))

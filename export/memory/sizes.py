@@ -27,7 +27,7 @@ def measure_sizes(architecture: Architecture, configs: dict[str, Config]) -> Mod
     graphs = {}
     for graph in architecture.graphs:
         used = [models[name] for name in architecture.components_of(graph)]
-        if graph in architecture.cached_denoisers.values():
+        if graph in architecture.cached_variant_of.values():
             used = cached_layers(*used)
         elif graph == "vae_encoder":
             used = [models["vae"].encoder]

@@ -62,7 +62,7 @@ def describe_pipeline(source: Source, name: str, settings: ExportSettings, stagi
 
 def _write_tokenizers(vocabularies: list[Vocabulary], model_folder: Path) -> None:
     (model_folder / "1").mkdir(parents=True)
-    for file, vocabulary in zip(TOKENIZER_FILES, vocabularies, strict=False):
+    for file, vocabulary in zip(TOKENIZER_FILES[: len(vocabularies)], vocabularies, strict=True):
         (model_folder / file).write_text(vocabulary.tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
 
 
@@ -89,7 +89,7 @@ def _describe_architecture(source: Source, family: Family, vocabularies: list[Vo
         "pad_tokens": [vocabulary.tokenizer.pad_token_id for vocabulary in vocabularies],
         "start_token": tokenizer.bos_token_id,
         "end_token": tokenizer.eos_token_id,
-        "denoiser_type": family.task,
+        "denoiser_type": family.denoiser_type,
         "clip_skip": source.clip_skip,
         "guidance_width": unet.get("time_cond_proj_dim") or 0,
         "has_controlnet": "controlnet" in source.components,

@@ -12,7 +12,7 @@ from .distillation import Distillation, detect_distillation, is_official_turbo_f
 
 # The scheduler that each distillation needs.
 _SCHEDULERS = {"turbo": "EulerAncestralDiscreteScheduler", "lightning": "EulerDiscreteScheduler", "lcm": "LCMScheduler"}
-_TASK_TITLES = {INPAINTING: "inpainting", INSTRUCT: "InstructPix2Pix"}
+_DENOISER_TITLES = {INPAINTING: "inpainting", INSTRUCT: "InstructPix2Pix"}
 # What diffusers' pipelines for SD 1.x and 2.x force on the scheduler that they are loaded with.
 _CORRECTIONS = {"steps_offset": 1, "clip_sample": False}
 
@@ -21,7 +21,7 @@ class Family(NamedTuple):
     """What export has detected about a model, beyond its architecture."""
 
     title: str
-    task: str
+    denoiser_type: str
     native_size: tuple[int, int]
     defaults: Defaults
     scheduler_class: str
@@ -32,23 +32,23 @@ class Family(NamedTuple):
 
 def detect_family(source: Source, overrides: ModelOverrides | None = None) -> Family:
     overrides = overrides or ModelOverrides()
-    task = _detect_task(source)
+    denoiser_type = _detect_denoiser_type(source)
     distilled = detect_distillation(source, overrides)
-    corrections = _scheduler_corrections(source, task)
+    corrections = _scheduler_corrections(source, denoiser_type)
     scheduler_class, scheduler_config = _choose_scheduler(source, corrections, distilled, overrides)
     return Family(
-        title=_title(source, task, distilled, scheduler_config),
-        task=task,
+        title=_title(source, denoiser_type, distilled, scheduler_config),
+        denoiser_type=denoiser_type,
         native_size=overrides.native_size or _native_size(source),
-        defaults=_choose_defaults(source, task, distilled, overrides),
+        defaults=_choose_defaults(source, denoiser_type, distilled, overrides),
         scheduler_class=scheduler_class,
         scheduler_config=scheduler_config,
         scheduler_corrections=corrections,
     )
 
 
-def _detect_task(source: Source) -> str:
-    """Tells the task by the UNet's inputs: InstructPix2Pix adds an image's latents, and inpainting a mask as well."""
+def _detect_denoiser_type(source: Source) -> str:
+    """Goes by the UNet's inputs: InstructPix2Pix adds an image's latents, and inpainting a mask as well."""
     latent_channels = source.components["vae"].config.get("latent_channels", 4)
     extra_channels = source.components["unet"].config.get("in_channels", 4) - latent_channels
     if extra_channels == 0:
@@ -63,9 +63,11 @@ def _embeds_guidance(source: Source) -> bool:
     return bool(source.components["unet"].config.get("time_cond_proj_dim"))
 
 
-def _choose_defaults(source: Source, task: str, distilled: Distillation | None, overrides: ModelOverrides) -> Defaults:
+def _choose_defaults(
+    source: Source, denoiser_type: str, distilled: Distillation | None, overrides: ModelOverrides
+) -> Defaults:
     defaults = Defaults(guidance_scale=5.0 if source.is_sdxl else 7.5)
-    if source.is_sdxl and task == INPAINTING:
+    if source.is_sdxl and denoiser_type == INPAINTING:
         # At 1 it leaves the repainted part duller than the rest.
         defaults = replace(defaults, strength_with_mask=0.99)
     if distilled:
@@ -76,9 +78,9 @@ def _choose_defaults(source: Source, task: str, distilled: Distillation | None, 
     return replace(defaults, **{name: value for name, value in chosen.items() if value is not None})
 
 
-def _scheduler_corrections(source: Source, task: str) -> Config:
+def _scheduler_corrections(source: Source, denoiser_type: str) -> Config:
     """Returns the values that diffusers' pipeline for this model would force on its scheduler."""
-    if source.is_sdxl or task == INSTRUCT or _embeds_guidance(source):
+    if source.is_sdxl or denoiser_type == INSTRUCT or _embeds_guidance(source):
         return {}
     return _CORRECTIONS
 
@@ -104,7 +106,7 @@ def _choose_scheduler(
     return scheduler_class, config
 
 
-def _title(source: Source, task: str, distilled: Distillation | None, scheduler_config: Config) -> str:
+def _title(source: Source, denoiser_type: str, distilled: Distillation | None, scheduler_config: Config) -> str:
     """Names the family for the user, such as `SDXL Turbo` or `SD 1.x inpainting`."""
     if source.is_sdxl:
         words = ["SDXL"]
@@ -114,8 +116,8 @@ def _title(source: Source, task: str, distilled: Distillation | None, scheduler_
         words = ["SD 1.x"]
     if distilled:
         words.append(DISTILLATIONS[distilled.kind])
-    if task != PLAIN:
-        words.append(_TASK_TITLES[task])
+    if denoiser_type != PLAIN:
+        words.append(_DENOISER_TITLES[denoiser_type])
     if scheduler_config.get("prediction_type") == "v_prediction":
         words.append("(v-prediction)")
     return " ".join(words)

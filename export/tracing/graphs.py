@@ -21,7 +21,7 @@ _OTHER_SHAPE = Shape(batch_size=3, latent_height=8, latent_width=8, text_chunks=
 
 def traced_graphs(architecture: Architecture) -> list[str]:
     """Returns the graphs that are traced: all but the cached denoisers, which are cut from the whole ones."""
-    return [graph for graph in architecture.graphs if graph not in architecture.cached_denoisers.values()]
+    return [graph for graph in architecture.graphs if graph not in architecture.cached_variant_of.values()]
 
 
 def load_component(component: str, source: Source, half: bool = False) -> Any:

@@ -35,8 +35,8 @@ def expected_precisions(
 
     With `reads_weights`, a VAE that has no config of its own is loaded and tested for overflow.
     """
-    whole = {cached_graph: graph for graph, cached_graph in architecture.cached_denoisers.items()}
-    precisions = {graph: precision_of(whole.get(graph, graph), settings) for graph in architecture.graphs}
+    full = {cached_graph: graph for graph, cached_graph in architecture.cached_variant_of.items()}
+    precisions = {graph: precision_of(full.get(graph, graph), settings) for graph in architecture.graphs}
     for graph, precision in precisions.items():
         if precision == "fp16" and _is_known_to_overflow(graph, source, architecture, reads_weights):
             precisions[graph] = "fp32"

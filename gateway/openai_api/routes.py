@@ -14,10 +14,10 @@ from ...client.schemas import PipelineDescription
 from ..context import GatewayContext
 from ..errors import ApiError
 from ..replicas.pool import ReplicaPool
+from .handler import ImageResponder
 from .links import LINK_TTL_SECONDS, LinkedImageStore
 from .peers import FROM_PEER_HEADER, PeerGateways
 from .requests import choose_pipeline
-from .responses import ImageResponder
 from .schema import ERROR_RESPONSES, IGNORED_FIELDS, IMAGE_RESPONSES, Edit, Generation, Model, Models, describe_body
 
 API_DESCRIPTION = (

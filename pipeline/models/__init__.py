@@ -6,6 +6,6 @@ from .sdxl import StableDiffusionXl
 
 ARCHITECTURES: dict[str, type[Architecture]] = {each.kind: each for each in (StableDiffusion, StableDiffusionXl)}
 
-_DENOISERS = (graph for each in ARCHITECTURES.values() for pair in each.cached_denoisers.items() for graph in pair)
+_DENOISERS = (graph for each in ARCHITECTURES.values() for pair in each.cached_variant_of.items() for graph in pair)
 # Every graph that any pipeline can have.
 GRAPHS = ("text_encoder", *dict.fromkeys(_DENOISERS), *VAE_GRAPHS, "safety_checker")

@@ -85,13 +85,13 @@ class Architecture(ABC):
     # Its keys there: StoredArchitecture, with one more for each field that it adds.
     stored_schema: ClassVar[type]
     # Maps each full denoiser graph that it can have to the cheaper one that `cache_interval` runs in its place.
-    cached_denoisers: ClassVar[dict[str, str]]
+    cached_variant_of: ClassVar[dict[str, str]]
 
     # The size that it was trained at.
     native_width: int
     native_height: int
     latent_channels: int
-    # The pixels along one side of a latent.
+    # Image pixels for each latent position, along each side. It is 8 for SD.
     vae_scale: int
     vae_scaling_factor: float
     # The channels of the VAE's widest layer at full resolution, which decide its memory.
@@ -166,8 +166,12 @@ class Architecture(ABC):
             return 1
         return 3 if self.denoiser_type == INSTRUCT else 2
 
+    def is_cached(self, denoiser: str) -> bool:
+        """Whether this denoiser is a cached variant, which takes a full one's deep features from an earlier step."""
+        return denoiser not in self.cached_variant_of
+
     def to_latents(self, encoded: "Tensor") -> "Tensor":
-        """Rescales the VAE's latents for the denoiser."""
+        """Rescales the VAE's latents for the denoiser. A model whose VAE has a shift overrides this and the next."""
         return encoded * self.vae_scaling_factor
 
     def from_latents(self, latents: "Tensor") -> "Tensor":
@@ -180,7 +184,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def denoiser_for(self, params: "GenerationParams") -> str:
-        """Returns the graph that runs this image's uncached steps."""
+        """Returns the graph that runs this image's full steps, as opposed to its cached ones."""
 
     @abstractmethod
     def text_shape(self) -> tuple[int, ...]:
@@ -192,7 +196,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def denoiser_output_shapes(self, graph: str, shape: Shape) -> Shapes:
-        """Returns a denoiser's output shapes: `output`, and for an uncached denoiser, `features`."""
+        """Returns a denoiser's output shapes: `output`, and for a full denoiser, `features`."""
 
     @abstractmethod
     def denoiser_shape(self, inputs: "Tensors") -> Shape:

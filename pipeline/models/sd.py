@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..request.params import GenerationParams
     from .modules import GraphModule
 
-# Maps each whole UNet to the graph of only its first and last layers, which `cache_interval` runs (DeepCache).
+# Maps each full UNet to the graph of only its first and last layers, which `cache_interval` runs (DeepCache).
 CACHED_UNETS = {"unet": "unet_cached", "unet_control": "unet_control_cached"}
 UNETS = tuple(graph for pair in CACHED_UNETS.items() for graph in pair)
 _CONTROLLED_UNETS = ("unet_control", "unet_control_cached")
@@ -37,7 +37,7 @@ class StableDiffusion(Architecture):
 
     kind: ClassVar[str] = "sd"
     stored_schema: ClassVar[type] = StoredStableDiffusion
-    cached_denoisers: ClassVar[dict[str, str]] = CACHED_UNETS
+    cached_variant_of: ClassVar[dict[str, str]] = CACHED_UNETS
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
 
     # The channels of the UNet's deep features, which `cache_interval` reuses.
@@ -92,14 +92,14 @@ class StableDiffusion(Architecture):
         if graph in _CONTROLLED_UNETS:
             shapes["control"] = (batch_size, 3, height * self.vae_scale, width * self.vae_scale)
             shapes["control_scale"] = (batch_size, 1)
-        if graph not in CACHED_UNETS:
+        if self.is_cached(graph):
             shapes["features"] = (batch_size, self.feature_channels, height, width)
         return shapes
 
     def denoiser_output_shapes(self, graph: str, shape: Shape) -> Shapes:
         batch_size, height, width, _ = shape
         shapes: Shapes = {"output": (batch_size, self.latent_channels, height, width)}
-        if graph in CACHED_UNETS:
+        if not self.is_cached(graph):
             shapes["features"] = (batch_size, self.feature_channels, height, width)
         return shapes
 

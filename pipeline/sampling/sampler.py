@@ -72,7 +72,7 @@ class Sampler:
         if batch_size < self._params.cfg_batch_size:
             self.conditioning = {name: tensor[-batch_size:] for name, tensor in self.conditioning.items()}
         inputs = self._architecture.step_inputs(sample, float(timestep)) | self.conditioning
-        if graph not in self._architecture.cached_denoisers:
+        if self._architecture.is_cached(graph):
             assert self._features is not None
             inputs["features"] = self._features[-batch_size:]
         return GraphCall(graph, inputs, OUTPUT_AND_FEATURES if self._wants_features() else OUTPUT)
@@ -102,8 +102,8 @@ class Sampler:
 
     def _wants_features(self) -> bool:
         """Whether a cached step will reuse this call's deep features."""
-        is_whole = self.calls[self.steps_done].graph in self._architecture.cached_denoisers
-        return is_whole and self._params.cache_interval > 1 and self.steps_left > 1
+        is_full = not self._architecture.is_cached(self.calls[self.steps_done].graph)
+        return is_full and self._params.cache_interval > 1 and self.steps_left > 1
 
     def _choose_timesteps(self) -> tuple[Tensor, ...]:
         """Returns the timesteps to run. They stay on the host, where a scheduler can read one without a wait."""

@@ -206,12 +206,12 @@ class Manifest:
         return repository / model_name(self.name, "denoise") / WEIGHTS_FOLDER / component
 
 
-def model_name(pipeline: str, part: str, generation: str = "") -> str:
+def model_name(pipeline: str, part: str, reload_id: str = "") -> str:
     """Returns the name of one of a pipeline's Triton models, such as `sd_prepare`.
 
-    A reload's stages are a new `generation`, which runs beside the last until that one's requests have ended.
+    A reload's stages have a `reload_id` at the end, since they run beside the old ones until those have no requests.
     """
-    return "_".join(filter(None, [pipeline, part, generation]))
+    return "_".join(filter(None, [pipeline, part, reload_id]))
 
 
 def worker_parts(count: int) -> list[str]:

@@ -33,7 +33,7 @@ class CachedTextEncoder:
         new_indices = list({key: index for index, key in enumerate(keys) if key not in embeddings}.values())
         for start in range(0, len(new_indices), TEXT_BATCH_SIZE):
             indices = new_indices[start : start + TEXT_BATCH_SIZE]
-            encoded = self._encoder.run({"token_ids": self._device.upload(chunks[indices])}, OUTPUT)["output"]
+            encoded = self._encoder.run({"token_ids": self._device.upload(chunks[indices])})["output"]
             # Copies, since a slice would keep its whole batch in memory.
             new = {keys[index]: embedding.clone() for index, embedding in zip(indices, encoded, strict=True)}
             embeddings |= new

@@ -67,6 +67,7 @@ class AdmissionController:
         work_ahead = [0.0, *accumulate(queued.remaining_work for queued in queue)]
         usable_wait = usable_share(request.priority) * max_wait
         latency_limit = min(request.deadline, usable_wait)
+        # The real seconds that a second of work takes on this device, by the pessimistic estimate.
         slowdown = rate.safe_slowdown
         position = _choose_position(request, queue, work_ahead, now, latency_limit, slowdown)
         seconds_too_late = predict_latency(request.work, work_ahead[position], slowdown) - latency_limit
@@ -110,7 +111,7 @@ class AdmissionController:
 
 
 def _admit_to_idle_device(request: NewRequest, max_wait: float) -> Admission:
-    """An idle device takes any request. One that is longer than `max_wait` may still be overtaken for that long."""
+    """An idle device takes any request. One that is longer than `max_wait` gets a budget of its own work plus that."""
     latency_budget = max_wait
     if request.work > max_wait:
         latency_budget += request.work / usable_share(DEFAULT_PRIORITY)
@@ -127,11 +128,12 @@ def _choose_position(
 ) -> int:
     """Moves the request up from the back, but never past one that it would make late. So nothing waits for ever."""
     end_times = list(predict_end_times(queue, now, slowdown))
+    deadline_is_the_limit = request.deadline == latency_limit
     position = len(queue)
     while position:
         other = queue[position - 1]
         latency = predict_latency(request.work, work_ahead[position], slowdown)
-        would_miss_deadline = request.deadline == latency_limit and latency > latency_limit
+        would_miss_deadline = deadline_is_the_limit and latency > latency_limit
         must_hurry = would_miss_deadline and request.priority <= other.priority
         if not (must_hurry or goes_before(request.priority, request.work, other)):
             break

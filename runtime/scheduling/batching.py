@@ -36,9 +36,9 @@ class Batchable(Protocol):
     """What the policy needs to know of a job."""
 
     request_id: int
-    next_call: PendingCall
-    # Its next call to a denoiser. That is `next_call` itself once the job has been encoded, and None after its last.
-    next_step: PendingCall | None
+    pending_call: PendingCall
+    # Its next call to a denoiser. That is `pending_call` itself once the job has been encoded, and None after its last.
+    pending_step: PendingCall | None
     steps_left: int
 
     @property
@@ -109,7 +109,7 @@ class BatchingPolicy(Generic[T]):
         return len(self._batches_in_flight) < max_calls and self.has_waiting_jobs
 
     def take_batch(self, queue: list[QueuedRequest], now: float, slowdown: float = 1) -> list[T]:
-        """Returns the jobs whose `next_call` is made next, as one call, or an empty list if none should start.
+        """Returns the jobs whose `pending_call` is made next, as one call, or an empty list if none should start.
 
         `queue` has the device's requests that have reached a worker, those of other pipelines included.
         """
@@ -136,10 +136,10 @@ class BatchingPolicy(Generic[T]):
 
     def _batch_without_steps(self, now: float) -> list[T]:
         """Jobs that have no steps left go first, since each holds memory and is about to be answered."""
-        ready = [job for jobs in self._jobs.values() for job in jobs if not (job.next_step or job in self._running)]
-        if not ready or self._pixels_available(ready[0].next_call, now) is None:
+        ready = [job for jobs in self._jobs.values() for job in jobs if not (job.pending_step or job in self._running)]
+        if not ready or self._pixels_available(ready[0].pending_call, now) is None:
             return []
-        return _jobs_that_share(ready[0].next_call, ready)
+        return _jobs_that_share(ready[0].pending_call, ready)
 
     def _batch_from_queue(self, queue: list[QueuedRequest], now: float, slowdown: float) -> list[T]:
         """The next denoising step, or the encoding that one of its jobs needs first."""
@@ -150,24 +150,24 @@ class BatchingPolicy(Generic[T]):
             # If there is a queue, it is another pipeline's turn.
             return []
         batch = self._choose_step(queue, now, slowdown)
-        unencoded = next((job for job in batch if job.next_call is not job.next_step), None)
+        unencoded = next((job for job in batch if job.pending_call is not job.pending_step), None)
         if unencoded is None:
             return batch
         # The prompts that have arrived meanwhile are encoded in the same call.
         others = (job for job, _ in self._waiting(queue, now, slowdown) if job is not unencoded)
-        return _jobs_that_share(unencoded.next_call, chain([unencoded], others))
+        return _jobs_that_share(unencoded.pending_call, chain([unencoded], others))
 
     def _choose_step(self, queue: list[QueuedRequest], now: float, slowdown: float) -> list[T]:
         """Returns the jobs that should make the next step together, whether or not they have been encoded."""
-        waiting = ((job, candidate) for job, candidate in self._waiting(queue, now, slowdown) if job.next_step)
+        waiting = ((job, candidate) for job, candidate in self._waiting(queue, now, slowdown) if job.pending_step)
         leader, first = next(waiting, (None, None))
-        if not (leader and first and leader.next_step):
+        if not (leader and first and leader.pending_step):
             return []
-        graph, batch_size, area, batch_key, _ = leader.next_step
-        max_pixels = self._pixels_available(leader.next_step, now)
+        graph, batch_size, area, batch_key, _ = leader.pending_step
+        max_pixels = self._pixels_available(leader.pending_step, now)
         if max_pixels is None:
             return []
-        max_jobs = self._max_jobs_in_step(leader.next_step, queue)
+        max_jobs = self._max_jobs_in_step(leader.pending_step, queue)
         self._steps_chosen += 1
         is_trial = self._steps_chosen % _CALLS_BETWEEN_TRIALS == 0
         batch, cost = [leader], self._costs[graph]
@@ -175,7 +175,7 @@ class BatchingPolicy(Generic[T]):
         for job, (request, slack) in waiting:
             if len(batch) == max_jobs:
                 break
-            step = job.next_step
+            step = job.pending_step
             if not step or step.batch_key != batch_key:
                 continue
             # A request that has overtaken others is not slowed down by them.
@@ -205,7 +205,7 @@ class BatchingPolicy(Generic[T]):
         if len(in_flight) < concurrency.devices:
             return self._max_pixels(now)
         available = self._max_pixels(now) - sum(map(_pixels_in, in_flight))
-        largest_area = max(call.area, *(batch[0].next_call.area for batch in in_flight))
+        largest_area = max(call.area, *(batch[0].pending_call.area for batch in in_flight))
         may_overlap = len(in_flight) < concurrency.max_calls and largest_area <= concurrency.overlap_area
         if may_overlap and call.pixels <= available:
             return available
@@ -228,8 +228,8 @@ class BatchingPolicy(Generic[T]):
 
 def _jobs_that_share(call: PendingCall, jobs: Iterable[T]) -> list[T]:
     """The first of these jobs that can be batched into this call, as many as it takes."""
-    return list(islice((job for job in jobs if job.next_call.batch_key == call.batch_key), call.max_jobs))
+    return list(islice((job for job in jobs if job.pending_call.batch_key == call.batch_key), call.max_jobs))
 
 
 def _pixels_in(batch: list[T]) -> int:
-    return sum(job.next_call.pixels for job in batch)
+    return sum(job.pending_call.pixels for job in batch)

@@ -141,7 +141,7 @@ def _time_main_denoiser(
 def _time_budget(graph: str, architecture: Architecture) -> float:
     if graph == architecture.denoisers[0]:
         return _MAIN_DENOISER_SECONDS
-    if graph in architecture.cached_denoisers:
+    if graph in architecture.cached_variant_of:
         return _OTHER_DENOISER_SECONDS
     return _VAE_SECONDS.get(graph, _SMALL_GRAPH_SECONDS)
 

@@ -30,6 +30,10 @@ class WorkEstimate(NamedTuple):
     decode: float
     finish: float
 
+    @property
+    def total(self) -> float:
+        return sum(self)
+
 
 def estimate_work(params: GenerationParams, input_pixels: int, manifest: Manifest, cost_of: CostOf) -> WorkEstimate:
     """`input_pixels` is the number of pixels in all of the row's input images, as they were sent."""

@@ -53,11 +53,11 @@ class Backlog(NamedTuple):
 class DeviceQueue:
     """One pipeline's view of a device's queue. All the pipelines on a device share that queue."""
 
-    def __init__(self, state: SharedState, device: str, pipeline: str, generation: str = "") -> None:
+    def __init__(self, state: SharedState, device: str, pipeline: str, reload_id: str = "") -> None:
         self.state = state
         self.device = device
         self.pipeline = pipeline
-        self._generation = generation
+        self._reload_id = reload_id
 
     @property
     def service_rate(self) -> ServiceRate:
@@ -183,7 +183,7 @@ class DeviceQueue:
         return NewEntry(
             device=self.device,
             pipeline=self.pipeline,
-            generation=self._generation,
+            reload_id=self._reload_id,
             queue_order=order,
             priority=request.priority,
             arrival=arrival,

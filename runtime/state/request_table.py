@@ -12,7 +12,7 @@ from .database import Database
 # once it must end early.
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS requests (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, device, pipeline, generation, queue_order, priority, arrival, latency_budget,
+    id INTEGER PRIMARY KEY AUTOINCREMENT, device, pipeline, reload_id, queue_order, priority, arrival, latency_budget,
     deadline, total_work, remaining_work, first_position, predicted_latency, steps,
     stage DEFAULT 'prepare', step, in_transit_since, stop_reason
 );
@@ -38,7 +38,7 @@ class NewEntry(NamedTuple):
 
     device: str
     pipeline: str
-    generation: str
+    reload_id: str
     queue_order: int
     priority: int
     arrival: float
@@ -137,13 +137,13 @@ class RequestTable:
         assert row
         return row[0], row[1]
 
-    def count_unfinished(self, pipeline: str | None = None, generation: str | None = None) -> int:
-        """How many requests may still end: in all, or of one pipeline, or of one generation of it."""
+    def count_unfinished(self, pipeline: str | None = None, reload_id: str | None = None) -> int:
+        """How many requests may still end: in all, or of one pipeline, or of one reload of it."""
         query = (
             f"SELECT count(*) FROM requests WHERE {_MAY_STILL_END} "
-            "AND pipeline = ifnull(?, pipeline) AND generation = ifnull(?, generation)"
+            "AND pipeline = ifnull(?, pipeline) AND reload_id = ifnull(?, reload_id)"
         )
-        row = self._database.read_one(query, time.monotonic(), pipeline, generation)
+        row = self._database.read_one(query, time.monotonic(), pipeline, reload_id)
         assert row
         return row[0]
 

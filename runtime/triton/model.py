@@ -57,7 +57,7 @@ class AsyncModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         self.name = args["model_name"]
-        pipeline, _, self.generation = split_model_name(self.name)
+        pipeline, _, self.reload_id = split_model_name(self.name)
         self.folder = Path(args["model_repository"])
         self.manifest = read_manifest(self.folder.parent, pipeline)
         parameters = json.loads(args["model_config"]).get("parameters", {})
@@ -65,7 +65,7 @@ class AsyncModel:
         self.devices = _read_devices(self.config_parameters)
         self.state = SharedState(find_run_folder())
         # One for each device, and so for each worker.
-        self.queues = [DeviceQueue(self.state, device, pipeline, self.generation) for device in self.devices]
+        self.queues = [DeviceQueue(self.state, device, pipeline, self.reload_id) for device in self.devices]
         self.own_server = OwnServer()
         self._loop = asyncio.new_event_loop()
         # The event loop holds its tasks only weakly.

@@ -144,7 +144,7 @@ class Prepare(Stage):
     def _admit(self, rows: list[Values], prediction: _Prediction, arrival: float, age: float) -> AdmittedRequest:
         """Puts the request in its worker's queue, or raises UnavailableError. The rows are queued as one."""
         request = NewRequest(
-            work=sum(map(sum, prediction.work)),
+            work=sum(work.total for work in prediction.work),
             priority=min(row.get("priority", DEFAULT_PRIORITY) for row in rows),
             deadline=min(row.get("deadline", math.inf) for row in rows),
         )
@@ -188,7 +188,7 @@ class Prepare(Stage):
             job.stage_started_at = arrival
             job.end_stage("prepare")
         packed = pack_jobs(jobs)
-        remaining_work = sum(sum(work) - work.prepare for work in prediction.work)
+        remaining_work = sum(work.total - work.prepare for work in prediction.work)
         self.queues[prediction.worker].leave_stage(admitted.id, Progress(remaining_work, None, prediction.steps))
         return packed
 

@@ -21,7 +21,7 @@ _SYNC_SECONDS = 0.1
 
 
 class Stage(AsyncModel):
-    """One step of a pipeline's ensemble. Stages pass packed jobs to each other, in the tensor `job`."""
+    """One stage of a pipeline's ensemble. Stages pass packed jobs to each other, in the tensor `job`."""
 
     def load(self) -> None:
         self.counters = Counters(self.state, self.manifest.name)
@@ -49,7 +49,7 @@ class Stage(AsyncModel):
 
     def worker_model(self, worker: int) -> str:
         """The name of the Triton model that is the worker with this number."""
-        return model_name(self.manifest.name, worker_parts(len(self.devices))[worker], self.generation)
+        return model_name(self.manifest.name, worker_parts(len(self.devices))[worker], self.reload_id)
 
     @contextmanager
     def counting_failure(self) -> Iterator[None]:

@@ -35,15 +35,16 @@ class ActiveJob:
         self.seconds = {ENCODE: 0.0, DENOISE: 0.0, DECODE: 0.0}
         self.batch_size_sum = 0
         self.has_started_denoising = False
-        self.next_step: PendingCall | None = None
+        self.pending_step: PendingCall | None = None
         self.steps_left = 0
-        self.update_next_call()
+        self.update_pending_call()
 
     @property
     def phase(self) -> str:
-        if self.next_step is None:
+        """What its pending call counts as. Anything after the last step is DECODE, and so is a safety check."""
+        if self.pending_step is None:
             return DECODE
-        if self.next_call is self.next_step:
+        if self.pending_call is self.pending_step:
             return DENOISE
         return ENCODE
 
@@ -55,19 +56,21 @@ class ActiveJob:
             work += self.job.work.get(ENCODE, 0)
         return work
 
-    def update_next_call(self) -> None:
+    def update_pending_call(self) -> None:
         """Describes the sequence's next call to the policy. Call it only between calls: the policy relies on it."""
         call, architecture = self.sequence.next_call, self._manifest.architecture
         assert call
-        if self.next_step and call.graph == self.next_step.graph:
-            self.next_call = self.next_step
+        if self.pending_step and call.graph == self.pending_step.graph:
+            self.pending_call = self.pending_step
         elif call.graph in ("text_encoder", "safety_checker"):
-            self.next_call = PendingCall(call.graph, call.batch_size, area=0, batch_key=call.graph, max_jobs=MAX_ROWS)
+            self.pending_call = PendingCall(
+                call.graph, call.batch_size, area=0, batch_key=call.graph, max_jobs=MAX_ROWS
+            )
         else:
             # The VAE takes one image or tile a call.
             shape = shape_of(call.graph, call.inputs, architecture)
             area = shape.latent_height * shape.latent_width * architecture.vae_scale**2
-            self.next_call = PendingCall(call.graph, 1, area, batch_key=call.graph, max_jobs=1)
+            self.pending_call = PendingCall(call.graph, 1, area, batch_key=call.graph, max_jobs=1)
 
 
 class ActiveGeneration(ActiveJob):
@@ -89,10 +92,10 @@ class ActiveGeneration(ActiveJob):
         }
         super().__init__(job, generation_calls(job, self.sampler, manifest, device), manifest, device)
 
-    def update_next_call(self) -> None:
+    def update_pending_call(self) -> None:
         self.steps_left = self.sampler.steps_left
         if self.steps_left:
-            self.next_step = self._pending_steps[self.sampler.calls[self.sampler.steps_done]]
+            self.pending_step = self._pending_steps[self.sampler.calls[self.sampler.steps_done]]
         else:
-            self.next_step = None
-        super().update_next_call()
+            self.pending_step = None
+        super().update_pending_call()

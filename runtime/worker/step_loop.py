@@ -18,7 +18,7 @@ from ..scheduling.cost_model import CostModel, Measurement
 from ..scheduling.queued_request import QueuedRequest
 from .active_job import DENOISE, ActiveJob
 
-# Returns the head of the device's queue, and the device's safe slowdown.
+# Returns the head of the device's queue, and `ServiceRate.safe_slowdown`.
 ReadQueue = Callable[[], tuple[list[QueuedRequest], float]]
 
 # Nothing wakes a thread when another pipeline has finished with the device, so it looks this often.
@@ -144,7 +144,7 @@ class StepLoop:
             return []
 
     def _set_hang_time(self, batch: list[ActiveJob], launched: deque[_LaunchedCall]) -> None:
-        calls: list[_LaunchedCall | PendingCall] = [*launched, *(job.next_call for job in batch)]
+        calls: list[_LaunchedCall | PendingCall] = [*launched, *(job.pending_call for job in batch)]
         predicted = sum(self._costs[call.graph].seconds(call.batch_size, call.area) for call in calls)
         self._stuck_at[threading.get_ident()] = time.monotonic() + max(_STUCK_SECONDS, _STUCK_FACTOR * predicted)
 
@@ -153,9 +153,9 @@ class StepLoop:
 
         On a GPU all of that is only queued. Returns None if the call failed.
         """
-        graph, area, phase = batch[0].next_call.graph, batch[0].next_call.area, batch[0].phase
+        graph, area, phase = batch[0].pending_call.graph, batch[0].pending_call.area, batch[0].phase
         was_contended = self.is_contended
-        batch_sizes = {job: job.next_call.batch_size for job in batch}
+        batch_sizes = {job: job.pending_call.batch_size for job in batch}
         if phase == DENOISE:
             for job in batch:
                 job.has_started_denoising = True
@@ -175,7 +175,10 @@ class StepLoop:
         return _LaunchedCall(graph, phase, area, batch_sizes, ending, timer, was_contended)
 
     def _advance(self, batch: list[ActiveJob], outputs: list[Tensors], graph: str) -> dict[ActiveJob, Exception]:
-        """Gives each job its outputs, and returns the errors. One job's failure leaves the rest of its batch alone."""
+        """Resumes each job's generator with its outputs. After a denoiser call, that runs `Sampler.advance`.
+
+        Returns the errors, since one job's failure leaves the rest of its batch alone.
+        """
         failures = {}
         for job, own_outputs in zip(batch, outputs, strict=True):
             try:
@@ -193,7 +196,7 @@ class StepLoop:
                 if job in failures:
                     self._fail(job, failures[job])
                 elif job.sequence.next_call:
-                    job.update_next_call()
+                    job.update_pending_call()
                 else:
                     self._policy.remove(job)
 

@@ -62,11 +62,11 @@ class Worker:
         return StepLoop(engines, self._device, calibration.costs, concurrency, read_queue, self._counters)
 
     def make_generation(self, job: Job) -> ActiveGeneration:
-        """Returns work for the step loop, whose result is the job's image."""
+        """Returns a job for the step loop, whose result is the job's image."""
         return ActiveGeneration(job, self._manifest, self._device, self._on_gpu)
 
     def make_safety_check(self, job: Job) -> ActiveJob:
-        """Returns work for the step loop, whose result is the safety checker's scores."""
+        """Returns a job for the step loop, whose result is the safety checker's scores."""
         assert job.safety_checker_input is not None
         self._device.activate()
         calls = safety_checker_calls(job.safety_checker_input, self._device)

@@ -22,7 +22,7 @@ from sdtriton.export.targets import cpu
 from sdtriton.export.tracing.differences import relative_error
 from sdtriton.export.tracing.timing import describe_int8_speed
 from sdtriton.hardware.errors import HardwareError
-from sdtriton.model_repository.manifest_file import read_manifest
+from sdtriton.model_repository.manifest_file import read_manifest, write_manifest
 from sdtriton.ops.cli import ops
 from sdtriton.pipeline.engines import ONNXRUNTIME, OPENVINO, openvino_engine
 from sdtriton.pipeline.engines.opening import open_on_cpu, run_arrays
@@ -68,7 +68,7 @@ def served(demo_repository, tmp_path_factory):
     int8 = read_manifest(repository, "int8")
     for graph in ("unet", "unet_cached"):
         int8.graphs[graph] = replace(int8.graphs[graph], engine=OPENVINO)
-    int8.write(repository)
+    write_manifest(int8, repository)
     with serving(repository) as server:
         server.repository = repository
         yield server

@@ -24,11 +24,13 @@ class Job:
     needs: str | None = None
 
     def __post_init__(self):
-        self.next_call = self.next_step = PendingCall("unet", 2, self.area, self.batch_key, self.capacity)
+        self.pending_call = self.pending_step = PendingCall("unet", 2, self.area, self.batch_key, self.capacity)
         if self.needs:
-            self.next_call = PendingCall(self.needs, 1, self.area, self.needs, 8 if self.needs == "text_encoder" else 1)
+            self.pending_call = PendingCall(
+                self.needs, 1, self.area, self.needs, 8 if self.needs == "text_encoder" else 1
+            )
         if self.needs == "vae_decoder":
-            self.next_step = None
+            self.pending_step = None
 
 
 def line_up(jobs, cost=BATCHES_PAY, concurrency=ONE_CALL_AT_A_TIME):

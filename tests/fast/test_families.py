@@ -25,9 +25,9 @@ def test_each_task_matches_diffusers(name, made_once):
 
     # Given a whole call's own features, the cached denoiser must give what that call gave.
     architecture = pipeline.manifest.architecture
-    for whole in architecture.cached_denoisers.keys() & architecture.denoisers:
-        inputs = sample_inputs(whole, Shape(2, 7, 9, 1), architecture)
-        outputs = run_arrays(pipeline.engines[whole], inputs, OUTPUT_AND_FEATURES)
-        cached = pipeline.engines[architecture.cached_denoisers[whole]]
+    for full in architecture.cached_variant_of.keys() & architecture.denoisers:
+        inputs = sample_inputs(full, Shape(2, 7, 9, 1), architecture)
+        outputs = run_arrays(pipeline.engines[full], inputs, OUTPUT_AND_FEATURES)
+        cached = pipeline.engines[architecture.cached_variant_of[full]]
         again = run_arrays(cached, {**inputs, "features": outputs["features"]})
         torch.testing.assert_close(again["output"], outputs["output"])

@@ -59,7 +59,7 @@ class ShapeChecker:
     def __init__(self, graph, manifest, pictures):
         self.graph, self.manifest, self.pictures, self.calls = graph, manifest, pictures, 0
 
-    def run(self, inputs, outputs):
+    def run(self, inputs, outputs=("output",)):
         architecture, self.calls = self.manifest.architecture, self.calls + 1
         for pictures in (1, self.pictures if self.graph in architecture.denoisers else 1):
             assert_fits(

@@ -203,7 +203,7 @@ def test_pictures_that_join_and_leave_a_batch(worker, oracle):
     for picture, request in zip(pictures, requests, strict=True):
         assert psnr(pixels_of(picture), oracle.draw(PROMPT, **request)) >= LEAST_PSNR
         assert picture.seconds["denoise"] > 0
-    assert any(picture.rows_in_steps > 2 * picture.job.params.steps for picture in pictures)
+    assert any(picture.batch_size_sum > 2 * picture.job.params.steps for picture in pictures)
 
 
 def test_cache_interval_and_guidance_cutoff(worker, oracle):
@@ -222,7 +222,7 @@ def test_nan_fails_one_picture_and_not_its_batch(worker, oracle):
     with pytest.raises(ServerError, match="the unet's numbers overflowed"):
         pixels_of(second)
     assert psnr(pixels_of(first), oracle.draw(PROMPT, seed=1, steps=6)) >= LEAST_PSNR
-    assert first.rows_in_steps > 2 * len(first.sampler.calls)
+    assert first.batch_size_sum > 2 * len(first.sampler.calls)
 
 
 def test_out_of_memory_splits_a_batch_and_fails_only_what_cannot_fit(demo, device, worker, oracle):

@@ -20,7 +20,7 @@ from ..errors import as_api_error
 from ..http.disconnects import respond_while_connected
 from ..http.parsing import Fields, read_fields
 from ..http.proxies import public_url
-from .generation import ImageCompleted, ImageEvent, ImageProgress, JobGroup
+from .job_group import ImageCompleted, ImageEvent, ImageProgress, JobGroup
 from .links import LinkedImageStore
 from .postprocessing import Postprocessor
 from .requests import ImageRequest, choose_pipeline, parse_image_request
