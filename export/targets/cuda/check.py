@@ -45,9 +45,11 @@ class _StoredModel:
 def open_reference(graph: str, manifest: Manifest, repository: Path) -> Engine:
     """Opens the model that a graph's engine is checked against.
 
-    A pipeline of manifest format 1 has no PyTorch weights, so its ONNX file is used, which export checked against them.
+    That is PyTorch's, or in two cases the graph's ONNX file, which export has checked against it. A pipeline of
+    manifest format 1 has no PyTorch weights. And int8 is calibrated for real images: on this check's random inputs it
+    differs from the float model whatever engine runs it.
     """
-    if manifest.weights:
+    if manifest.weights and manifest.graphs[graph].precision != "int8":
         return _StoredModel(graph, manifest, repository)
     return CheckingEngine(repository / model_name(manifest.name, graph) / GRAPH_FILE)
 
@@ -61,7 +63,7 @@ def check_engine(graph: str, engine: Engine, reference: Engine, manifest: Manife
     fix = "try another --engine" if record.precision == "fp32" else "export with --precision fp32"
     tolerance = _TOLERANCE
     if record.precision == "int8":
-        # Two int8 engines round differently, so one may be further from the float model than export measured.
+        # Two int8 engines round differently, and each is about as far from the float model as export measured.
         tolerance += 2 * record.error
     errors = []
     for profile in manifest.profiles[graph]:
