@@ -18,12 +18,13 @@ from sdtriton.model_repository import configs
 from sdtriton.model_repository.tuning_file import read_tuning
 from sdtriton.supervisor import installation, launcher, triton_server
 from sdtriton.supervisor.placement import Placement
-from sdtriton.supervisor.ports import claim_ports
 from support import engines
 from support.commands import ops, serving
 from support.load import is_ready, start_job, wait_until
 from support.pictures import TOLERANCE, difference, make_mask, make_photo
+from support.programs import free_ports
 from support.stock import infer, statistics
+from support.streams import grpc_events
 
 PROMPT = "a red circle on a blue background"
 REQUESTS = [
@@ -42,10 +43,18 @@ def release_1(test_data, tmp_path):
 @contextmanager
 def stock_triton(repository, tmp_path):
     """Started by hand. This build has no backend but Python's, so each graph's model takes its config for that."""
-    triton, ports = installation.find_triton(), claim_ports("127.0.0.1", {"http": 0, "grpc": 0})
+    triton, ports = installation.find_triton(), {}
+    # Its metrics port comes first, so the stream model must pass over it when it looks for its own Triton.
+    metrics_port, ports["http"], ports["grpc"] = sorted(free_ports(3))
     run_folder = tmp_path / f"sdtriton-stock-{os.getpid()}"
     command = [
-        *(triton.binary, f"--model-repository={repository}", "--model-config-name=embedded", "--allow-metrics=false"),
+        *(
+            triton.binary,
+            f"--model-repository={repository}",
+            "--model-config-name=embedded",
+            "--metrics-address=127.0.0.1",
+        ),
+        f"--metrics-port={metrics_port}",
         f"--backend-directory={triton.backend_directory(run_folder)}",
         f"--backend-config=python,shm-region-prefix-name={run_folder.name}",
         *(
@@ -99,6 +108,8 @@ def test_stock_triton_serves_it_with_a_model_for_each_graph(request, age, oracle
         calls = statistics(server, "sd_unet_cached").execution_count
         picture = client.generate(PROMPT, seed=1, steps=6, scheduler="euler", cache_interval=3).image
         assert statistics(server, "sd_unet_cached").execution_count == calls + 4
+        with grpc_events(server, prompt=PROMPT, steps=2) as events:
+            assert "image" in list(events)[-1]
     with oracle.shortcuts(6, 3):
         assert difference(picture, oracle.draw(PROMPT, seed=1, steps=6, scheduler="euler")) <= TOLERANCE
 
