@@ -18,8 +18,8 @@ from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.ops.options import print_progress
 from sdtriton.pipeline.spec.manifest import GRAPH_FILE, model_name
 
-from .contenders import new_process
 from .exporting import measure_export
+from .processes import new_process
 from .results import Results, line
 
 # Each model's folder of configs, and the GB that it must fit in.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sdtriton.ops.options import print_progress
 
-from .contenders import new_process
+from .processes import new_process
 
 _PARAMETERS = {"unet": 859_520_964, "vae": 83_653_863, "text_encoder": 123_060_480}
 

@@ -15,7 +15,7 @@ from sdtriton.export.demo.scenes import SCENES, draw_scene
 from sdtriton.ops.options import print_progress
 from sdtriton.tuning.search.quality import compare, mean_quality
 
-from ..contenders import new_process
+from ..processes import new_process
 from .precisions import lower_precisions
 from .request import BOTH, OPTIMISATIONS
 from .serving import Figures, export, serving

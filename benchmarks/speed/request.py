@@ -11,7 +11,7 @@ from sdtriton.ops.options import print_progress
 from sdtriton.pipeline.images.compositing import repeat_edges
 
 from .. import sd15
-from ..contenders import new_process
+from ..processes import new_process
 from .serving import PROMPT, Figures, export, serving
 
 _SIZE = (564, 705)
