@@ -51,7 +51,8 @@ class TextToImage:
     def guide(self, predictions: "Tensor") -> "Tensor":
         """Applies classifier-free guidance: combines the CFG batch's predictions into one."""
         negative, positive = predictions.chunk(2)
-        return negative.lerp(positive, self._params.guidance_scale)
+        # As diffusers writes it. `lerp` rounds the last bit differently, which an fp16 denoiser makes visible.
+        return negative + self._params.guidance_scale * (positive - negative)
 
     def _sample_latents(self, encoded: "Tensor", draw_noise: DrawNoise) -> "Tensor":
         """Samples latents from the distribution that the VAE's encoder gave."""
