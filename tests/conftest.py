@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,8 @@ gc.set_threshold(100_000)
 # These tests are of a machine with no GPU, even on one that has some.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.pop("SDTRITON_API_KEY", None)
+# A shell starts a background job with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)
