@@ -86,6 +86,7 @@ class Settings(TypedDict, total=False):
     prompt_syntax: Annotated[
         str | None, Field("text", "`a1111` reads weights, BREAK and prompt editing.", choices=("plain", "a1111"))
     ]
+    loras: Annotated[str | None, Field("text", "LoRAs to apply: `NAME[:SCALE]`, separated by commas.")]
     init_image: Annotated[ImageSource | None, Field("image", "A photo to start from (image-to-image).")]
     mask_image: Annotated[ImageSource | None, Field("image", "Where to repaint the photo: its white, or its holes.")]
     mask_format: Annotated[
@@ -101,6 +102,7 @@ class Settings(TypedDict, total=False):
     resize_mode: Annotated[
         str | None, Field("text", "How a photo meets a size of another shape.", choices=("crop", "pad", "stretch"))
     ]
+    restore_size: Annotated[int | None, Field("integer", "1 scales an edit back to its photo's size.", (0, 1))]
     steps: Annotated[int | None, Field("integer", "Denoising steps; a photo runs steps x strength.", (1, 500))]
     guidance_scale: Annotated[float | None, Field("number", "How hard to follow the prompt; up to 1 is off.", (0, 100))]
     image_guidance_scale: Annotated[
@@ -115,6 +117,7 @@ class Settings(TypedDict, total=False):
     cache_interval: Annotated[int | None, Field("integer", "Approximate: run the whole UNet every N steps.", (1, 500))]
     output_format: Annotated[str | None, Field("text", "The image's file format.", choices=("png", "jpeg", "webp"))]
     output_encoding: Annotated[str | None, Field("text", "How the file travels.", choices=("base64", "binary"))]
+    extra: Annotated[str | None, Field("text", "A JSON object for the pipeline's hooks.")]
     job_id: Annotated[str | None, Field("text", "An id for progress and cancelling.", max_characters=200)]
     deadline: Annotated[float | None, Field("number", "Seconds after which the image is useless.", (0, 10**7))]
     priority: Annotated[int | None, Field("integer", "1 is the most urgent; the default is 5.", (1, 9))]

@@ -29,6 +29,7 @@ class Info(TypedDict):
     prompt_syntax: str
     image_guidance_scale: float | None
     control_scale: float | None
+    version: int
     flagged: bool
     warnings: list[str]
     timings: dict[str, float]
@@ -78,6 +79,7 @@ class Load(TypedDict):
 class PipelineDescription(TypedDict):
     """What a pipeline is and what it can do. It is a parameter of the ensemble's Triton config."""
 
+    version: int
     source: str
     family: str
     vae: str | None

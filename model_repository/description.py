@@ -16,6 +16,7 @@ def describe_for_clients(manifest: Manifest, runs_on: str) -> PipelineDescriptio
     if runs_on != manifest.target:
         engines |= {graph: ONNXRUNTIME for graph, engine in engines.items() if engine == TENSORRT}
     return PipelineDescription(
+        version=manifest.version,
         source=manifest.source,
         family=manifest.family,
         vae=manifest.vae,

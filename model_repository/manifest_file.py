@@ -51,7 +51,7 @@ def _upgrade_format_1(content: dict[str, Any]) -> None:
     architecture["clip_skip"] = 1
     for graph in content["graphs"].values():
         graph.update(fallback_reason=None, failed_build=None)
-    content.update(weights={}, torch_past_profiles=[], memory=None)
+    content.update(weights={}, torch_past_profiles=[], memory=None, version=1)
 
 
 def _from_stored(stored: StoredManifest) -> Manifest:
@@ -61,6 +61,7 @@ def _from_stored(stored: StoredManifest) -> Manifest:
         memory = MemoryRecord(**stored.memory.model_dump())
     return Manifest(
         name=stored.name,
+        version=stored.version,
         source=stored.source,
         family=stored.family,
         target=stored.target,

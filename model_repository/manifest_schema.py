@@ -87,6 +87,7 @@ class StoredMemory(StoredModel):
 class StoredManifest(StoredModel):
     format_version: int
     name: str
+    version: int
     source: str
     family: str
     target: str

@@ -179,6 +179,8 @@ class Manifest:
     torch_past_profiles: list[str] = field(default_factory=list)
     # Format 1 had no memory plan.
     memory: MemoryRecord | None = None
+    # Counts the exports under this name, from 1.
+    version: int = 1
 
     @property
     def compiled_graphs(self) -> tuple[str, ...]:

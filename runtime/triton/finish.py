@@ -46,7 +46,8 @@ class Finish(Stage):
                 files = await asyncio.gather(*(self._make_file(job, order) for job in jobs))
                 queue.end(request_id, "done")
             self._count_success(jobs)
-            return {"image": column(files), "info": column([json.dumps(_info_of(job)).encode() for job in jobs])}
+            infos = [json.dumps(_info_of(job, self.manifest.version)).encode() for job in jobs]
+            return {"image": column(files), "info": column(infos)}
 
     async def _make_file(self, job: Job, order: int) -> bytes:
         image = paste_back(job)
@@ -81,7 +82,7 @@ def _encode(job: Job, image: np.ndarray) -> bytes:
     return file
 
 
-def _info_of(job: Job) -> Info:
+def _info_of(job: Job, version: int) -> Info:
     params = job.params
     return Info(
         prompt=params.prompt,
@@ -101,6 +102,7 @@ def _info_of(job: Job) -> Info:
         prompt_syntax=params.prompt_syntax,
         image_guidance_scale=params.image_guidance_scale,
         control_scale=params.control_scale,
+        version=version,
         flagged=job.is_flagged,
         warnings=job.warnings,
         timings=job.timings,
