@@ -8,15 +8,7 @@ from pathlib import Path
 
 from ..model_repository.configs import ensemble_config, stage_config, write_ensemble, write_model
 from ..model_repository.manifest_file import write_manifest
-from ..pipeline.spec.manifest import (
-    API_MODELS,
-    DEVICES_PARAMETER,
-    TOKENIZER_FILES,
-    Limits,
-    Manifest,
-    model_name,
-    worker_parts,
-)
+from ..pipeline.spec.manifest import API_MODELS, DEVICES_PARAMETER, Limits, Manifest, model_name, worker_parts
 from .model_wrapper import wrap_model
 from .placement import Placement
 
@@ -59,11 +51,17 @@ class ServedPipeline:
             config.parameters[DEVICES_PARAMETER].string_value = ",".join(self.placement.devices)
             write_model(models, template, config)
             wrap_model(models / name)
-        for file in TOKENIZER_FILES[: len(manifest.architecture.text_widths)]:
-            link = models / model_name(manifest.name, "prepare", self.reload_id) / file
-            link.unlink(missing_ok=True)
-            link.symlink_to(repository / model_name(manifest.name, "prepare") / file)
+        self._link_prepare_files(repository, models)
         return self.model_names(parts)
+
+    def _link_prepare_files(self, repository: Path, models: Path) -> None:
+        """Gives the first stage the files that export put beside its `model.py`, such as the tokenizers."""
+        name = self.manifest.name
+        for file in (repository / model_name(name, "prepare") / "1").iterdir():
+            if file.is_file() and file.name != "model.py":
+                link = models / model_name(name, "prepare", self.reload_id) / "1" / file.name
+                link.unlink(missing_ok=True)
+                link.symlink_to(file)
 
     def write_ensemble(self, models: Path) -> None:
         runs_on = self.manifest.target if self.placement.on_gpu else "cpu"
