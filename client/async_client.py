@@ -70,7 +70,7 @@ class AsyncClient:
         self._cancellations: set[asyncio.Future[None]] = set()
 
     async def generate(
-        self, prompt: str, *, on_progress: OnProgress | None = None, **settings: Unpack[Settings]
+        self, prompt: str | None = None, *, on_progress: OnProgress | None = None, **settings: Unpack[Settings]
     ) -> Result:
         """Makes one image. The keywords are the pipeline's inputs. If the call is abandoned, so is the job."""
         start = time.monotonic()

@@ -124,7 +124,7 @@ class Settings(TypedDict, total=False):
 
 
 FIELDS: dict[str, Field] = {
-    "prompt": Field("text", "What to draw. Required; may be empty.", name="prompt"),
+    "prompt": Field("text", "What to draw. Required unless there is a default; may be empty.", name="prompt"),
     **{
         name: replace(hint.__metadata__[0], name=name)
         for name, hint in get_type_hints(Settings, include_extras=True).items()

@@ -45,7 +45,9 @@ class Client:
         self._portal = resources.enter_context(event_loop.wrap_async_context_manager(_open_portal(self._client)))
         self._close_once = weakref.finalize(self, _close, resources, event_loop.call(threading.get_ident))
 
-    def generate(self, prompt: str, *, on_progress: OnProgress | None = None, **settings: Unpack[Settings]) -> Result:
+    def generate(
+        self, prompt: str | None = None, *, on_progress: OnProgress | None = None, **settings: Unpack[Settings]
+    ) -> Result:
         """Makes one image. The keywords are the pipeline's inputs. If the call is interrupted, so is the job."""
         if on_progress is None:
             return self._wait_for(partial(self._client.generate, prompt, **settings))

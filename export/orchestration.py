@@ -44,11 +44,13 @@ def export_model(
     from .exporter import export_pipeline
     from .memory.planning import memory_plan_notes, plan_export
     from .memory.summary import describe_memory_plan, explain_shortfall
+    from .models.describe import check_default_prompts
 
     with as_export_error(repository, f"plan for {source.label}", "check that it loads in diffusers"):
         memory_plan = plan_export(source, repository, name, settings)
         if memory_plan.on_gpu and not memory_plan.fits:
             raise ExportError(explain_shortfall(memory_plan))
+        check_default_prompts(source, name, settings, memory_plan.setup.profiles)
         report("\n".join([*describe_memory_plan(memory_plan), *memory_plan_notes(memory_plan, repository, name)]))
     # The weights are downloaded only now, so that nothing large is fetched for a pipeline that won't fit.
     if pending.needs_download:

@@ -30,13 +30,16 @@ class SourceOptions:
 
 @dataclass(frozen=True)
 class ModelOverrides:
-    """The flags that overrule what export would detect about the model. Where one is None, export detects it."""
+    """The flags that set defaults, or overrule what export would detect. Where one is None, export decides."""
 
     # One of DISTILLATIONS, or `no`.
     distilled: str | None = None
     steps: int | None = None
     guidance_scale: float | None = None
     scheduler: str | None = None
+    prompt: str | None = None
+    negative_prompt: str | None = None
+    strength: float | None = None
     native_size: tuple[int, int] | None = None
     prediction_type: str | None = None
 

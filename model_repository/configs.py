@@ -71,8 +71,9 @@ def write_config(config: triton.ModelConfig, path: Path) -> None:
 
 
 def _add_request_inputs(config: triton.ModelConfig) -> None:
+    """Even the prompt is optional to Triton: whether it is needed can change with a reload, and `stream` stays."""
     for field in FIELDS.values():
-        config.input.add(name=field.name, data_type=_TYPES[field.datatype], dims=[1], optional=field.name != "prompt")
+        config.input.add(name=field.name, data_type=_TYPES[field.datatype], dims=[1], optional=True)
 
 
 def ensemble_config(manifest: Manifest, runs_on: str, reload_id: str = "") -> triton.ModelConfig:

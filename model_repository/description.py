@@ -22,7 +22,7 @@ def describe_for_clients(manifest: Manifest, runs_on: str) -> PipelineDescriptio
         vae=manifest.vae,
         adapters=manifest.adapters,
         inputs=supported_inputs(architecture),
-        required_inputs=required_inputs(architecture),
+        required_inputs=required_inputs(manifest),
         takes_control_image=architecture.has_controlnet,
         safety_checker=bool(architecture.safety_checker),
         target=manifest.target,

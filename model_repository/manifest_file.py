@@ -40,7 +40,7 @@ def write_manifest(manifest: Manifest, repository: Path) -> None:
 
 
 def _upgrade_format_1(content: dict[str, Any]) -> None:
-    """Format 1 had one record for both architectures, and no PyTorch weights, fallbacks or memory plan."""
+    """Format 1 had one record for both architectures, and no PyTorch weights, fallbacks, memory plan or prompts."""
     architecture = content["architecture"]
     if architecture["pooled_width"]:
         architecture["kind"] = "sdxl"
@@ -51,6 +51,8 @@ def _upgrade_format_1(content: dict[str, Any]) -> None:
     architecture["clip_skip"] = 1
     for graph in content["graphs"].values():
         graph.update(fallback_reason=None, failed_build=None)
+    for defaults in (content["defaults"], content["untuned_defaults"]):
+        defaults.update(prompt=None, negative_prompt="")
     content.update(weights={}, torch_past_profiles=[], memory=None, version=1)
 
 

@@ -29,6 +29,8 @@ class StoredDefaults(StoredModel):
     cache_interval: int
     image_guidance_scale: float
     control_scale: float
+    prompt: str | None
+    negative_prompt: str
 
 
 class StoredLimits(StoredModel):

@@ -20,6 +20,8 @@ from .repository import changing_pipeline
 FORMAT_VERSION = 1
 # Beside the manifest, once the pipeline has been tuned.
 TUNING_FILE = "tuning.json"
+# These defaults only stand in for what callers would send, so a tuning holds whatever they are.
+_CALLERS_DEFAULTS = ("prompt", "negative_prompt", "strength", "strength_with_mask")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,12 @@ class Tuning:
     untuned: dict[str, Any]
 
     def applies_to(self, source: str, untuned: Defaults) -> bool:
-        return source == self.source and self.untuned.items() <= asdict(untuned).items()
+        return source == self.source and tuned_under(self.untuned).items() <= asdict(untuned).items()
+
+
+def tuned_under(defaults: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of export's defaults that a tuning depends on."""
+    return {name: value for name, value in defaults.items() if name not in _CALLERS_DEFAULTS}
 
 
 class StoredTuning(StoredModel):

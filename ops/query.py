@@ -18,7 +18,7 @@ from ..client.files.prompts import PromptEntry, read_prompts
 from .options import json_option, name_option, read_key, url_option
 from .options.inputs import EXISTING_FILE, given_inputs, input_flags
 from .options.output import bad_output_is_usage_error
-from .options.workload import encoding_option
+from .options.workload import encoding_option, reject_two_prompt_sources
 from .progress_bar import ProgressBar
 
 
@@ -67,8 +67,9 @@ def query(
 ) -> None:
     """Generate images on a running server, and save them."""
     shared_inputs = given_inputs(flags)
-    if (prompt is None) == (prompts is None):
-        raise click.UsageError("Give either a PROMPT or --prompts FILE.")
+    reject_two_prompt_sources(prompt, prompts)
+    if prompt is None and not prompts and not shared_inputs.keys() & {"init_image", "control_image", "extra"}:
+        raise click.UsageError("Give either a PROMPT or --prompts FILE, or --image if the pipeline has a prompt.")
     client = AsyncClient(url, name, retries=retries, api_key=read_key())
     entries = [PromptEntry(line=None, values={"prompt": prompt})]
     if prompts:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 # perf_analyzer holds all inputs in memory, and copies each request's inputs into the results that it exports.
 MAX_INPUTS = 200
-_DEFAULT_PROMPT = "a red circle on a blue background"
+_SAMPLE_PROMPT = "a red circle on a blue background"
 
 
 def build_workload(
@@ -25,7 +25,10 @@ def build_workload(
     shared_inputs: Values,
     report: Report,
 ) -> list[Values]:
-    """Returns the inputs of each request. Prompts are paired with photos in order, and the shorter list repeats."""
+    """Returns the inputs of each request. Prompts are paired with photos in order, and the shorter list repeats.
+
+    If the user gave no prompt, they have none, and need `fallback_prompt`.
+    """
     prompt_inputs = _read_prompt_inputs(prompt, prompt_file, encoding, report)
     image_inputs: list[Values] = [{}]
     if photo_folder:
@@ -43,6 +46,13 @@ def build_workload(
     return workload
 
 
+def fallback_prompt(default_prompt: str | None) -> str:
+    """Returns the prompt to send if the user gave none: the pipeline's default, if it has one."""
+    if default_prompt is None:
+        return _SAMPLE_PROMPT
+    return default_prompt
+
+
 def pick_evenly(items: list[T], max_count: int) -> list[T]:
     """Splits the list into at most `max_count` equal parts, and returns the middle item of each."""
     count = min(len(items), max_count)
@@ -56,5 +66,5 @@ def _read_prompt_inputs(
         entries = read_prompts(prompt_file, lambda warning: report(f"Warning: {warning}"), encoding)
         return [entry.values for entry in entries]
     if prompt is None:
-        return [{"prompt": _DEFAULT_PROMPT}]
+        return [{}]
     return [{"prompt": prompt}]

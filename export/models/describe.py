@@ -1,5 +1,7 @@
 """Makes a pipeline's manifest from its source."""
 
+import tempfile
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,14 @@ from transformers import CLIPTextConfig
 from ...pipeline.models.architecture import Architecture, SafetyCheckerConfig
 from ...pipeline.models.sd import StableDiffusion
 from ...pipeline.models.sdxl import StableDiffusionXl
-from ...pipeline.sampling.schedulers import max_steps
 from ...pipeline.spec.manifest import TOKENIZER_FILES, Limits, Manifest, model_name
+from ...pipeline.spec.profiles import Profile
 from ..errors import ExportError
 from ..memory.search import default_size
 from ..settings import DEFAULT_MAX_BATCH, ExportSettings
 from ..sources.adapters.vocabulary import Vocabulary, load_vocabulary
 from ..sources.source import Source, decoder_widths, is_tiny, read_config
+from .defaults import check_defaults, check_prompt_lengths
 from .family import Family, detect_family
 
 _LIBRARIES = ("sdtriton", "torch", "diffusers", "transformers", "onnxscript")
@@ -51,13 +54,20 @@ def describe_pipeline(source: Source, name: str, settings: ExportSettings, stagi
         graphs={},
         versions={**{library: version(library) for library in _LIBRARIES}, "onnxruntime": onnxruntime.__version__},
     )
-    if (step_limit := max_steps(family.defaults.scheduler, manifest)) and family.defaults.steps > step_limit:
-        raise ExportError(
-            f"The scheduler takes at most {step_limit} steps, not {family.defaults.steps}; pass a lower --steps"
-        )
+    check_defaults(manifest, settings.overrides)
     if staging:
         _write_tokenizers(vocabularies, staging / model_name(name, "prepare"))
     return manifest
+
+
+def check_default_prompts(
+    source: Source, name: str, settings: ExportSettings, profiles: dict[str, list[Profile]]
+) -> None:
+    """Checks that the default prompts are short enough, which on a GPU depends on the memory plan's profiles."""
+    if settings.overrides.prompt or settings.overrides.negative_prompt:
+        with tempfile.TemporaryDirectory() as folder:
+            manifest = describe_pipeline(source, name, settings, Path(folder))
+            check_prompt_lengths(replace(manifest, profiles=profiles), Path(folder, model_name(name, "prepare")))
 
 
 def _write_tokenizers(vocabularies: list[Vocabulary], model_folder: Path) -> None:

@@ -74,7 +74,9 @@ def _choose_defaults(
         defaults = replace(defaults, steps=distilled.steps, guidance_scale=1.0)
     if _embeds_guidance(source):
         defaults = replace(defaults, guidance_scale=8.0)
-    chosen: dict[str, Any] = {name: getattr(overrides, name) for name in ("steps", "guidance_scale", "scheduler")}
+    names = ("steps", "guidance_scale", "scheduler", "prompt", "negative_prompt", "strength")
+    chosen: dict[str, Any] = {name: getattr(overrides, name) for name in names}
+    chosen["strength_with_mask"] = overrides.strength
     return replace(defaults, **{name: value for name, value in chosen.items() if value is not None})
 
 

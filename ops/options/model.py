@@ -1,6 +1,7 @@
 """Export's flags about the model: where it comes from, what is added to it, and what detection can't tell."""
 
 import re
+from collections.abc import Callable
 from dataclasses import fields
 from functools import wraps
 from pathlib import Path
@@ -41,11 +42,20 @@ def parse_native_size(text: str) -> tuple[int, int]:
     return size
 
 
-def parse_guidance(text: str) -> float:
-    field, scale = FIELDS["guidance_scale"], float(text)
-    if field.bounds and not field.bounds[0] <= scale <= field.bounds[1]:
+def default_for(name: str) -> Callable[[str], str | float]:
+    """Returns a parser for the default of that input. It checks the value as a request's would be checked."""
+    field = FIELDS[name]
+
+    def parse(text: str) -> str | float:
+        if field.bounds:
+            if field.bounds[0] <= float(text) <= field.bounds[1]:
+                return float(text)
+        # Python reads an argument's stray bytes as surrogates.
+        elif len(text) <= field.max_characters and not re.search("[\ud800-\udfff]", text):
+            return text
         raise ValueError(f"it must be {field.allowed}")
-    return scale
+
+    return parse
 
 
 _FLAGS = [
@@ -106,8 +116,17 @@ _FLAGS = [
         "--native-size", type=parse_native_size, metavar="WxH", help="The size that it was trained at: the default."
     ),
     click.option("--steps", type=click.IntRange(1, 500), metavar="N", help="The default steps."),
-    click.option("--guidance-scale", type=parse_guidance, metavar="G", help="The default guidance."),
+    click.option("--guidance-scale", type=default_for("guidance_scale"), metavar="G", help="The default guidance."),
     click.option("--scheduler", type=click.Choice(SCHEDULERS), help="The default scheduler."),
+    click.option(
+        "--prompt", type=default_for("prompt"), metavar="TEXT", help="The default prompt, so that a photo is enough."
+    ),
+    click.option(
+        "--negative-prompt", type=default_for("negative_prompt"), metavar="TEXT", help="The default negative prompt."
+    ),
+    click.option(
+        "--strength", type=default_for("strength"), metavar="S", help="The default strength, with a mask or without."
+    ),
 ]
 
 

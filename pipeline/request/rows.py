@@ -11,7 +11,7 @@ from ..images.resizing import DEFAULT_RESIZE_MODE
 from ..images.tiles import tile_for
 from ..models.architecture import Size
 from ..sampling.schedulers import max_steps
-from ..spec.manifest import Manifest
+from ..spec.manifest import Defaults, Manifest
 from ..text.prompts import PromptTokenizer, check_prompt
 from .input_values import read_input_value
 from .job import Job
@@ -22,20 +22,45 @@ from .task_rules import check_scheduler, check_task, resolve_task_params, unused
 
 def check_row(raw_values: dict[str, Any], manifest: Manifest) -> Values:
     """Returns the inputs that the row gives, as Python values. It is quick, since it reads only images' headers."""
+    values = read_row(raw_values, manifest)
+    check_values(values, manifest)
+    return values
+
+
+def read_row(raw_values: dict[str, Any], manifest: Manifest) -> Values:
+    """The first half of `check_row`, which checks each input by itself."""
     values = {
         name: value for name, raw_value in raw_values.items() if (value := _read(FIELDS[name], raw_value)) is not None
     }
+    # An empty prompt asks for the default, as any empty input does. Where there is none, it is a prompt.
+    if "prompt" in raw_values and manifest.defaults.prompt is None:
+        values.setdefault("prompt", "")
+    return values
+
+
+def check_values(values: Values, manifest: Manifest) -> None:
+    """The second half of `check_row`, which checks the inputs against each other and the pipeline."""
     if "mask_image" in values and "init_image" not in values:
         raise InvalidRequestError("mask_image needs an init_image to repaint")
-    check_task(values, manifest.architecture)
-    for name in ("prompt", "negative_prompt"):
-        check_prompt(name, values.get(name, ""), values.get("prompt_syntax", "plain"))
+    check_task(values, manifest)
+    for name, text in resolve_prompts(values, manifest.defaults).items():
+        check_prompt(name, text, values.get("prompt_syntax", "plain"))
     scheduler = values.get("scheduler", manifest.defaults.scheduler)
     check_scheduler(scheduler, manifest)
     steps, most = values.get("steps", manifest.defaults.steps), max_steps(scheduler, manifest)
     if most and steps > most:
         raise InvalidRequestError(f"steps must be from 1 to {most} with the scheduler {scheduler}, not {steps}")
-    return values
+
+
+def resolve_prompts(values: Values, defaults: Defaults) -> dict[str, str]:
+    """Returns the row's `prompt` and `negative_prompt`. A blank one, such as a space, turns a default off."""
+    prompts = {}
+    for name, default in (("prompt", defaults.prompt), ("negative_prompt", defaults.negative_prompt)):
+        prompts[name] = values.get(name, default or "")
+        # Exactly as if there were no default: to SDXL, an empty negative prompt is not the same as a space.
+        if default and prompts[name].isspace():
+            prompts[name] = ""
+    return prompts
 
 
 def predict_params(values: Values, manifest: Manifest) -> GenerationParams:
@@ -83,9 +108,10 @@ def _resolve_params(values: Values, size: Size, manifest: Manifest) -> Generatio
     control_scale = None
     if "control_image" in values:
         control_scale = values.get("control_scale", defaults.control_scale)
+    prompts = resolve_prompts(values, defaults)
     return GenerationParams(
-        prompt=values.get("prompt", ""),
-        negative_prompt=values.get("negative_prompt", ""),
+        prompt=prompts["prompt"],
+        negative_prompt=prompts["negative_prompt"],
         width=size[0],
         height=size[1],
         padded_width=padded_width,

@@ -22,17 +22,23 @@ def supported_inputs(architecture: Architecture) -> list[str]:
     return [name for name in FIELDS if name not in unsupported]
 
 
-def required_inputs(architecture: Architecture) -> list[str]:
-    if architecture.denoiser_type == INSTRUCT:
-        return ["prompt", "init_image"]
-    return ["prompt"]
+def required_inputs(manifest: Manifest) -> list[str]:
+    required = []
+    if manifest.defaults.prompt is None:
+        required.append("prompt")
+    if manifest.architecture.denoiser_type == INSTRUCT:
+        required.append("init_image")
+    return required
 
 
-def check_task(values: Values, architecture: Architecture) -> None:
+def check_task(values: Values, manifest: Manifest) -> None:
     """Rejects a row that lacks an input the model needs, or has one that it can't take."""
+    architecture = manifest.architecture
+    if "prompt" not in values and manifest.defaults.prompt is None:
+        raise InvalidRequestError("prompt is required, since the pipeline has no default prompt; it may be empty")
     if "control_image" in values and not architecture.has_controlnet:
         raise InvalidRequestError("control_image needs a pipeline that was exported with --controlnet")
-    if "init_image" in required_inputs(architecture) and "init_image" not in values:
+    if architecture.denoiser_type == INSTRUCT and "init_image" not in values:
         raise InvalidRequestError("init_image is required: this model edits a photo as the prompt tells it to")
 
 

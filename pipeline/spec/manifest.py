@@ -49,6 +49,9 @@ class Defaults:
     cache_interval: int = 1
     image_guidance_scale: float = 1.5
     control_scale: float = 1.0
+    # With None, a request must have a prompt.
+    prompt: str | None = None
+    negative_prompt: str = ""
 
 
 @dataclass(frozen=True)

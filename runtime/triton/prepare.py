@@ -80,7 +80,7 @@ class Prepare(Stage):
         with self.counting_failure():
             await self._calibrate_once()
             if "measure_only" in request.inputs:
-                return {"job": column([b""] * len(request.inputs["prompt"]))}
+                return {"job": column([b""] * _count_rows(request.inputs))}
             return await self._prepare(request.inputs, _read_parameters(request.parameters))
 
     async def _prepare(self, inputs: Arrays, gateway: _GatewayParameters) -> Arrays:
@@ -112,7 +112,7 @@ class Prepare(Stage):
 
         def check_rows() -> list[Values]:
             rows = []
-            for row in range(len(inputs["prompt"])):
+            for row in range(_count_rows(inputs)):
                 with prefix_errors_with_row(row):
                     rows.append(check_row({name: tensor[row, 0] for name, tensor in inputs.items()}, self.manifest))
             return rows
@@ -191,6 +191,10 @@ class Prepare(Stage):
         remaining_work = sum(work.total - work.prepare for work in prediction.work)
         self.queues[prediction.worker].leave_stage(admitted.id, Progress(remaining_work, None, prediction.steps))
         return packed
+
+
+def _count_rows(inputs: Arrays) -> int:
+    return max(map(len, inputs.values()), default=1)
 
 
 def _input_pixels(row: Values) -> int:

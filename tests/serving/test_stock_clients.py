@@ -22,7 +22,7 @@ def test_the_ensemble_is_as_the_reference_says(server):
             if model["name"].startswith("sd_") and "dynamic_batching" in triton.get_model_config(model["name"])
         }
     assert (config["platform"], config["max_batch_size"]) == ("ensemble", 8)
-    assert [tensor["name"] for tensor in config["input"] if not tensor["optional"]] == ["prompt"]
+    assert [tensor["name"] for tensor in config["input"] if not tensor["optional"]] == []
     assert all(tensor["dims"] == [1] for tensor in config["input"] + config["output"])
     parts = ("prepare", "denoise", "finish")
     assert batched == {f"sd_{part}" for part in parts}

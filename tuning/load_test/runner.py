@@ -11,6 +11,7 @@ from ...client.errors import without_row
 from ...client.fields import Values
 from ...client.files.output_files import check_writable, write_over
 from ...client.reporting import Report
+from ..workload import fallback_prompt
 from .input_data import to_input_data, with_blank_images
 from .levels import Level, LevelRejectedError, measure, perf_analyzer_arguments
 from .perf_analyzer import PerfAnalyzer
@@ -48,6 +49,8 @@ class LoadTest:
         """Measures each level in turn. Without a `request_count`, each takes about 20 seconds."""
         results = []
         with Client(self._url, self._name, api_key=api_key) as client, unnamed_file() as input_file:
+            if "prompt" not in self._workload[0]:
+                self._add_prompt(client)
             idle_latency = self._time_one_request(client)
             self._write_inputs(input_file)
             for level in levels:
@@ -63,6 +66,14 @@ class LoadTest:
             "inputs": len(self._workload),
             "levels": results,
         }
+
+    def _add_prompt(self, client: Client) -> None:
+        # A pipeline that the server lacks is reported by the first request.
+        defaults = client.status()["pipelines"].get(self._name, {}).get("defaults", {})
+        prompt = fallback_prompt(defaults.get("prompt"))
+        self._workload = [{**values, "prompt": prompt} for values in self._workload]
+        for row in self._input_data["data"]:
+            row["prompt"] = [prompt]
 
     def _time_one_request(self, client: Client) -> float:
         """Returns the server's seconds for the first request. This also shows a wrong input before the test starts."""

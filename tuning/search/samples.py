@@ -11,7 +11,7 @@ from ...client.reporting import Report
 from ...pipeline.request.params import GenerationParams
 from ...pipeline.request.rows import check_row, predict_params
 from ...pipeline.spec.manifest import Manifest
-from ..workload import pick_evenly
+from ..workload import fallback_prompt, pick_evenly
 from .sampling_settings import TUNED_INPUTS
 
 # The search sets the tuned inputs itself. A deadline would get requests rejected that are only being timed.
@@ -38,6 +38,7 @@ def choose_samples(workload: list[Values], manifest: Manifest, count: int, repor
     ignored = [name for name in _IGNORED_INPUTS if any(values.get(name) is not None for values in workload)]
     if ignored:
         report(f"Warning: the prompt file's {' and '.join(ignored)} play no part in tuning")
+    workload = [{"prompt": fallback_prompt(manifest.defaults.prompt), **values} for values in workload]
     repeats = math.ceil(min(count, _MIN_SAMPLES) / len(workload))
     samples, problems = [], []
     for seed, values in enumerate(workload * repeats):

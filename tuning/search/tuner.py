@@ -9,7 +9,7 @@ from typing import TypeVar
 from ...client import AsyncClient
 from ...client.fields import Values
 from ...client.reporting import Report
-from ...model_repository.tuning_file import Tuning, store_tuning
+from ...model_repository.tuning_file import Tuning, store_tuning, tuned_under
 from ...pipeline.spec.manifest import Manifest
 from ...supervisor.triton_server import TritonServer
 from .queueing import Goal
@@ -72,7 +72,7 @@ def apply_result(repository: Path, manifest: Manifest, result: SearchResult) -> 
         source=manifest.source,
         defaults=result.chosen.settings.as_inputs(),
         evidence=dict(to_json(result)),
-        untuned=asdict(manifest.untuned_defaults),
+        untuned=tuned_under(asdict(manifest.untuned_defaults)),
     )
     store_tuning(repository, manifest.name, tuning)
 
