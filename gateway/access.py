@@ -14,12 +14,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .errors import ApiError, as_api_error
 from .http.bodies import MAX_BODY_BYTES, body_too_large_error
 from .http.proxies import path_prefix, public_host
+from .torchserve_api.errors import is_torchserve_route, torchserve_error_response
 from .triton_api.errors import as_triton_error, is_triton_route
 
 # Nobody can register a name under these.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa", ".svc")
 # Every other route needs the key. These reveal nothing of the server's work, but for images, whose links are secret.
-_KEYLESS_ROUTES = re.compile(r"/(health/(live|ready)|docs|openapi\.json|(page|docs-files|pictures)/[\w.-]+)?")
+_KEYLESS_ROUTES = re.compile(r"/(health/(live|ready)|ping|docs|openapi\.json|(page|docs-files|pictures)/[\w.-]+)?")
 CONTENT_SECURITY_POLICY = (
     "default-src 'self'; img-src 'self' blob: data:; base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
 )
@@ -43,6 +44,8 @@ def error_response(path: str, error: Exception) -> Response:
     """Returns the response for an error, in the format that the callers of that path expect."""
     if is_triton_route(path):
         return as_triton_error(error).response()
+    if is_torchserve_route(path):
+        return torchserve_error_response(error)
     return as_api_error(error).response()
 
 

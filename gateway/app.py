@@ -14,6 +14,7 @@ from .errors import ApiError
 from .health import health_routes
 from .openai_api.routes import API_DESCRIPTION, openai_routes
 from .pages import add_pages
+from .torchserve_api.routes import torchserve_routes
 from .triton_api.routes import triton_routes
 
 
@@ -29,6 +30,7 @@ def create_app(context: GatewayContext, access: AccessConfig, peers_url: str | N
     )
     app.include_router(openai_routes(context, peers_url))
     app.include_router(triton_routes(context))
+    app.include_router(torchserve_routes(context))
     app.include_router(health_routes(context))
     add_pages(app)
     return app

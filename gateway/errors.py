@@ -34,6 +34,7 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
+        self.code = code
         self.param = param
         self.headers = headers
         self.body = {"error": {"message": message, "type": _error_type(status, code), "param": param, "code": code}}

@@ -19,11 +19,12 @@ from sdtriton.supervisor.ports import claim_ports
 
 from ..environments import install
 from ..gateway.servers import running, serve_command
+from . import torchserve
 from .setups import Setup
 from .traffic import Endpoint, Request, send_one
 
 _SERVED = Path(__file__).parent / "served"
-_PACKAGES = {"TorchServe": ["torchserve==0.12.0", "pyyaml"], "BentoML": ["bentoml==1.4.40"]}
+_PACKAGES = {"TorchServe": torchserve.PACKAGES, "BentoML": ["bentoml==1.4.40"]}
 _START_SECONDS = 900
 
 
@@ -70,14 +71,10 @@ def running_peer(setup: Setup, model: Path, folder: Path, trial: Request) -> Ite
             _wait_until_warm(process, endpoint, trial, log)
             yield endpoint
         finally:
-            _end(process)
+            end_with_children(process)
 
 
 def _torchserve(setup: Setup, scratch: Path) -> tuple[list[str], Endpoint]:
-    model = shutil.copytree(_SERVED, scratch / "store/sd")
-    (model / "MAR-INF").mkdir()
-    about = {"modelName": "sd", "modelVersion": "1", "handler": "torchserve_handler.py", "configFile": "config.yaml"}
-    (model / "MAR-INF/MANIFEST.json").write_text(json.dumps({"runtime": "python", "model": about}))
     config = {
         "minWorkers": setup.workers,
         "maxWorkers": setup.workers,
@@ -86,21 +83,11 @@ def _torchserve(setup: Setup, scratch: Path) -> tuple[list[str], Endpoint]:
         "responseTimeout": setup.timeout,
         "startupTimeout": _START_SECONDS,
     }
-    (model / "config.yaml").write_text("".join(f"{key}: {value}\n" for key, value in config.items()))
-    apis, grpc_apis = ("inference", "management", "metrics"), ("grpc_inference", "grpc_management")
-    ports = claim_ports("127.0.0.1", dict.fromkeys((*apis, *grpc_apis), 0))
-    properties = [
-        *(f"{api}_address=http://127.0.0.1:{ports[api]}" for api in apis),
-        *(f"{api}_address=127.0.0.1\n{api}_port={ports[api]}" for api in grpc_apis),
-        "disable_system_metrics=true",
-        "job_queue_size=10000",
-        "max_request_size=100000000",
-        "max_response_size=100000000",
-    ]
-    (scratch / "config.properties").write_text("\n".join(properties))
-    command = "torchserve --start --foreground --ncs --disable-token-auth --ts-config config.properties"
-    return [*command.split(), "--model-store", "store", "--models", "sd=sd"], Endpoint(
-        f"http://127.0.0.1:{ports['inference']}/predictions/sd",
+    torchserve.add_model(scratch, "sd", _SERVED / "torchserve_handler.py", config)
+    properties = {"job_queue_size": 10000, "max_request_size": 10**8, "max_response_size": 10**8}
+    command, url = torchserve.configure(scratch, properties)
+    return [*command, "--disable-token-auth"], Endpoint(
+        f"{url}/predictions/sd",
         lambda values: json.dumps(values).encode(),
         lambda body: (body.decode(), {}),
     )
@@ -139,7 +126,7 @@ def _seconds_worked(process: psutil.Process) -> float:
     return 0
 
 
-def _end(process: psutil.Popen) -> None:
+def end_with_children(process: psutil.Popen) -> None:
     family = [process]
     with suppress(psutil.Error):
         family += process.children(recursive=True)

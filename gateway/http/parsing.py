@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Collection
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
+from python_multipart.multipart import parse_options_header
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
@@ -17,10 +19,12 @@ MAX_IMAGES = 10
 _MAX_DEPTH = 32
 _MAX_OUTLINE_BYTES = 64 * 2**10
 _MAX_FILES = 20
-_MAX_FIELDS = 100
+MAX_FIELDS = 100
 # Past this a body waits on disk, so one that turns out too large has cost no memory.
-_IN_MEMORY_BYTES = 2**20
+IN_MEMORY_BYTES = 2**20
 _N_FIELD = re.compile(rb'"n"\s*:\s*(\d{1,9})')
+# How OpenAI's SDKs write `extra` in a form: `extra[key]`, `extra[key][inner]`, or for a list, `extra[key][]`.
+_EXTRA_MEMBER = re.compile(rf"extra((?:\[[^][]+\]){{1,{_MAX_DEPTH}}})(\[\])?")
 
 Fields = dict[str, Any]
 
@@ -40,7 +44,7 @@ async def read_json(chunks: Chunks) -> Fields:
 async def read_json_and_rest(chunks: Chunks, json_bytes: int | None) -> tuple[Fields, memoryview]:
     """Returns the JSON object in the body's first `json_bytes`, and the bytes after it. None means the whole body."""
     outline = JsonOutline()
-    with SpooledTemporaryFile(_IN_MEMORY_BYTES) as file:
+    with SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
         async for chunk in chunks:
             if json_bytes is None:
                 outline.feed(chunk)
@@ -65,6 +69,7 @@ class JsonOutline:
     """Checks a JSON text's nesting, size and `n` while it is arriving, which `json` can't do.
 
     It keeps an outline of the text, in which each string is cut to two bytes. That is enough to find the key "n".
+    Nested strings are left empty, since a key of `extra` may have any name.
     """
 
     def __init__(self) -> None:
@@ -84,8 +89,10 @@ class JsonOutline:
         for number, piece in enumerate(chunk.removesuffix(self._open_escape).split(b'"')):
             if number > 0:
                 self._outline += b'"'
-                starts_string = self._string_bytes_left is None
-                self._string_bytes_left = 2 if starts_string else None
+                if self._string_bytes_left is None:
+                    self._string_bytes_left = 2 if self._depth == 1 else 0
+                else:
+                    self._string_bytes_left = None
             if self._string_bytes_left is None:
                 self._track_depth(piece[:_MAX_OUTLINE_BYTES])
                 self._outline += piece
@@ -108,6 +115,15 @@ class JsonOutline:
 class _FormParser(MultiPartParser):
     """Starlette's parser, which here checks `n` as soon as that field has arrived."""
 
+    always_files: Collection[str] = ()
+
+    def on_headers_finished(self) -> None:
+        # Starlette reads a part that has no file name as text, of at most 1 MB.
+        _, options = parse_options_header(self._current_part.content_disposition)
+        if options.get(b"name", b"").decode("latin-1") in self.always_files and b"filename" not in options:
+            self._current_part.content_disposition = b'form-data; name="%b"; filename="-"' % options[b"name"]
+        super().on_headers_finished()
+
     def on_part_end(self) -> None:
         super().on_part_end()
         name, value = self.items[-1]
@@ -122,20 +138,52 @@ def _check_image_count(text: str) -> None:
 
 async def _read_form(request: Request, chunks: Chunks) -> Fields:
     """Reads a multipart form. A file becomes bytes, and a field that was sent several times becomes a list."""
-    parser = _FormParser(request.headers, chunks, max_files=_MAX_FILES, max_fields=_MAX_FIELDS)
+    values: dict[str, list[Any]] = {}
+    extra: Fields = {}
+    for name, value in await read_form_parts(request, chunks):
+        if name.startswith("extra["):
+            _add_member(extra, name, value)
+        else:
+            # OpenAI's SDKs write a list as `name[]`, and an object as `name[key]`.
+            values.setdefault(name.partition("[")[0], []).append(value)
+    if extra:
+        values.setdefault("extra", []).append(extra)
+    return {name: each[0] if len(each) == 1 else each for name, each in values.items()}
+
+
+def _add_member(extra: Fields, name: str, value: object) -> None:
+    """Puts a form's field such as `extra[style][name]` in its place in `extra`."""
+    error = bad_request(f"{name[:40]!r} has no clear place in extra; send extra as one field of JSON text", "extra")
+    member = _EXTRA_MEMBER.fullmatch(name)
+    if not member or not isinstance(value, str):
+        raise error
+    *parents, key = member[1][1:-1].split("][")
+    for parent in parents:
+        extra = extra.setdefault(parent, {})
+        if not isinstance(extra, dict):
+            raise error
+    if member[2] and isinstance(extra.setdefault(key, []), list):
+        extra[key].append(value)
+    elif key in extra:
+        raise error
+    else:
+        extra[key] = value
+
+
+async def read_form_parts(
+    request: Request, chunks: Chunks, always_files: Collection[str] = ()
+) -> list[tuple[str, str | bytes | None]]:
+    """Returns each part's name and value. A file is bytes, and so is any part that `always_files` names."""
+    parser = _FormParser(request.headers, chunks, max_files=_MAX_FILES, max_fields=MAX_FIELDS)
+    parser.always_files = always_files
     try:
         form = await parser.parse()
     except MultiPartException as error:
         raise bad_request(f"The form can't be read: {error.message}") from None
-    values: dict[str, list[str | bytes | None]] = {}
     try:
-        for name, part in form.multi_items():
-            value = await _read_part(part)
-            # OpenAI's SDKs write a list as `name[]`, and an object as `name[key]`.
-            values.setdefault(name.partition("[")[0], []).append(value)
+        return [(name, await _read_part(part)) for name, part in form.multi_items()]
     finally:
         await form.close()
-    return {name: each[0] if len(each) == 1 else each for name, each in values.items()}
 
 
 async def _read_part(part: str | UploadFile) -> str | bytes | None:

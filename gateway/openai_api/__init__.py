@@ -1,4 +1,4 @@
 """OpenAI's images API, under `/v1`.
 
-`routes.py` hands a request to `responses.py`, which calls `requests.py`, `generation.py` and `postprocessing.py`.
+`routes.py` hands a request to `handler.py`, which calls `requests.py`, `job_group.py` and `postprocessing.py`.
 """

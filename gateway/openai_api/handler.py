@@ -1,8 +1,8 @@
-"""Handles a request for images from start to end, and sends them as one JSON body or as server-sent events."""
+"""Handles a request for images from start to end, and sends them as JSON, as server-sent events or as a file."""
 
 import json
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -20,6 +20,8 @@ from ..errors import as_api_error
 from ..http.disconnects import respond_while_connected
 from ..http.parsing import Fields, read_fields
 from ..http.proxies import public_url
+from ..inputs import check_prompt
+from ..pictures import Accept, picture_response
 from .job_group import ImageCompleted, ImageEvent, ImageProgress, JobGroup
 from .links import LinkedImageStore
 from .postprocessing import Postprocessor
@@ -48,13 +50,17 @@ class ImageResponder:
         """Returns a response that reads the body as `schema`, generates the images and sends them."""
 
         async def handle(fields: Fields, send: Send) -> None:
-            await self._handle(parse_image_request(fields, schema), http_request, send)
+            accept = Accept(http_request.headers.get("accept", ""))
+            await self._handle(parse_image_request(fields, schema, accept), http_request, send)
 
         return respond_while_connected(http_request, self._body_limiter, read_fields, handle)
 
     async def _handle(self, request: ImageRequest, http_request: Request, send: Send) -> None:
+        def check(served: Mapping[str, PipelineDescription]) -> None:
+            check_prompt("prompt" in request.inputs[0], served[choose_pipeline(request.model, served)])
+
         arrival = time.monotonic()
-        pipelines = await self._dispatcher.wait_for_pipelines(lambda served: choose_pipeline(request.model, served))
+        pipelines = await self._dispatcher.wait_for_pipelines(check)
         pipeline = choose_pipeline(request.model, pipelines)
         try:
             async with aclosing(self._generate(request, pipeline, pipelines[pipeline], arrival)) as events:
@@ -64,8 +70,12 @@ class ImageResponder:
                 results = {event.index: event.result async for event in events if isinstance(event, ImageCompleted)}
         except InvalidRequestError as error:
             raise request.translate_error(as_api_error(error), pipelines[pipeline]) from error
-        body = self._json_body([results[index] for index in sorted(results)], pipeline, request, http_request)
-        await Response(body, media_type="application/json")(http_request.scope, http_request.receive, send)
+        if request.wants_bytes:
+            response = picture_response(results[0])
+        else:
+            body = self._json_body([results[index] for index in sorted(results)], pipeline, request, http_request)
+            response = Response(body, media_type="application/json")
+        await response(http_request.scope, http_request.receive, send)
 
     async def _generate(
         self, request: ImageRequest, pipeline: str, description: PipelineDescription, arrival: float
@@ -84,26 +94,31 @@ class ImageResponder:
         """Returns the body of a response that is not streamed. It is joined by hand; see `_json_with_image`."""
         head = json.dumps({"created": int(time.time()), **_describe_image(results[0], pipeline)}).encode()
         parts = [head.removesuffix(b"}"), b', "data": [']
-        for index, result in enumerate(results):
+        links = self._link_images(results, request.response_format, http_request)
+        for index, (result, link) in enumerate(zip(results, links, strict=True)):
             if index > 0:
                 parts.append(b", ")
-            parts += self._data_entry(result, request.response_format, http_request)
+            if link and request.response_format == "url":
+                parts.append(json.dumps({**link, "info": result.info}).encode())
+            else:
+                parts += _json_with_image(link, result)
         return b"".join([*parts, b"]}"])
 
-    def _data_entry(self, result: Result, response_format: str | None, http_request: Request) -> list[bytes]:
-        """Returns the JSON of one entry of `data`, in parts.
+    def _link_images(
+        self, results: list[Result], response_format: str | None, http_request: Request
+    ) -> list[dict[str, str]]:
+        """Stores the images, and returns each one's `url` field. That is empty for one that gets no link.
 
-        With no `response_format` it has both the image and a link, since LangChain reads `url` whatever the model.
+        With no `response_format` an image is sent with a link too, since LangChain reads `url` whatever the model.
         """
         # Open WebUI, which calls with aiohttp, would then prefer the link, and it fetches none from a private address.
         is_open_webui = "aiohttp" in http_request.headers.get("user-agent", "")
         if response_format == "b64_json" or (not response_format and is_open_webui):
-            return _json_with_image({}, result)
-        name = self._linked_images.add(result.data, result.info["output_format"], was_requested=bool(response_format))
-        link = {"url": f"{public_url(http_request.headers)}/pictures/{name}"}
-        if response_format == "url":
-            return [json.dumps({**link, "info": result.info}).encode()]
-        return _json_with_image(link, result)
+            return [{} for _ in results]
+        store, folder = self._linked_images, f"{public_url(http_request.headers)}/pictures"
+        names = [store.add(each.data, each.info["output_format"], bool(response_format)) for each in results]
+        # Very large images may not all fit in the store. Those are sent in the response, rather than lost.
+        return [{"url": f"{folder}/{name}"} if store.get(name) else {} for name in names]
 
 
 class _EventStream:

@@ -1,18 +1,15 @@
 """Generates a request's images concurrently, with one job for each, and reports on them as they go."""
 
 import asyncio
-import json
 import secrets
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
 
 from ...client import Result
-from ...client.encoding import encode_inputs
 from ...client.fields import Values
-from ...client.transport import Tensors
 from ..replicas.dispatcher import JobDispatcher
-from ..replicas.job import DispatchedJob
+from ..replicas.job import DispatchedJob, as_result, as_tensors
 
 # Each job carries the request's input images, and is copied several times on its way. So large ones go a few at a time.
 _MAX_INPUT_BYTES_IN_FLIGHT = 16 * 2**20
@@ -45,7 +42,7 @@ class JobGroup:
     def __init__(self, dispatcher: JobDispatcher, pipeline: str, inputs: list[Values], arrival: float) -> None:
         self._dispatcher = dispatcher
         group = secrets.token_hex(16) if len(inputs) > 1 else None
-        self._jobs = [DispatchedJob(pipeline, _as_tensors(values), group, arrival=arrival) for values in inputs]
+        self._jobs = [DispatchedJob(pipeline, as_tensors(values), group, arrival=arrival) for values in inputs]
         self._max_in_flight = _max_jobs_in_flight(inputs)
         self._in_flight = asyncio.Semaphore(self._max_in_flight)
         self._completed = 0
@@ -87,8 +84,7 @@ class JobGroup:
             async with self._in_flight:
                 outputs = await self._dispatcher.generate(job, self._is_any_admitted)
                 self._completed += 1
-            result = Result(outputs["image"][0, 0], json.loads(outputs["info"][0, 0]))
-            self._events.put_nowait(ImageCompleted(index, result))
+            self._events.put_nowait(ImageCompleted(index, as_result(outputs)))
         except Exception as error:
             self._events.put_nowait(error)
 
@@ -101,7 +97,3 @@ def _max_jobs_in_flight(inputs: list[Values]) -> int:
     bytes_per_job = sum(len(value) for value in inputs[0].values() if isinstance(value, bytes))
     jobs_that_fit = _MAX_INPUT_BYTES_IN_FLIGHT // max(1, bytes_per_job)
     return min(len(inputs), max(1, jobs_that_fit))
-
-
-def _as_tensors(values: Values) -> Tensors:
-    return encode_inputs({"job_id": secrets.token_hex(16), **values, "output_encoding": "binary"})

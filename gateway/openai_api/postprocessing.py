@@ -10,7 +10,7 @@ from ...client import Result
 from ...client.fields import Values
 from ...client.image_encoding import encode_image
 from ...client.schemas import PipelineDescription
-from ..errors import ApiError
+from ..pictures import reject_if_flagged
 from .requests import OPENAI_SIZES, ImageRequest
 
 Size = tuple[int, int]
@@ -44,11 +44,8 @@ class Postprocessor:
         return [{**values, **changes} for values in self._inputs]
 
     async def process(self, result: Result) -> Result:
-        """Returns the image as the caller asked for it. A flagged image is an error, as it is at OpenAI."""
-        if result.info["flagged"]:
-            seed = result.info["seed"]
-            message = f"The safety checker flagged the picture of seed {seed}; try another prompt or seed"
-            raise ApiError(400, "moderation_blocked", message)
+        """Returns the image as the caller asked for it."""
+        reject_if_flagged(result)
         if self._reencodes:
             return await asyncio.to_thread(self._reencode, result)
         return result

@@ -3,16 +3,17 @@
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, TypeGuard
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from ...client.errors import PipelineNotFoundError
 from ...client.fields import DEFAULT_NAME, Values, suggest_name
 from ...client.schemas import PipelineDescription
 from ..errors import ApiError, bad_request
 from ..http.parsing import Fields
-from .schema import IGNORED_FIELDS, PIPELINE_INPUTS, Edit
+from ..inputs import PIPELINE_INPUTS, is_several, is_unset, validate
+from ..pictures import FORMATS, Accept
+from .schema import IGNORED_FIELDS, Edit
 
 _OPENAI_MODEL_PREFIXES = ("dall-e", "gpt-image", "chatgpt-image")
 OPENAI_SIZES = ((256, 256), (512, 512), (1024, 1024), (1536, 1024), (1024, 1536), (1792, 1024), (1024, 1792))
@@ -31,6 +32,8 @@ class ImageRequest:
     # None if the caller didn't choose one, and named no OpenAI model that has a default.
     response_format: str | None
     compression: int | None
+    # Whether the response is the image's file, as the Accept header may ask.
+    wants_bytes: bool
     is_streamed: bool
     wants_progress: bool
     # For each input that came in one of OpenAI's fields, the name of that field, such as {"width": "size"}.
@@ -47,17 +50,22 @@ class ImageRequest:
         return error
 
 
-def parse_image_request(fields: Fields, schema: type[BaseModel]) -> ImageRequest:
+def parse_image_request(fields: Fields, schema: type[BaseModel], accept: Accept) -> ImageRequest:
     """Checks a body's fields against `schema`, which is Generation or Edit. It raises ApiError for a wrong one."""
     is_edit = schema is Edit
     warnings = []
     init_images = fields.get("image", fields.get("images"))
-    if _is_several(init_images):
+    if is_several(init_images):
         warnings.append(f"the model takes one photo, so of {len(init_images)} it used the first")
-    given = {name: value for name, value in fields.items() if name not in IGNORED_FIELDS and not _is_unset(name, value)}
+    given = {name: value for name, value in fields.items() if name not in IGNORED_FIELDS and not is_unset(name, value)}
     if is_edit:
         _unwrap_input_images(given)
-    valid = _validate(given, schema)
+    if unknown := given.keys() - schema.model_fields.keys():
+        raise _unknown_field_error(unknown.pop(), schema)
+    valid = validate(given, schema)
+    wants_bytes = _wants_bytes(valid, accept)
+    if wants_bytes and not valid["output_format"]:
+        valid["output_format"] = accept.preferred_format
     values, sent_as = _as_pipeline_inputs(valid)
     if is_edit and "init_image" not in values:
         raise bad_request("image is required: the photo to edit", "image")
@@ -67,6 +75,7 @@ def parse_image_request(fields: Fields, schema: type[BaseModel]) -> ImageRequest
         is_edit=is_edit,
         response_format=valid["response_format"] or _default_response_format(valid["model"]),
         compression=valid["output_compression"],
+        wants_bytes=wants_bytes,
         is_streamed=valid["stream"],
         wants_progress=valid["progress"],
         sent_as=sent_as,
@@ -84,14 +93,23 @@ def choose_pipeline(model: str | None, served: Collection[str]) -> str:
     raise PipelineNotFoundError(f"The server has no model{named}; it has: {', '.join(served) or 'none'}")
 
 
-def _is_unset(name: str, value: object) -> bool:
-    """Returns whether a value means "use the default", as it would to the Triton model. A form sends -1 as text."""
-    is_number = name in PIPELINE_INPUTS and PIPELINE_INPUTS[name].datatype != "BYTES"
-    return value is None or (value == "" and name != "prompt") or (is_number and value in (-1, "-1"))
-
-
-def _is_several(value: object) -> TypeGuard[list[Any]]:
-    return isinstance(value, list) and len(value) > 1
+def _wants_bytes(fields: Fields, accept: Accept) -> bool:
+    """Returns whether to answer with the image's file. Where that can't be done, it raises unless JSON will do."""
+    if not accept.prefers_picture:
+        return False
+    formats = [fields["output_format"]] if fields["output_format"] else FORMATS
+    if fields["n"] > 1:
+        error = bad_request("n must be 1 when Accept asks for an image's bytes; accept JSON to get several", "n")
+    elif fields["stream"]:
+        error = bad_request("stream can't be set when Accept asks for an image's bytes; leave one out", "stream")
+    elif not any(map(accept.allows_format, formats)):
+        types = " or ".join(f"image/{each}" for each in formats)
+        error = ApiError(406, "not_acceptable", f"The image would be {types}, which Accept rules out", "output_format")
+    else:
+        return True
+    if accept.allows_json:
+        return False
+    raise error
 
 
 def _unwrap_input_images(fields: Fields) -> None:
@@ -100,7 +118,7 @@ def _unwrap_input_images(fields: Fields) -> None:
         fields["image"] = fields.pop("images")
     for name in fields.keys() & _IMAGE_FIELDS.keys():
         if isinstance(fields[name], list):
-            if not fields[name] or (name == "mask" and _is_several(fields[name])):
+            if not fields[name] or (name == "mask" and is_several(fields[name])):
                 raise bad_request(f"The server takes one {name}, not {len(fields[name])}", name)
             # Open WebUI sends a chat's photos with the latest first. OpenAI applies a mask to the first, too.
             fields[name] = fields[name][0]
@@ -108,24 +126,6 @@ def _unwrap_input_images(fields: Fields) -> None:
             if not fields[name].get("image_url"):
                 raise bad_request(f"{name} needs an image_url that is a data URL; the server keeps no files", name)
             fields[name] = fields[name]["image_url"]
-
-
-def _validate(fields: Fields, schema: type[BaseModel]) -> Fields:
-    """Returns every field of the schema, with its type and default applied, or raises for the first wrong one."""
-    if unknown := fields.keys() - schema.model_fields.keys():
-        raise _unknown_field_error(unknown.pop(), schema)
-    try:
-        return dict(schema.model_validate(fields))
-    except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-    name = str(problem["loc"][0])
-    if problem["type"] == "missing":
-        raise bad_request(f"{name} is required", name)
-    if _is_several(fields[name]):
-        raise bad_request(f"{name} was sent {len(fields[name])} times, and the server takes one", name)
-    if name == "size":
-        raise bad_request("size must be auto or WIDTHxHEIGHT, such as 512x512", name)
-    raise bad_request(f"{name}: {problem['msg']}", name)
 
 
 def _unknown_field_error(name: str, schema: type[BaseModel]) -> ApiError:

@@ -6,9 +6,8 @@ A handler's name and docstring show in /openapi.json, as its operation id and it
 import time
 from typing import Any
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 from fastapi.responses import Response
-from fastapi.security import HTTPBearer
 
 from ...client.schemas import PipelineDescription
 from ..context import GatewayContext
@@ -18,7 +17,17 @@ from .handler import ImageResponder
 from .links import LINK_TTL_SECONDS, LinkedImageStore
 from .peers import FROM_PEER_HEADER, PeerGateways
 from .requests import choose_pipeline
-from .schema import ERROR_RESPONSES, IGNORED_FIELDS, IMAGE_RESPONSES, Edit, Generation, Model, Models, describe_body
+from .schema import (
+    ASKS_FOR_KEY,
+    ERROR_RESPONSES,
+    IGNORED_FIELDS,
+    IMAGE_RESPONSES,
+    Edit,
+    Generation,
+    Model,
+    Models,
+    describe_body,
+)
 
 API_DESCRIPTION = (
     "OpenAI's images API, with a pipeline's own inputs as extra fields. "
@@ -30,11 +39,9 @@ def openai_routes(context: GatewayContext, peers_url: str | None) -> APIRouter:
     """Returns the routes under `/v1`, and the one that serves linked images."""
     linked_images = LinkedImageStore()
     peers = PeerGateways(peers_url) if peers_url else None
-    # AccessMiddleware checks the key. This only makes the OpenAPI page ask for it.
-    asks_for_key = [Depends(HTTPBearer(auto_error=False))]
     router = APIRouter(responses=ERROR_RESPONSES)
     for routes in (_image_routes(context, linked_images), _model_routes(context.pool), _job_routes(context.pool)):
-        router.include_router(routes, prefix="/v1", dependencies=asks_for_key)
+        router.include_router(routes, prefix="/v1", dependencies=ASKS_FOR_KEY)
     router.include_router(_download_routes(linked_images, peers))
     return router
 
@@ -61,7 +68,9 @@ def _model_routes(pool: ReplicaPool) -> APIRouter:
     started_at = int(time.time())
 
     def as_model(name: str, description: PipelineDescription) -> Model:
-        return Model(id=name, object="model", created=started_at, owned_by="sdtriton", details=dict(description))
+        # A replica of the last release names no version.
+        version, details = description.get("version"), dict(description)
+        return Model(id=name, object="model", created=started_at, owned_by="sdtriton", version=version, details=details)
 
     @router.get("")
     async def list_models() -> Models:

@@ -2,11 +2,13 @@
 
 from typing import Any, Literal
 
+from fastapi import Depends
+from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from ...client.fields import FIELDS
-from ...client.fields import Field as PipelineInput
 from ..http.parsing import MAX_IMAGES
+from ..inputs import PYDANTIC_FIELDS
+from ..pictures import FORMATS
 
 _SIZE_PATTERN = r"^(auto|[0-9]{1,6}x[0-9]{1,6})$"
 # Clients send these by habit, and Stable Diffusion has nothing like them. LiteLLM sends `extra_headers` by mistake.
@@ -22,8 +24,6 @@ IGNORED_FIELDS = (
     "style",
     "user",
 )
-# A request may set the pipeline's own inputs too, beside OpenAI's fields.
-PIPELINE_INPUTS = {name: field for name, field in FIELDS.items() if name != "output_encoding"}
 
 
 class _OpenAiFields(BaseModel):
@@ -31,7 +31,6 @@ class _OpenAiFields(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    prompt: str
     model: str | None = Field(None, max_length=200, description="A pipeline. OpenAI's names mean the default one.")
     n: int = Field(1, ge=1, le=MAX_IMAGES, description="How many images, with seeds `seed`, `seed + 1`...")
     size: str = Field("auto", pattern=_SIZE_PATTERN, description="WIDTHxHEIGHT. `auto` is the photo's, or native.")
@@ -42,23 +41,8 @@ class _OpenAiFields(BaseModel):
     progress: bool = Field(False, description="Add progress events to the stream.")
 
 
-def _as_pydantic_field(field: PipelineInput) -> tuple[Any, Any]:
-    """Returns the type and the Field that declare one of the pipeline's inputs to pydantic."""
-    kind: Any = {"text": str, "image": bytes, "integer": int, "number": float}[field.kind]
-    limits: dict[str, Any] = {}
-    if field.bounds:
-        limits["ge"], limits["le"] = field.bounds
-    if field.choices:
-        kind = Literal[field.choices]
-    elif field.kind == "text":
-        limits["max_length"] = field.max_characters
-    if field.name == "prompt":
-        return kind, Field(description=field.help, **limits)
-    return kind | None, Field(None, description=field.help, **limits)
-
-
-_PIPELINE_FIELDS: dict[str, Any] = {name: _as_pydantic_field(field) for name, field in PIPELINE_INPUTS.items()}
-Generation = create_model("Generation", __base__=_OpenAiFields, **_PIPELINE_FIELDS)
+# A request may set the pipeline's own inputs too, beside OpenAI's fields.
+Generation = create_model("Generation", __base__=_OpenAiFields, **PYDANTIC_FIELDS)
 Edit = create_model(
     "Edit",
     __base__=Generation,
@@ -93,6 +77,7 @@ class Model(BaseModel):
     object: Literal["model"]
     created: int
     owned_by: str
+    version: int | None = Field(description="Which export of the pipeline is being served.")
     details: dict[str, Any] = Field(description="Its source, sizes and defaults.")
 
 
@@ -123,9 +108,16 @@ ERROR_RESPONSES: dict[int | str, Any] = {
     "4XX": {"model": Failure, "description": "A wrong request; or with 429, a full server. See `Retry-After`."},
     "5XX": {"model": Failure, "description": "With 503, the server is starting or stopping. See `Retry-After`."},
 }
+PICTURE_CONTENT: dict[str, Any] = {f"image/{each}": {} for each in FORMATS}
 IMAGE_RESPONSES: dict[int | str, Any] = {
-    200: {"model": Pictures, "content": {"text/event-stream": {}}, "description": "The images, or their events."}
+    200: {
+        "model": Pictures,
+        "content": {"text/event-stream": {}, **PICTURE_CONTENT},
+        "description": "The images, or their events. With `Accept: image/*`, one image's bytes.",
+    }
 }
+# AccessMiddleware checks the key. This only makes the OpenAPI page ask for it.
+ASKS_FOR_KEY = [Depends(HTTPBearer(auto_error=False))]
 
 
 def describe_body(schema: type[BaseModel]) -> dict[str, Any]:
@@ -138,16 +130,17 @@ def describe_body(schema: type[BaseModel]) -> dict[str, Any]:
         "application/json": {"schema": schema.model_json_schema(), "example": example},
         "multipart/form-data": {"schema": _as_form(schema.model_json_schema())},
     }
-    if schema is Edit:
+    if schema is not Generation:
         # The OpenAPI page starts with the first content type, and only a form lets the user pick a file.
         content = dict(reversed(content.items()))
     return {"requestBody": {"required": True, "content": content}}
 
 
 def _as_form(schema: dict[str, Any]) -> dict[str, Any]:
-    """Adapts a JSON schema to a form, which has no null."""
+    """Adapts a JSON schema to a form, which has no null and no object."""
     for field in schema["properties"].values():
-        field |= field.pop("anyOf", [{}])[0]
+        while "anyOf" in field:
+            field |= field.pop("anyOf")[0]
         if field.get("default", 0) is None:
             del field["default"]
             # Otherwise the OpenAPI page would fill the field with a made-up value.

@@ -27,7 +27,11 @@ export async function* generate({ path, fields }, signal) {
   while (true) {
     const chunk = await reader.read().catch(throwConnectionError);
     if (chunk.done) return;
-    const lines = (text + decoder.decode(chunk.value, { stream: true })).split("\n");
+    const more = decoder.decode(chunk.value, { stream: true });
+    text += more;
+    // A large picture is one line of many chunks, and splitting it anew for each would take long.
+    if (!more.includes("\n")) continue;
+    const lines = text.split("\n");
     // The last line may be incomplete, so it waits for the next chunk.
     text = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: "))) {

@@ -4,7 +4,9 @@
 export function addImage({ b64_json, info, output_format, size }, request, { onEdit, onSeed, onCopy }) {
   const card = document.getElementById("card").content.cloneNode(true);
   const part = (selector) => card.querySelector(selector);
-  const { seed, prompt } = request.fields;
+  const { seed } = request.fields;
+  // The pipeline's default or its hook may have set the prompt.
+  const { prompt } = info;
   const bytes = Uint8Array.from(atob(b64_json), (letter) => letter.charCodeAt(0));
   const file = new File([bytes], `picture-${seed}.${output_format}`, { type: `image/${output_format}` });
   const url = URL.createObjectURL(file);

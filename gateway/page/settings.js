@@ -1,6 +1,7 @@
 // The settings form. Its choices and limits come from /openapi.json, and its defaults from the model's description.
 
 const DEFAULT_MODEL = "sd";
+const NEED_A_PHOTO = ["strength", "restore_size"];
 
 export class Settings {
   #models = new Map();
@@ -11,6 +12,14 @@ export class Settings {
 
   get hasModels() {
     return this.#models.size > 0;
+  }
+
+  get #model() {
+    return this.#models.get(this.form.elements.model.value);
+  }
+
+  get #needsPrompt() {
+    return this.#model?.required_inputs?.includes("prompt") ?? true;
   }
 
   // Gives each control its tooltip, choices and limits.
@@ -37,11 +46,12 @@ export class Settings {
 
   // Shows the chosen model's defaults as placeholders, and only the controls that it has a use for.
   update({ hasInitImage, hasMask }) {
-    const model = this.#models.get(this.form.elements.model.value);
+    const model = this.#model;
     if (!model) return;
     const [width, height] = hasInitImage ? ["photo's", "photo's"] : model.native_size;
     const strength = hasMask ? model.defaults.strength_with_mask : model.defaults.strength;
-    const prompt = model.source === "demo" ? "a red circle on a blue background" : "a lighthouse at dawn";
+    let prompt = model.source === "demo" ? "a red circle on a blue background" : "a lighthouse at dawn";
+    if (!this.#needsPrompt) prompt = model.defaults.prompt ?? "optional";
     for (const [name, value] of Object.entries({ ...model.defaults, width, height, strength, prompt })) {
       this.form.elements[name]?.setAttribute("placeholder", value);
     }
@@ -49,7 +59,7 @@ export class Settings {
       const { name } = label.control;
       // Stock Triton shows the description that was exported, and in the first format that lists no inputs.
       const isSupported = model.inputs?.includes(name) ?? true;
-      const isUsable = isSupported && (hasInitImage || name !== "strength");
+      const isUsable = isSupported && (hasInitImage || !NEED_A_PHOTO.includes(name));
       label.hidden = !isUsable;
       label.control.disabled = !isUsable;
     }
@@ -57,7 +67,7 @@ export class Settings {
 
   // Returns only the fields that the user has set, so that the model's defaults apply to the rest.
   get fields() {
-    const isSet = ([name, value]) => name === "prompt" || (value instanceof File ? value.name : value);
+    const isSet = ([name, value]) => (name === "prompt" && this.#needsPrompt) || (value instanceof File ? value.name : value);
     return Object.fromEntries([...new FormData(this.form)].filter(isSet));
   }
 }

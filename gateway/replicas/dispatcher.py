@@ -13,7 +13,7 @@ from ...client.transport import Tensors
 from ..errors import is_overloaded
 from .cached_call import refresh_all
 from .job import DispatchedJob
-from .pool import NameCheck, ReplicaPool, no_replica_error
+from .pool import PipelineCheck, ReplicaPool, no_replica_error
 from .replica import Replica
 from .restarts import RestartTracker, is_interruption
 
@@ -53,11 +53,13 @@ class JobDispatcher:
                 raise deadline_passed_error()
             job.is_rejected = False
 
-    async def wait_for_pipelines(self, check_names: NameCheck) -> dict[str, PipelineDescription]:
-        """Returns what `ReplicaPool.pipelines` does, but waits out a restart as a job would."""
+    async def wait_for_pipelines(self, check: PipelineCheck) -> dict[str, PipelineDescription]:
+        """Returns what `ReplicaPool.pipelines` does, or raises what `check` does. It waits out a restart."""
         while True:
             try:
-                return await self._pool.pipelines(check_names)
+                pipelines = await self._pool.pipelines(check)
+                check(pipelines)
+                return pipelines
             except ServerConnectionError as error:
                 if not (self._retries and self.restarts.should_wait_after(error)):
                     raise

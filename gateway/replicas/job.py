@@ -1,13 +1,17 @@
 """A request to a pipeline, as the gateway keeps it from one attempt to the next."""
 
+import json
 import math
+import secrets
 import time
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from ...client import Result
 from ...client.async_client import PROGRESS_SECONDS, OnProgress
-from ...client.fields import AGE_PARAMETER, GROUP_PARAMETER
+from ...client.encoding import encode_inputs
+from ...client.fields import AGE_PARAMETER, GROUP_PARAMETER, Values
 from ...client.transport import Tensors
 
 
@@ -56,3 +60,12 @@ class DispatchedJob:
         if self.group:
             parameters[GROUP_PARAMETER] = self.group
         return parameters
+
+
+def as_tensors(values: Values) -> Tensors:
+    """Returns the tensors of a job of one row, whose outputs `as_result` reads."""
+    return encode_inputs({"job_id": secrets.token_hex(16), **values, "output_encoding": "binary"})
+
+
+def as_result(outputs: Tensors) -> Result:
+    return Result(outputs["image"][0, 0], json.loads(outputs["info"][0, 0]))

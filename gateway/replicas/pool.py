@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -12,13 +12,14 @@ import numpy as np
 from ...client import InvalidRequestError, PipelineNotFoundError, SdtritonError, ServerConnectionError
 from ...client.schemas import PipelineDescription
 from ...client.transport import NotConnectedError, Tensors, Transport
+from ..errors import ApiError
 from .cached_call import CachedCall, refresh_all
 from .discovery import ReplicaDiscovery
 from .replica import Replica
 
 T = TypeVar("T")
-# Takes the names of the served pipelines, and raises PipelineNotFoundError if the one that is needed is missing.
-NameCheck = Callable[[Collection[str]], object]
+# Takes the served pipelines by name, and raises if they can't serve a request, as when its pipeline is missing.
+PipelineCheck = Callable[[Mapping[str, PipelineDescription]], object]
 
 _MAX_STATUS_AGE_SECONDS = 0.5
 _MAX_PIPELINES_AGE_SECONDS = 5
@@ -67,19 +68,20 @@ class ReplicaPool:
         rows = [min(infos, key=_rank_info) for infos in zip(*infos_by_replica, strict=True)]
         return {"info": np.array(rows, object)[:, None]}
 
-    async def pipelines(self, check_names: NameCheck | None = None) -> dict[str, PipelineDescription]:
+    async def pipelines(self, check: PipelineCheck | None = None) -> dict[str, PipelineDescription]:
         """Returns the description of each pipeline that any replica serves, by name.
 
-        If the pipelines that were last seen pass `check_names`, it returns those at once, and refreshes them meanwhile.
+        If the pipelines that were last seen pass `check`, it returns those at once, and refreshes them meanwhile.
+        Otherwise it asks the replicas, since a reload may have just changed them.
         """
         replicas = await self.discovery.current_replicas()
-        if check_names and (pipelines := _last_seen_pipelines(replicas)):
-            with suppress(PipelineNotFoundError):
-                check_names(pipelines)
+        if check and (pipelines := _last_seen_pipelines(replicas)):
+            with suppress(SdtritonError, ApiError):
+                check(pipelines)
                 for replica in replicas:
                     replica.status.refresh(_MAX_PIPELINES_AGE_SECONDS)
                 return pipelines
-        statuses = await _read_statuses(replicas)
+        statuses = await refresh_all([replica.status for replica in replicas], max_age=0)
         pipelines = _last_seen_pipelines(replicas)
         if not pipelines and all(isinstance(status, SdtritonError) for status in statuses):
             raise NotConnectedError("No replica answers")
@@ -106,7 +108,7 @@ class ReplicaPool:
 
         It queries every pipeline on every replica, since the job may have come through another gateway.
         """
-        pipelines = await self.pipelines(check_names=lambda names: None)
+        pipelines = await self.pipelines(check=lambda served: None)
         tasks = [
             asyncio.ensure_future(replica.find_job(pipeline, job_id, cancel))
             for replica in self.discovery.known_replicas
@@ -139,6 +141,8 @@ async def _read_statuses(replicas: list[Replica]) -> list[dict[str, Any] | Sdtri
 
 
 def _last_seen_pipelines(replicas: list[Replica]) -> dict[str, PipelineDescription]:
+    # The last to name a pipeline describes it, and a replica that is down may have missed a reload.
+    replicas = sorted(replicas, key=lambda replica: replica.is_answering)
     return {name: description for replica in replicas for name, description in replica.pipelines.items()}
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
-from ...client import AsyncClient
+from ...client import AsyncClient, SdtritonError
 from ...client.address import Address
 from ...client.fields import DEFAULT_NAME
 from ...client.schemas import Load, PipelineDescription
@@ -31,6 +31,8 @@ class Replica:
         self.status = CachedCall(self._read_status)
         # The pipelines in the last status that it sent, by name.
         self.pipelines: dict[str, PipelineDescription] = {}
+        # Whether it answered the last request for its status.
+        self.is_answering = False
         self._transport: Transport | None = None
         self._clients: dict[str, AsyncClient] = {}
         self._loads: dict[str, CachedCall[Load]] = {}
@@ -110,7 +112,12 @@ class Replica:
         return cast(Load, await self._with_timeout(self._client(pipeline).load()))
 
     async def _read_status(self) -> dict[str, Any]:
-        status = await self._with_timeout(self._client(DEFAULT_NAME).status())
+        try:
+            status = await self._with_timeout(self._client(DEFAULT_NAME).status())
+        except SdtritonError:
+            self.is_answering = False
+            raise
+        self.is_answering = True
         self.pipelines = {name: _without_load(pipeline) for name, pipeline in status["pipelines"].items()}
         return status
 

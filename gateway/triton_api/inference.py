@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ import numpy as np
 from ...client import PipelineNotFoundError
 from ...client.fields import FIELDS, GROUP_PARAMETER, NAME_PATTERN, unknown_input_error
 from ...client.progress import ProgressThrottle
-from ...client.schemas import JobState
+from ...client.schemas import JobState, PipelineDescription
 from ...client.transport import Tensors
 from ..context import GatewayContext
 from ..errors import bad_request
+from ..inputs import check_prompt
 from ..replicas.dispatcher import JobDispatcher
 from ..replicas.job import DispatchedJob
 from .requests import InferRequest
@@ -75,11 +76,12 @@ def _split_model_name(model: str) -> tuple[str, str]:
 
 
 async def _generate(dispatcher: JobDispatcher, job: DispatchedJob) -> Tensors:
-    def require_served(served: Collection[str]) -> None:
+    def check(served: Mapping[str, PipelineDescription]) -> None:
         if job.pipeline not in served:
             raise PipelineNotFoundError(f"Request for unknown model: '{job.pipeline}' is not found")
+        check_prompt("prompt" in job.tensors, served[job.pipeline])
 
-    require_served(await dispatcher.wait_for_pipelines(require_served))
+    await dispatcher.wait_for_pipelines(check)
     return await dispatcher.generate(job)
 
 
@@ -88,8 +90,6 @@ def _make_job(pipeline: str, request: InferRequest) -> DispatchedJob:
     tensors = dict(request.tensors)
     if unknown := tensors.keys() - FIELDS.keys():
         raise bad_request(f"unexpected inference input: {unknown_input_error(unknown.pop())}")
-    if "prompt" not in tensors:
-        raise bad_request("prompt is required; it may be empty")
     _add_job_id_and_seeds(tensors)
     is_image_in_json = request.wants("image") and not request.is_binary("image")
     if is_image_in_json and b"binary" in tensors.get("output_encoding", np.array([])).flatten().tolist():
@@ -103,7 +103,7 @@ def _make_job(pipeline: str, request: InferRequest) -> DispatchedJob:
 def _add_job_id_and_seeds(tensors: Tensors) -> None:
     """Fills in a `job_id`, for a disconnect to cancel the job by, and seeds, so that a retry gives the same images."""
     # A wrong shape is left for Triton to reject.
-    rows = len(np.atleast_1d(tensors["prompt"]))
+    rows = max((len(np.atleast_1d(tensor)) for tensor in tensors.values()), default=1)
     job_ids = np.full((rows, 1), secrets.token_hex(16).encode(), object)
     _fill_unset(tensors, "job_id", job_ids, unset=b"")
     seeds = np.array([secrets.randbelow(2**53) for _ in range(rows)], np.int64).reshape(rows, 1)

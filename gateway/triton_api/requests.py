@@ -14,6 +14,7 @@ from ...client.transport import Tensors
 from ..errors import bad_request
 from ..http.bodies import Chunks
 from ..http.parsing import Fields, read_json, read_json_and_rest
+from ..inputs import object_as_text
 
 # In the binary extension, this header says where the JSON ends, and each BYTES value starts with its length.
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
@@ -127,6 +128,8 @@ def _from_binary(datatype: str, data: memoryview, count: int) -> np.ndarray:
 
 def _from_json(name: str, datatype: str, data: list[Any], shape: list[int]) -> np.ndarray:
     values = _flatten(data)
+    if name == "extra":
+        values = [object_as_text(value) for value in values]
     if len(values) != math.prod(shape):
         raise bad_request(
             f"input '{name[:40]}' has {len(values)} values, and its shape {shape} holds {math.prod(shape)}"

@@ -140,3 +140,8 @@ def test_the_oldest_link_is_evicted_even_if_it_was_just_downloaded():
 def test_a_file_larger_than_the_store_gets_a_dead_link():
     links = LinkedImageStore(max_bytes=7)
     assert links.get(links.add(b"too large", "png")) is None
+
+
+def test_a_key_of_extra_may_be_called_n():
+    assert not is_rejected(json.dumps({"extra": {"n": 50}, "n": 2}), 7)
+    assert is_rejected(json.dumps({"extra": {"n": 2}, "n": 50}), 7)
