@@ -1,8 +1,10 @@
 """Converts Python values to input tensors. It checks their types, and leaves their ranges to the server."""
 
 import io
+import json
 import numbers
 import os
+from collections.abc import Mapping
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -28,6 +30,8 @@ def _encode(field: Field, value: object) -> np.ndarray:
         return np.array([[_image_file(field, value)]], dtype=object)
     if field.kind == "text" and isinstance(value, str):
         return encode_text(value)
+    if field.name == "extra":
+        return encode_text(_as_json(value))
     try:
         if field.kind == "integer" and isinstance(value, numbers.Integral):
             return np.array([[int(value)]], dtype=np.int64)
@@ -38,6 +42,15 @@ def _encode(field: Field, value: object) -> np.ndarray:
         raise InvalidRequestError(f"{field.name} must be {field.allowed}") from None
     expected = {"text": "str", "integer": "int", "number": "float"}[field.kind]
     raise InvalidRequestError(f"{field.name} must be of type {expected}, not {type(value).__name__}")
+
+
+def _as_json(extra: object) -> str:
+    if not isinstance(extra, Mapping):
+        raise InvalidRequestError(f"extra must be a dict, or its JSON as text, not {type(extra).__name__}")
+    try:
+        return json.dumps(dict(extra), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"extra must hold only what JSON can: {error}") from None
 
 
 def _image_file(field: Field, source: object) -> bytes:

@@ -17,6 +17,8 @@ MAX_ROWS = 8
 DEFAULT_PRIORITY = 5
 DEFAULT_MAX_WAIT = 60
 MAX_PROMPT_CHARACTERS = 10_000
+# Of `extra`, and of what a hook adds to `info`. An object that holds only numbers and text is one level deep.
+MAX_JSON_DEPTH = 32
 # A phone's 200 megapixel JPEG is 30 to 50 MB.
 MAX_IMAGE_BYTES = 60 * 2**20
 MAX_IMAGE_PIXELS = 100_000_000
@@ -117,7 +119,9 @@ class Settings(TypedDict, total=False):
     cache_interval: Annotated[int | None, Field("integer", "Approximate: run the whole UNet every N steps.", (1, 500))]
     output_format: Annotated[str | None, Field("text", "The image's file format.", choices=("png", "jpeg", "webp"))]
     output_encoding: Annotated[str | None, Field("text", "How the file travels.", choices=("base64", "binary"))]
-    extra: Annotated[str | None, Field("text", "A JSON object for the pipeline's hooks.")]
+    extra: Annotated[
+        dict[str, Any] | str | None, Field("text", "A JSON object for the pipeline's hooks.", max_characters=100_000)
+    ]
     job_id: Annotated[str | None, Field("text", "An id for progress and cancelling.", max_characters=200)]
     deadline: Annotated[float | None, Field("number", "Seconds after which the image is useless.", (0, 10**7))]
     priority: Annotated[int | None, Field("integer", "1 is the most urgent; the default is 5.", (1, 9))]

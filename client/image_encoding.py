@@ -5,6 +5,8 @@ import io
 from PIL import Image
 
 _DEFAULT_QUALITY = 95
+# The most pixels that each format can have along one side.
+LONGEST_SIDES = {"png": 2**31 - 1, "jpeg": 65_500, "webp": 16_383}
 
 
 def encode_image(image: Image.Image, file_format: str, quality: int | None = None) -> bytes:

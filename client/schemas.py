@@ -10,13 +10,18 @@ Outcome = Literal["done", "refused", "cancelled", "expired", "invalid", "failed"
 
 
 class Info(TypedDict):
-    """The `info` output: the settings that made an image, and how the request went."""
+    """The `info` output: the settings that made an image, and how the request went. A hook may add keys."""
 
     prompt: str
     negative_prompt: str
+    # Of the image that is returned.
     width: int
     height: int
+    # The size that the model drew, and if that went back into the photo, where: left, top, right and bottom.
+    drawn_size: list[int]
+    region: list[int] | None
     resize_mode: str
+    restore_size: int
     steps: int
     guidance_scale: float
     strength: float | None
@@ -84,6 +89,8 @@ class PipelineDescription(TypedDict):
     family: str
     vae: str | None
     adapters: list[str]
+    # Which of `before` and `after` it has.
+    hooks: list[str]
     # The inputs that can have an effect on this pipeline's images, and those that a request must have.
     inputs: list[str]
     required_inputs: list[str]

@@ -37,6 +37,8 @@ def export_model(
     pending = open_without_weights(model, source_options, settings.overrides.prediction_type)
     source = pending.source if pending.needs_download else pending.with_weights()
     report(f"Exporting {source.label} as {name}")
+    if settings.hooks:
+        report(f"Its hooks are {' and '.join(settings.hooks.functions)}, from {settings.hooks.name}")
     if source.class_of("safety_checker") and "safety_checker" not in source.components:
         report("It has no safety checker, so pictures are not screened.")
     _prepare_libraries()

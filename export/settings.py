@@ -6,6 +6,8 @@ from pathlib import Path
 from .target import Target
 
 DEFAULT_MAX_BATCH = 4
+DEFAULT_HOOK_TIMEOUT = 20
+DEFAULT_HOOK_PROCESSES = 8
 # The ways to distil a model for few steps: each value of --distilled, and its title.
 DISTILLATIONS = {"turbo": "Turbo", "lightning": "Lightning", "lcm": "LCM"}
 
@@ -45,6 +47,17 @@ class ModelOverrides:
 
 
 @dataclass(frozen=True)
+class HooksFile:
+    """The file that `--hooks` names, as it was when it was checked, and the limits for its hooks."""
+
+    name: str
+    source: bytes
+    functions: list[str]
+    timeout: float
+    processes: int
+
+
+@dataclass(frozen=True)
 class ExportSettings:
     """The user's choices of hardware, engine, precision and limits for an export."""
 
@@ -61,3 +74,4 @@ class ExportSettings:
     gpu_bytes: int | None = None
     # Whether the user named the engine.
     is_engine_fixed: bool = False
+    hooks: HooksFile | None = None

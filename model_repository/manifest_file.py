@@ -10,7 +10,16 @@ from pydantic import TypeAdapter
 
 from ..pipeline.models import ARCHITECTURES
 from ..pipeline.models.architecture import Architecture
-from ..pipeline.spec.manifest import Defaults, GraphRecord, Limits, Manifest, MemoryRecord, PlanRecord, WeightsRecord
+from ..pipeline.spec.manifest import (
+    Defaults,
+    GraphRecord,
+    HooksRecord,
+    Limits,
+    Manifest,
+    MemoryRecord,
+    PlanRecord,
+    WeightsRecord,
+)
 from ..pipeline.spec.profiles import Profile, Shape
 from .errors import NewerFormatError, RepositoryError, describe_problem
 from .manifest_schema import FORMAT_VERSION, StoredManifest, StoredProfile
@@ -40,7 +49,7 @@ def write_manifest(manifest: Manifest, repository: Path) -> None:
 
 
 def _upgrade_format_1(content: dict[str, Any]) -> None:
-    """Format 1 had one record for both architectures, and no PyTorch weights, fallbacks, memory plan or prompts."""
+    """Format 1 had one record for both architectures, and no PyTorch weights, fallbacks, memory plan or hooks."""
     architecture = content["architecture"]
     if architecture["pooled_width"]:
         architecture["kind"] = "sdxl"
@@ -53,7 +62,7 @@ def _upgrade_format_1(content: dict[str, Any]) -> None:
         graph.update(fallback_reason=None, failed_build=None)
     for defaults in (content["defaults"], content["untuned_defaults"]):
         defaults.update(prompt=None, negative_prompt="")
-    content.update(weights={}, torch_past_profiles=[], memory=None, version=1)
+    content.update(weights={}, torch_past_profiles=[], memory=None, version=1, hooks=None)
 
 
 def _from_stored(stored: StoredManifest) -> Manifest:
@@ -61,6 +70,9 @@ def _from_stored(stored: StoredManifest) -> Manifest:
     memory = None
     if stored.memory:
         memory = MemoryRecord(**stored.memory.model_dump())
+    hooks = None
+    if stored.hooks:
+        hooks = HooksRecord(**stored.hooks.model_dump())
     return Manifest(
         name=stored.name,
         version=stored.version,
@@ -85,6 +97,7 @@ def _from_stored(stored: StoredManifest) -> Manifest:
         weights={component: WeightsRecord(**each.model_dump()) for component, each in stored.weights.items()},
         torch_past_profiles=stored.torch_past_profiles,
         memory=memory,
+        hooks=hooks,
     )
 
 

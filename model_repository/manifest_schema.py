@@ -86,6 +86,13 @@ class StoredMemory(StoredModel):
     flags: list[str]
 
 
+class StoredHooks(StoredModel):
+    file: str
+    functions: list[str]
+    timeout: float
+    processes: int
+
+
 class StoredManifest(StoredModel):
     format_version: int
     name: str
@@ -112,3 +119,4 @@ class StoredManifest(StoredModel):
     weights: dict[str, StoredWeights]
     torch_past_profiles: list[str]
     memory: StoredMemory | None
+    hooks: StoredHooks | None

@@ -11,10 +11,19 @@ import click
 from ..client.files.sizes import parse_size
 from ..deployment.requirements import require_server_extra
 from ..export.orchestration import export_model, plan_dry_run
-from ..export.settings import DEFAULT_MAX_BATCH, ExportSettings, ModelOverrides, SourceOptions
+from ..export.settings import (
+    DEFAULT_HOOK_PROCESSES,
+    DEFAULT_HOOK_TIMEOUT,
+    DEFAULT_MAX_BATCH,
+    ExportSettings,
+    HooksFile,
+    ModelOverrides,
+    SourceOptions,
+)
 from ..export.target import AUTO, Target, choose_target, find_targets
 from ..pipeline.spec.manifest import TILE_STEP
-from .options import name_option, print_progress, repository_option, target_option
+from .options import name_option, parse_seconds, print_progress, repository_option, target_option
+from .options.inputs import EXISTING_FILE
 from .options.model import LARGEST_SIDE, model_options
 
 if TYPE_CHECKING:
@@ -73,6 +82,24 @@ def _describe_defaults(attribute: str) -> str:
     help="What the pipeline must fit in, with the repository's others. By default the card's free memory, "
     "or 24 with --defer-build.",
 )
+@click.option(
+    "--hooks",
+    type=EXISTING_FILE,
+    metavar="FILE.py",
+    help="Your own code, with `before(request)`, `after(request, result)` or both. It is copied into the pipeline.",
+)
+@click.option(
+    "--hook-timeout",
+    type=parse_seconds,
+    metavar="SECONDS",
+    help=f"The time limit of one call to a hook. By default {DEFAULT_HOOK_TIMEOUT}.",
+)
+@click.option(
+    "--hook-processes",
+    type=click.IntRange(1, 64),
+    metavar="N",
+    help=f"The most calls to each hook at once, each in a process of its own. By default {DEFAULT_HOOK_PROCESSES}.",
+)
 @click.option("--dry-run", is_flag=True, help="Read only the configs, and print the memory plan.")
 @click.option("--json", "as_json", is_flag=True, help="With --dry-run: print the plan as JSON.")
 def export(
@@ -89,6 +116,9 @@ def export(
     max_batch: int | None,
     vae_tile: int | None,
     gpu_memory: float | None,
+    hooks: Path | None,
+    hook_timeout: float | None,
+    hook_processes: int | None,
     dry_run: bool,
     as_json: bool,
 ) -> None:
@@ -117,6 +147,7 @@ def export(
         overrides=overrides,
         gpu_bytes=math.ceil(gpu_memory * 1e9) if gpu_memory else None,
         is_engine_fixed=bool(engine),
+        hooks=_read_hooks(hooks, hook_timeout, hook_processes),
     )
     if dry_run:
         _print_memory_plan(*plan_dry_run(model, repository, name, settings, source_options), as_json)
@@ -135,6 +166,16 @@ def _check_limits(max_size: tuple[int, int] | None, vae_tile: int | None, gpu_me
         raise click.BadParameter(f"{vae_tile} is not a multiple of {TILE_STEP}", param_hint="--vae-tile")
     if gpu_memory and not (math.isfinite(gpu_memory) and gpu_memory < _MOST_GPU_MEMORY):
         raise click.BadParameter(f"{gpu_memory:g} is no card's memory in GB, as 12 is", param_hint="--gpu-memory")
+
+
+def _read_hooks(path: Path | None, timeout: float | None, processes: int | None) -> HooksFile | None:
+    from ..export.models.hooks import read_hooks_file
+
+    if path:
+        return read_hooks_file(path, timeout or DEFAULT_HOOK_TIMEOUT, processes or DEFAULT_HOOK_PROCESSES)
+    if timeout or processes:
+        raise click.UsageError("--hook-timeout and --hook-processes are for --hooks")
+    return None
 
 
 def _choose_engine(requested: str | None, precision: str, target: Target) -> str:

@@ -7,14 +7,17 @@ import re
 import sys
 from pathlib import Path
 
-from PIL.PngImagePlugin import PngInfo
+from PIL.PngImagePlugin import putchunk
 
 from ..fields import Values
+from ..image_encoding import encode_image
 from ..result import Result
 from .output_files import OutputPathError, check_writable, image_format_of, write_new, write_over
 
 # These keys of `info` say how one request went, and are not needed to generate its image again.
 _NOT_SETTINGS = ("timings", "predicted_seconds", "rows_a_call", "output_encoding")
+# The signature and the chunk IHDR, which must come first.
+_PNG_HEADER_BYTES = 33
 
 
 class ImageSaver:
@@ -43,6 +46,9 @@ class ImageSaver:
 
     def save(self, number: int, result: Result) -> Path:
         """Saves the image with this number, counted from 1, and returns its path."""
+        # A pipeline's hook may have chosen another format than the file's name says.
+        if self._format not in (None, result.info["output_format"]):
+            result = _convert(result, str(self._format))
         content = result.data
         if self._with_settings and result.info["output_format"] == "png":
             content = _png_with_settings(result)
@@ -60,11 +66,17 @@ class ImageSaver:
 def _png_with_settings(result: Result) -> bytes:
     """Returns the PNG with the settings that generate it again, as JSON in the text chunk `parameters`."""
     settings = {key: value for key, value in result.info.items() if key not in _NOT_SETTINGS}
-    text = PngInfo()
-    text.add_text("parameters", json.dumps(settings))
-    file = io.BytesIO()
-    result.image.save(file, "PNG", pnginfo=text)
-    return file.getvalue()
+    chunk = io.BytesIO()
+    putchunk(chunk, b"tEXt", b"parameters\0" + json.dumps(settings).encode())
+    # Not saved again, which would take seconds for a big photo.
+    return result.data[:_PNG_HEADER_BYTES] + chunk.getvalue() + result.data[_PNG_HEADER_BYTES:]
+
+
+def _convert(result: Result, file_format: str) -> Result:
+    image = result.image
+    if file_format == "jpeg":
+        image = image.convert("RGB")
+    return Result(encode_image(image, file_format), {**result.info, "output_format": file_format})
 
 
 def _name_from_prompt(result: Result) -> str:

@@ -13,7 +13,7 @@ from ..settings import ModelOverrides
 
 
 def check_defaults(manifest: Manifest, overrides: ModelOverrides) -> None:
-    defaults, supported = manifest.defaults, supported_inputs(manifest.architecture)
+    defaults, supported = manifest.defaults, supported_inputs(manifest)
     if (step_limit := max_steps(defaults.scheduler, manifest)) and defaults.steps > step_limit:
         raise ExportError(f"The scheduler takes at most {step_limit} steps, not {defaults.steps}; pass a lower --steps")
     if overrides.strength is not None and "strength" not in supported:

@@ -13,7 +13,7 @@ from transformers import CLIPTextConfig
 from ...pipeline.models.architecture import Architecture, SafetyCheckerConfig
 from ...pipeline.models.sd import StableDiffusion
 from ...pipeline.models.sdxl import StableDiffusionXl
-from ...pipeline.spec.manifest import TOKENIZER_FILES, Limits, Manifest, model_name
+from ...pipeline.spec.manifest import HOOKS_FILE, TOKENIZER_FILES, HooksRecord, Limits, Manifest, model_name
 from ...pipeline.spec.profiles import Profile
 from ..errors import ExportError
 from ..memory.search import default_size
@@ -29,12 +29,15 @@ _LIBRARIES = ("sdtriton", "torch", "diffusers", "transformers", "onnxscript")
 def describe_pipeline(source: Source, name: str, settings: ExportSettings, staging: Path | None = None) -> Manifest:
     """Returns a manifest made from the configs, which has no graphs and no memory plan yet.
 
-    Given a `staging` folder, it also writes the tokenizers there.
+    Given a `staging` folder, it also writes the tokenizers and any hooks there.
     """
     family = detect_family(source, settings.overrides)
     vocabularies = [load_vocabulary(source, encoder) for encoder in source.text_encoders]
     architecture = _describe_architecture(source, family, vocabularies)
     limits, vae = _choose_limits(architecture, settings), source.components["vae"].label
+    hooks = None
+    if file := settings.hooks:
+        hooks = HooksRecord(file.name, file.functions, file.timeout, file.processes)
     manifest = Manifest(
         name=name,
         source=source.label,
@@ -52,11 +55,14 @@ def describe_pipeline(source: Source, name: str, settings: ExportSettings, stagi
         scheduler_config=family.scheduler_config,
         scheduler_corrections=family.scheduler_corrections,
         graphs={},
+        hooks=hooks,
         versions={**{library: version(library) for library in _LIBRARIES}, "onnxruntime": onnxruntime.__version__},
     )
     check_defaults(manifest, settings.overrides)
     if staging:
         _write_tokenizers(vocabularies, staging / model_name(name, "prepare"))
+        if settings.hooks:
+            (staging / model_name(name, "prepare") / HOOKS_FILE).write_bytes(settings.hooks.source)
     return manifest
 
 

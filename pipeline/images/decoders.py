@@ -43,8 +43,13 @@ def most_pixels(image: Image.Image) -> int:
     return max(MAX_IMAGE_PIXELS, min(MAX_PHONE_IMAGE_PIXELS, fitting))
 
 
-def decode_pixels(image: Image.Image, file: bytes) -> Image.Image:
-    """Decodes `image`, which is `file` opened. The result keeps its EXIF block and colour profile."""
+def decode_pixels(image: Image.Image, file: bytes, is_whole: bool = False) -> Image.Image:
+    """Decodes `image`, which is `file` opened. The result keeps its EXIF block and colour profile.
+
+    With `is_whole`, it is reduced only if it has more pixels than a file of any other format may.
+    """
+    if is_whole and image.width * image.height <= MAX_IMAGE_PIXELS:
+        return _decode(image, file, 1)
     excess = image.width * image.height / _MOST_PIXELS_DECODED_WHOLE
     if excess <= 1 or most_pixels(image) == MAX_IMAGE_PIXELS:
         return _decode(image, file, 1)

@@ -12,9 +12,11 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from ...client.errors import InvalidRequestError
-from ...client.fields import FIELDS, MAX_IMAGE_BYTES, MAX_PHONE_IMAGE_PIXELS
+from ...client.fields import FIELDS, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_PHONE_IMAGE_PIXELS
 from .decoders import decode_pixels, most_pixels
 
+# By input, what shows through transparency. Black is no signal to a ControlNet.
+BACKGROUNDS = {"init_image": "white", "control_image": "black"}
 # Editors keep their whole history in a PNG's text, and a printer's colour profile can have several MB.
 _MAX_PNG_METADATA_BYTES = 64 * 2**20
 
@@ -46,11 +48,15 @@ class InputImage:
     `name` is the input that it came in, for errors.
     """
 
-    def __init__(self, name: str, payload: bytes) -> None:
+    def __init__(self, name: str, payload: bytes, is_sent: bool = True) -> None:
+        """A file that was not sent, but made here, is never in base64, and may have any number of bytes."""
         self._name = name
         self.warnings: list[str] = []
-        self.file = self._decode_base64(payload)
+        self.file = payload
+        if is_sent:
+            self.file = self._decode_base64(payload)
         with self._open() as image:
+            self.may_have_alpha = image.has_transparency_data
             self.pixel_count = image.width * image.height
             # Asked for its EXIF, a PNG would be decoded whole.
             swaps_sides = image.format in ("JPEG", "MPO", "WEBP", "AVIF") and _exif_transpose(image) in _SWAPS_SIDES
@@ -60,16 +66,37 @@ class InputImage:
         if self.pixel_count > limit:
             raise self._too_large(f"this one is {image.width}x{image.height}")
 
-    def decode(self, background: str) -> Image.Image:
-        """Returns it in RGB, with any transparency laid on `background`. A phone's largest photos come out reduced."""
-        return self.decode_with_alpha(background)[0]
+    @classmethod
+    def from_pixels(cls, name: str, image: Image.Image) -> "InputImage":
+        """Takes an image that a hook made. It is stored uncompressed, which is quick, and loses nothing."""
+        if not 0 < image.width * image.height <= MAX_IMAGE_PIXELS:
+            raise InvalidRequestError(
+                f"{name} must have from 1 to {MAX_IMAGE_PIXELS:,} pixels; this one is {image.width}x{image.height}"
+            )
+        if (transpose := _exif_transpose(image)) is not None:
+            image = image.transpose(transpose)
+        profile = image.info.get("icc_profile")
+        image, alpha = split_alpha(image)
+        if alpha is not None:
+            image = Image.merge(f"{image.mode}A", [*image.split(), alpha.convert("L")])
+        file = io.BytesIO()
+        # A copy, since an image that was opened from a TIFF would pass on its tags.
+        image.copy().save(file, "TIFF", compression="raw", icc_profile=profile)
+        return cls(name, file.getvalue(), is_sent=False)
 
-    def decode_with_alpha(self, background: str) -> tuple[Image.Image, Image.Image | None]:
+    def decode(self, background: str, is_whole: bool = False) -> Image.Image:
+        """Returns it in RGB, with any transparency laid on `background`.
+
+        A phone's photo of over 50 megapixels comes out reduced, or with `is_whole`, one of over 100.
+        """
+        return self.decode_with_alpha(background, is_whole)[0]
+
+    def decode_with_alpha(self, background: str, is_whole: bool = False) -> tuple[Image.Image, Image.Image | None]:
         """As `decode`, and also returns the alpha channel, if there is one."""
         with self._open() as image:
             stored_size = image.size
             _match_transparent_colour_to_pixels(image)
-            image = decode_pixels(image, self.file)
+            image = decode_pixels(image, self.file, is_whole)
             transpose = _exif_transpose(image)
             if image.format == "TIFF":  # Pillow rotates those itself.
                 self.upright_size = image.size
@@ -77,7 +104,7 @@ class InputImage:
                 self.upright_size = stored_size[::-1]
             else:
                 self.upright_size = stored_size
-            colour, alpha = _split_alpha(image)
+            colour, alpha = split_alpha(image)
             flat = self._to_srgb(colour, image.info.get("icc_profile"))
             if alpha is not None:
                 flat = Image.composite(flat, Image.new("RGB", flat.size, background), alpha)
@@ -166,7 +193,7 @@ def _match_transparent_colour_to_pixels(image: Image.Image) -> None:
         image.info["transparency"] = colour * {"L;2": 85, "L;4": 17}[stored_as]
 
 
-def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+def split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     """Returns the colours in 8-bit L, RGB or CMYK, which a colour profile applies to, and any alpha channel."""
     if image.mode.startswith("I") or image.mode == "F":
         return _reduce_deep_grey(image)
@@ -184,7 +211,7 @@ def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
 
 
 def _reduce_deep_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
-    """As `_split_alpha`, for grey of 16 or 32 bits."""
+    """As `split_alpha`, for grey of 16 or 32 bits."""
     # Pillow's own conversion clips at 255, which turns a 16-bit photo white.
     levels = np.asarray(image)
     white = 65535.0

@@ -13,10 +13,10 @@ _MOST_COLOURED_SHARE = 0.25
 _LEAST_PURE_SHARE = 0.9
 
 
-def read_mask(mask: InputImage, mask_format: str | None) -> Image.Image:
+def read_mask(mask: InputImage, mask_format: str | None, is_whole: bool = False) -> Image.Image:
     """Returns the mask in grey, with white where the init image is repainted."""
-    on_black, alpha = mask.decode_with_alpha("black")
-    holes = find_holes(alpha)
+    on_black, alpha = mask.decode_with_alpha("black", is_whole)
+    holes = _find_holes(alpha)
     if holes and (mask_format in ("alpha", "openai") or (not mask_format and not _is_white_paint(on_black, holes))):
         return holes
     if mask_format == "alpha":
@@ -31,7 +31,14 @@ def read_mask(mask: InputImage, mask_format: str | None) -> Image.Image:
     return white
 
 
-def find_holes(alpha: Image.Image | None) -> Image.Image | None:
+def own_mask(alpha: Image.Image | None, mask_format: str | None) -> Image.Image | None:
+    """As in OpenAI's API, an init image with holes is its own mask. Returns that, given its alpha channel."""
+    if mask_format in ("alpha", "openai"):
+        return _find_holes(alpha)
+    return None
+
+
+def _find_holes(alpha: Image.Image | None) -> Image.Image | None:
     """Returns a mask that is white where the alpha channel is transparent, or None if it is nowhere."""
     if alpha is None:
         return None

@@ -7,7 +7,9 @@ from PIL import Image
 
 from ..models.architecture import Size
 
-DEFAULT_RESIZE_MODE = "crop"
+# Left, top, right and bottom, as in Pillow.
+Box = tuple[int, int, int, int]
+
 # Shapes this close are simply scaled. Nobody sees that, and nothing is cut off.
 _UNSEEN_STRETCH = 1.05
 
@@ -32,6 +34,17 @@ class Resizing:
         if mode == "crop":
             return cls(size, (min(1, 1 / ratio), min(1, ratio)), size)
         return cls(size, (1, 1), (max(1, round(size[0] * min(1, ratio))), max(1, round(size[1] / max(1, ratio)))))
+
+    @property
+    def unpadded_box(self) -> Box:
+        """Where the input lies in the output."""
+        left, top = ((whole - part) // 2 for whole, part in zip(self.size, self.scaled_size, strict=True))
+        return left, top, left + self.scaled_size[0], top + self.scaled_size[1]
+
+    def kept_box(self, input_size: Size) -> Box:
+        """The part of an input of that size that is kept, in whole pixels."""
+        left, top = (int(side * (1 - share) / 2 + 1e-6) for side, share in zip(input_size, self.kept, strict=True))
+        return left, top, input_size[0] - left, input_size[1] - top
 
     def resize_image(self, image: Image.Image, pad_with_black: bool = False) -> np.ndarray:
         """Returns the resized pixels. By default padding repeats the edges, which a model continues more naturally."""

@@ -32,7 +32,10 @@ class Job:
     # On the monotonic clock, which every process on the machine shares.
     stage_started_at: float = field(default_factory=time.monotonic)
 
-    # [height, width, 3] in 8 bits, already resized to the output's size.
+    # If `finish` needs the row's inputs as they were sent: the key that they are kept under.
+    kept_inputs: str | None = None
+
+    # [height, width, 3] in 8 bits, already resized to the size that is generated.
     init_image: np.ndarray | None = None
     control_image: np.ndarray | None = None
     # [height, width]: true where the image is repainted.

@@ -13,12 +13,16 @@ class GenerationParams:
 
     prompt: str
     negative_prompt: str
+    # The size that is generated.
     width: int
     height: int
     # The size that the graphs work at: the sides rounded up to the model's multiple.
     padded_width: int
     padded_height: int
     resize_mode: str
+    restore_size: int
+    # The pixels of the photo, if the output goes back to its size, and otherwise 0.
+    restored_area: int
     steps: int
     guidance_scale: float
     strength: float | None  # None unless it starts from an init image.

@@ -1,22 +1,22 @@
 """Validates one row of a request, and makes a job of it."""
 
+import math
 import secrets
 from contextlib import suppress
 from typing import Any
 
 from ...client.errors import InvalidRequestError
-from ...client.fields import FIELDS, Field, Values
-from ..images.input_image import InputImage
-from ..images.resizing import DEFAULT_RESIZE_MODE
+from ...client.fields import FIELDS, Values
 from ..images.tiles import tile_for
 from ..models.architecture import Size
 from ..sampling.schedulers import max_steps
 from ..spec.manifest import Defaults, Manifest
 from ..text.prompts import PromptTokenizer, check_prompt
-from .input_values import read_input_value
+from .input_values import read_input
 from .job import Job
 from .params import GenerationParams
-from .resized_inputs import ResizedInputs, output_size, resize_inputs, sizing_input
+from .resized_inputs import ResizedInputs, resize_inputs
+from .sizes import is_restored, output_size, resize_mode_of, sizing_input
 from .task_rules import check_scheduler, check_task, resolve_task_params, unused_inputs
 
 
@@ -29,9 +29,8 @@ def check_row(raw_values: dict[str, Any], manifest: Manifest) -> Values:
 
 def read_row(raw_values: dict[str, Any], manifest: Manifest) -> Values:
     """The first half of `check_row`, which checks each input by itself."""
-    values = {
-        name: value for name, raw_value in raw_values.items() if (value := _read(FIELDS[name], raw_value)) is not None
-    }
+    values = {name: read_input(FIELDS[name], raw_value) for name, raw_value in raw_values.items()}
+    values = {name: value for name, value in values.items() if value is not None}
     # An empty prompt asks for the default, as any empty input does. Where there is none, it is a prompt.
     if "prompt" in raw_values and manifest.defaults.prompt is None:
         values.setdefault("prompt", "")
@@ -64,11 +63,17 @@ def resolve_prompts(values: Values, defaults: Defaults) -> dict[str, str]:
 
 
 def predict_params(values: Values, manifest: Manifest) -> GenerationParams:
-    """Returns the row's parameters from its images' headers alone, which is enough to predict the work."""
+    """Returns the row's parameters from its images' headers alone, which is enough to predict the work.
+
+    The region around a big photo's mask is not known yet, so it is taken to be the whole photo.
+    """
 
     def params_for(input_size: Size | None) -> GenerationParams:
         size, _ = output_size(values, input_size, manifest)
-        return _resolve_params(values, size, manifest)
+        restored_size = None
+        if input_size and "init_image" in values and is_restored(values, "mask_image" in values, input_size, manifest):
+            restored_size = input_size
+        return _resolve_params(values, size, restored_size, manifest)
 
     if sizing_input(values) not in values:
         return params_for(None)
@@ -90,8 +95,11 @@ def make_job(
     if "mask_image" in images.arrays:
         # The init image may be its own mask.
         values = {"mask_image": values["init_image"], **values}
-    params, warnings = _resolve_params(values, images.size, manifest), list(images.warnings)
-    unused = unused_inputs(params, manifest.architecture)
+    restored_size = None
+    if images.restoring:
+        restored_size = images.restoring.photo_size
+    params, warnings = _resolve_params(values, images.size, restored_size, manifest), list(images.warnings)
+    unused = unused_inputs(params, values, manifest)
     warnings += [f"{name} has no effect {reason}" for name, reason in unused.items() if name in values]
     if not params.returns_init_image and (tile := tile_for(params, manifest)):
         warnings.append(f"the VAE worked in tiles of {tile} px to save memory, which changes the picture slightly")
@@ -101,7 +109,7 @@ def make_job(
     return Job(params, warnings, **images.arrays, **tokenizer.tokenize(prompts, params.prompt_syntax, params.steps_run))
 
 
-def _resolve_params(values: Values, size: Size, manifest: Manifest) -> GenerationParams:
+def _resolve_params(values: Values, size: Size, restored_size: Size | None, manifest: Manifest) -> GenerationParams:
     defaults, architecture = manifest.defaults, manifest.architecture
     steps, scheduler = values.get("steps", defaults.steps), values.get("scheduler", defaults.scheduler)
     padded_width, padded_height = architecture.padded(size)
@@ -116,7 +124,9 @@ def _resolve_params(values: Values, size: Size, manifest: Manifest) -> Generatio
         height=size[1],
         padded_width=padded_width,
         padded_height=padded_height,
-        resize_mode=values.get("resize_mode", DEFAULT_RESIZE_MODE),
+        resize_mode=resize_mode_of(values),
+        restore_size=values.get("restore_size", 0),
+        restored_area=math.prod(restored_size or [0]),
         steps=steps,
         guidance_scale=values.get("guidance_scale", defaults.guidance_scale),
         seed=values.get("seed", secrets.randbelow(2**53)),
@@ -129,10 +139,3 @@ def _resolve_params(values: Values, size: Size, manifest: Manifest) -> Generatio
         control_scale=control_scale,
         **resolve_task_params(values, steps, scheduler, manifest),
     )
-
-
-def _read(field: Field, raw_value: Any) -> Any:
-    value = read_input_value(field, raw_value)
-    if value and field.kind == "image":
-        return InputImage(field.name, value)
-    return value

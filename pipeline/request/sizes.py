@@ -1,13 +1,65 @@
-"""Chooses the output image's size."""
+"""Chooses the size to generate, and whether the output then gets its photo's size back."""
 
 import math
 
 from ...client.errors import InvalidRequestError
+from ...client.fields import MAX_IMAGE_PIXELS, Values
+from ...client.image_encoding import LONGEST_SIDES
 from ..models.architecture import Size
-from ..spec.manifest import Limits
+from ..spec.manifest import Limits, Manifest
 
 # Past this many times its native area, a model repeats its subjects.
 _MAX_UNASKED_AREA = 2.25
+
+
+def sizing_input(values: Values) -> str:
+    """Returns the name of the input image that sets the output's default size, if the row has it."""
+    return "init_image" if "init_image" in values else "control_image"
+
+
+def output_size(values: Values, input_size: Size | None, manifest: Manifest) -> tuple[Size, list[str]]:
+    """Returns the size to generate, and any warning about it."""
+    native = manifest.architecture.native_width, manifest.architecture.native_height
+    asked = values.get("width"), values.get("height")
+    return choose_size(*asked, input_size, native, manifest.limits, sizing_input(values))
+
+
+def resize_mode_of(values: Values) -> str:
+    # To come back whole, all of the photo must be drawn. The padding is cut off again.
+    if values.get("restore_size") and "init_image" in values:
+        return values.get("resize_mode", "pad")
+    return values.get("resize_mode", "crop")
+
+
+def edits_region(values: Values, has_mask: bool, photo_size: Size, manifest: Manifest) -> bool:
+    """Whether only the region around the mask is drawn, since the whole photo would have to be scaled down."""
+    if not has_mask or values.keys() & {"width", "height"}:
+        return False
+    return output_size(values, photo_size, manifest)[0] != photo_size
+
+
+def is_restored(values: Values, has_mask: bool, photo_size: Size, manifest: Manifest) -> bool:
+    """Whether what is generated goes back to the init image's size. It is an error if that size is too large."""
+    if values.get("restore_size"):
+        if output_size(values, photo_size, manifest)[0] == photo_size:
+            return False
+        other_way = "leave restore_size out"
+    elif edits_region(values, has_mask, photo_size, manifest):
+        other_way = "ask for a width or a height"
+    else:
+        return False
+    (width, height), file_format = photo_size, values.get("output_format", "png")
+    if width * height > MAX_IMAGE_PIXELS:
+        raise InvalidRequestError(
+            f"init_image must have at most {MAX_IMAGE_PIXELS // 10**6} megapixels to come back at its own size, "
+            f"and this one is {width}x{height}; scale it down, or for a smaller picture {other_way}"
+        )
+    if max(photo_size) > LONGEST_SIDES[file_format]:
+        raise InvalidRequestError(
+            f"output_format {file_format} has sides of at most {LONGEST_SIDES[file_format]:,} pixels, "
+            f"and the photo is {width}x{height}; ask for png"
+        )
+    return True
 
 
 def choose_size(

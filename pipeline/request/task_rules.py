@@ -2,15 +2,17 @@
 
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, Values
-from ..models.architecture import INSTRUCT, Architecture
+from ..models.architecture import INSTRUCT
 from ..sampling.schedulers import NAMED_SCHEDULERS, find_incompatibility, max_steps
 from ..spec.manifest import Manifest
 from .params import GenerationParams
 
 
-def supported_inputs(architecture: Architecture) -> list[str]:
-    """The inputs that can have an effect on this model's images."""
-    unsupported = set()
+def supported_inputs(manifest: Manifest) -> list[str]:
+    """The inputs that can have an effect on this pipeline's images."""
+    architecture, unsupported = manifest.architecture, set()
+    if not manifest.hooks:
+        unsupported.add("extra")
     if architecture.denoiser_type == INSTRUCT:
         unsupported.add("strength")
     else:
@@ -24,7 +26,8 @@ def supported_inputs(architecture: Architecture) -> list[str]:
 
 def required_inputs(manifest: Manifest) -> list[str]:
     required = []
-    if manifest.defaults.prompt is None:
+    # A `before` hook may supply the prompt.
+    if manifest.defaults.prompt is None and not manifest.has_hook("before"):
         required.append("prompt")
     if manifest.architecture.denoiser_type == INSTRUCT:
         required.append("init_image")
@@ -72,9 +75,9 @@ def resolve_task_params(values: Values, steps: int, scheduler: str, manifest: Ma
     }
 
 
-def unused_inputs(params: GenerationParams, architecture: Architecture) -> dict[str, str]:
+def unused_inputs(params: GenerationParams, values: Values, manifest: Manifest) -> dict[str, str]:
     """Returns the inputs that have no effect on this image, each with the reason."""
-    unused = {}
+    architecture, unused = manifest.architecture, {}
     if architecture.denoiser_type == INSTRUCT:
         unused["strength"] = "on InstructPix2Pix; use image_guidance_scale"
         if not params.guided:
@@ -90,4 +93,8 @@ def unused_inputs(params: GenerationParams, architecture: Architecture) -> dict[
             unused["negative_prompt"] = "unless guidance_scale is above 1 and guidance_cutoff above 0"
     if params.control_scale is None:
         unused["control_scale"] = "without a control_image"
+    if params.restore_size and "init_image" not in values:
+        unused["restore_size"] = "without an init_image"
+    if values.get("extra") and not manifest.hooks:
+        unused["extra"] = "unless the pipeline was exported with --hooks"
     return unused

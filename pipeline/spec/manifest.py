@@ -32,6 +32,8 @@ FLOAT_GRAPH_FILE = GRAPH_FOLDER / "model.onnx.float"
 PLAN_FILE = Path("1/model.plan")
 # Within the model of the `prepare` stage: one for each text encoder.
 TOKENIZER_FILES = (Path("1/tokenizer.json"), Path("1/tokenizer_2.json"))
+# Beside them: the copy of the user's hooks.
+HOOKS_FILE = Path("1/hooks.py")
 # Within the model of the `denoise` stage: a folder for each component, as diffusers and transformers save one.
 WEIGHTS_FOLDER = Path("1/weights")
 
@@ -145,6 +147,20 @@ class PlanRecord:
 
 
 @dataclass(frozen=True)
+class HooksRecord:
+    """The user's hooks, and their limits."""
+
+    # For people: the name of the file that `--hooks` named.
+    file: str
+    # Which of `before` and `after` it defines.
+    functions: list[str]
+    # The seconds that one call may take.
+    timeout: float
+    # The most processes that run each function.
+    processes: int
+
+
+@dataclass(frozen=True)
 class Manifest:
     """All that serving needs to know of a pipeline."""
 
@@ -184,6 +200,7 @@ class Manifest:
     memory: MemoryRecord | None = None
     # Counts the exports under this name, from 1.
     version: int = 1
+    hooks: HooksRecord | None = None
 
     @property
     def compiled_graphs(self) -> tuple[str, ...]:
@@ -206,6 +223,9 @@ class Manifest:
         folders = [record.files for graph, record in self.graphs.items() if graph not in on_torch]
         folders += [self.weights[component].files for component in components]
         return sum(file["size"] for files in folders for file in files.values())
+
+    def has_hook(self, name: str) -> bool:
+        return self.hooks is not None and name in self.hooks.functions
 
     def weights_folder(self, repository: Path, component: str) -> Path:
         return repository / model_name(self.name, "denoise") / WEIGHTS_FOLDER / component

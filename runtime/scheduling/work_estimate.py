@@ -39,7 +39,9 @@ def estimate_work(params: GenerationParams, input_pixels: int, manifest: Manifes
     """`input_pixels` is the number of pixels in all of the row's input images, as they were sent."""
     architecture = manifest.architecture
     prepare = input_pixels * _SECONDS_TO_READ_A_PIXEL
-    finish = params.area * _SECONDS_TO_WRITE_A_PIXEL
+    finish = (params.restored_area or params.area) * _SECONDS_TO_WRITE_A_PIXEL
+    # The photo is read again.
+    finish += params.restored_area * _SECONDS_TO_READ_A_PIXEL
     if architecture.safety_checker:
         finish += cost_of("safety_checker").seconds(1, 0)
     if params.returns_init_image:

@@ -10,7 +10,7 @@ from ...client.fields import Values
 from ...pipeline.request.resized_inputs import ResizedInputs, resize_inputs, resize_key
 from ...pipeline.spec.manifest import Manifest
 
-# Each entry is only as large as the image that is generated from it.
+# Each entry is only as large as the image that is generated from it, and one bit for each pixel of a big mask.
 _MAX_ENTRIES = 16
 
 

@@ -1,4 +1,4 @@
-"""The first stage: validates a request, admits or rejects it, decodes its input images and tokenises its prompts."""
+"""The first stage: validates a request, runs `before`, admits or rejects it, decodes its images and tokenises it."""
 
 import asyncio
 import ctypes
@@ -15,22 +15,25 @@ from ...pipeline.images.input_image import InputImage
 from ...pipeline.request.input_values import prefix_errors_with_row
 from ...pipeline.request.job import Job
 from ...pipeline.request.params import GenerationParams
-from ...pipeline.request.rows import check_row, make_job, predict_params
+from ...pipeline.request.rows import check_row, check_values, make_job, predict_params, read_row, resolve_prompts
 from ...pipeline.sampling.schedulers import count_denoiser_calls
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.text.prompts import PromptTokenizer
+from ..hooks.kept_inputs import KeptInputs, KeptInputsFolder
+from ..hooks.stage_hook import StageHook, open_hook, open_queue
 from ..scheduling.admission import NewRequest
 from ..scheduling.work_estimate import WorkEstimate
 from ..state.device_queue import AdmittedRequest
+from ..state.hook_queue import job_ids_of
 from ..state.request_table import Progress
+from ..state.run_folder import find_run_folder
 from .bls import call_model
 from .input_image_cache import InputImageCache
 from .model import ModelRequest
-from .responses import column
+from .responses import column, log_problem
 from .stage import CALIBRATE, Stage, pack_jobs
-from .threads import PriorityThreadPool
+from .threads import HUGE_IMAGE_PIXELS, PriorityThreadPool
 
-_HUGE_IMAGE_PIXELS = 4_000_000
 # Validating a smaller request takes less time than handing it to a thread.
 _SMALL_REQUEST_BYTES = 100_000
 # glibc's setting for the size from which a block is given back when it is freed. Left alone, that rises to 32 MB.
@@ -66,12 +69,19 @@ class Prepare(Stage):
         # Validation has threads of its own, so that a rejection doesn't wait for images to be decoded.
         self._validators = PriorityThreadPool(2)
         self._decoders = PriorityThreadPool(4)
-        # A huge photo takes seconds and up to 16 bytes a pixel. Others don't queue behind it.
         self._huge_image_decoders = PriorityThreadPool(2)
         self._calibrating = asyncio.Lock()
         self._is_calibrated = False
         warm_up = {"prompt": b"warm", "init_image": encode_image(Image.new("RGB", (8, 8)), "jpeg")}
         make_job(check_row(warm_up, self.manifest), self.manifest, self._tokenizer)
+        self._kept_inputs = KeptInputsFolder(find_run_folder())
+        self._before = open_hook("before", self.manifest, self.state, self.reload_id, self.folder.parent, log_problem)
+        self._after_queue = open_queue("after", self.manifest, self.state, self.reload_id)
+
+    async def close(self) -> None:
+        if self._before:
+            self._before.pool.close()
+        await super().close()
 
     def is_stuck(self) -> bool:
         return any(pool.is_stuck for pool in (self._validators, self._decoders, self._huge_image_decoders))
@@ -87,11 +97,15 @@ class Prepare(Stage):
         """The cheap steps come first, so that a request which is rejected has cost almost nothing."""
         arrival = time.monotonic()
         rows = await self._validate(inputs)
+        if self._after_queue:
+            self._after_queue.require_room()
+        if self._before:
+            rows = await self._run_before(self._before, rows, arrival, gateway.age_seconds)
         prediction = self._predict(rows)
         admitted = self._admit(rows, prediction, arrival, gateway.age_seconds)
         with self.working_on(self.queues[prediction.worker], admitted.id):
             jobs = await self._make_jobs(rows, admitted, gateway.group)
-            prediction = self._correct_prediction(prediction, rows, jobs)
+            prediction = self._correct_prediction(prediction, rows, jobs, admitted)
             return self._pass_to_worker(jobs, admitted, prediction, arrival)
 
     async def _calibrate_once(self) -> None:
@@ -109,18 +123,36 @@ class Prepare(Stage):
 
     async def _validate(self, inputs: Arrays) -> list[Values]:
         """Checks every row before any is worked on, so that a request succeeds or fails whole."""
+        # The hook may yet supply an input that is missing, or take away one that doesn't fit.
+        check = read_row if self._before else check_row
 
         def check_rows() -> list[Values]:
             rows = []
             for row in range(_count_rows(inputs)):
                 with prefix_errors_with_row(row):
-                    rows.append(check_row({name: tensor[row, 0] for name, tensor in inputs.items()}, self.manifest))
+                    rows.append(check({name: tensor[row, 0] for name, tensor in inputs.items()}, self.manifest))
             return rows
 
         size = sum(len(value) for tensor in inputs.values() if tensor.dtype == object for value in tensor.flat)
         if size < _SMALL_REQUEST_BYTES:
             return check_rows()
         return await self._validators.run(check_rows)
+
+    async def _run_before(self, hook: StageHook, rows: list[Values], arrival: float, age: float) -> list[Values]:
+        """Returns the rows as the hook leaves them."""
+        steps = sum(values.get("steps", self.manifest.defaults.steps) for values in rows)
+        request_id = hook.queue.enter(rows, len(rows) * hook.pool.typical_seconds, steps, arrival, age)
+        with self.working_on(hook.queue, request_id):
+            changed_rows = []
+            for row, values in enumerate(rows):
+                with prefix_errors_with_row(row):
+                    prompts = resolve_prompts(values, self.manifest.defaults)
+                    changes = await hook.pool.call(values, prompts, patience=hook.queue.patience)
+                    changed = {name: value for name, value in (values | changes).items() if value is not None}
+                    check_values(changed, self.manifest)
+                    changed_rows.append(changed)
+            hook.queue.leave(request_id)
+        return changed_rows
 
     def _predict(self, rows: list[Values]) -> _Prediction:
         """Picks a worker and predicts the work there, from the input images' headers alone."""
@@ -148,8 +180,7 @@ class Prepare(Stage):
             priority=min(row.get("priority", DEFAULT_PRIORITY) for row in rows),
             deadline=min(row.get("deadline", math.inf) for row in rows),
         )
-        job_ids = {row["job_id"] for row in rows if "job_id" in row}
-        return self.queues[prediction.worker].admit(request, arrival, prediction.steps, job_ids, age)
+        return self.queues[prediction.worker].admit(request, arrival, prediction.steps, job_ids_of(rows), age)
 
     async def _make_jobs(self, rows: list[Values], admitted: AdmittedRequest, group: str | None) -> list[Job]:
         """Decodes the input images and tokenises the prompts, on a thread, in the queue's order."""
@@ -163,19 +194,34 @@ class Prepare(Stage):
                 with prefix_errors_with_row(row):
                     images = self._input_images.resize(values, group)
                     jobs.append(make_job(values, self.manifest, self._tokenizer, images))
+                if images.restoring or self._after_queue:
+                    jobs[-1].kept_inputs = key = self._kept_inputs.put(KeptInputs(values, images.restoring))
+                    self.start_task(self._delete_when_ended(key, admitted.id))
             return jobs
 
         pool = self._decoders
-        if sum(map(_input_pixels, rows)) > _HUGE_IMAGE_PIXELS:
+        if sum(map(_input_pixels, rows)) > HUGE_IMAGE_PIXELS:
             pool = self._huge_image_decoders
         return await pool.run(make_jobs, order=admitted.order)
 
-    def _correct_prediction(self, prediction: _Prediction, rows: list[Values], jobs: list[Job]) -> _Prediction:
-        """Decoding can show that an init image has holes and so is its own mask, which changes its default strength."""
+    async def _delete_when_ended(self, key: str, request_id: int) -> None:
+        """`finish` deletes the inputs that were kept for it, but a request may end before it gets there."""
+        while self.state.requests.status(request_id):
+            await asyncio.sleep(1)
+        self._kept_inputs.delete(key)
+
+    def _correct_prediction(
+        self, prediction: _Prediction, rows: list[Values], jobs: list[Job], admitted: AdmittedRequest
+    ) -> _Prediction:
+        """Only decoding shows whether an init image has holes and so is its own mask, and how large a mask is."""
         params = [job.params for job in jobs]
-        if [each.steps_run for each in params] == [each.steps_run for each in prediction.params]:
+        if list(map(_amount_of_work, params)) == list(map(_amount_of_work, prediction.params)):
             return prediction
-        return self._estimate(prediction.worker, rows, params)
+        prediction = self._estimate(prediction.worker, rows, params)
+        # Not reported as progress, or the difference would count as work that the device has done.
+        work = sum(each.total for each in prediction.work)
+        self.state.requests.set_progress(admitted.id, Progress(work, None, prediction.steps))
+        return prediction
 
     def _pass_to_worker(
         self, jobs: list[Job], admitted: AdmittedRequest, prediction: _Prediction, arrival: float
@@ -191,6 +237,10 @@ class Prepare(Stage):
         remaining_work = sum(work.total - work.prepare for work in prediction.work)
         self.queues[prediction.worker].leave_stage(admitted.id, Progress(remaining_work, None, prediction.steps))
         return packed
+
+
+def _amount_of_work(params: GenerationParams) -> tuple[int, ...]:
+    return params.steps_run, params.area, params.restored_area
 
 
 def _count_rows(inputs: Arrays) -> int:

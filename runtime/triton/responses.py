@@ -43,4 +43,8 @@ def send_last(sender: Any, response: Any) -> None:
 
 
 def log_error(error: BaseException) -> None:
-    pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
+    log_problem("".join(traceback.format_exception(error)))
+
+
+def log_problem(text: str) -> None:
+    pb_utils.Logger.log_error(text.encode(errors="replace").decode())

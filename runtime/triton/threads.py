@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 # Decoding eight of the largest photos takes well under a minute.
 _STUCK_SECONDS = 300
+# An image with more takes seconds and up to 16 bytes a pixel. It gets other threads, so that none queues behind it.
+HUGE_IMAGE_PIXELS = 4_000_000
 
 
 class PriorityThreadPool:

@@ -8,10 +8,11 @@ import numpy as np
 import openai
 import pytest
 import torch
+from PIL import Image
 
 from sdtriton.client import Client, InvalidRequestError
 from sdtriton.export.demo import MODEL_FOLDER
-from support import engines
+from support import engines, scripted_hooks
 from support.cases import CONTROL, INIT_IMAGE, Prepared
 from support.commands import ops, serving
 from support.engines import calls_by_rows
@@ -44,7 +45,7 @@ def screened(oracle, tmp_path_factory):
 @pytest.fixture(scope="module")
 def repository(sdxl, screened, demo_repository, tmp_path_factory):
     folder = shutil.copytree(demo_repository, tmp_path_factory.mktemp("families") / "models")
-    ops("export", "--model", screened, "--target", "cpu", "--repository", folder)
+    ops("export", "--model", screened, "--hooks", scripted_hooks.__file__, "--target", "cpu", "--repository", folder)
     ops("export", *sdxl.flags, "--target", "cpu", "--name", "xl", "--repository", folder)
     return folder
 
@@ -98,6 +99,25 @@ def test_the_safety_checker_flags_what_diffusers_flags(both, screened):
         assert difference(result.image, expected.images[0]) <= TOLERANCE
         assert np.asarray(result.image).any() != is_flagged
     assert sd.generate("", init_image=INIT_IMAGE.resize((256, 1)), strength=0).image.size == (256, 1)
+
+
+def test_the_safety_checker_sees_the_picture_that_the_after_hook_leaves(both, oracle, tmp_path):
+    _, sd, _ = both
+    for drawn, left in ((FLAGGED, PASSED), (PASSED, FLAGGED)):
+        oracle.draw(left, **SETTINGS).save(tmp_path / "left.png")
+        code = f"result.image = Image.open({str(tmp_path / 'left.png')!r}); result.info['thumbnail'] = 1"
+        result = sd.generate(drawn, extra={"after": code}, **SETTINGS)
+        assert result.info["flagged"] is (left == FLAGGED)
+        assert np.asarray(result.image).any() == ("thumbnail" in result.info) == (left == PASSED)
+
+
+def test_the_safety_checker_sees_the_region_of_a_big_photo_close_up(both, oracle):
+    _, sd, _ = both
+    photo, mask = oracle.draw(PASSED, **SETTINGS).resize((1024, 1024)), Image.new("1", (1024, 1024))
+    photo.paste(oracle.draw(FLAGGED, **SETTINGS))
+    mask.putpixel((0, 0), 1)
+    assert not sd.generate("", init_image=photo, restore_size=1, strength=0).info["flagged"]
+    assert sd.generate("", init_image=photo, mask_image=mask, strength=0).info["flagged"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

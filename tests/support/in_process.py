@@ -4,6 +4,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from sdtriton.client.encoding import encode_inputs
 from sdtriton.export.models.describe import describe_pipeline
 from sdtriton.export.settings import ExportSettings, ModelOverrides
@@ -13,6 +15,7 @@ from sdtriton.export.tracing.graphs import load_component
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.torch_engine import TorchEngine
 from sdtriton.pipeline.generation import generate
+from sdtriton.pipeline.request.resized_inputs import resize_inputs
 from sdtriton.pipeline.request.rows import check_row, make_job
 from sdtriton.pipeline.spec.manifest import Manifest
 from sdtriton.pipeline.text.prompts import PromptTokenizer
@@ -24,12 +27,23 @@ class InProcess:
     tokenizer: PromptTokenizer
     engines: dict
 
-    def job(self, prompt="", **request):
+    def values(self, prompt="", **request):
         cells = {name: tensor[0, 0] for name, tensor in encode_inputs({"prompt": prompt, **request}).items()}
-        return make_job(check_row(cells, self.manifest), self.manifest, self.tokenizer)
+        return check_row(cells, self.manifest)
+
+    def job(self, prompt="", **request):
+        return make_job(self.values(prompt, **request), self.manifest, self.tokenizer)
 
     def draw(self, prompt="", **request):
-        return generate(self.job(prompt, **request), self.manifest, self.engines, Device())
+        return self.draw_values(self.values(prompt, **request))
+
+    def draw_values(self, values):
+        images = resize_inputs(values, self.manifest)
+        job = make_job(values, self.manifest, self.tokenizer, images)
+        pixels = generate(job, self.manifest, self.engines, Device())
+        if images.restoring:
+            return np.asarray(images.restoring.apply(pixels, values["init_image"], job.params))
+        return pixels
 
 
 def load_in_process(model="demo", source_options=None, overrides=None):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...errors import InvalidRequestError
-from .columns import Row
+from .columns import Row, column_name
 
 # Numbers stay as text, so that they are read by the same rules as a table's cells.
 # An object becomes a tuple of pairs, so that a key that is given twice can be reported.
@@ -32,8 +32,16 @@ def read_json_rows(path: Path, text: str) -> Iterator[Row]:
         except RecursionError:
             raise InvalidRequestError(f"{path}, line {line}: this is nested too deeply") from None
         if isinstance(item, tuple):
-            yield Row(line, tuple(key for key, _ in item), [value for _, value in item])
+            cells = [_read_cell(key, value, text[start:end]) for key, value in item]
+            yield Row(line, tuple(key for key, _ in item), cells)
         elif text[start] == '"':
             yield Row(line, ("prompt",), [item])
         else:
             raise InvalidRequestError(f'{path}, line {line}: write an object, such as {{"prompt": "a red circle"}}')
+
+
+def _read_cell(key: str, value: object, item_text: str) -> object:
+    """`extra` may be an object. That is read again, since its numbers must stay numbers, and becomes JSON text."""
+    if isinstance(value, tuple) and column_name(key) == "extra":
+        return json.dumps(json.loads(item_text)[key], ensure_ascii=False)
+    return value
