@@ -25,7 +25,7 @@ from ..hooks.stage_hook import StageHook, open_hook
 from ..state.run_folder import find_run_folder
 from .bls import call_model
 from .model import ModelRequest
-from .responses import column, log_problem
+from .responses import SharedMemoryRoom, column, log_problem
 from .stage import Stage, pack_jobs, unpack_jobs
 from .threads import HUGE_IMAGE_PIXELS, PriorityThreadPool
 
@@ -45,6 +45,7 @@ class Finish(Stage):
         self._safety_checkers = PriorityThreadPool(MAX_ROWS)
         for file_format in FIELDS["output_format"].choices:
             encode_image(Image.new("RGB", (8, 8)), file_format)
+        self._shared_memory = SharedMemoryRoom()
         self._kept_inputs = KeptInputsFolder(find_run_folder())
         self._after = open_hook("after", self.manifest, self.state, self.reload_id, self.folder.parent, log_problem)
 
@@ -69,6 +70,7 @@ class Finish(Stage):
             with self.working_on(queue, request_id):
                 finishing = [self._finish(row, job, kept[row], order) for row, job in enumerate(jobs)]
                 outputs = await asyncio.gather(*finishing)
+                self._shared_memory.require_room(sum(len(file) for file, _ in outputs))
                 queue.end(request_id, "done")
             self._count_success(jobs)
             return {"image": column([file for file, _ in outputs]), "info": column([info for _, info in outputs])}

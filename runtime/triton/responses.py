@@ -1,5 +1,6 @@
 """Converts between Triton's requests and responses and our arrays and errors."""
 
+import shutil
 import traceback
 from typing import Any
 
@@ -10,6 +11,25 @@ from ...client.errors import InvalidRequestError, SdtritonError, ServerError, Un
 from ...client.reason_codes import format_error
 from ...pipeline.spec.graph_inputs import Arrays
 from .host_memory import to_host
+
+# A model's region of shared memory starts with this much, and grows in such steps.
+_REGION_STEP_BYTES = 2**20
+
+
+class SharedMemoryRoom:
+    """Tells whether /dev/shm can take a response. If sending one fails, no error can follow, and its caller hangs."""
+
+    def __init__(self) -> None:
+        # The region never shrinks, so what has fitted once fits again.
+        self._fitted = _REGION_STEP_BYTES // 2
+
+    def require_room(self, size: int) -> None:
+        if size > self._fitted and size + 2 * _REGION_STEP_BYTES > shutil.disk_usage("/dev/shm").free:
+            raise ServerError(
+                f"the answer has {size >> 20} MB, which is more than is free in the server's /dev/shm; "
+                "ask for a jpeg, or give the server more (Docker's --shm-size)"
+            )
+        self._fitted = max(self._fitted, size)
 
 
 def read_inputs(request: Any) -> Arrays:

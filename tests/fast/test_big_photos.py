@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from sdtriton.client import InvalidRequestError
+from sdtriton.client import InvalidRequestError, Result
 from sdtriton.pipeline.images import decoders
 from sdtriton.pipeline.images.input_image import InputImage
 from sdtriton.pipeline.images.restoring import region_around, size_of
 from sdtriton.pipeline.request.resized_inputs import resize_inputs
 from sdtriton.pipeline.request.rows import predict_params
+from sdtriton.tuning.search.quality import compare_results
 from support.pictures import TOLERANCE, difference, file_of, make_photo, mean_difference
 
 PROMPT = "a red circle on a blue background"
@@ -128,6 +129,12 @@ def test_admission_knows_the_size_from_the_header_and_refuses_what_is_too_large(
         predict((12_000, 9000), mask_image=mask)
     with pytest.raises(InvalidRequestError, match=r"^output_format webp has sides of at most 16,383"):
         predict((17_000, 3000), restore_size=1, output_format="webp")
+
+
+def test_tuning_judges_only_the_region():
+    info, spoilt = {"region": [0, 0, 64, 64], "drawn_size": [64, 64]}, PHOTO.copy()
+    spoilt.paste(ImageOps.invert(PHOTO.crop(info["region"])))
+    assert compare_results(Result(file_of(spoilt.convert("RGBA")), info), Result(file_of(PHOTO), info)).psnr < 12
 
 
 @given(st.data(), st.tuples(st.integers(1, 5000), st.integers(1, 5000)))

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from PIL import Image
 
@@ -18,8 +19,8 @@ from sdtriton.model_repository import configs
 from sdtriton.model_repository.tuning_file import read_tuning
 from sdtriton.supervisor import installation, launcher, triton_server
 from sdtriton.supervisor.placement import Placement
-from support import engines
-from support.commands import ops, serving
+from support import engines, scripted_hooks
+from support.commands import is_gone, ops, serving
 from support.load import is_ready, start_job, wait_until
 from support.pictures import TOLERANCE, difference, make_mask, make_photo
 from support.programs import free_ports
@@ -112,6 +113,24 @@ def test_stock_triton_serves_it_with_a_model_for_each_graph(request, age, oracle
             assert "image" in list(events)[-1]
     with oracle.shortcuts(6, 3):
         assert difference(picture, oracle.draw(PROMPT, seed=1, steps=6, scheduler="euler")) <= TOLERANCE
+
+
+@pytest.mark.slow
+def test_stock_triton_runs_hooks_and_their_processes_die_with_the_stage(demo_repository, oracle, tmp_path):
+    repository = shutil.copytree(demo_repository, tmp_path / "models")
+    flags = ("--prompt", PROMPT, "--hooks", scripted_hooks.__file__)
+    ops("export", "--model", "demo", "--target", "cpu", "--repository", repository, *flags)
+    with stock_triton(repository, tmp_path) as server, Client(server.url("http"), timeout=30) as client:
+        extra = {"before": "request.steps = 5", "after": "result.image = result.image.rotate(90)"}
+        expected = oracle.draw(PROMPT, seed=1, steps=5).rotate(90)
+        assert difference(client.generate(seed=1, extra=extra).image, expected) <= TOLERANCE
+        assert client.generate(init_image=make_photo(640, 480), restore_size=1, steps=2).image.size == (640, 480)
+
+        with ThreadPoolExecutor() as pool:
+            pool.submit(client.generate, extra={"before": f"wait_for({str(tmp_path / 'never')!r})"}, deadline=3)
+            hook = psutil.Process(int(wait_until(lambda: next(tmp_path.glob("never.*"), None)).name.split(".")[1]))
+            hook.parent().kill()
+            wait_until(lambda: is_gone(hook), 10)
 
 
 def test_pytorch_on_two_devices(oracle, tmp_path, monkeypatch):

@@ -7,6 +7,8 @@ import numpy as np
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
+from ...client import Result
+
 # Equal images would give infinity. This is the PSNR when one pixel in sixteen is off by one.
 _MAX_PSNR = 60.0
 _SSIM_WINDOW = 7
@@ -32,8 +34,23 @@ def compare(image: Image.Image, reference: Image.Image) -> Quality:
     return Quality(min(_MAX_PSNR, psnr), ssim)
 
 
+def compare_results(result: Result, reference: Result) -> Quality:
+    """Compares what the model drew. The rest of a big photo is the same in both, and would flatter any settings."""
+    drawn, reference_drawn = _drawn_part(result), _drawn_part(reference)
+    # A hook may crop each image to its subject.
+    return compare(drawn.resize(reference_drawn.size), reference_drawn)
+
+
 def mean_quality(qualities: list[Quality]) -> Quality:
     return Quality(fmean(each.psnr for each in qualities), fmean(each.ssim for each in qualities))
+
+
+def _drawn_part(result: Result) -> Image.Image:
+    image, region = result.image.convert("RGB"), result.info["region"]
+    # If the region isn't in the image, a hook has made that smaller.
+    if region and region[2] <= image.width and region[3] <= image.height:
+        return image.crop(region).resize(result.info["drawn_size"])
+    return image
 
 
 def _pad_to_window(image: Image.Image) -> np.ndarray:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ...client.errors import SdtritonError
 from ...client.reporting import Report
 from .formatting import format_number
-from .quality import Quality, compare, mean_quality
+from .quality import Quality, compare_results, mean_quality
 from .queueing import Goal, Performance, max_time_factor, meets_goal
 from .results import Candidate, QualityScore, SearchResult
 from .sampling_settings import BudgetCheck, SamplingSettings, reduce_steps_to_fit, settings_within_budget
@@ -147,7 +147,7 @@ class Search:
                 f"The safety checker flagged the picture for {self._trials.samples[index].label[:80]!r}, so its "
                 "quality can't be judged; leave that input out, or pass another --seed"
             )
-        return compare(generated.image, reference.image)
+        return compare_results(generated, reference)
 
     async def _measure(self, settings: SamplingSettings) -> Candidate:
         """Measures the settings' idle latency, quality and capacity."""
