@@ -36,7 +36,7 @@ class _OpenAiFields(BaseModel):
     size: str = Field("auto", pattern=_SIZE_PATTERN, description="WIDTHxHEIGHT. `auto` is the photo's, or native.")
     response_format: Literal["b64_json", "url"] | None = Field(None, description="Unset: both, or dall-e's url.")
     output_compression: int | None = Field(None, ge=0, le=100, description="The quality of a JPEG or WebP.")
-    background: Literal["auto", "opaque"] = Field("auto", description="Images are never transparent.")
+    background: Literal["auto", "opaque"] = Field("auto", description="Only a hook makes an image transparent.")
     stream: bool = Field(False, description="Answer with server-sent events.")
     progress: bool = Field(False, description="Add progress events to the stream.")
 

@@ -2,74 +2,21 @@
 
 import io
 import json
-import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
-import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from sdtriton.client import Client
 from sdtriton.export.demo.reading import see
 from support.gateway import PROMPT, gateway_over
 from support.load import load_of, open_url, stalled, start_job, wait_until
+from support.page import generate, keep_screenshot
 from support.pictures import TOLERANCE, difference, file_of, make_photo
-from support.programs import need, run
+from support.programs import run
 
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 PHOTO = make_photo(96, 64)
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def visit():
-    need("chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
-
-        @contextmanager
-        def open_page(server, path="/", **device):
-            troubles = []
-            with browser.new_context(**{"viewport": {"width": 1100, "height": 800}, **device}) as context:
-                page = context.new_page()
-                page.on("pageerror", troubles.append)
-                page.on("console", lambda note: "Content Security Policy" in note.text and troubles.append(note.text))
-                page.on(
-                    "request",
-                    lambda request: (
-                        request.url.startswith("http")
-                        and not request.url.startswith(server.gateway)
-                        and troubles.append(request.url)
-                    ),
-                )
-                page.goto(server.gateway + path)
-                yield page
-            assert not troubles
-
-        yield open_page
-
-
-def generate(page, **fields):
-    """Returns the new picture."""
-    count = page.locator("figure").count()
-    expect(page.locator("[name=model] option").first).to_be_attached()
-    for name, value in fields.items():
-        page.fill(f"[name={name}]", str(value))
-    page.get_by_role("button", name="Generate").click()
-    expect(page.locator("figure")).to_have_count(count + 1)
-    expect(page.get_by_role("status")).to_have_text("Made 1 picture.")
-    with page.expect_download() as saving:
-        page.get_by_role("link", name="Save").first.click()
-    return Image.open(io.BytesIO(saving.value.path().read_bytes()))
-
-
-def keep_screenshot(page, name):
-    if folder := os.environ.get("SDTRITON_SCREENSHOTS"):
-        page.screenshot(path=Path(folder, f"{name}.png"), full_page=True)
 
 
 def changes(picture):

@@ -2,23 +2,31 @@
 
 import json
 import os
+import shutil
 import site
+import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import requests
+from PIL import ExifTags, Image
 
 from benchmarks.environments import install
 from benchmarks.peers import torchserve
 from benchmarks.peers.servers import end_with_children
+from sdtriton.export.demo import MODEL_FOLDER
+from support.commands import serving
 from support.load import wait_until
-from support.programs import need
+from support.pictures import make_photo, psnr
+from support.programs import need, run
 from support.torchserve import (
     CURL_WAYS,
+    EXAMPLE,
     HANDLER_RAISED,
     HEALTHY,
     NOT_FOUND,
@@ -28,12 +36,14 @@ from support.torchserve import (
     WAYS_TO_SEND,
     call,
     curl,
+    export_example,
     failure_of,
     message_of,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torchserve")]
 
+ONE_WORKER = {"minWorkers": 1, "maxWorkers": 1}
 # It returns the photo that it was sent.
 ECHO = """
 import base64, os, time
@@ -58,35 +68,74 @@ def handle(rows, context):
 
 
 @pytest.fixture(scope="module")
-def real(tmp_path_factory):
+def programs(tmp_path_factory):
     need("java", "curl")
-    folder = tmp_path_factory.mktemp("ts")
-    programs = install("TorchServe", torchserve.PACKAGES, folder)
-    # Its workers import torch, which they borrow from this environment.
-    its_packages = folder / sysconfig.get_path("purelib", vars={"base": programs.parent})
-    (its_packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    (folder / "echo").mkdir()
-    (folder / "echo/handler.py").write_text(ECHO)
-    one_worker = {"minWorkers": 1, "maxWorkers": 1}
-    torchserve.add_model(folder, "sd", folder / "echo/handler.py", one_worker)
+    programs = install("TorchServe", torchserve.PACKAGES, tmp_path_factory.mktemp("venvs"))
+    # Its workers import torch and diffusers, which they borrow from this environment.
+    its_packages = sysconfig.get_path("purelib", vars={"base": programs.parent})
+    Path(its_packages, "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    return programs
+
+
+@contextmanager
+def running_torchserve(programs, folder, *flags):
+    """Yields its URL. It may not be listening yet."""
     command, url = torchserve.configure(folder, {"job_queue_size": 1})
     environment = {"PATH": f"{programs}:{os.environ['PATH']}", "GO_ON": str(folder / "go-on")}
     environment |= dict.fromkeys(("TMPDIR", "TEMP"), str(folder))
+    with (folder / "log").open("w") as log:
+        process = psutil.Popen([*command, *flags], cwd=folder, env=os.environ | environment, stdout=log, stderr=log)
+    try:
+        yield url
+    finally:
+        end_with_children(process)
+
+
+@pytest.fixture(scope="module")
+def real(programs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("echo")
+    (folder / "source").mkdir()
+    (folder / "source/handler.py").write_text(ECHO)
+    torchserve.add_model(folder, "sd", folder / "source/handler.py", ONE_WORKER)
 
     def key_once_ready():
         with suppress(OSError, ValueError):
             key = json.loads((folder / "key_file.json").read_text())["inference"]["key"]
             return call(f"{url}/predictions/sd", key=key, data=PNG).ok and key
 
-    with (folder / "log").open("w") as log:
-        process = psutil.Popen(command, cwd=folder, env=os.environ | environment, stdout=log, stderr=log)
-    try:
+    with running_torchserve(programs, folder) as url:
         key = wait_until(key_once_ready)
         yield SimpleNamespace(
             url=url, key=key, folder=folder, call=lambda path, **more: call(url + path, key=key, **more)
         )
-    finally:
-        end_with_children(process)
+
+
+def test_the_worked_examples_caller_gets_the_same_painting_from_both(programs, tmp_path):
+    def paint(url):
+        caller = (sys.executable, EXAMPLE / "caller.py", url, tmp_path / "photo.jpg", tmp_path / "painting.jpg")
+        run(*caller, env=os.environ | {"no_proxy": "*"})
+        rejected = call(f"{url}/predictions/painting", files={"data": PNG}, data={"frame": "gold"})
+        assert message_of(rejected) == "frame must be white or black"
+        with Image.open(tmp_path / "painting.jpg") as painting:
+            assert (painting.format, painting.size) == ("JPEG", (344 + 32, 512 + 32))
+            return painting.copy()
+
+    def is_ready():
+        with suppress(OSError):
+            return call(f"{url}/predictions/painting", files={"data": PNG}, data={"frame": "gold"}).status_code == 400
+
+    turned = Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    make_photo(1200, 800).save(tmp_path / "photo.jpg", exif=turned)
+    archive = torchserve.add_model(tmp_path, "painting", EXAMPLE / "handler.py", ONE_WORKER)
+    shutil.copytree(MODEL_FOLDER, archive / "model")
+    with running_torchserve(programs, tmp_path, "--disable-token-auth") as url:
+        wait_until(is_ready, 300)
+        before = paint(url)
+    export_example(tmp_path / "models")
+    with serving(tmp_path / "models", "--max-wait", 600) as server:
+        # JPEG can turn a difference of one level into several.
+        assert psnr(paint(server.gateway), before) > 50
 
 
 @pytest.mark.parametrize("way", WAYS_TO_SEND)

@@ -111,8 +111,9 @@ def test_a_photo_that_starts_like_a_form(url):
         ({"data": {"a": list(range(101))}}, "more than 100 fields"),
         ({"json": {"num_inference_steps": 0}}, "num_inference_steps: Input should be greater"),
         ({"json": {"prompt": "", "strength": "NaN"}}, "strength"),
-        ({"json": {"prompt": "", "photo": "A" * 20_000}}, "'photo' is not an input"),
+        ({"json": {"prompt": "", "photo": "A" * 200_000}}, "'photo' is not an input"),
         ({"json": {"prompt": "", "style": 1, "extra": "[]"}}, "extra must be a JSON object"),
+        ({"json": {"prompt": "", "strenght": 1}}, "did you mean strength"),
         ({"data": b'{"prompt": '}, "must be JSON"),
     ],
 )

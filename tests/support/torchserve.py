@@ -5,14 +5,18 @@
 
 import base64
 import io
+import os
 import uuid
+from pathlib import Path
 
 import requests
 from PIL import Image
 
+from .commands import OPS
 from .pictures import file_of, make_photo
 from .programs import run
 
+EXAMPLE = Path(__file__).parents[2] / "examples/torchserve"
 PHOTO = make_photo(48, 32)
 PNG = file_of(PHOTO)
 BASE64 = base64.b64encode(PNG).decode()
@@ -51,6 +55,13 @@ PING_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 HEALTHY = {"status": "Healthy"}
 QUEUE_IS_FULL = (503, "ServiceUnavailableException")
 HANDLER_RAISED = (503, "InternalServerException")
+
+
+def export_example(repository, *flags):
+    """Exports the demo model as the worked example of docs/moving.md does."""
+    environment = os.environ | {"PATH": f"{Path(OPS).parent}:{os.environ['PATH']}"}
+    flags = ("--target", "cpu", "--max-size", "512x512", "--repository", repository, *flags)
+    run("sh", EXAMPLE / "export.sh", "demo", *flags, env=environment)
 
 
 def call(url, method="POST", key=None, headers=None, **arguments):
