@@ -18,7 +18,8 @@ from .target import target_of
 
 def build_pipeline(repository: Path, name: str, report: Report, retry: bool = False) -> Manifest:
     """Builds one pipeline's engines for this GPU. With `retry`, builds that failed here before are tried again."""
-    changing = changing_pipeline(repository, name, without=(PLAN_FILE.name,))
+    # A build finishes an export. Were it a version of its own, a rollback would go to one that has no engines.
+    changing = changing_pipeline(repository, name, without=(PLAN_FILE.name,), keeps_number=True)
     with as_build_error(repository, name), open_staging(changing, repository, name, report) as staging:
         manifest = read_manifest(repository, name)
         staging.retries_failed_builds = retry

@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..client.reporting import Report
-from ..model_repository.manifest_file import write_manifest
+from ..model_repository.history import read_history
+from ..model_repository.manifest_file import read_manifest, write_manifest
 from ..model_repository.repository import replacing_pipeline
+from ..model_repository.stored_versions import kept_numbers
 from ..model_repository.tuning_file import Tuning, read_tuning, write_tuning
 from ..pipeline.engines import TORCH
 from ..pipeline.spec.manifest import GraphRecord, Manifest
 from .errors import as_build_error, as_export_error
 from .memory.memory_plan import MemoryPlan
-from .memory.planning import revise
+from .memory.planning import plan_export, revise
 from .models.describe import describe_pipeline
 from .output.fingerprints import Fingerprints
 from .output.staging import Staging, open_staging
@@ -35,10 +37,15 @@ def export_pipeline(
         as_export_error(repository, f"export {source.label}", "check that it loads in diffusers"),
         open_staging(replacing_pipeline(repository, name), repository, name, report) as staging,
     ):
+        last_version = read_history(repository, name).last_version
         tuning = read_tuning(repository, name)
         manifest = _with_tuning(describe_pipeline(source, name, settings, staging.folder), tuning, report)
         report(_describe_model(manifest))
         fingerprints = Fingerprints(source, manifest.architecture, settings)
+        if not _shares_as_planned(memory_plan, fingerprints, manifest, staging):
+            alone = plan_export(source, repository, name, settings, may_share=False)
+            cause = f"Its weights are not those of {memory_plan.budget.shared_with}"
+            memory_plan = revise(memory_plan, alone, cause, report)
         memory_plan = _GraphExporter(source, manifest, settings, fingerprints, staging, report).export_all(memory_plan)
         if settings.target.on_gpu or settings.engine == TORCH:
             manifest = replace(manifest, weights=store_weights(source, manifest, fingerprints, staging, report))
@@ -54,7 +61,30 @@ def export_pipeline(
         if tuning:
             write_tuning(tuning, staging.folder / name)
         write_manifest(manifest, staging.folder)
+    manifest = read_manifest(repository, name)
+    report(_describe_version(manifest, last_version, kept_numbers(repository, name)))
     return manifest
+
+
+def _shares_as_planned(
+    memory_plan: MemoryPlan, fingerprints: Fingerprints, manifest: Manifest, staging: Staging
+) -> bool:
+    """Whether the graphs really are those of the pipeline, if any, whose memory they were planned to share."""
+    return all(
+        fingerprints.of_graph(graph, memory_plan.setup.engines[graph]) == other.graphs[graph].fingerprint
+        for other in staging.exported
+        if other.name == memory_plan.budget.shared_with
+        for graph in traced_graphs(manifest.architecture)
+    )
+
+
+def _describe_version(manifest: Manifest, last_version: int, kept: list[int]) -> str:
+    if manifest.version <= last_version:
+        return f"Nothing has changed, so {manifest.name} is still version {manifest.version}"
+    line = f"This is version {manifest.version} of {manifest.name}"
+    if kept:
+        line += f". Kept for `ops deploy rollback`: version {', '.join(map(str, kept))}"
+    return line
 
 
 def _describe_model(manifest: Manifest) -> str:

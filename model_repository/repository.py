@@ -1,22 +1,33 @@
 """A model repository on disk: which pipelines it holds, and replacing one without ever breaking it.
 
-A pipeline is built in a hidden staging folder. Renaming that folder's `new` to `complete` commits it.
-Its models are then moved into place, and whoever next opens the repository finishes a move that was cut short.
+A pipeline is built in a hidden staging folder, and then committed. The version that it replaces is kept.
 """
 
-import fcntl
 import os
 import shutil
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from ..pipeline.spec.manifest import GRAPH_FOLDER, TOKENIZER_FILES, Manifest, model_name, model_names
+from ..pipeline.spec.manifest import Manifest, model_names
+from .commit import changing_repository, commit, finish_interrupted_commit
 from .errors import NewerFormatError, RepositoryError
-from .manifest_file import MANIFEST_FILE, read_manifest
+from .history import (
+    History,
+    current_number,
+    delete_old_versions,
+    is_same_version,
+    read_history,
+    share_unchanged_files,
+    write_history,
+)
+from .manifest_file import MANIFEST_FILE, read_manifest, write_manifest
+from .stored_versions import IN_USE_FILE, StoredVersion, kept_folder, kept_versions, read_version
 
-_STAGING = ".staging"
+# Each has a folder for each pipeline, which no export or rollback replaces: the LoRAs that requests may name, and what
+# an export finished before it failed.
+LORAS_FOLDER, FINISHED_FOLDER = ".loras", ".finished"
 
 
 def pipeline_names(repository: Path) -> list[str]:
@@ -38,9 +49,7 @@ def exported_pipelines(repository: Path, replaced: str) -> list[Manifest]:
 
 def open_repository(repository: Path) -> list[Manifest]:
     """Returns every pipeline's manifest, having checked that its files are all there."""
-    if (repository / _STAGING / "complete").exists():
-        with _locked(repository):
-            _finish_replacing(repository)
+    finish_interrupted_commit(repository)
     names = pipeline_names(repository)
     if not names:
         problem = "holds no pipeline" if repository.is_dir() else "does not exist"
@@ -48,61 +57,81 @@ def open_repository(repository: Path) -> list[Manifest]:
             f"The repository {repository} {problem}",
             fix="run `ops export` (try --model demo), or pass another --repository",
         )
-    manifests = [read_manifest(repository, name) for name in names]
-    for name, manifest in zip(names, manifests, strict=True):
-        if manifest.name != name:
-            raise RepositoryError(
-                f"{repository / name} was exported as {manifest.name!r}",
-                fix=f"rename it back, or export with --name {name}",
-            )
-        _check_whole(repository, manifest)
-    return manifests
+    return [read_version(repository, name).manifest for name in names]
+
+
+def open_pipeline(repository: Path, name: str) -> StoredVersion:
+    """Returns one pipeline's current version, whatever state the others are in."""
+    finish_interrupted_commit(repository)
+    if name not in pipeline_names(repository):
+        raise no_such_pipeline(repository, name)
+    return read_version(repository, name)
+
+
+def find_version(repository: Path, name: str, number: int) -> StoredVersion | None:
+    """Returns that version, whether it is current or kept, or None if it is gone or damaged."""
+    # Twice, since an export may move it from the one place to the other meanwhile.
+    for folder in (repository, kept_folder(repository, name, number)) * 2:
+        finish_interrupted_commit(repository)
+        with suppress(RepositoryError):
+            if (version := read_version(folder, name)).number == number:
+                return version
+    return None
+
+
+def no_such_pipeline(repository: Path, name: str) -> RepositoryError:
+    names = ", ".join(pipeline_names(repository)) or "none"
+    return RepositoryError(f"The repository {repository} has no pipeline named {name}; it has: {names}")
 
 
 @contextmanager
-def replacing_pipeline(repository: Path, name: str) -> Iterator[Path]:
-    """Yields an empty folder. If the block ends well, the models written there replace the pipeline's."""
+def replacing_pipeline(repository: Path, name: str, versions_kept: int | None = None) -> Iterator[Path]:
+    """Yields an empty folder. If the block ends well, the models written there become the pipeline's next version.
+
+    If they are the current version over again, they take its place and its number. `versions_kept` counts the current
+    one, and is remembered for later exports.
+    """
     is_new = not repository.exists()
     repository.mkdir(parents=True, exist_ok=True)
-    staging = repository / _STAGING
-    with _locked(repository):
-        _finish_replacing(repository)
-        taken = [model for model in model_names(name) if (repository / model).exists()]
-        if taken and name not in pipeline_names(repository):
-            raise RepositoryError(
-                f"{repository / taken[0]} exists, and no manifest says that it is ours",
-                fix="move it, or pass another --name",
-            )
-        try:
-            (staging / "new").mkdir(parents=True)
-            (staging / "old").mkdir()
-            yield staging / "new"
-            for model in taken:
-                if not (staging / "new" / model).exists():
-                    # An empty file in a model's place says that the pipeline no longer has it.
-                    (staging / "new" / model).touch()
-            _flush(staging / "new")
-            with _interrupts_held():
-                (staging / "new").rename(staging / "complete")
-                _finish_replacing(repository)
-        finally:
-            if not (staging / "complete").exists():
-                shutil.rmtree(staging, ignore_errors=True)
-            if is_new:
-                with suppress(OSError):
-                    repository.rmdir()
+    try:
+        with _new_folder(repository, name) as new:
+            yield new
+            history = read_history(repository, name)
+            is_repeat = is_same_version(new, repository, name)
+            if versions_kept:
+                history.versions_kept = versions_kept
+                write_history(repository, name, history)
+            if is_repeat:
+                _commit_as_same_version(repository, name, new)
+            else:
+                _commit_as_next_version(repository, name, new)
+            if versions_kept or not is_repeat:
+                delete_old_versions(repository, name, history.versions_kept)
+    finally:
+        if is_new:
+            with suppress(OSError):
+                repository.rmdir()
 
 
 @contextmanager
-def changing_pipeline(repository: Path, name: str, without: tuple[str, ...]) -> Iterator[Path]:
-    """As `replacing_pipeline`, but the folder starts with the pipeline's own files, except those in `without`."""
-    with replacing_pipeline(repository, name) as staging:
+def changing_pipeline(
+    repository: Path, name: str, without: tuple[str, ...], keeps_number: bool = False
+) -> Iterator[Path]:
+    """As `replacing_pipeline`, but the folder starts with the pipeline's own files, except those in `without`.
+
+    It is no export, so it pushes no kept version out. With `keeps_number`, the result is still the same version.
+    """
+    with _new_folder(repository, name) as new:
         left_out = shutil.ignore_patterns(*without)
         for model in filter(lambda model: (repository / model).exists(), model_names(name)):
             # The ensemble's small files are copied, so they may be written to. A link would change the old pipeline.
             copy: Callable[[str, str], object] = shutil.copyfile if model == name else link_or_copy
-            shutil.copytree(repository / model, staging / model, ignore=left_out, copy_function=copy)
-        yield staging
+            shutil.copytree(repository / model, new / model, ignore=left_out, copy_function=copy)
+        yield new
+        if keeps_number or is_same_version(new, repository, name):
+            _commit_as_same_version(repository, name, new)
+        else:
+            _commit_as_next_version(repository, name, new)
 
 
 def link_or_copy(source: str | Path, destination: str | Path) -> None:
@@ -111,65 +140,60 @@ def link_or_copy(source: str | Path, destination: str | Path) -> None:
     shutil.copyfile(source, destination)
 
 
-def _finish_replacing(repository: Path) -> None:
-    """Moves a committed pipeline's models into place. It is safe to run again after being cut short."""
-    staging = repository / _STAGING
-    for model in sorted(staging.glob("complete/*")):
-        if os.path.lexists(repository / model.name):
-            (repository / model.name).rename(staging / "old" / model.name)
-        if model.is_dir():
-            model.rename(repository / model.name)
-    if staging.exists():
-        shutil.rmtree(staging)
-
-
-def _check_whole(repository: Path, manifest: Manifest) -> None:
-    models = model_names(manifest.name, manifest.compiled_graphs)
-    sizes: dict[Path, int | None] = {repository / model / "config.pbtxt": None for model in models}
-    for tokenizer in TOKENIZER_FILES[: len(manifest.architecture.text_widths)]:
-        sizes[repository / model_name(manifest.name, "prepare") / tokenizer] = None
-    for graph, record in manifest.graphs.items():
-        folder = repository / model_name(manifest.name, graph) / GRAPH_FOLDER
-        sizes.update({folder / file: facts["size"] for file, facts in record.files.items()})
-    for component, weights in manifest.weights.items():
-        folder = manifest.weights_folder(repository, component)
-        sizes.update({folder / file: facts["size"] for file, facts in weights.files.items()})
-    for path, size in sizes.items():
-        if not path.is_file() or size not in (None, path.stat().st_size):
+@contextmanager
+def _new_folder(repository: Path, name: str) -> Iterator[Path]:
+    with changing_repository(repository) as staging:
+        taken = [model for model in model_names(name) if (repository / model).exists()]
+        if taken and name not in pipeline_names(repository) and not kept_versions(repository, name):
             raise RepositoryError(
-                f"{path} is missing or incomplete", fix=f"copy it again, or run `ops export --name {manifest.name}`"
+                f"{repository / taken[0]} exists, and no manifest says that it is ours",
+                fix="move it, or pass another --name",
             )
+        (staging / "new").mkdir()
+        yield staging / "new"
 
 
-@contextmanager
-def _locked(repository: Path) -> Iterator[None]:
-    descriptor = os.open(repository, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RepositoryError(f"An export is writing to {repository}", fix="wait until it ends") from None
-        yield
-    finally:
-        os.close(descriptor)
+def _commit_as_same_version(repository: Path, name: str, new: Path) -> None:
+    _set_number(new, name, current_number(repository, name))
+    # The very same file, so that a server which is using this version still has its lock on it.
+    if (repository / name / IN_USE_FILE).exists():
+        (new / name / IN_USE_FILE).unlink(missing_ok=True)
+        link_or_copy(repository / name / IN_USE_FILE, new / name / IN_USE_FILE)
+    commit(repository, name, new, keep_old_in=None)
 
 
-@contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """Ignores Ctrl-C and SIGTERM meanwhile. The export is as good as done, so they have nothing left to save."""
-    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+def _commit_as_next_version(repository: Path, name: str, new: Path) -> None:
+    keep_old_in = None
+    if (repository / name).exists():
+        keep_old_in = free_folder_for_current(repository, name)
+    history = read_history(repository, name)
+    history.last_version += 1
+    _set_number(new, name, history.last_version)
+    share_unchanged_files(new, repository)
+    if history != History(last_version=1):
+        write_history(repository, name, history)
+    commit(repository, name, new, keep_old_in)
 
 
-def _flush(folder: Path) -> None:
-    """Writes a folder to disk. A full disk may show only now, and a power cut must not leave empty files."""
-    for path in (*folder.rglob("*"), folder):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def free_folder_for_current(repository: Path, name: str) -> Path:
+    """Returns the folder to keep the current version in. It doesn't exist yet."""
+    folder = kept_folder(repository, name, current_number(repository, name))
+    # Someone has copied a pipeline over the current one, with a number that was taken. Neither may be lost.
+    if folder.exists():
+        history = read_history(repository, name)
+        history.last_version += 1
+        write_history(repository, name, history)
+        _set_number(repository, name, history.last_version)
+        return kept_folder(repository, name, history.last_version)
+    return folder
+
+
+def _set_number(folder: Path, name: str, number: int) -> None:
+    """Writes the version into the manifest, and into the description that clients of stock Triton read."""
+    from .configs import ensemble_config, write_ensemble
+
+    manifest = read_manifest(folder, name)
+    if manifest.version != number:
+        manifest = replace(manifest, version=number)
+        write_manifest(manifest, folder)
+        write_ensemble(folder, ensemble_config(manifest, runs_on=manifest.target))

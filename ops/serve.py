@@ -1,7 +1,8 @@
 """`ops serve`, which runs Triton and the gateway in front of it."""
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..client.address import is_loopback, local_url
+from ..client.errors import SdtritonError
 from ..client.fields import DEFAULT_MAX_WAIT, DEFAULT_NAME
 from ..client.reporting import Report
 from ..deployment.requirements import require_server_extra
@@ -19,6 +21,7 @@ from .options import PORT, parse_seconds, print_progress, read_key, repository_o
 from .options.on_demand import EXPORT_OPTIONS, ensure_exported, typed_flags
 
 if TYPE_CHECKING:
+    from ..supervisor.serving_record import ServingRecord
     from ..supervisor.triton_server import TritonServer
 
 
@@ -71,6 +74,7 @@ def serve(
     require_server_extra()
     from ..gateway.access import AccessConfig, parse_host_names
     from ..gateway.factory import run_local_gateways
+    from ..supervisor.serving_record import ServingRecord
     from ..supervisor.triton_server import TritonServer
 
     # The ports are claimed before anything slow starts.
@@ -79,26 +83,31 @@ def serve(
     http_url = local_url("http", triton_host, http_listener.getsockname()[1])
     triton_ports = {"grpc": grpc_port, "metrics": metrics_port}
 
-    exported_name = None
+    record, exported_name = ServingRecord(repository, print_progress), None
     if model:
         _require_triton_can_start(triton_host, triton_ports)
-        exported_name = ensure_exported(model, repository, export_flags)
+        exported_name = _export_for_serving(model, repository, export_flags, record)
 
-    server = TritonServer(repository, triton_host, triton_ports, print_progress, verbose, allow_cpu, max_wait)
-    _announce_start(server, triton_host)
     access = AccessConfig(read_key(), parse_host_names([host, *allow_host, triton_host]))
-    with (
-        suppress(KeyboardInterrupt),
-        run_local_gateways(api_listener, http_listener, access, server.url("grpc")) as gateways,
-        server,
-        control_socket.listening(repository, partial(_run_deploy_command, server)),
-    ):
-        # The first Ctrl-C ends the watching, and a second one ends the draining.
-        with gateways.supervised():
-            _announce_ready(server, gateways.api.url, http_url, exported_name)
-            with suppress(KeyboardInterrupt):
-                server.watch()
-        server.drain(partial(gateways.is_answering, arrived_before=time.monotonic()))
+    with _resuming(record, repository):
+        server = TritonServer(
+            repository, triton_host, triton_ports, print_progress, verbose, allow_cpu, max_wait, record=record
+        )
+        _announce_start(server, triton_host)
+        with (
+            suppress(KeyboardInterrupt),
+            run_local_gateways(api_listener, http_listener, access, server.url("grpc")) as gateways,
+            server,
+            control_socket.listening(repository, partial(_run_deploy_command, server)),
+        ):
+            # The first Ctrl-C ends the watching, and a second one ends the draining.
+            with gateways.supervised():
+                _announce_ready(server, gateways.api.url, http_url, exported_name)
+                with suppress(KeyboardInterrupt):
+                    server.watch()
+            # It was asked to stop, so this is no crash even if it is killed while it drains.
+            record.delete()
+            server.drain(partial(gateways.is_answering, arrived_before=time.monotonic()))
 
 
 serve.params.extend(EXPORT_OPTIONS)
@@ -124,12 +133,48 @@ def _require_triton_can_start(host: str, ports: dict[str, int]) -> None:
     find_triton()
 
 
+def _export_for_serving(model: str, repository: Path, flags: dict[str, str], record: "ServingRecord") -> str:
+    """Returns the name of the model's pipeline. If it had to be exported, that version is served even after a crash."""
+    from ..model_repository.repository import exported_pipelines, open_pipeline
+
+    before = {manifest.name: manifest.version for manifest in exported_pipelines(repository, replaced="")}
+    name = ensure_exported(model, repository, flags)
+    number, resumed = open_pipeline(repository, name).number, record.left_by_crash
+    if resumed is not None and (number != before.get(name) or name not in resumed):
+        resumed[name] = number
+    return name
+
+
+@contextmanager
+def _resuming(record: "ServingRecord", repository: Path) -> Iterator[None]:
+    """Goes around the server's life. After a crash, it says if the server is not on the current exports."""
+    from ..model_repository.repository import exported_pipelines, pipeline_names
+
+    if not (record.left_by_crash or {}).keys() & pipeline_names(repository):
+        # Nothing that was served is there any more, so there is nothing to come back on.
+        record.left_by_crash = None
+    current = {manifest.name: manifest.version for manifest in exported_pipelines(repository, replaced="")}
+    is_behind = record.left_by_crash not in (None, current)
+    if is_behind:
+        print_progress(
+            "The last server here did not stop cleanly, so this one serves the same versions as that did; "
+            "`ops deploy reload` brings in the later exports."
+        )
+    try:
+        yield
+    except SdtritonError as error:
+        if is_behind:
+            raise SdtritonError(f"{error}\nTo start on the current exports, delete {record.path}") from error
+        raise
+    record.delete()
+
+
 def _announce_start(server: "TritonServer", triton_host: str) -> None:
     if not is_loopback(triton_host):
         print_progress(f"Warning: Triton's ports have no key, so anyone who reaches {triton_host} can use or stop it.")
     print_progress(f"Starting {server.triton.description}")
     for pipeline in server.first_pipelines:
-        print_progress(f"Loading and warming {pipeline.manifest.name}, run by {pipeline.placement.description}")
+        print_progress(f"Loading and warming {pipeline.title}, run by {pipeline.placement.description}")
 
 
 def _announce_ready(server: "TritonServer", gateway_url: str, http_url: str, name: str | None) -> None:
@@ -150,13 +195,14 @@ def _announce_ready(server: "TritonServer", gateway_url: str, http_url: str, nam
 
 
 def _run_deploy_command(server: "TritonServer", action: str, name: str | None, report: Report) -> None:
-    """Carries out `ops deploy reload` or `unload`. Its progress goes both to that command and to this log."""
+    """Carries out an `ops deploy` command. Its progress goes both to that command and to this log."""
 
     def report_and_log(line: str) -> None:
         print_progress(line)
         report(line)
 
-    if action == "unload":
-        server.unload(str(name), report_and_log)
-    else:
+    if action == "reload":
         server.reload(name, report_and_log)
+    else:
+        actions = {"unload": server.unload, "follow": server.follow, "release": server.release}
+        actions[action](str(name), report_and_log)

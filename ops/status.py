@@ -21,7 +21,7 @@ _APPROXIMATIONS = ("guidance_cutoff", "cache_interval")
 @click.option("--watch", is_flag=True, help="Show it again every second, until Ctrl-C.")
 @json_option
 def status(url: str, watch: bool, as_json: bool) -> None:
-    """Show whether a server is ready, and each pipeline's defaults, limits, load and bottleneck."""
+    """Show whether a server is ready, and each pipeline's version, defaults, limits, load and bottleneck."""
     with Client(url, timeout=10, api_key=read_key()) as client:
         if watch:
             with suppress(KeyboardInterrupt):
@@ -74,9 +74,10 @@ def _describe_pipeline(pipeline: dict[str, Any]) -> dict[str, str]:
     """Returns the table's rows about what the pipeline is, by their labels. A row with no text is not shown."""
     defaults = pipeline["defaults"]
     safety_checker = "a safety checker" if pipeline["safety_checker"] else "no safety checker"
-    # Under stock Triton the description is the one in the repository, and format 1's has no `fallbacks`.
+    # Under stock Triton the description is the one in the repository, and format 1's has no `fallbacks` or `version`.
     fallbacks = pipeline.get("fallbacks", {})
     return {
+        "version": str(pipeline.get("version", 1)),
         "model": f"{pipeline['source']} ({pipeline['target']}, {pipeline['precision']})",
         "family": f"{pipeline['family']}, with {safety_checker}",
         "adapters": ", ".join(pipeline["adapters"]),

@@ -1,4 +1,4 @@
-"""How `ops deploy reload` and `unload` reach the `ops serve` of a repository.
+"""How `ops deploy reload` and the commands beside it reach the `ops serve` of a repository.
 
 They use an abstract Unix socket named after the repository. It leaves no file behind, and no network can reach it.
 """
@@ -19,6 +19,7 @@ from ..client.reporting import Report
 # Takes the action, the pipeline's name and a way to report.
 Handler = Callable[[str, str | None, Report], None]
 
+IN_CONTAINER = "docker compose --project-name sdtriton exec triton ops deploy"
 _MAX_SERVERS_PER_REPOSITORY = 64
 
 
@@ -36,7 +37,16 @@ def listening(repository: Path, handler: Handler) -> Iterator[None]:
 
 
 def send_command(repository: Path, action: str, name: str | None, report: Report) -> None:
-    """Has each server of the repository reload or unload a pipeline, one server after another."""
+    """As `send_to_any`, but it is an error if there is no server."""
+    if not send_to_any(repository, action, name, report):
+        raise SdtritonError(
+            f"No `ops serve` of yours is serving {repository} here; pass its --repository.\n"
+            f"For a container, run `{IN_CONTAINER} {action}`."
+        )
+
+
+def send_to_any(repository: Path, action: str, name: str | None, report: Report) -> bool:
+    """Has each server of the repository carry out the action, one after another. Returns whether there was any."""
     reached = False
     for address in _addresses(repository):
         with socket.socket(socket.AF_UNIX) as connection:
@@ -45,11 +55,7 @@ def send_command(repository: Path, action: str, name: str | None, report: Report
             reached = True
             _send(connection, action=action, name=name)
             _read_replies(connection, report)
-    if not reached:
-        raise SdtritonError(
-            f"No `ops serve` of yours is serving {repository} here; pass its --repository.\n"
-            f"For a container, run `docker compose --project-name sdtriton exec triton ops deploy {action}`."
-        )
+    return reached
 
 
 def _read_replies(connection: socket.socket, report: Report) -> None:

@@ -11,6 +11,7 @@ from ..hardware import gpus
 from ..hardware.cgroups import usable_memory
 from ..hardware.errors import HardwareError
 from ..pipeline.spec.cpu_memory import MARGIN, with_tile_that_fits
+from ..pipeline.spec.sharing import added_bytes, shared_weight_bytes
 from .served_models import ServedPipeline
 
 # ONNX Runtime holds some weights twice while it loads them.
@@ -18,10 +19,11 @@ _MEMORY_PER_WEIGHT_BYTE = 1.4
 
 
 def require_gpu_memory(pipelines: Iterable[ServedPipeline]) -> None:
-    """Raises HardwareError unless all these pipelines fit on the smallest GPU, since each GPU holds them all."""
-    needs = [(each.manifest.name, each.manifest.gpu_bytes) for each in pipelines if each.placement.on_gpu]
-    if not needs:
+    """Raises HardwareError unless these pipelines, loaded in this order, fit on the smallest GPU: each holds all."""
+    manifests = [each.manifest for each in pipelines if each.placement.on_gpu]
+    if not manifests:
         return
+    needs = list(zip((each.name for each in manifests), added_bytes(manifests, on_gpu=True), strict=True))
     total, memory = sum(need for _, need in needs), min(gpu.memory for gpu in gpus.find_gpus().devices)
     if total > memory:
         parts = " and ".join(f"{name} needs {need / 1e9:.1f} GB" for name, need in needs)
@@ -48,12 +50,16 @@ def fit_host_memory(pipeline: ServedPipeline, warn: Report) -> ServedPipeline:
     return replace(pipeline, limits=limits)
 
 
-def require_host_memory(pipeline: ServedPipeline, running: list[psutil.Process]) -> None:
-    """Raises unless there is memory to load this pipeline beside the processes that are running."""
+def require_host_memory(
+    pipeline: ServedPipeline, served: Iterable[ServedPipeline], running: list[psutil.Process]
+) -> None:
+    """Raises unless there is memory to load this pipeline beside those that are served by the running processes."""
     manifest = pipeline.manifest
     needed = 0.0
     if not pipeline.placement.on_gpu:
-        needed = _MEMORY_PER_WEIGHT_BYTE * manifest.weight_file_bytes
+        beside = [each.manifest for each in served if each.placement.devices == pipeline.placement.devices]
+        shared = shared_weight_bytes(manifest, beside, on_gpu=False)
+        needed = _MEMORY_PER_WEIGHT_BYTE * (manifest.weight_file_bytes - shared)
     elif manifest.memory:
         needed = manifest.memory.host_bytes
     used = sum(process.memory_info().rss for process in running)

@@ -1,5 +1,6 @@
 """One run of the `tritonserver` binary, from its start to its end."""
 
+import json
 import re
 import secrets
 import shutil
@@ -26,7 +27,14 @@ from ..client.reporting import Report
 from ..client.transport import LOCAL_RECONNECT_SECONDS, grpc_options
 from ..model_repository import TEMPLATES
 from ..runtime.monitoring.heartbeat import BEAT_SECONDS, Heartbeat
-from ..runtime.state.run_folder import CONTROL_KEY_VARIABLE, REPOSITORY_LINK, RUN_FOLDER_VARIABLE, TRITON_URL_VARIABLE
+from ..runtime.state.run_folder import (
+    CONTROL_KEY_VARIABLE,
+    REPOSITORY_LINK,
+    RUN_FOLDER_VARIABLE,
+    TRITON_URL_VARIABLE,
+    HostedStage,
+    device_model_name,
+)
 from ..runtime.state.shared_state import SharedState
 from . import installation, launcher
 from .health_flag import HealthFlag
@@ -118,6 +126,16 @@ class TritonProcess:
         for model in models:
             shutil.rmtree(self.models / model, ignore_errors=True)
 
+    def load_stage(self, stage: HostedStage) -> None:
+        """Has a device's model, which must be loaded, take on a pipeline."""
+        # Some versions of ONNX Runtime keep all of Python's threads waiting while they open a graph.
+        with self._watchdog.excusing(device_model_name(stage.devices[stage.number])):
+            self._control_stage("load", stage)
+
+    def unload_stage(self, stage: HostedStage) -> None:
+        """Returns once the graphs that no other pipeline has are freed."""
+        self._control_stage("unload", stage)
+
     def calibrate(self, prepare_model: str) -> None:
         """Has a pipeline's first stage make its workers time their devices, and waits for that."""
         self._infer(prepare_model, {"prompt": np.array([[""]], object), "measure_only": np.array([[True]])})
@@ -179,6 +197,11 @@ class TritonProcess:
     def _control(self, action: str, model: str) -> None:
         inputs = {"key": self._key, "action": action, "model": model}
         self._infer(_SERVER_MODEL, {name: np.array([text], object) for name, text in inputs.items()})
+
+    def _control_stage(self, action: str, stage: HostedStage) -> None:
+        inputs = {"key": self._key, "action": action, "model": json.dumps(stage)}
+        model = device_model_name(stage.devices[stage.number])
+        self._infer(model, {name: np.array([[text]], object) for name, text in inputs.items()})
 
     def _infer(self, model: str, inputs: dict[str, np.ndarray]) -> None:
         tensors = [

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ...pipeline.spec.cpu_memory import MARGIN
 from ...pipeline.spec.manifest import Manifest
+from ...pipeline.spec.sharing import added_bytes, scratch_bytes
 
 # For `--defer-build`, where the card is not known: an L4, an A10 or an RTX 4090.
 DEFERRED_BYTES = 24 * 10**9
@@ -21,6 +22,8 @@ class MemoryBudget(NamedTuple):
     others: dict[str, int]
     # What an earlier export of this pipeline got of this same budget. Pipelines exported since have left that free.
     granted: int = 0
+    # A pipeline that is expected to have the same graphs, so that the two take this budget together.
+    shared_with: str | None = None
 
     @property
     def available_bytes(self) -> int:
@@ -30,17 +33,11 @@ class MemoryBudget(NamedTuple):
 
 def budget_of(total: int, origin: str, name: str, pipelines: list[Manifest], on_gpu: bool) -> MemoryBudget:
     """Returns the budget of the pipeline `name`, in a repository that now holds `pipelines`."""
-    others, granted = {}, 0
-    for manifest in pipelines:
-        memory = manifest.memory
-        if bool(manifest.profiles) != on_gpu:
-            continue
-        # A CPU's working memory is given back after each image, so only the weights are sure to be held.
-        need = manifest.gpu_bytes if on_gpu else manifest.weight_file_bytes
-        if manifest.name != name:
-            others[manifest.name] = need
-        elif memory and memory.budget_bytes == total:
-            granted = min(need, memory.room_bytes)
+    beside = [each for each in pipelines if bool(each.profiles) == on_gpu]
+    others, granted = _needs([each for each in beside if each.name != name], on_gpu), 0
+    for manifest in beside:
+        if manifest.name == name and manifest.memory and manifest.memory.budget_bytes == total:
+            granted = min(_needs([manifest], on_gpu)[name], manifest.memory.room_bytes)
     return MemoryBudget(total, origin, others, granted)
 
 
@@ -48,11 +45,17 @@ def card_budget(total: int, free: int, name: str, pipelines: list[Manifest]) -> 
     """Returns the budget on a GPU that has `total` bytes, of which `free` are free now."""
     replaced = [each.memory for each in pipelines if each.name == name and each.memory and each.gpu_bytes]
     earlier = replaced[0].budget_bytes if replaced else None
-    usable = _usable_bytes(total, free, sum(manifest.gpu_bytes for manifest in pipelines), earlier)
+    usable = _usable_bytes(total, free, sum(_needs(pipelines, on_gpu=True).values()), earlier)
     origin = "free on the GPU"
     if usable == earlier and usable != free:
         origin = "as in the last export"
     return budget_of(usable, origin, name, pipelines, on_gpu=True)
+
+
+def _needs(pipelines: list[Manifest], on_gpu: bool) -> dict[str, int]:
+    """Returns what each pipeline takes when a server starts with them all. What they share counts once."""
+    ordered = sorted(pipelines, key=scratch_bytes, reverse=True)
+    return dict(zip((each.name for each in ordered), added_bytes(ordered, on_gpu), strict=True))
 
 
 def _usable_bytes(total: int, free: int, held: int, earlier: int | None) -> int:

@@ -1,6 +1,7 @@
 """Makes the memory plan for an export, or for `ops build`, from the configs, this machine and the repository."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from ...client.reporting import Report
@@ -8,6 +9,7 @@ from ...hardware import cgroups
 from ...model_repository.repository import exported_pipelines
 from ...pipeline.spec.cpu_memory import MARGIN
 from ...pipeline.spec.manifest import Manifest, MemoryRecord
+from ...pipeline.spec.sharing import have_same_graphs
 from ..errors import ExportError
 from ..models.describe import describe_pipeline
 from ..settings import ExportSettings
@@ -23,13 +25,20 @@ from .summary import describe_memory_plan, explain_choices, explain_shortfall, g
 
 
 def plan_export(
-    source: Source, repository: Path, name: str, settings: ExportSettings, is_dry_run: bool = False
+    source: Source,
+    repository: Path,
+    name: str,
+    settings: ExportSettings,
+    is_dry_run: bool = False,
+    may_share: bool = True,
 ) -> MemoryPlan:
     """Makes the memory plan for an export, and writes nothing.
 
     The only weights that it reads are those of an SDXL VAE in a single file, and it reads none in a dry run.
+    With `may_share`, it takes on another pipeline's memory plan if it seems to have the same graphs.
     """
-    architecture = describe_pipeline(source, name, settings).architecture
+    described = describe_pipeline(source, name, settings)
+    architecture = described.architecture
     sizes = measure_sizes(architecture, {component: stored.config for component, stored in source.components.items()})
     constraints = PlanConstraints(
         settings.engine,
@@ -39,8 +48,29 @@ def plan_export(
         settings.max_batch,
         settings.vae_tile,
     )
-    budget = _export_budget(name, settings, exported_pipelines(repository, name), is_dry_run)
-    return MemoryPlan(sizes, constraints, budget, settings.target.on_gpu)
+    pipelines = exported_pipelines(repository, name)
+    budget = _export_budget(name, settings, pipelines, is_dry_run)
+    memory_plan = MemoryPlan(sizes, constraints, budget, settings.target.on_gpu)
+    if not (may_share and memory_plan.on_gpu):
+        return memory_plan
+    others = [each for each in pipelines if each.name != name]
+    for other in (each for each in others if _model_of(each) == _model_of(described)):
+        budget = _export_budget(other.name, settings, _without_copies_of(other, others), is_dry_run)
+        shared = replace(memory_plan, budget=budget._replace(shared_with=other.name))
+        shared = shared.with_constraints(precisions={graph: each.precision for graph, each in other.graphs.items()})
+        if shared.fits and have_same_graphs(shared.applied_to(other), other):
+            return shared
+    return memory_plan
+
+
+def _model_of(manifest: Manifest) -> tuple[object, ...]:
+    """What the configs tell of a pipeline's graphs. Only the weights can confirm that two have the same."""
+    return manifest.source, manifest.vae, manifest.adapters, manifest.architecture, manifest.target, manifest.precision
+
+
+def _without_copies_of(manifest: Manifest, pipelines: list[Manifest]) -> list[Manifest]:
+    """Leaves out the other pipelines that have the same graphs, since they take next to nothing beside this one."""
+    return [each for each in pipelines if each.name == manifest.name or not have_same_graphs(each, manifest)]
 
 
 def plan_build(manifest: Manifest, repository: Path, pipelines: list[Manifest]) -> MemoryPlan | None:
@@ -60,7 +90,7 @@ def plan_build(manifest: Manifest, repository: Path, pipelines: list[Manifest]) 
         vae_tile=limits.vae_tile,
         on_torch=frozenset(manifest.graphs) - set(manifest.compiled_graphs),
     )
-    budget = card_budget(*target_of(manifest).gpu_memory(), manifest.name, pipelines)
+    budget = card_budget(*target_of(manifest).gpu_memory(), manifest.name, _without_copies_of(manifest, pipelines))
     if budget.available_bytes >= memory.room_bytes:
         budget = _as_exported(memory)
     memory_plan = MemoryPlan(stored_sizes(manifest, repository), constraints, budget, on_gpu=True)
@@ -95,10 +125,15 @@ def memory_plan_notes(memory_plan: MemoryPlan, repository: Path, name: str) -> l
     if memory_plan.on_gpu and not memory_plan.fits:
         return [f"{explain_shortfall(memory_plan)}."]
     notes = explain_choices(memory_plan)
+    if memory_plan.budget.shared_with:
+        notes.append(f"It is the same model as {memory_plan.budget.shared_with}, so the two share that memory.")
     if not memory_plan.fits:
         notes.append(f"Warning: serving it here may run out of memory. {explain_shortfall(memory_plan)}.")
     if memory_plan.on_gpu and not _reload_fits(memory_plan, repository, name):
-        notes.append(f"A reload can't hold the old beside the new; run `ops deploy unload --name {name}` before one.")
+        notes.append(
+            "A reload to other graphs can't hold the old beside the new; "
+            f"run `ops deploy unload --name {name}` before one."
+        )
     return notes + _host_warnings(memory_plan, repository)
 
 

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...model_repository.manifest_schema import StoredGraph, StoredModel, StoredPlan, StoredWeights
-from ...model_repository.repository import link_or_copy
+from ...model_repository.repository import FINISHED_FOLDER, link_or_copy
 from ...pipeline.spec.manifest import GraphRecord, PlanRecord, WeightsRecord
 
-FINISHED_FOLDER = ".finished"
 _RECORD_FILE = "record.json"
 _FILES_FOLDER = "files"
 _SCHEMAS: dict[type, type[StoredModel]] = {

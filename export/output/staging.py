@@ -1,7 +1,7 @@
 """The folder that a pipeline is assembled in, before it replaces the one in the repository.
 
-It reuses any graph, weights or TensorRT plan that the repository holds intact: those of any exported pipeline, and
-those that an export finished before it failed or was stopped.
+It reuses any graph, weights or TensorRT plan that the repository holds intact: those of any pipeline's current or
+kept versions, and those that an export finished before it failed or was stopped.
 """
 
 import shutil
@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ...client.reporting import Report
-from ...model_repository.repository import exported_pipelines, link_or_copy
+from ...model_repository.repository import FINISHED_FOLDER, exported_pipelines, link_or_copy
+from ...model_repository.stored_versions import StoredVersion, every_kept_version
 from ...pipeline.spec.manifest import GRAPH_FOLDER, PLAN_FILE, GraphRecord, PlanRecord, WeightsRecord, model_name
 from ..checksums import sha256_of
-from .finished_work import FINISHED_FOLDER, FinishedWork
+from .finished_work import FinishedWork
 
 
 class Staging:
@@ -28,6 +29,7 @@ class Staging:
         self.folder, self.repository, self._name = folder, repository, name
         # The manifests of the pipelines that the repository already holds.
         self.exported = exported_pipelines(repository, name)
+        self._versions = [StoredVersion(each, repository) for each in self.exported] + every_kept_version(repository)
         self.retries_failed_builds = False
         self.finished = FinishedWork(repository, name)
 
@@ -36,15 +38,15 @@ class Staging:
 
     def reuse_graph(self, graph: str, fingerprint: str) -> GraphRecord | None:
         candidates = [
-            (each.graphs.get(graph), self.repository / model_name(each.name, graph) / GRAPH_FOLDER)
-            for each in self.exported
+            (each.graphs.get(graph), root / model_name(each.name, graph) / GRAPH_FOLDER)
+            for each, root in self._versions
         ]
         candidates += self.finished.find(f"graph-{graph}", GraphRecord)
         return _reuse_folder(candidates, fingerprint, self.model_folder(graph) / GRAPH_FOLDER)
 
     def reuse_weights(self, component: str, fingerprint: str, folder: Path) -> WeightsRecord | None:
         candidates = [
-            (each.weights.get(component), each.weights_folder(self.repository, component)) for each in self.exported
+            (each.weights.get(component), each.weights_folder(root, component)) for each, root in self._versions
         ]
         return _reuse_folder(
             [*candidates, *self.finished.find(f"weights-{component}", WeightsRecord)], fingerprint, folder
@@ -53,8 +55,7 @@ class Staging:
     def reuse_plan(self, graph: str, fingerprint: str, built_by: tuple[str, str] | None) -> PlanRecord | None:
         """Reuses a TensorRT plan. `built_by` is the TensorRT version and the kind of GPU, if they are known."""
         candidates = [
-            (each.plans.get(graph), self.repository / model_name(each.name, graph) / PLAN_FILE)
-            for each in self.exported
+            (each.plans.get(graph), root / model_name(each.name, graph) / PLAN_FILE) for each, root in self._versions
         ]
         candidates += [
             (plan, files / PLAN_FILE.name) for plan, files in self.finished.find(f"plan-{graph}", PlanRecord)
@@ -71,7 +72,7 @@ class Staging:
         """Returns the graph's record if this same build has failed before. `attempt` is the checksum of the build."""
         if self.retries_failed_builds:
             return None
-        records = [each.graphs.get(graph) for each in self.exported]
+        records = [each.graphs.get(graph) for each, _ in self._versions]
         records += [record for record, _ in self.finished.find(f"failure-{graph}", GraphRecord)]
         return next((record for record in records if record and record.failed_build == attempt), None)
 

@@ -2,11 +2,11 @@
 
 import click
 
-from .changes import reload, unload
+from .changes import reload, remove, rollback, unload
 from .compose import compose
 from .kubernetes import kubernetes
 
 
-@click.group(commands=[compose, kubernetes, reload, unload])
+@click.group(commands=[compose, kubernetes, reload, remove, rollback, unload])
 def deploy() -> None:
-    """Run a repository in containers, or change what a running server serves."""
+    """Run a repository in containers, or change which pipelines and versions are served."""

@@ -2,7 +2,8 @@
 
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -49,6 +50,7 @@ class CudaDevice(Device):
         # frees cuBLAS's workspace for its stream, which the other graphs may go on using only if it is in their pool.
         self._capture_stream = torch.cuda.Stream(self.torch_device)
         self._is_capturing = False
+        self._is_loading = False
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self.activate()
 
@@ -72,7 +74,19 @@ class CudaDevice(Device):
     def start_timer(self) -> Timer:
         return CudaTimer(self._stream)
 
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        # A library that loads may wait for the whole GPU, or ask for `stream`. Neither may happen during a capture.
+        with self.exclusively():
+            self._is_loading = True
+        try:
+            yield
+        finally:
+            self._is_loading = False
+
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        if self._is_loading:
+            return self._capture_later(enqueue)
         for is_last_try in (False, True):
             try:
                 return self._record(enqueue).replay
@@ -81,8 +95,20 @@ class CudaDevice(Device):
                     _log.warning("A CUDA graph could not be captured, so this shape runs without one: %s", error)
                     break
             # A capture can't use the memory that PyTorch has cached, and PyTorch can't give that back during one.
-            self.release_memory()
+            torch.cuda.empty_cache()
         return enqueue
+
+    def _capture_later(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Returns a function that queues the work as it is, and captures it once nothing is loading."""
+        replay = None
+
+        def launch() -> None:
+            nonlocal replay
+            if not (replay or self._is_loading):
+                replay = self.capture(enqueue)
+            (replay or enqueue)()
+
+        return launch
 
     def _record(self, enqueue: Callable[[], None]) -> "torch.cuda.CUDAGraph":
         """Captures the work as a CUDA graph."""
@@ -102,7 +128,9 @@ class CudaDevice(Device):
         return graph
 
     def release_memory(self) -> None:
-        torch.cuda.empty_cache()
+        # Not while another thread captures.
+        with self.exclusively():
+            torch.cuda.empty_cache()
 
     def has_faulted(self) -> bool:
         try:

@@ -1,7 +1,10 @@
 """Where a pipeline's tensors live and its graphs run."""
 
+import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -32,6 +35,7 @@ class Device:
         self.torch_device = torch.device(name)
         self.is_cpu = self.torch_device.type == "cpu"
         self._scratch = torch.empty(0, dtype=torch.uint8)
+        self._in_use, self._next_in_line = threading.Lock(), threading.Lock()
 
     @property
     def stream(self) -> int:
@@ -55,11 +59,37 @@ class Device:
     def start_timer(self) -> Timer:
         return Timer()
 
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Goes around a call to an engine, if several threads share the device. They take turns."""
+        # With one lock, a thread that calls again at once could keep the others out for good.
+        with self._next_in_line:
+            self._in_use.acquire()
+        try:
+            yield
+        finally:
+            self._in_use.release()
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Goes around the opening of engines, if other threads may be running theirs."""
+        yield
+
     def scratch(self, size: int) -> Tensor:
-        """Returns working memory that all engines share, as they never run at once. Ask for the largest first."""
+        """Returns working memory that all engines share, as they never run at once. Ask for the largest first.
+
+        A larger size gets a new buffer. Earlier engines keep the old one, whose address is in their CUDA graphs.
+        """
         if size > len(self._scratch):
             self._scratch = torch.empty(size, dtype=torch.uint8, device=self.torch_device)
         return self._scratch
+
+    def drop_unused_scratch(self) -> None:
+        """Frees the scratch buffer, unless an engine still has it."""
+        buffer = weakref.ref(self._scratch)
+        self._scratch = torch.empty(0, dtype=torch.uint8)
+        if (still_used := buffer()) is not None:
+            self._scratch = still_used
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Records the work, without doing it. Returns the quickest way to queue it, which on a GPU is a CUDA graph."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..spec.graph_inputs import Arrays, shape_of
 from ..spec.manifest import FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Manifest, model_name
+from ..spec.sharing import scratch_bytes
 from . import OPENVINO, OUTPUT, TENSORRT, TORCH, Binder, Engine, Tensors
 from .device import Device
 from .staged_engine import StagedEngine
@@ -17,16 +18,20 @@ def open_engines(
     device: Device,
     concurrent_calls: int = 1,
     open_compiled: Callable[[str], Engine] | None = None,
+    graphs: Sequence[str] | None = None,
 ) -> dict[str, Engine]:
-    """Opens an engine for each of the pipeline's graphs.
+    """Opens an engine for each of these graphs, or by default for all of the pipeline's.
 
     `concurrent_calls` is how many threads may call one at once. `open_compiled`, if given, opens the graphs that have
     ONNX files in place of the usual engines.
     """
     modules, engines = StoredModules(manifest, repository, device), {}
     if not (device.is_cpu or open_compiled):
-        device.scratch(max((size for plan in manifest.plans.values() for size in plan.scratch_sizes), default=0))
-    for graph, record in manifest.graphs.items():
+        device.scratch(scratch_bytes(manifest))
+    if graphs is None:
+        graphs = list(manifest.graphs)
+    for graph in graphs:
+        record = manifest.graphs[graph]
         folder = repository / model_name(manifest.name, graph)
         if open_compiled and record.files:
             engine = open_compiled(graph)

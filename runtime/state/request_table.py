@@ -114,6 +114,13 @@ class RequestTable:
             is_dropped=not may_still_end,
         )
 
+    def owner(self, request_id: int) -> tuple[str, str] | None:
+        """The pipeline that admitted the request, and that pipeline's reload id."""
+        row = self._database.read_one("SELECT pipeline, reload_id FROM requests WHERE id = ?", request_id)
+        if row is None:
+            return None
+        return row[0], row[1]
+
     def counts_as_load(self, request_id: int) -> bool:
         query = f"SELECT 1 FROM requests WHERE id = ? AND {_COUNTS_AS_LOAD}"
         return self._database.read_one(query, request_id, time.monotonic()) is not None

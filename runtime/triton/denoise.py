@@ -6,24 +6,27 @@ The steps themselves run in runtime/worker/step_loop.py.
 import asyncio
 import os
 from collections.abc import Collection
+from pathlib import Path
 
 from ...client.errors import ServerConnectionError
+from ...pipeline.engines.shared_engines import SharedEngines
 from ...pipeline.request.input_values import prefix_errors_with_row
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
-from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, split_model_name, worker_parts
+from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, model_name
 from ..numpy_check import require_numpy_1
 from ..state.queue_snapshot import QueueSnapshot
-from ..state.run_folder import REPOSITORY_LINK, find_run_folder
+from ..state.run_folder import HostedStage, find_run_folder
 from ..state.server_status import restarting_error
 from ..worker.active_job import ActiveGeneration, ActiveJob
 from ..worker.request import ActiveRequest
 from ..worker.step_loop import StepLoop
 from ..worker.worker import Worker
-from .model import ModelRequest
+from ..worker.worker_setup import open_own_worker, open_stock_worker
+from .bls_engine import BlsEngine
+from .model import EventLoopModel, ModelRequest
 from .responses import log_error
 from .stage import CALIBRATE, Stage, pack_jobs, unpack_jobs
-from .worker_setup import open_own_worker, open_stock_worker
 
 # A batch is chosen from this many requests at the head of the queue, for each image that it can hold.
 _LOOKAHEAD = 12
@@ -32,19 +35,25 @@ _SECONDS_TO_ANSWER = 1
 
 
 class Denoise(Stage):
-    """There is one of these models for each device."""
+    """Under stock Triton it is a model. Under `ops serve` there is one for each device, within that device's model."""
 
     _step_loop: StepLoop | None = None
     _has_reported_fault = False
+    # Of its worker, among the pipeline's.
+    _number = 0
+
+    def load_within(self, host: EventLoopModel, hosted: HostedStage, engines: SharedEngines) -> None:
+        """Takes the place of `initialize`. The stage then runs on the host's event loop, until `shut_down`."""
+        self._loop, self._number = host._loop, hosted.number
+        self._shared_engines, self._version_folder = engines, Path(hosted.folder)
+        self._set_up(host.folder.with_name(hosted.name), {DEVICES_PARAMETER: ",".join(hosted.devices)})
+        self.load()
 
     def load(self) -> None:
         super().load()
         require_numpy_1()
-        _, part, _ = split_model_name(self.name)
-        self._number = worker_parts(len(self.devices)).index(part)
         self._queue = self.queues[self._number]
         self._costs = self.costs[self._number]
-        self._is_supervised = DEVICES_PARAMETER in self.config_parameters
         self._worker = self._open_worker()
         self._requests: dict[int, ActiveRequest] = {}
         # The step loop reads it before every call, which is how a cancel takes effect within a step.
@@ -54,7 +63,7 @@ class Denoise(Stage):
 
     async def handle(self, request: ModelRequest) -> Arrays:
         if request.inputs["job"][0, 0] == CALIBRATE:
-            await self._start_step_loop()
+            await self.start_step_loop()
             return request.inputs
         jobs = unpack_jobs(request.inputs)
         if jobs[0].worker != self._number:
@@ -82,13 +91,17 @@ class Denoise(Stage):
                 self._report_fault(step_loop.fault)
 
     def _open_worker(self) -> Worker:
-        if self._is_supervised:
-            repository = find_run_folder() / REPOSITORY_LINK
-            return open_own_worker(self.manifest, repository, self.devices[self._number], self.counters)
-        on_gpu = ON_GPU_PARAMETER in self.config_parameters
-        return open_stock_worker(self.manifest, self.folder.parent, on_gpu, self.counters)
+        if self.is_supervised:
+            return open_own_worker(self.manifest, self._version_folder, self._shared_engines, self.counters)
+        return open_stock_worker(
+            self.manifest,
+            self.repository,
+            ON_GPU_PARAMETER in self.config_parameters,
+            self.counters,
+            open_compiled=lambda graph, device: BlsEngine(model_name(self.manifest.name, graph), device),
+        )
 
-    async def _start_step_loop(self) -> StepLoop:
+    async def start_step_loop(self) -> StepLoop:
         """Starts it once. The device is calibrated first, unless that was done before a restart or a reload."""
         async with self._starting:
             if not self._step_loop:
@@ -128,7 +141,7 @@ class Denoise(Stage):
 
     async def _run(self, jobs: Collection[ActiveJob]) -> None:
         """Gives the jobs to the step loop, and waits until all have their results."""
-        step_loop = self._step_loop or await self._start_step_loop()
+        step_loop = self._step_loop or await self.start_step_loop()
         step_loop.is_contended = len(jobs) > 1 or self._queue.has_several_requests()
         step_loop.add(*jobs)
         try:
@@ -162,7 +175,7 @@ class Denoise(Stage):
     def _report_fault(self, fault: Exception) -> None:
         self._has_reported_fault = True
         log_error(fault)
-        if self._is_supervised:
+        if self.is_supervised:
             self.state.status.set_phase("restarting")
             # CUDA can't be used again in this process. When it exits, the supervisor restarts Triton.
             asyncio.get_running_loop().call_later(_SECONDS_TO_ANSWER, os._exit, 1)

@@ -1,4 +1,4 @@
-"""The base class of a pipeline's Triton models. It lets them handle many requests at once, with asyncio."""
+"""The base classes of our Triton models. They let them handle many requests at once, with asyncio."""
 
 import asyncio
 import gc
@@ -16,7 +16,7 @@ from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import DEVICES_PARAMETER, ON_GPU_PARAMETER, split_model_name
 from ..monitoring.heartbeat import BEAT_SECONDS, Heartbeat
 from ..state.device_queue import DeviceQueue
-from ..state.run_folder import find_run_folder
+from ..state.run_folder import REPOSITORY_LINK, find_run_folder
 from ..state.shared_state import SharedState
 from .own_server import OwnServer
 from .responses import error_response, log_error, read_inputs, send_last, to_tensors
@@ -34,7 +34,7 @@ class ModelRequest(NamedTuple):
     sender: Any
 
 
-class AsyncModel:
+class EventLoopModel:
     """A Python-backend model whose `execute` returns at once. Each request is answered later, on its own.
 
     Triton calls `initialize`, `execute` and `finalize`. A subclass overrides `handle`, and perhaps `load`, `close` and
@@ -56,20 +56,9 @@ class AsyncModel:
         return False
 
     def initialize(self, args: dict[str, str]) -> None:
-        self.name = args["model_name"]
-        pipeline, _, self.reload_id = split_model_name(self.name)
-        self.folder = Path(args["model_repository"])
-        self.manifest = read_manifest(self.folder.parent, pipeline)
         parameters = json.loads(args["model_config"]).get("parameters", {})
-        self.config_parameters: dict[str, str] = {key: each["string_value"] for key, each in parameters.items()}
-        self.devices = _read_devices(self.config_parameters)
-        self.state = SharedState(find_run_folder())
-        # One for each device, and so for each worker.
-        self.queues = [DeviceQueue(self.state, device, pipeline, self.reload_id) for device in self.devices]
-        self.own_server = OwnServer()
         self._loop = asyncio.new_event_loop()
-        # The event loop holds its tasks only weakly.
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._set_up(Path(args["model_repository"]), {key: each["string_value"] for key, each in parameters.items()})
         gc.disable()
         self.load()
         # Otherwise each full collection would go through all of torch's objects, in the middle of some request.
@@ -89,13 +78,28 @@ class AsyncModel:
         if not hasattr(self, "_thread"):  # It failed to load.
             return
         with suppress(TimeoutError):
-            asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result(_SHUTDOWN_SECONDS)
+            asyncio.run_coroutine_threadsafe(self.shut_down(), self._loop).result(_SHUTDOWN_SECONDS)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(_SHUTDOWN_SECONDS)
 
     def start_task(self, work: Coroutine[Any, Any, None]) -> None:
         """Runs a coroutine on the model's event loop. Any thread may call this."""
         self._loop.call_soon_threadsafe(self._create_task, work)
+
+    async def shut_down(self) -> None:
+        """Ends the model's tasks, and closes it."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.close()
+        await self.own_server.close()
+
+    def _set_up(self, folder: Path, config_parameters: dict[str, str]) -> None:
+        # The event loop holds its tasks only weakly.
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.own_server = OwnServer()
+        self.name, self.folder, self.config_parameters = folder.name, folder, config_parameters
+        self.state = SharedState(find_run_folder())
 
     async def _respond(self, request: ModelRequest) -> None:
         try:
@@ -111,13 +115,6 @@ class AsyncModel:
                 heartbeat.beat()
             await asyncio.sleep(BEAT_SECONDS)
 
-    async def _shut_down(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self.close()
-        await self.own_server.close()
-
     def _create_task(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)
         self._tasks.add(task)
@@ -127,6 +124,23 @@ class AsyncModel:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log_error(error)
+
+
+class AsyncModel(EventLoopModel):
+    """One of a pipeline's models."""
+
+    def _set_up(self, folder: Path, config_parameters: dict[str, str]) -> None:
+        super()._set_up(folder, config_parameters)
+        pipeline, _, self.reload_id = split_model_name(self.name)
+        self.manifest = read_manifest(folder.parent, pipeline)
+        self.is_supervised = DEVICES_PARAMETER in config_parameters
+        # The user's repository. `ops serve` gives Triton models of its own making, in another folder.
+        self.repository: Path = folder.parent
+        if self.is_supervised:
+            self.repository = (find_run_folder() / REPOSITORY_LINK).resolve()
+        self.devices = _read_devices(config_parameters)
+        # One for each device, and so for each worker.
+        self.queues = [DeviceQueue(self.state, device, pipeline, self.reload_id) for device in self.devices]
 
 
 def _read_devices(config_parameters: dict[str, str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The one model that `ops serve` adds to Triton. It publishes the metrics, and loads and unloads the other models.
+"""A model that `ops serve` adds to Triton. It publishes the metrics, and loads and unloads the other models.
 
 Triton's own API for loading can run any code that it is sent, so `ops serve` closes it.
 """
@@ -21,6 +21,13 @@ from .responses import error_response, log_error, read_inputs, to_tensors
 _PUBLISH_SECONDS = 0.25
 
 
+def require_control_key(inputs: Arrays) -> None:
+    """Raises unless the request is the supervisor's."""
+    key = inputs["key"].flat[0] if "key" in inputs else b""
+    if not hmac.compare_digest(key, os.environ[CONTROL_KEY_VARIABLE].encode()):
+        raise InvalidRequestError("this model is private; use `ops deploy reload` or `ops deploy unload`")
+
+
 class Server:
     """It loads and unloads only with a key that the supervisor gave to this Triton."""
 
@@ -40,10 +47,9 @@ class Server:
         self._metrics.close()
 
     def _respond(self, inputs: Arrays) -> Any:
-        key, action, model = (inputs[name][0] for name in ("key", "action", "model"))
+        action, model = inputs["action"][0], inputs["model"][0]
         try:
-            if not hmac.compare_digest(key, os.environ[CONTROL_KEY_VARIABLE].encode()):
-                raise InvalidRequestError("this model is private; use `ops deploy reload` or `ops deploy unload`")
+            require_control_key(inputs)
             try:
                 {b"load": pb_utils.load_model, b"unload": pb_utils.unload_model}[action](model.decode())
             except pb_utils.TritonModelException as error:

@@ -8,10 +8,11 @@ from ...client.errors import InvalidRequestError, Reason, UnavailableError
 from ...client.schemas import Outcome
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
-from ...pipeline.spec.manifest import model_name, worker_parts
+from ...pipeline.spec.manifest import model_name
 from ..monitoring.counters import Counters
 from ..state.cost_estimates import CostEstimates
 from ..state.device_queue import DeviceQueue, StoppedError
+from ..state.run_folder import device_model_name
 from .model import AsyncModel
 from .responses import column, log_error
 
@@ -48,8 +49,10 @@ class Stage(AsyncModel):
         self._needs_sync.set()
 
     def worker_model(self, worker: int) -> str:
-        """The name of the Triton model that is the worker with this number."""
-        return model_name(self.manifest.name, worker_parts(len(self.devices))[worker], self.reload_id)
+        """The name of the Triton model that runs the worker with this number."""
+        if self.is_supervised:
+            return device_model_name(self.devices[worker])
+        return model_name(self.manifest.name, "denoise")
 
     @contextmanager
     def counting_failure(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The loop that runs every graph call on a device. It forms a batch afresh for each call: continuous batching."""
+"""The loop that runs a worker's graph calls. It forms a batch afresh for each call: continuous batching."""
 
 import threading
 import time
@@ -62,7 +62,9 @@ class StepLoop:
         concurrency: Concurrency,
         read_queue: ReadQueue,
         counters: Counters,
+        set_up_thread: Callable[[], None],
     ) -> None:
+        self._set_up_thread = set_up_thread
         self._engines = engines
         self._device = device
         self._costs = costs
@@ -115,7 +117,7 @@ class StepLoop:
 
     @torch.inference_mode()
     def _run(self) -> None:
-        self._device.activate()
+        self._set_up_thread()
         launched: deque[_LaunchedCall] = deque()
         while not self._is_closed:
             batch = self._next_batch(may_wait=not launched)

@@ -31,13 +31,15 @@ class Worker:
         counters: Counters,
         may_overlap: bool = False,
         remote_gpus: int = 0,
+        torch_threads: int | None = None,
     ) -> None:
         """With `may_overlap`, a CPU may run several small calls at once.
 
         `remote_gpus` is for stock Triton, where the engines call other models: it is how many GPUs those run on.
+        `torch_threads` is how many threads PyTorch may use in this worker's calls.
         """
         self._manifest, self._device, self._counters = manifest, device, counters
-        self._may_overlap, self._remote_gpus = may_overlap, remote_gpus
+        self._may_overlap, self._remote_gpus, self._torch_threads = may_overlap, remote_gpus, torch_threads
         self._on_gpu = bool(remote_gpus) or not device.is_cpu
         self._engines: dict[str, Engine] = {
             graph: _CountedEngine(graph, each, counters) for graph, each in engines.items()
@@ -45,7 +47,7 @@ class Worker:
 
     def calibrate(self) -> Calibration:
         """Times every graph, which warms it too."""
-        self._device.activate()
+        self._set_up_thread()
         denoiser = self._manifest.architecture.denoisers[0]
         return calibrate(
             self._prepare_call,
@@ -59,7 +61,9 @@ class Worker:
     def start(self, calibration: Calibration, read_queue: ReadQueue) -> StepLoop:
         engines = self._engines | {"text_encoder": CachedTextEncoder(self._engines["text_encoder"], self._device)}
         concurrency = self._concurrency(calibration)
-        return StepLoop(engines, self._device, calibration.costs, concurrency, read_queue, self._counters)
+        return StepLoop(
+            engines, self._device, calibration.costs, concurrency, read_queue, self._counters, self._set_up_thread
+        )
 
     def make_generation(self, job: Job) -> ActiveGeneration:
         """Returns a job for the step loop, whose result is the job's image."""
@@ -71,6 +75,14 @@ class Worker:
         self._device.activate()
         calls = safety_checker_calls(job.safety_checker_input, self._device)
         return ActiveJob(job, calls, self._manifest, self._device)
+
+    def _set_up_thread(self) -> None:
+        """Each thread that calls the engines does this first."""
+        self._device.activate()
+        # The count is the thread's own, so other workers keep theirs. But a thread's first use of it, as here, takes
+        # the last one that any thread set, so that must come before the setting.
+        if self._torch_threads and self._torch_threads != torch.get_num_threads():
+            torch.set_num_threads(self._torch_threads)
 
     def _concurrency(self, calibration: Calibration) -> Concurrency:
         if self._on_gpu:

@@ -36,12 +36,11 @@ def test_only_the_worker_works_while_a_picture_is_denoised(server, client):
     def seconds_worked():
         return {part: sum(stub.cpu_times()[:2]) for part, stub in stubs.items()}
 
-    parts = ("denoise", "prepare", "finish")
-    stubs = {part: server.stub_of(f"sd_{part}") for part in parts}
+    stubs = {model: server.stub_of(model) for model in ("_workers-cpu", "sd_prepare", "sd_finish")}
     before = seconds_worked()
     client.generate("a circle", steps=500, scheduler="heun", width=128, height=128)
     worked = {part: seconds - before[part] for part, seconds in seconds_worked().items()}
-    assert worked.pop("denoise") > 10 * sum(worked.values())
+    assert worked.pop("_workers-cpu") > 10 * sum(worked.values())
 
 
 @pytest.mark.parametrize(("ending", "status"), [("ctrl-c", 0), ("kill", -signal.SIGKILL)])

@@ -65,7 +65,7 @@ def logged_until(server, words):
 def test_a_pause_of_any_process_loses_nothing(troubled, direct, is_right):
     restarts = load_of(direct)["restarts"]
     with ThreadPoolExecutor() as pool:
-        for process in (*map(troubled.stub_of, ("sd_prepare", "sd_denoise", "sd_finish")), troubled.triton()):
+        for process in (*map(troubled.stub_of, ("sd_prepare", "_workers-cpu", "sd_finish")), troubled.triton()):
             with paused(process):
                 jobs = [pool.submit(direct.generate, **ORDER) for _ in range(3)]
                 time.sleep(2.5)
@@ -74,13 +74,13 @@ def test_a_pause_of_any_process_loses_nothing(troubled, direct, is_right):
 
 
 def test_a_hang_is_logged_and_restarted_and_deadlines_hold_meanwhile(troubled, api, direct, is_right):
-    with ThreadPoolExecutor() as pool, paused(troubled.stub_of("sd_denoise")) as worker:
+    with ThreadPoolExecutor() as pool, paused(troubled.stub_of("_workers-cpu")) as worker:
         patient = pool.submit(api.post, GENERATIONS, json=ORDER)
         hurried = pool.submit(api.post, GENERATIONS, json={**ORDER, "deadline": 2})
         with pytest.raises(UnavailableError, match="deadline passed"):
             direct.generate(**ORDER, deadline=2)
         assert problem_of(hurried.result(), 408) and worker.is_running()
-        assert "sd_denoise hung for 15 s" in logged_until(troubled, "Triton is restarting")
+        assert "_workers-cpu hung for 15 s" in logged_until(troubled, "Triton is restarting")
         wait_until(lambda: api.get("/health/ready").status_code == 503)
         assert is_right(picture_of(patient.result()))
     logged_until(troubled, "Ready again")

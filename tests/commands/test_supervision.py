@@ -28,7 +28,7 @@ def test_it_recovers_from_deaths_and_drains_at_the_end(demo_repository, oracle, 
         ThreadPoolExecutor(4) as pool,
     ):
         everything, run_folders = [], []
-        for restarts, victim in enumerate((lambda: server.stub_of("sd_denoise"), server.triton), 1):
+        for restarts, victim in enumerate((lambda: server.stub_of("_workers-cpu"), server.triton), 1):
             everything += server.descendants()
             run_folders.append(Path(server.triton().cwd()))
             jobs = [start_job(pool, http, "a", 400), start_job(pool, http, "b", 300, "queued")]
@@ -90,6 +90,6 @@ def test_a_lack_of_memory_shrinks_the_batch_and_a_fault_restarts_the_worker(demo
         with pytest.raises(UnavailableError, match=r"had a fault.*send the request again"):
             draw(0)
         assert any("illegal memory access" in line for line in server.process.stderr)
-        assert any("sd_denoise died, so Triton is restarting" in line for line in server.process.stderr)
+        assert any("_workers-cpu died, so Triton is restarting" in line for line in server.process.stderr)
         assert any("Ready again" in line for line in server.process.stderr)
         assert difference(draw(0), pictures[0]) <= TOLERANCE

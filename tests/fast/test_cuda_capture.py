@@ -68,3 +68,14 @@ def test_a_capture_that_fails(cuda, caplog, outcomes, is_captured):
     assert (device.capture(enqueue) is not enqueue) == is_captured == (not caplog.records)
     assert enqueue.call_count == len(outcomes) == cuda.empty_cache.call_count + 1
     assert all(graph.capture_end.called for graph in cuda.graphs) and device.stream == work_stream
+
+
+def test_a_capture_is_put_off_while_another_pipeline_loads(cuda):
+    device, enqueue = CudaDevice("cuda:0"), Mock()
+    with device.loading():
+        launch = device.capture(enqueue)
+        launch()
+        assert enqueue.call_count == 1 and not cuda.graphs
+    launch()
+    launch()
+    assert enqueue.call_count == 2 and cuda.graphs[0].replay.call_count == 2

@@ -145,7 +145,8 @@ def test_it_says_when_a_reload_must_unload_first(plan_for, tmp_path):
 
 def held(demo, name, gigabytes, budget):
     record = MemoryRecord(gigabytes * GB, GB, budget * GB, int(budget * GB * 0.95))
-    return replace(demo.manifest, name=name, memory=record, profiles={"unet": []})
+    graphs = {graph: replace(each, fingerprint=name) for graph, each in demo.manifest.graphs.items()}
+    return replace(demo.manifest, name=name, memory=record, graphs=graphs, profiles={"unet": []})
 
 
 def test_other_pipelines_are_counted_but_not_the_one_that_is_replaced(demo, plan_for):

@@ -86,7 +86,7 @@ def test_release_1_gives_the_same_pictures_and_keeps_its_tuning(release_1, test_
             assert difference(result.image, Image.open(test_data / "release-1" / file)) <= TOLERANCE, file
             assert (tuned.items() <= result.info.items()) == (file == "tuned.png")
         # It has today's worker, and no process for each graph.
-        assert server.stub_of("sd_denoise") and not any(
+        assert server.stub_of("_workers-cpu") and not any(
             "sd_unet" in " ".join(p.cmdline()) for p in server.descendants()
         )
     assert before == {path: path.read_bytes() for path in release_1.rglob("*") if path.is_file()}

@@ -21,7 +21,6 @@ import psutil
 
 from sdtriton.client import Client, InvalidRequestError, SdtritonError, ServerConnectionError, UnavailableError
 from sdtriton.export.demo.scenes import SCENES
-from sdtriton.pipeline.spec.manifest import model_names
 from support.commands import serving
 from support.gateway import GENERATIONS, http
 from support.load import allow_1024_files, is_ready, load_of, paused, silent_connections, wait_until
@@ -167,10 +166,11 @@ def test_soak(demo_repository, oracle):
     ):
         direct = [plain, grpc]
         clients = [*direct, through_gateway, OpenAiCaller(api)]
-        stubs = {name: partial(server.stub_of, name) for name in [*model_names("sd", graphs=())[:-1], "_server"]}
+        models = ("sd_prepare", "_workers-cpu", "sd_finish", "sd_jobs", "sd_stream", "_server")
+        stubs = {name: partial(server.stub_of, name) for name in models}
         victims = [*stubs.values(), server.triton, lambda: server.descendants()[0]]
         faults = [("pause", victim) for victim in victims] + [("kill", victim) for victim in victims]
-        faults += [("hang", victim) for victim in (stubs["sd_prepare"], stubs["sd_denoise"], server.triton)]
+        faults += [("hang", victim) for victim in (stubs["sd_prepare"], stubs["_workers-cpu"], server.triton)]
         sent, expected_restarts = [callers.submit(send, number) for number in range(REQUESTS)], 0
         leaving.callback(callers.shutdown, wait=False, cancel_futures=True)
         for number, (fault, victim) in enumerate(faults, 1):

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -36,6 +37,21 @@ def logged(model, engine, device):
         return results
 
     return SimpleNamespace(run=run)
+
+
+def counted(model, engine, device):
+    """Keeps a file in `engines/` for each engine that is in memory. It lists the graphs that were given that engine."""
+    file = Path("engines", str(id(engine))).absolute()
+    file.parent.mkdir(exist_ok=True)
+    if not file.exists():
+        weakref.finalize(engine, file.unlink)
+    with file.open("a") as users:
+        print(model, file=users)
+    return engine
+
+
+def engines_in_memory(server):
+    return sorted(sorted(set(file.read_text().split())) for file in Path(server.triton().cwd(), "engines").iterdir())
 
 
 def _around(ending, work):
