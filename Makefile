@@ -6,7 +6,7 @@ MYPY_ROOT := .venv/mypy
 BARE_PYTHON = mkdir -p build/bare && ln -sfn ../.. build/bare/sdtriton && \
 	PYTHONPATH="$(CURDIR)/build/bare$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(PYTHON),$(wildcard .venv-gpu/bin/python),python3)
 
-.PHONY: install demo test test-fast test-slow test-models test-gpu test-gpu-worker lint bench bench-gpu bench-gateway bench-peers bench-rtx soak docs
+.PHONY: install demo test test-fast test-slow test-models test-gpu test-gpu-worker lint bench bench-gpu bench-gateway bench-loras bench-peers bench-rtx soak docs
 
 install: .venv/installed
 
@@ -53,6 +53,9 @@ lint: install
 	@mkdir -p $(MYPY_ROOT) && ln -sfn ../.. $(MYPY_ROOT)/sdtriton
 	cd $(MYPY_ROOT) && ../bin/mypy --config-file sdtriton/pyproject.toml \
 		$(foreach package,$(PACKAGES) benchmarks scripts,-p sdtriton.$(package))
+
+bench-loras: install
+	$(BIN)/python -m benchmarks.loras $(FLAGS)
 
 bench-rtx: install
 	$(BIN)/python -m benchmarks.rtx $(FLAGS)

@@ -14,6 +14,7 @@ class Info(TypedDict):
 
     prompt: str
     negative_prompt: str
+    loras: str
     # Of the image that is returned.
     width: int
     height: int
@@ -89,6 +90,8 @@ class PipelineDescription(TypedDict):
     family: str
     vae: str | None
     adapters: list[str]
+    # The most that the ranks of a request's LoRAs may add up to. It is 0 if the pipeline takes none.
+    lora_rank: int
     # Which of `before` and `after` it has.
     hooks: list[str]
     # The inputs that can have an effect on this pipeline's images, and those that a request must have.

@@ -35,7 +35,7 @@ def export_pipeline(
     """Exports into a staging folder, which replaces the repository's pipeline only once it is complete."""
     with (
         as_export_error(repository, f"export {source.label}", "check that it loads in diffusers"),
-        open_staging(replacing_pipeline(repository, name), repository, name, report) as staging,
+        open_staging(replacing_pipeline(repository, name, settings.versions_kept), repository, name, report) as staging,
     ):
         last_version = read_history(repository, name).last_version
         tuning = read_tuning(repository, name)

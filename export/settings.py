@@ -70,8 +70,12 @@ class ExportSettings:
     defer_build: bool = False
     vae_tile: int | None = None
     overrides: ModelOverrides = field(default_factory=ModelOverrides)
+    # 0 unless it takes LoRAs per request.
+    lora_rank: int = 0
     # From --gpu-memory.
     gpu_bytes: int | None = None
     # Whether the user named the engine.
     is_engine_fixed: bool = False
     hooks: HooksFile | None = None
+    # None leaves the pipeline's own number, from an earlier export.
+    versions_kept: int | None = None

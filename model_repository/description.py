@@ -23,6 +23,7 @@ def describe_for_clients(manifest: Manifest, runs_on: str) -> PipelineDescriptio
         adapters=manifest.adapters,
         hooks=[hook for hook in ("before", "after") if manifest.has_hook(hook)],
         inputs=supported_inputs(manifest),
+        lora_rank=architecture.loras.max_rank if architecture.loras else 0,
         required_inputs=required_inputs(manifest),
         takes_control_image=architecture.has_controlnet,
         safety_checker=bool(architecture.safety_checker),

@@ -58,6 +58,7 @@ def _upgrade_format_1(content: dict[str, Any]) -> None:
         del architecture["pooled_width"], architecture["zeros_for_no_negative"]
     # Only the PyTorch engine reads this. Its compiled text encoder is cut at the right layer already.
     architecture["clip_skip"] = 1
+    architecture["loras"] = None
     for graph in content["graphs"].values():
         graph.update(fallback_reason=None, failed_build=None)
     for defaults in (content["defaults"], content["untuned_defaults"]):

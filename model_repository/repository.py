@@ -25,9 +25,8 @@ from .history import (
 from .manifest_file import MANIFEST_FILE, read_manifest, write_manifest
 from .stored_versions import IN_USE_FILE, StoredVersion, kept_folder, kept_versions, read_version
 
-# Each has a folder for each pipeline, which no export or rollback replaces: the LoRAs that requests may name, and what
-# an export finished before it failed.
-LORAS_FOLDER, FINISHED_FOLDER = ".loras", ".finished"
+# It has a folder for each pipeline, with what an export finished before it failed.
+FINISHED_FOLDER = ".finished"
 
 
 def pipeline_names(repository: Path) -> list[str]:

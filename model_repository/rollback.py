@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from ..pipeline.spec.manifest import LORAS_FOLDER
 from .commit import changing_repository, commit
 from .errors import RepositoryError
 from .history import History, current_number, read_history, write_history
-from .repository import FINISHED_FOLDER, LORAS_FOLDER, free_folder_for_current, no_such_pipeline, pipeline_names
+from .repository import FINISHED_FOLDER, free_folder_for_current, no_such_pipeline, pipeline_names
 from .stored_versions import (
     ROLLED_BACK_FILE,
     VERSIONS_FOLDER,

@@ -16,6 +16,7 @@ from .deploy import deploy
 from .doctor import doctor
 from .export import export
 from .gateway import gateway
+from .lora import lora
 from .query import query
 from .serve import serve
 from .status import status
@@ -23,7 +24,7 @@ from .tune import tune
 
 
 @click.group(
-    commands=[bench, build, demo, deploy, doctor, export, gateway, query, serve, status, tune],
+    commands=[bench, build, demo, deploy, doctor, export, gateway, lora, query, serve, status, tune],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="sdtriton")

@@ -21,6 +21,7 @@ from ..export.settings import (
     SourceOptions,
 )
 from ..export.target import AUTO, Target, choose_target, find_targets
+from ..pipeline.loras.layout import MAX_RANK
 from ..pipeline.spec.manifest import TILE_STEP
 from .options import name_option, parse_seconds, print_progress, repository_option, target_option
 from .options.inputs import EXISTING_FILE
@@ -76,6 +77,13 @@ def _describe_defaults(attribute: str) -> str:
     help="Run the VAE in tiles of N px on any larger picture, to save memory. By default, as the plan needs.",
 )
 @click.option(
+    "--lora-rank",
+    type=click.IntRange(0, MAX_RANK),
+    default=0,
+    metavar="N",
+    help="Take LoRAs per request, whose ranks add up to at most N. `ops lora add` adds them.",
+)
+@click.option(
     "--gpu-memory",
     type=click.FloatRange(0, min_open=True),
     metavar="GB",
@@ -100,6 +108,13 @@ def _describe_defaults(attribute: str) -> str:
     metavar="N",
     help=f"The most calls to each hook at once, each in a process of its own. By default {DEFAULT_HOOK_PROCESSES}.",
 )
+@click.option(
+    "--keep-versions",
+    type=click.IntRange(1, 100),
+    metavar="N",
+    help="How many exports of this pipeline to keep for `ops deploy rollback`, counting this one. By default 2, "
+    "or what it was last given.",
+)
 @click.option("--dry-run", is_flag=True, help="Read only the configs, and print the memory plan.")
 @click.option("--json", "as_json", is_flag=True, help="With --dry-run: print the plan as JSON.")
 def export(
@@ -115,10 +130,12 @@ def export(
     max_size: tuple[int, int] | None,
     max_batch: int | None,
     vae_tile: int | None,
+    lora_rank: int,
     gpu_memory: float | None,
     hooks: Path | None,
     hook_timeout: float | None,
     hook_processes: int | None,
+    keep_versions: int | None,
     dry_run: bool,
     as_json: bool,
 ) -> None:
@@ -144,10 +161,12 @@ def export(
         max_batch=max_batch,
         defer_build=defer_build,
         vae_tile=vae_tile,
+        lora_rank=lora_rank,
         overrides=overrides,
         gpu_bytes=math.ceil(gpu_memory * 1e9) if gpu_memory else None,
         is_engine_fixed=bool(engine),
         hooks=_read_hooks(hooks, hook_timeout, hook_processes),
+        versions_kept=keep_versions,
     )
     if dry_run:
         _print_memory_plan(*plan_dry_run(model, repository, name, settings, source_options), as_json)

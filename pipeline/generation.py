@@ -13,26 +13,33 @@ from .images.compositing import paste_back
 from .images.pixels import from_vae_output, to_vae_input, upload_padded
 from .images.tiles import tile_for
 from .images.tiling import run_vae
+from .loras.inputs import JobLoras, PipelineLoras
 from .request.job import Job
 from .sampling.sampler import Sampler
 from .sampling.schedulers import count_denoiser_calls
 from .sampling.tasks import INIT_IMAGE, MASKED_IMAGE
+from .spec.capacity import text_batch_size
 from .spec.manifest import Manifest
 from .text.prompt_cache import CachedTextEncoder
 
 
-def generation_calls(job: Job, sampler: Sampler, manifest: Manifest, device: Device) -> GraphCalls:
+def generation_calls(
+    job: Job, sampler: Sampler, manifest: Manifest, device: Device, loras: JobLoras | None = None
+) -> GraphCalls:
     """Yields every graph call of one image, and returns its 8-bit pixels.
 
-    Nothing goes to the device before the first call has been answered.
+    Nothing goes to the device before the first call has been answered. A pipeline that takes LoRAs needs `loras`,
+    even for a job that has none.
     """
     params, architecture = job.params, manifest.architecture
     scale, tile = architecture.vae_scale, tile_for(params, manifest)
 
     # Encode the prompts. The token ids stay on the host, where the prompt cache can read them.
     assert job.token_ids is not None
-    token_ids = torch.from_numpy(job.token_ids).flatten(0, 1)
-    text = (yield GraphCall("text_encoder", {"token_ids": token_ids}))["output"]
+    inputs = {"token_ids": torch.from_numpy(job.token_ids).flatten(0, 1)}
+    if loras:
+        inputs |= loras.text_encoder.as_input(len(inputs["token_ids"]))
+    text = (yield GraphCall("text_encoder", inputs))["output"]
 
     # Encode the init image, if the task has one.
     mask = latent_mask = None
@@ -42,7 +49,7 @@ def generation_calls(job: Job, sampler: Sampler, manifest: Manifest, device: Dev
     encoded = yield from _encode_images(job, sampler.task.images_to_encode, mask, tile, device)
     sampler.start(encoded, latent_mask)
 
-    yield from _denoise(job, sampler, text, manifest, device)
+    yield from _denoise(job, sampler, text, loras, manifest, device)
 
     # Decode.
     latents = architecture.from_latents(sampler.latents)
@@ -56,18 +63,30 @@ def safety_checker_calls(checker_input: np.ndarray, device: Device) -> GraphCall
     return (yield GraphCall("safety_checker", {"pixels": device.upload(checker_input)}))["output"][0]
 
 
-def generate(job: Job, manifest: Manifest, engines: Mapping[str, Engine], device: Device) -> np.ndarray:
+def with_caches(
+    engines: Mapping[str, Engine], manifest: Manifest, device: Device, loras: PipelineLoras | None
+) -> dict[str, Engine]:
+    """Returns the engines that `generation_calls` is written for: the graphs', behind the LoRA and prompt caches."""
+    wrapped = dict(engines)
+    if loras:
+        wrapped = loras.wrap(wrapped)
+    text_encoder = CachedTextEncoder(wrapped["text_encoder"], device, text_batch_size(manifest.architecture))
+    return wrapped | {"text_encoder": text_encoder}
+
+
+def generate(
+    job: Job, manifest: Manifest, engines: Mapping[str, Engine], device: Device, loras: PipelineLoras | None = None
+) -> np.ndarray:
     """Generates one whole image, with no server and no batching."""
     if not job.params.returns_init_image:
-        calls = generation_calls(job, Sampler(job.params, manifest, device), manifest, device)
-        # As in a worker, this splits a long prompt's chunks into batches that the text encoder takes.
-        engines = {**engines, "text_encoder": CachedTextEncoder(engines["text_encoder"], device)}
-        job = replace(job, output_image=run_alone(calls, engines, device))
+        job_loras = loras.open(job.params.loras) if loras else None
+        calls = generation_calls(job, Sampler(job.params, manifest, device), manifest, device, job_loras)
+        job = replace(job, output_image=run_alone(calls, with_caches(engines, manifest, device, loras), device))
     return paste_back(job)
 
 
 def _denoise(
-    job: Job, sampler: Sampler, text: torch.Tensor, manifest: Manifest, device: Device
+    job: Job, sampler: Sampler, text: torch.Tensor, loras: JobLoras | None, manifest: Manifest, device: Device
 ) -> Generator[GraphCall, Tensors, None]:
     """The denoising loop. The conditioning is set at the first step, and again wherever prompt editing changes it."""
     versions = _prompt_version_by_call(job, manifest)
@@ -79,6 +98,8 @@ def _denoise(
             current_version = version
             versioned_job = job.with_prompt_version(version)
             sampler.conditioning = manifest.architecture.conditioning(versioned_job, text_by_version[version], device)
+            if loras:
+                sampler.conditioning |= loras.denoiser.as_input(job.params.cfg_batch_size)
         outputs = yield sampler.next_call()
         sampler.advance(outputs)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...pipeline.engines import ONNXRUNTIME, TENSORRT, TORCH
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
-from ...pipeline.spec.graph_inputs import ShapesOf, buffer_lengths, input_shapes, output_shapes
+from ...pipeline.spec.graph_inputs import ShapesOf, buffer_lengths, input_shapes, largest_input_shapes, output_shapes
 from ...pipeline.spec.profiles import Shape
 from .serving_setup import VALUE_BYTES, ServingSetup
 from .sizes import ModelSizes
@@ -40,6 +40,8 @@ class GpuMemory(NamedTuple):
     libraries: int
     # The graphs' inputs and outputs.
     buffers: int
+    # The LoRA cache, and the graphs' LoRA inputs.
+    loras: int = 0
     context: int = CONTEXT_BYTES
 
     @property
@@ -56,6 +58,7 @@ def gpu_memory(sizes: ModelSizes, setup: ServingSetup) -> GpuMemory:
         scratch=max((scratch_bytes(sizes, setup, graph) for graph in on_tensorrt), default=0),
         libraries=int(_torch_bytes(sizes, setup) + _onnxruntime_bytes(sizes, setup, on_onnxruntime)),
         buffers=_buffer_bytes(sizes.architecture, setup),
+        loras=_lora_bytes(sizes.architecture, setup),
     )
 
 
@@ -147,9 +150,21 @@ def _buffer_bytes(architecture: Architecture, setup: ServingSetup) -> int:
     """Predicts the size of the buffers that hold the graphs' inputs and outputs."""
 
     def largest(graph: str, shapes_of: ShapesOf) -> int:
-        return 4 * sum(buffer_lengths(shapes_of, graph, setup.profiles[graph], architecture).values())
+        lengths = buffer_lengths(shapes_of, graph, setup.profiles[graph], architecture)
+        return 4 * sum(length for name, length in lengths.items() if name not in architecture.lora_inputs(graph))
 
     staged = [graph for graph, engine in setup.engines.items() if engine != TORCH or graph in architecture.denoisers]
     outputs = [largest(graph, output_shapes) for graph in staged]
     # The caller gets a copy of the outputs.
     return sum(largest(graph, input_shapes) for graph in staged) + sum(outputs) + max(outputs)
+
+
+def _lora_bytes(architecture: Architecture, setup: ServingSetup) -> int:
+    """Predicts the size of the LoRA cache, and of a buffer for each LoRA input, which the graphs share."""
+    if not (layout := architecture.loras):
+        return 0
+    lengths = {}
+    for graph, profiles in setup.profiles.items():
+        lengths |= buffer_lengths(largest_input_shapes, graph, profiles, architecture)
+    buffers = layout.value_bytes * sum(lengths[name] for name in layout.inputs)
+    return layout.device_cache_bytes(setup.limits.max_batch) + buffers

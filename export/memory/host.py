@@ -33,7 +33,10 @@ def serving_host_bytes(sizes: ModelSizes, setup: ServingSetup, on_gpu: bool) -> 
     if not on_gpu:
         return cpu_serving_bytes(sizes.architecture, setup.limits, cpu_weight_bytes(sizes, setup.engines))
     # Weights pass through on their way to the GPU, a graph at a time.
-    return SERVER_BYTES + _CUDA_BYTES + max(_graph_bytes(sizes, setup, graph, on_gpu) for graph in setup.engines)
+    needed = SERVER_BYTES + _CUDA_BYTES + max(_graph_bytes(sizes, setup, graph, on_gpu) for graph in setup.engines)
+    if loras := sizes.architecture.loras:
+        needed += loras.host_cache_bytes(setup.limits.max_batch)
+    return needed
 
 
 def cpu_weight_bytes(sizes: ModelSizes, engines: dict[str, str]) -> int:

@@ -9,7 +9,8 @@ import math
 
 from ...client.fields import MAX_ROWS
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
-from ...pipeline.spec.manifest import TEXT_BATCH_SIZE, Limits
+from ...pipeline.spec.capacity import text_batch_size
+from ...pipeline.spec.manifest import Limits
 from ...pipeline.spec.profiles import Profile, Shape
 
 _SMALLEST = Shape(1, 1, 1, 1)
@@ -62,7 +63,7 @@ def plan_profiles(
 
     vae_sides = [latent(side) for side in (limits.vae_tile, vae_side) if side]
     profiles = {
-        "text_encoder": [_profile(_SMALLEST, Shape(2, 1, 1, 1), Shape(TEXT_BATCH_SIZE, 1, 1, 1))],
+        "text_encoder": [_profile(_SMALLEST, Shape(2, 1, 1, 1), Shape(text_batch_size(architecture), 1, 1, 1))],
         **dict.fromkeys(architecture.denoisers, denoiser),
         **dict.fromkeys(VAE_GRAPHS, single_image_profiles(1, 1, min([long, *vae_sides]))),
         "safety_checker": [_profile(_SMALLEST, _SMALLEST, Shape(MAX_ROWS, 1, 1, 1))],

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...pipeline.engines import ENGINE_TITLES, TORCH
+from ...pipeline.loras.layout import LoraLayout
 from ...pipeline.spec.cpu_memory import MARGIN
 from ..settings import DEFAULT_MAX_BATCH
 from .gpu import gpu_memory
@@ -55,12 +56,15 @@ def describe_memory_plan(memory_plan: MemoryPlan) -> list[str]:
             "scratch": memory.scratch,
             "PyTorch or ONNX Runtime": memory.libraries,
             "inputs and outputs": memory.buffers,
+            "LoRAs": memory.loras,
             "CUDA": memory.context,
         }
         listed = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in uses.items() if size >= 5e7)
         lines.append(f"  GPU     {gigabytes(memory.total)}: {listed}")
     exporting, serving = export_host_bytes(sizes, setup, memory_plan.on_gpu), memory_plan.serving_host_bytes
     lines.append(f"  Host    {gigabytes(exporting)} to export, and {gigabytes(serving)} to serve")
+    if layout := sizes.architecture.loras:
+        lines.append(f"  LoRAs   {_describe_loras(layout, memory_plan)}")
     lines.append(f"  Disk    {gigabytes(disk_bytes(sizes, setup, memory_plan.on_gpu))}, besides the model itself")
     return lines
 
@@ -125,6 +129,16 @@ def _what_would_fit(memory_plan: MemoryPlan) -> str:
         return "leave out --precision fp32, since it fits in fp16"
     least = math.ceil((memory_plan.required_bytes + sum(others.values())) / (1 - MARGIN) / 1e8) * 1e8
     return f"it takes {gigabytes(least)} in all, or a smaller model"
+
+
+def _describe_loras(layout: LoraLayout, memory_plan: MemoryPlan) -> str:
+    max_batch = memory_plan.setup.limits.max_batch
+    words = (
+        f"up to rank {layout.max_rank}, with a cache of {layout.host_cache_bytes(max_batch) / 1e6:,.0f} MB on the host"
+    )
+    if memory_plan.on_gpu:
+        words += f" and {layout.device_cache_bytes(max_batch) / 1e6:,.0f} MB on the GPU"
+    return words
 
 
 def _max_size(memory_plan: MemoryPlan) -> str:

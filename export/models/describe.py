@@ -22,6 +22,7 @@ from ..sources.adapters.vocabulary import Vocabulary, load_vocabulary
 from ..sources.source import Source, decoder_widths, is_tiny, read_config
 from .defaults import check_defaults, check_prompt_lengths
 from .family import Family, detect_family
+from .lora_layout import describe_lora_layout
 
 _LIBRARIES = ("sdtriton", "torch", "diffusers", "transformers", "onnxscript")
 
@@ -34,6 +35,8 @@ def describe_pipeline(source: Source, name: str, settings: ExportSettings, stagi
     family = detect_family(source, settings.overrides)
     vocabularies = [load_vocabulary(source, encoder) for encoder in source.text_encoders]
     architecture = _describe_architecture(source, family, vocabularies)
+    if settings.lora_rank:
+        architecture = replace(architecture, loras=describe_lora_layout(source, architecture, settings))
     limits, vae = _choose_limits(architecture, settings), source.components["vae"].label
     hooks = None
     if file := settings.hooks:

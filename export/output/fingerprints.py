@@ -20,6 +20,7 @@ from ..tracing.precision import is_vae_measured, precision_of
 
 # Raise a version when a change to the code that it names should make users' files be written again.
 _ATTENTION_RECIPE_VERSION = 2  # passes/plain_attention.py
+_LORA_RECIPE_VERSION = 1  # passes/lora_inputs.py and passes/lora_bypass.py
 _WEIGHTS_RECIPE_VERSION = 1  # output/weights.py
 _PLAN_RECIPE_VERSION = 1  # targets/cuda/builder.py
 _POOLING_RECIPE_VERSION = 1  # How SDXL's text encoder pools.
@@ -60,6 +61,9 @@ class Fingerprints:
             recipe.append(_POOLING_RECIPE_VERSION)
         if engine == TENSORRT and graph in self._architecture.denoisers:
             recipe.append(_ATTENTION_RECIPE_VERSION)
+        if self._architecture.loras and self._architecture.lora_inputs(graph):
+            # Not the rank, since the graph takes any.
+            recipe += [_LORA_RECIPE_VERSION, self._architecture.loras.dtype]
         return checksum(recipe)
 
     def of_weights(self, component: str, precision: str) -> str:
@@ -72,7 +76,10 @@ class Fingerprints:
 def plan_fingerprint(graph: str, manifest: Manifest) -> str:
     """Returns the fingerprint of a graph's TensorRT plan, which depends on the graph and its profiles."""
     bounds = [[list(shape) for shape in profile.shapes] for profile in manifest.profiles[graph]]
-    return checksum(f"{_PLAN_RECIPE_VERSION} {manifest.graphs[graph].fingerprint} {bounds}")
+    recipe = f"{_PLAN_RECIPE_VERSION} {manifest.graphs[graph].fingerprint} {bounds}"
+    if manifest.architecture.loras and manifest.architecture.lora_inputs(graph):
+        recipe += f" {manifest.architecture.loras.largest_call_rank}"
+    return checksum(recipe)
 
 
 def checksum(recipe: object) -> str:

@@ -108,7 +108,7 @@ def needed_for(outputs: Iterable[str], nodes: Iterable[onnx.NodeProto]) -> tuple
     for node in reversed(list(nodes)):
         if names.intersection(node.output):
             kept.append(node)
-            names.update(_inputs_of(node), node.output)
+            names.update(inputs_of(node), node.output)
     return kept[::-1], names
 
 
@@ -125,9 +125,9 @@ def replace_nodes(model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto]) -> No
         field.extend(wanted)
 
 
-def _inputs_of(node: onnx.NodeProto) -> Iterator[str]:
+def inputs_of(node: onnx.NodeProto) -> Iterator[str]:
     """Yields the node's inputs, and those of the nodes in its subgraphs."""
     yield from node.input
     for attribute in node.attribute:
         for inner in attribute.g.node:
-            yield from _inputs_of(inner)
+            yield from inputs_of(inner)

@@ -43,11 +43,15 @@ def dynamic_axes(module: GraphModule) -> dict[str, list[int]]:
     """Returns, for each input, the axes whose length can vary."""
     one = graph_inputs.input_shapes(module.name, _STRESS_SHAPE, module.architecture)
     other = graph_inputs.input_shapes(module.name, _OTHER_SHAPE, module.architecture)
-    return {name: [axis for axis, side in enumerate(one[name]) if side != other[name][axis]] for name in one}
+    return {
+        name: [axis for axis, side in enumerate(one[name]) if side != other[name][axis]] for name in module.input_names
+    }
 
 
 def sample_inputs(module: GraphModule, shape: Shape) -> tuple[Tensor, ...]:
-    return tuple(map(torch.from_numpy, graph_inputs.sample_inputs(module.name, shape, module.architecture).values()))
+    """Returns random inputs for the module's `forward`."""
+    arrays = graph_inputs.sample_inputs(module.name, shape, module.architecture)
+    return tuple(torch.from_numpy(arrays[name]) for name in module.input_names)
 
 
 def stress_inputs(module: GraphModule) -> list[tuple[Tensor, ...]]:

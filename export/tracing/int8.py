@@ -17,7 +17,7 @@ from ...pipeline.generation import generation_calls
 from ...pipeline.models.architecture import INSTRUCT, Architecture
 from ...pipeline.request.rows import check_row, make_job
 from ...pipeline.sampling.sampler import Sampler
-from ...pipeline.spec.graph_inputs import Arrays, output_shapes, shape_of
+from ...pipeline.spec.graph_inputs import Arrays, dtype_of, input_shapes, output_shapes, shape_of
 from ...pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
 from ...pipeline.spec.profiles import Shape
 from ...pipeline.text.prompts import PromptTokenizer
@@ -81,6 +81,7 @@ def _denoise(
     call = next(calls)
     while call.graph != "vae_decoder":
         inputs = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in call.inputs.items()}
+        inputs |= _without_loras(call.graph, call.batch_size, architecture)
         if call.graph == "text_encoder":
             outputs = run_arrays(text_encoder, inputs)
         elif call.graph == "vae_encoder":
@@ -89,6 +90,12 @@ def _denoise(
             outputs = unet(inputs)
             yield Reference(inputs, outputs)
         call = calls.send({"output": torch.from_numpy(outputs["output"])})
+
+
+def _without_loras(graph: str, batch_size: int, architecture: Architecture) -> Arrays:
+    """Returns the graph's LoRA inputs, if it has any, for a call that uses none."""
+    shapes = input_shapes(graph, Shape(batch_size, 1, 1, 1), architecture)
+    return {name: np.zeros(shapes[name], dtype_of(name, architecture)) for name in architecture.lora_inputs(graph)}
 
 
 def _random_moments(shape: Shape, architecture: Architecture, seed: int) -> np.ndarray:

@@ -9,14 +9,16 @@ import torch
 
 from ...pipeline.engines import OUTPUT, Engine, Tensors
 from ...pipeline.engines.opening import run_arrays
+from ...pipeline.loras.layout import ALIGNMENT, UNUSED_RANK
 from ...pipeline.models.modules import GraphModule
 from ...pipeline.models.sd import CACHED_UNETS
+from ...pipeline.spec import graph_inputs
 from ...pipeline.spec.graph_inputs import Arrays, output_shapes
 from ...pipeline.spec.profiles import Shape
 from ..errors import ExportError, GraphError
 from .differences import largest_error, relative_error
 from .graphs import dynamic_axes, sample_inputs
-from .rewrites import rewrite_for_export
+from .rewrites import mark_lora_layers, rewrite_for_export
 from .upcasting import UpcastToFp32
 
 # Raise it when a change here, in pipeline/models/, rewrites.py or passes/ should rebuild users' graphs.
@@ -25,7 +27,8 @@ RECIPE_VERSION = 2
 _OPSET = 20
 # The sides must not halve evenly, or the traced UNet would take only multiples of 64 px.
 _TRACED_SHAPE = Shape(batch_size=2, latent_height=19, latent_width=22, text_chunks=1)
-_CHECKED_SHAPES = (Shape(1, 16, 8, 1), Shape(3, 11, 13, 2))
+# Each shape, and the rank of any LoRA inputs.
+_CHECKED_CALLS = ((Shape(1, 16, 8, 1), UNUSED_RANK), (Shape(3, 11, 13, 2), ALIGNMENT))
 _TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 0.1, "int8": 0.5}
 
 
@@ -39,8 +42,9 @@ class Reference(NamedTuple):
 def compute_references(graph: GraphModule) -> list[Reference]:
     """Runs the PyTorch module in fp32 at a few shapes, for `check_graph` to compare with."""
     references = []
-    for shape in _CHECKED_SHAPES:
-        inputs = dict(zip(graph.input_names, sample_inputs(graph, shape), strict=True))
+    for shape, lora_rank in _CHECKED_CALLS:
+        arrays = graph_inputs.sample_inputs(graph.name, shape, graph.architecture, lora_rank=lora_rank)
+        inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
         with UpcastToFp32():
             outputs = graph.compute(inputs, list(output_shapes(graph.name, shape, graph.architecture)))
         references.append(Reference(_as_arrays(inputs), _as_arrays(outputs)))
@@ -53,6 +57,7 @@ def _as_arrays(tensors: Tensors) -> Arrays:
 
 def write_onnx(graph: GraphModule, path: Path) -> None:
     """Traces the module to an ONNX file. This rewrites the module, which can't be run afterwards."""
+    mark_lora_layers(graph)
     rewrite_for_export(graph)
     inputs, shapes = sample_inputs(graph, _TRACED_SHAPE), torch.export.ShapesCollection()
     for tensor, axes in zip(inputs, dynamic_axes(graph).values(), strict=True):

@@ -1,10 +1,15 @@
 """Replaces some of diffusers' layers with equivalent ones that export better."""
 
+from functools import partial
+
 import torch
 from diffusers.models.attention_processor import Attention
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 from torch.nn import functional
+
+from ...pipeline.models.modules import GraphModule
+from ..passes.lora_inputs import MARKER, MARKER_DOMAIN
 
 
 class _FusedAttention:
@@ -75,3 +80,23 @@ def rewrite_for_export(model: nn.Module) -> None:
         for name, child in module.named_children():
             if isinstance(child, Upsample2D):
                 setattr(module, name, _DoubleAndCrop(child))
+
+
+def mark_lora_layers(graph: GraphModule) -> None:
+    """Has each layer that takes LoRAs leave a marker in the trace, for `add_lora_inputs` to replace."""
+    for name, (module, _) in graph.lora_layers.items():
+        attributes: dict[str, str | int] = {"layer": name}
+        if isinstance(module, nn.Conv2d):
+            attributes |= {"stride": module.stride[0], "padding": int(module.padding[0])}
+        module.register_forward_hook(partial(_mark, attributes))
+
+
+def _mark(attributes: dict[str, str | int], _: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return torch.onnx.ops.symbolic(
+        f"{MARKER_DOMAIN}::{MARKER}",
+        (arguments[0], output),
+        dict(attributes),
+        dtype=output.dtype,
+        shape=output.shape,
+        version=1,
+    )

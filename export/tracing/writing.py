@@ -23,6 +23,7 @@ from ..freeing import release_memory
 from ..output.staging import describe_files
 from ..passes.deep_cache import add_features_output, cut_cached_unet
 from ..passes.editing import read_graph, write_copy, write_graph
+from ..passes.lora_inputs import add_lora_inputs
 from ..progress import graph_reporter
 from ..settings import ExportSettings
 from ..sources.source import Source
@@ -127,10 +128,12 @@ class GraphWriter:
         # Free PyTorch's weights before an engine loads its own.
         del module
         release_memory()
+        model, architecture = read_graph(folder / GRAPH_FILE), self._manifest.architecture
         if graph in CACHED_UNETS:
-            model = read_graph(folder / GRAPH_FILE)
             add_features_output(model)
-            write_graph(model, folder / GRAPH_FILE)
+        if architecture.loras:
+            add_lora_inputs(model, architecture.loras, architecture.lora_inputs(graph))
+        write_graph(model, folder / GRAPH_FILE)
         return _Trace(references, precision)
 
     def _adapt_and_check(

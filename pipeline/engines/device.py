@@ -36,6 +36,8 @@ class Device:
         self.is_cpu = self.torch_device.type == "cpu"
         self._scratch = torch.empty(0, dtype=torch.uint8)
         self._in_use, self._next_in_line = threading.Lock(), threading.Lock()
+        self._thread_using: int | None = None
+        self._shared_buffers = weakref.WeakValueDictionary[tuple[str, int, torch.dtype], Tensor]()
 
     @property
     def stream(self) -> int:
@@ -61,13 +63,18 @@ class Device:
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:
-        """Goes around a call to an engine, if several threads share the device. They take turns."""
+        """Goes around a call to an engine, if several threads share the device. They take turns. It may be nested."""
+        if self._thread_using == threading.get_ident():
+            yield
+            return
         # With one lock, a thread that calls again at once could keep the others out for good.
         with self._next_in_line:
             self._in_use.acquire()
+        self._thread_using = threading.get_ident()
         try:
             yield
         finally:
+            self._thread_using = None
             self._in_use.release()
 
     @contextmanager
@@ -90,6 +97,14 @@ class Device:
         self._scratch = torch.empty(0, dtype=torch.uint8)
         if (still_used := buffer()) is not None:
             self._scratch = still_used
+
+    def shared_buffer(self, name: str, length: int, dtype: torch.dtype) -> Tensor:
+        """Returns a flat buffer, the same to all who ask for it. LoRA inputs are too large to hold for each graph."""
+        buffer = self._shared_buffers.get((name, length, dtype))
+        if buffer is None:
+            buffer = torch.empty(length, dtype=dtype, device=self.torch_device)
+            self._shared_buffers[name, length, dtype] = buffer
+        return buffer
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Records the work, without doing it. Returns the quickest way to queue it, which on a GPU is a CUDA graph."""

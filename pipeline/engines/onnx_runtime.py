@@ -12,7 +12,7 @@ import torch
 from ...client.errors import ServerError
 from ...hardware.cpus import cpu_cores
 from ..models.architecture import VAE_GRAPHS
-from ..spec.graph_inputs import INTEGER_INPUTS, Arrays
+from ..spec.graph_inputs import Arrays
 from . import OUTPUT, Tensors
 from .device import Device
 from .idle import IdleRelease
@@ -83,7 +83,7 @@ class OnnxBinder:
         binding = self._session.io_binding()
         for tensors, bind in ((inputs, binding.bind_input), (outputs, binding.bind_output)):
             for name, tensor in tensors.items():
-                dtype, device = np.dtype(INTEGER_INPUTS.get(name, "float32")), tensor.device
+                dtype, device = np.dtype(str(tensor.dtype).removeprefix("torch.")), tensor.device
                 bind(name, device.type, device.index or 0, dtype.type, tuple(tensor.shape), tensor.data_ptr())
         return partial(self._session.run_with_iobinding, binding, self._run_options)
 

@@ -5,15 +5,15 @@ Bound memory must be aligned and must outlive the work, which a caller's slice m
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from ...client.errors import ServerError
 from ..models.architecture import Architecture, Shapes
-from ..spec.graph_inputs import INTEGER_INPUTS, ShapesOf, buffer_lengths, input_shapes, output_shapes, shape_of
-from ..spec.profiles import Profile, Shape
+from ..spec.graph_inputs import ShapesOf, buffer_lengths, dtype_of, largest_input_shapes, output_shapes, shape_of
+from ..spec.profiles import Profile
 from . import OUTPUT, Binder, Tensors
 from .device import Device
 
@@ -49,16 +49,16 @@ class StagedEngine:
     ) -> None:
         self._graph, self.binder, self._architecture = graph, binder, architecture
         self._profiles, self._device, self._captures = profiles, device, captures
-        self._input_buffers = self._allocate(input_shapes)
+        self._input_buffers = self._allocate(largest_input_shapes)
         self._output_buffers = self._allocate(output_shapes)
         # The least recently used comes first. Not an LRUCache: the device must be idle before one is dropped.
-        self._bindings: OrderedDict[Shape, _Binding] = OrderedDict()
+        self._bindings: OrderedDict[Hashable, _Binding] = OrderedDict()
 
     @torch.inference_mode()
     def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
-        shape = shape_of(self._graph, inputs, self._architecture)
-        known = self._bindings.pop(shape, None)
-        binding = known or self._bind(shape)
+        shapes = frozenset((name, tensor.shape) for name, tensor in inputs.items())
+        known = self._bindings.pop(shapes, None)
+        binding = known or self._bind(inputs)
         for name, tensor in inputs.items():
             binding.inputs[name].copy_(tensor)
         # A shape's first run does set-up that must not be recorded.
@@ -67,17 +67,18 @@ class StagedEngine:
         launch = binding.replay or binding.enqueue
         launch()
         if self._captures:
-            self._bindings[shape] = binding
+            self._bindings[shapes] = binding
         return {name: binding.outputs[name].clone() for name in outputs}
 
-    def _bind(self, shape: Shape) -> _Binding:
+    def _bind(self, like: Tensors) -> _Binding:
+        shape = shape_of(self._graph, like, self._architecture)
         if not any(profile.takes(shape) for profile in self._profiles):
             raise ServerError(f"no profile of the {self._graph} takes {shape}")
         if len(self._bindings) >= CUDA_GRAPHS_KEPT:
             # What is dropped must not be running.
             self._device.synchronize()
             self._bindings.popitem(last=False)
-        inputs = _views(self._input_buffers, input_shapes(self._graph, shape, self._architecture))
+        inputs = _views(self._input_buffers, {name: tuple(tensor.shape) for name, tensor in like.items()})
         outputs = _views(self._output_buffers, output_shapes(self._graph, shape, self._architecture))
         return _Binding(inputs, outputs, self.binder.bind(inputs, outputs))
 
@@ -85,8 +86,11 @@ class StagedEngine:
         """Makes a flat buffer for each tensor, large enough for any profile."""
         buffers = {}
         for name, length in buffer_lengths(shapes_of, self._graph, self._profiles, self._architecture).items():
-            dtype = getattr(torch, INTEGER_INPUTS.get(name, "float32"))
-            buffers[name] = torch.empty(length, dtype=dtype, device=self._device.torch_device)
+            dtype = getattr(torch, dtype_of(name, self._architecture))
+            if name in self._architecture.lora_inputs(self._graph):
+                buffers[name] = self._device.shared_buffer(name, length, dtype)
+            else:
+                buffers[name] = torch.empty(length, dtype=dtype, device=self._device.torch_device)
         return buffers
 
 

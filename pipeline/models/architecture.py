@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from typing_extensions import TypedDict
 
+from ..loras.layout import LoraLayout, StoredLoraLayout
 from ..spec.profiles import Shape
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class StoredArchitecture(TypedDict):
     task: str
     has_controlnet: bool
     screen: StoredSafetyChecker | None
+    loras: StoredLoraLayout | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +110,8 @@ class Architecture(ABC):
     denoiser_type: str = PLAIN
     has_controlnet: bool = False
     safety_checker: SafetyCheckerConfig | None = None
+    # None unless it takes LoRAs per request.
+    loras: LoraLayout | None = None
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Architecture":
@@ -117,6 +121,8 @@ class Architecture(ABC):
         if screen := fields.pop("screen"):
             screen["std"] = screen.pop("spread")
             fields["safety_checker"] = SafetyCheckerConfig(**screen)
+        if fields["loras"]:
+            fields["loras"] = LoraLayout(**fields["loras"])
         return cls(**fields)
 
     def to_stored(self) -> dict[str, Any]:
@@ -170,6 +176,12 @@ class Architecture(ABC):
         """Whether this denoiser is a cached variant, which takes a full one's deep features from an earlier step."""
         return denoiser not in self.cached_variant_of
 
+    def lora_inputs(self, graph: str) -> list[str]:
+        """Returns the names of the graph's inputs that hold LoRAs' factors."""
+        if not self.loras:
+            return []
+        return self.loras.inputs_of(self.components_of(graph))
+
     def to_latents(self, encoded: "Tensor") -> "Tensor":
         """Rescales the VAE's latents for the denoiser. A model whose VAE has a shift overrides this and the next."""
         return encoded * self.vae_scaling_factor
@@ -217,6 +229,13 @@ class Architecture(ABC):
     @abstractmethod
     def components_of(self, graph: str) -> tuple[str, ...]:
         """Returns the PyTorch models that a graph is made of, by their names in diffusers."""
+
+    @abstractmethod
+    def lora_input_for(self, component: str, layer: str) -> str | None:
+        """Returns the input that holds a layer's LoRA factors, or None if no LoRA is for that component.
+
+        Layers that most LoRAs leave alone get an input of their own, so that those LoRAs don't pay for them.
+        """
 
     @abstractmethod
     def component_class(self, component: str, config: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """The graphs that every architecture shares, in PyTorch."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..engines import OUTPUT, Tensors
+from ..loras.layout import LoraLayer
+from ..loras.torch_layers import applying_loras
 from ..spec.graph_inputs import input_shapes
 from ..spec.profiles import Shape
 
@@ -18,12 +21,28 @@ class GraphModule(nn.Module):
     def __init__(self, name: str, architecture: Any, model: Any, second: Any = None) -> None:
         super().__init__()
         self.name, self.architecture, self.model, self.second = name, architecture, model, second
-        self.input_names = list(input_shapes(name, Shape(1, 1, 1, 1), architecture))
+        # Those that `forward` takes. LoRAs reach their layers through hooks.
+        all_names, loras = input_shapes(name, Shape(1, 1, 1, 1), architecture), architecture.lora_inputs(name)
+        self.input_names = [each for each in all_names if each not in loras]
         self.eval()
+
+    @cached_property
+    def lora_layers(self) -> dict[str, tuple[nn.Module, LoraLayer]]:
+        """Each layer that a request's LoRAs can change, with the place of its factors, by the layout's name for it."""
+        if not self.architecture.loras:
+            return {}
+        layers, components = self.architecture.loras.layers, self.architecture.components_of(self.name)
+        return {
+            name: (module, layers[name])
+            for component, model in zip(components, (self.model, self.second), strict=False)
+            for name, module in model.named_modules(prefix=component)
+            if name in layers
+        }
 
     def compute(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
         """Runs it with named inputs, as an engine is called. `forward` takes them in order, for tracing."""
-        return {"output": self(*(inputs[name] for name in self.input_names))}
+        with applying_loras(self.lora_layers.values(), inputs):
+            return {"output": self(*(inputs[name] for name in self.input_names))}
 
 
 class VaeEncoder(GraphModule):

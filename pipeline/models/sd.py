@@ -137,6 +137,14 @@ class StableDiffusion(Architecture):
             return ("vae",)
         return (graph,)
 
+    def lora_input_for(self, component: str, layer: str) -> str | None:
+        if component in self.text_encoders:
+            return "text_lora"
+        if component != "unet":
+            return None
+        # A LoCon has the resnets and the other convolutions too.
+        return "attention_lora" if ".attentions." in layer else "resnet_lora"
+
     def component_class(self, component: str, config: dict[str, Any]) -> Any:
         from .sd_modules import component_class
 

@@ -13,6 +13,8 @@ class GenerationParams:
 
     prompt: str
     negative_prompt: str
+    # Those of the prompt's tags too, each with its scale.
+    loras: str
     # The size that is generated.
     width: int
     height: int

@@ -8,6 +8,7 @@ from typing import Any
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, Values
 from ..images.tiles import tile_for
+from ..loras.selection import format_loras, select_loras, without_tags
 from ..models.architecture import Size
 from ..sampling.schedulers import max_steps
 from ..spec.manifest import Defaults, Manifest
@@ -44,6 +45,7 @@ def check_values(values: Values, manifest: Manifest) -> None:
     check_task(values, manifest)
     for name, text in resolve_prompts(values, manifest.defaults).items():
         check_prompt(name, text, values.get("prompt_syntax", "plain"))
+    select_loras(values.get("loras", ""), values.get("prompt", ""))
     scheduler = values.get("scheduler", manifest.defaults.scheduler)
     check_scheduler(scheduler, manifest)
     steps, most = values.get("steps", manifest.defaults.steps), max_steps(scheduler, manifest)
@@ -103,7 +105,7 @@ def make_job(
     warnings += [f"{name} has no effect {reason}" for name, reason in unused.items() if name in values]
     if not params.returns_init_image and (tile := tile_for(params, manifest)):
         warnings.append(f"the VAE worked in tiles of {tile} px to save memory, which changes the picture slightly")
-    prompts = {"prompt": params.prompt}
+    prompts = {"prompt": without_tags(params.prompt)}
     if params.guided:
         prompts = {"negative_prompt": params.negative_prompt, **prompts}
     return Job(params, warnings, **images.arrays, **tokenizer.tokenize(prompts, params.prompt_syntax, params.steps_run))
@@ -120,6 +122,7 @@ def _resolve_params(values: Values, size: Size, restored_size: Size | None, mani
     return GenerationParams(
         prompt=prompts["prompt"],
         negative_prompt=prompts["negative_prompt"],
+        loras=format_loras(select_loras(values.get("loras", ""), prompts["prompt"])),
         width=size[0],
         height=size[1],
         padded_width=padded_width,

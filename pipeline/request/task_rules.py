@@ -19,6 +19,8 @@ def supported_inputs(manifest: Manifest) -> list[str]:
         unsupported.add("image_guidance_scale")
     if not architecture.has_controlnet:
         unsupported |= {"control_image", "control_scale"}
+    if not architecture.loras:
+        unsupported.add("loras")
     if architecture.has_built_in_guidance:
         unsupported |= {"negative_prompt", "guidance_cutoff"}
     return [name for name in FIELDS if name not in unsupported]

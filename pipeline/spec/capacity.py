@@ -1,7 +1,8 @@
 """How much one call to a graph may hold."""
 
 from ...client.fields import MAX_ROWS
-from ..models.architecture import Size
+from ..loras.layout import LORA_TEXT_BATCH_SIZE
+from ..models.architecture import Architecture, Size
 from .manifest import TEXT_BATCH_SIZE, Manifest
 from .profiles import Shape
 
@@ -15,6 +16,11 @@ def max_text_chunks(manifest: Manifest) -> int:
     return max((profile.max_shape.text_chunks for profile in profiles), default=_MAX_CHUNKS_WITHOUT_PROFILES)
 
 
+def text_batch_size(architecture: Architecture) -> int:
+    """The most chunks of prompts in one call to the text encoder."""
+    return LORA_TEXT_BATCH_SIZE if architecture.loras else TEXT_BATCH_SIZE
+
+
 def max_batch_size(graph: str, manifest: Manifest) -> int:
     """The largest batch size of one call to a graph."""
     if manifest.profiles:
@@ -22,7 +28,7 @@ def max_batch_size(graph: str, manifest: Manifest) -> int:
     if graph in manifest.architecture.denoisers:
         return manifest.architecture.cfg_batch_size * manifest.limits.max_batch
     # One image keeps a device busy in the VAE, and a second would only need as much memory again.
-    return {"text_encoder": TEXT_BATCH_SIZE, "safety_checker": MAX_ROWS}.get(graph, 1)
+    return {"text_encoder": text_batch_size(manifest.architecture), "safety_checker": MAX_ROWS}.get(graph, 1)
 
 
 def max_images_per_call(manifest: Manifest, graph: str, size: Size, text_chunks: int, on_gpu: bool) -> int:

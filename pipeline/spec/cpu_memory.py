@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from ..models.architecture import Architecture
-from .graph_inputs import output_shapes
+from .graph_inputs import largest_input_shapes, output_shapes
 from .manifest import Limits
 from .profiles import Shape
 from .tile_sizes import small_tiles, usual_tiles
@@ -24,7 +24,17 @@ def cpu_serving_bytes(architecture: Architecture, limits: Limits, weight_bytes: 
     call = Shape(architecture.cfg_batch_size, 1, positions, 1)
     features = math.prod(output_shapes(architecture.denoisers[0], call, architecture)["features"])
     values = limits.max_vae_area * architecture.vae_channels * _VAE_COPIES + features * _DENOISER_COPIES
-    return SERVER_BYTES + weight_bytes + 4 * values
+    return SERVER_BYTES + weight_bytes + 4 * values + _lora_bytes(architecture, limits)
+
+
+def _lora_bytes(architecture: Architecture, limits: Limits) -> int:
+    """The LoRA cache, and the LoRA inputs of one full call to the denoiser."""
+    if not (loras := architecture.loras):
+        return 0
+    denoiser, call = architecture.denoisers[0], Shape(architecture.cfg_batch_size * limits.max_batch, 1, 1, 1)
+    shapes = largest_input_shapes(denoiser, call, architecture)
+    inputs = sum(math.prod(shapes[name]) for name in architecture.lora_inputs(denoiser))
+    return loras.host_cache_bytes(limits.max_batch) + loras.value_bytes * inputs
 
 
 def with_tile_that_fits(architecture: Architecture, limits: Limits, weight_bytes: int, room: int) -> Limits:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..loras.layout import UNUSED_RANK
 from ..models.architecture import Architecture, Shapes
 from .profiles import Profile, Shape
 
@@ -13,14 +14,36 @@ if TYPE_CHECKING:
     from ..engines import Tensors
 
 Arrays = dict[str, np.ndarray]
-# `input_shapes` or `output_shapes`.
+# A function such as `input_shapes` or `output_shapes`.
 ShapesOf = Callable[[str, Shape, Architecture], Shapes]
 
-# Every other tensor is fp32.
-INTEGER_INPUTS = {"token_ids": "int64", "control": "uint8"}
+_INTEGER_INPUTS = {"token_ids": "int64", "control": "uint8"}
+# Random LoRA factors of this size change a layer's output by 1 to 20%.
+_SAMPLE_LORA_SIZE = 0.02
 
 
-def input_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shapes:
+def dtype_of(tensor: str, architecture: Architecture) -> str:
+    """Returns numpy's name for the type of a graph's input or output."""
+    if architecture.loras and tensor in architecture.loras.inputs:
+        return architecture.loras.dtype
+    return _INTEGER_INPUTS.get(tensor, "float32")
+
+
+def input_shapes(graph: str, shape: Shape, architecture: Architecture, lora_rank: int = UNUSED_RANK) -> Shapes:
+    shapes = _own_input_shapes(graph, shape, architecture)
+    if loras := architecture.loras:
+        shapes |= {name: (shape.batch_size, lora_rank, loras.widths[name]) for name in architecture.lora_inputs(graph)}
+    return shapes
+
+
+def largest_input_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shapes:
+    """As `input_shapes`, with LoRAs of the highest rank that the pipeline takes."""
+    if architecture.loras:
+        return input_shapes(graph, shape, architecture, architecture.loras.largest_call_rank)
+    return input_shapes(graph, shape, architecture)
+
+
+def _own_input_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shapes:
     if graph in architecture.denoisers:
         return architecture.denoiser_input_shapes(graph, shape)
     batch_size, height, width, _ = shape
@@ -60,7 +83,7 @@ def shape_of(graph: str, inputs: "Tensors", architecture: Architecture) -> Shape
     """The inverse of `input_shapes`."""
     if graph in architecture.denoisers:
         return architecture.denoiser_shape(inputs)
-    (tensor,) = inputs.values()
+    tensor = next(iter(inputs.values()))
     if graph == "vae_decoder":
         return Shape(len(tensor), tensor.shape[2], tensor.shape[3], 1)
     if graph == "vae_encoder":
@@ -69,12 +92,18 @@ def shape_of(graph: str, inputs: "Tensors", architecture: Architecture) -> Shape
     return Shape(len(tensor), 1, 1, 1)
 
 
-def sample_inputs(graph: str, shape: Shape, architecture: Architecture, seed: int = 0) -> Arrays:
+def sample_inputs(
+    graph: str, shape: Shape, architecture: Architecture, seed: int = 0, lora_rank: int = UNUSED_RANK
+) -> Arrays:
     """Makes random inputs. A denoiser's come in pairs that differ only in their text, as in a CFG batch."""
     random = np.random.default_rng(seed)
     ranges = {"timestep": (0, 999), "pixels": (-1, 1), "control_scale": (0.5, 1.5)}
+    loras = architecture.lora_inputs(graph)
 
     def sample(name: str, dims: tuple[int, ...]) -> np.ndarray:
+        if name in loras:
+            size = 0 if lora_rank == UNUSED_RANK else _SAMPLE_LORA_SIZE
+            return (random.standard_normal(dims, np.float32) * size).astype(dtype_of(name, architecture))
         if name == "token_ids":
             return random.integers(0, architecture.end_token + 1, dims)
         if name == "control":
@@ -84,7 +113,7 @@ def sample_inputs(graph: str, shape: Shape, architecture: Architecture, seed: in
         scale = 1 / architecture.vae_scaling_factor if name == "latents" else 1
         return random.standard_normal(dims, np.float32) * np.float32(scale)
 
-    inputs = {name: sample(name, dims) for name, dims in input_shapes(graph, shape, architecture).items()}
-    for name in inputs.keys() & {"sample", "timestep"}:
+    inputs = {name: sample(name, dims) for name, dims in input_shapes(graph, shape, architecture, lora_rank).items()}
+    for name in inputs.keys() & {"sample", "timestep", *loras}:
         inputs[name] = inputs[name][np.arange(shape.batch_size) // min(2, architecture.cfg_batch_size)]
     return inputs

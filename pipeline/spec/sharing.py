@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ..engines import TENSORRT, TORCH
-from .graph_inputs import input_shapes, output_shapes
+from .graph_inputs import input_shapes, largest_input_shapes, output_shapes
 from .manifest import Manifest
 from .profiles import Shape
 
@@ -20,6 +20,9 @@ def graph_key(manifest: Manifest, graph: str) -> str:
     key += [manifest.plans.get(graph), manifest.profiles.get(graph), graph in manifest.torch_past_profiles]
     key += [manifest.weights.get(component) for component in torch_components(manifest, graph)]
     key += [shapes_of(graph, _ANY_SHAPE, architecture) for shapes_of in (input_shapes, output_shapes)]
+    if manifest.profiles:
+        # A GPU's engine has buffers for the highest LoRA rank.
+        key.append(largest_input_shapes(graph, _ANY_SHAPE, architecture))
     return repr(key)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from ...client.errors import InvalidRequestError
+from ..loras.selection import without_tags
 from ..spec.capacity import max_text_chunks
 from ..spec.graph_inputs import Arrays
 from ..spec.manifest import TOKENIZER_FILES, Manifest
@@ -49,10 +50,12 @@ class _Vocabulary:
 
 def check_prompt(name: str, text: str, syntax: str) -> None:
     """Rejects syntax that is meant as an instruction, but that the server would treat as plain words."""
+    if (name, syntax) == ("prompt", "a1111"):
+        text = without_tags(text)
     if _NETWORK_TAG.search(text):
         raise InvalidRequestError(
-            f"{name} has a tag such as <lora:...>, which the server can't apply; "
-            "remove it, and fuse the file with export's --lora"
+            f"{name} has a tag that the server can't apply there; name LoRAs in the input loras, "
+            "or write <lora:NAME:SCALE> in a request's prompt and set prompt_syntax to a1111"
         )
     if syntax == "a1111":
         read_emphasis(name, text)

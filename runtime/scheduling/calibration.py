@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ...pipeline.engines import OutOfMemoryError
 from ...pipeline.models.architecture import Architecture
+from ...pipeline.spec.capacity import text_batch_size
 from ...pipeline.spec.graph_inputs import Arrays, sample_inputs
 from ...pipeline.spec.manifest import Manifest
 from ...pipeline.spec.profiles import Shape
@@ -51,7 +52,7 @@ def calibrate(
     timers = {graph: _GraphTimer(graph, prepare_call, manifest, min_calls, clock) for graph in architecture.graphs}
     sides, cfg_batch_size = list(_square_sides(manifest)), architecture.cfg_batch_size
     timers["text_encoder"].measure(2, 0)
-    timers["text_encoder"].measure(8, 0)
+    timers["text_encoder"].measure(min(8, text_batch_size(architecture)), 0)
     for graph in ("vae_encoder", "vae_decoder"):
         for side in sides:
             timers[graph].measure(1, min(side, manifest.limits.vae_tile or side))

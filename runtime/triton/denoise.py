@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ...client.errors import ServerConnectionError
 from ...pipeline.engines.shared_engines import SharedEngines
+from ...pipeline.loras.files import LoraFolder
 from ...pipeline.request.input_values import prefix_errors_with_row
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
@@ -27,6 +28,7 @@ from .bls_engine import BlsEngine
 from .model import EventLoopModel, ModelRequest
 from .responses import log_error
 from .stage import CALIBRATE, Stage, pack_jobs, unpack_jobs
+from .threads import PriorityThreadPool
 
 # A batch is chosen from this many requests at the head of the queue, for each image that it can hold.
 _LOOKAHEAD = 12
@@ -60,6 +62,7 @@ class Denoise(Stage):
         length = _LOOKAHEAD * self.manifest.limits.max_batch
         self._snapshot = QueueSnapshot(find_run_folder(), self._queue.device, self.manifest.name, length)
         self._starting = asyncio.Lock()
+        self._lora_readers = PriorityThreadPool(2)
 
     async def handle(self, request: ModelRequest) -> Arrays:
         if request.inputs["job"][0, 0] == CALIBRATE:
@@ -92,7 +95,8 @@ class Denoise(Stage):
 
     def _open_worker(self) -> Worker:
         if self.is_supervised:
-            return open_own_worker(self.manifest, self._version_folder, self._shared_engines, self.counters)
+            loras = LoraFolder(self.repository, self.manifest.name)
+            return open_own_worker(self.manifest, self._version_folder, loras, self._shared_engines, self.counters)
         return open_stock_worker(
             self.manifest,
             self.repository,
@@ -120,7 +124,7 @@ class Denoise(Stage):
             for row, job in enumerate(jobs):
                 if not job.params.returns_init_image:
                     with prefix_errors_with_row(row):
-                        generations[row] = self._worker.make_generation(job)
+                        generations[row] = await self._make_generation(job)
             self._queue.enter_stage(request_id, "denoise")
             self._requests[request_id] = request = ActiveRequest(jobs, generations)
             try:
@@ -130,6 +134,12 @@ class Denoise(Stage):
             packed = pack_jobs(request.finished_jobs())
             self._queue.leave_stage(request_id, request.progress({}))
             return packed
+
+    async def _make_generation(self, job: Job) -> ActiveGeneration:
+        if job.params.loras:
+            # Reading one can take a second, and the event loop answers for all the device's pipelines.
+            return await self._lora_readers.run(lambda: self._worker.make_generation(job))
+        return self._worker.make_generation(job)
 
     async def _run_safety_checker(self, job: Job) -> Arrays:
         safety_check = self._worker.make_safety_check(job)

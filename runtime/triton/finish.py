@@ -162,6 +162,7 @@ def _info_of(job: Job, kept: KeptInputs, image: Image.Image, version: int) -> In
     return Info(
         prompt=params.prompt,
         negative_prompt=params.negative_prompt,
+        loras=params.loras,
         width=image.width,
         height=image.height,
         drawn_size=list(params.size),

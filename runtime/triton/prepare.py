@@ -5,6 +5,7 @@ import ctypes
 import json
 import math
 import time
+from functools import partial
 from typing import NamedTuple
 
 from PIL import Image
@@ -12,6 +13,8 @@ from PIL import Image
 from ...client.fields import AGE_PARAMETER, DEFAULT_PRIORITY, GROUP_PARAMETER, Values
 from ...client.image_encoding import encode_image
 from ...pipeline.images.input_image import InputImage
+from ...pipeline.loras.files import LoraFolder
+from ...pipeline.loras.selection import parse_loras
 from ...pipeline.request.input_values import prefix_errors_with_row
 from ...pipeline.request.job import Job
 from ...pipeline.request.params import GenerationParams
@@ -66,6 +69,7 @@ class Prepare(Stage):
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _GIVEN_BACK_BYTES)
         self._tokenizer = PromptTokenizer(self.folder, self.manifest)
         self._input_images = InputImageCache(self.manifest)
+        self._loras = LoraFolder(self.repository, self.manifest.name)
         # Validation has threads of its own, so that a rejection doesn't wait for images to be decoded.
         self._validators = PriorityThreadPool(2)
         self._decoders = PriorityThreadPool(4)
@@ -102,6 +106,7 @@ class Prepare(Stage):
         if self._before:
             rows = await self._run_before(self._before, rows, arrival, gateway.age_seconds)
         prediction = self._predict(rows)
+        await self._require_loras(prediction.params)
         admitted = self._admit(rows, prediction, arrival, gateway.age_seconds)
         with self.working_on(self.queues[prediction.worker], admitted.id):
             jobs = await self._make_jobs(rows, admitted, gateway.group)
@@ -161,6 +166,14 @@ class Prepare(Stage):
             with prefix_errors_with_row(row):
                 params.append(predict_params(values, self.manifest))
         return self._estimate(self._choose_worker(), rows, params)
+
+    async def _require_loras(self, params: list[GenerationParams]) -> None:
+        """The worker would find a wrong LoRA too, but only once the request has been admitted."""
+        layout = self.manifest.architecture.loras
+        for row, each in enumerate(params):
+            if selection := parse_loras(each.loras):
+                with prefix_errors_with_row(row):
+                    await self._validators.run(partial(self._loras.open_selected, selection, layout))
 
     def _choose_worker(self) -> int:
         """Returns the worker whose device will be free first. Triton can't tell: to it, every worker looks free."""

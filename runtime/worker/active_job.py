@@ -8,6 +8,7 @@ from ...client.fields import MAX_ROWS
 from ...pipeline.calls import CallSequence, GraphCalls
 from ...pipeline.engines.device import Device
 from ...pipeline.generation import generation_calls
+from ...pipeline.loras.inputs import JobLoras
 from ...pipeline.request.job import Job
 from ...pipeline.sampling.sampler import Sampler
 from ...pipeline.spec.capacity import max_images_per_call
@@ -76,7 +77,7 @@ class ActiveJob:
 class ActiveGeneration(ActiveJob):
     """The generation of one image. It takes no memory on the device until the policy first picks it."""
 
-    def __init__(self, job: Job, manifest: Manifest, device: Device, on_gpu: bool) -> None:
+    def __init__(self, job: Job, manifest: Manifest, device: Device, on_gpu: bool, loras: JobLoras | None) -> None:
         self.sampler = Sampler(job.params, manifest, device)
         size, chunks = job.params.padded_size, job.text_chunks
         # Its steps are of a few kinds at most: with or without guidance, and cached or not.
@@ -90,7 +91,7 @@ class ActiveGeneration(ActiveJob):
             )
             for call in set(self.sampler.calls)
         }
-        super().__init__(job, generation_calls(job, self.sampler, manifest, device), manifest, device)
+        super().__init__(job, generation_calls(job, self.sampler, manifest, device, loras), manifest, device)
 
     def update_pending_call(self) -> None:
         self.steps_left = self.sampler.steps_left

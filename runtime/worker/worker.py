@@ -7,12 +7,13 @@ import torch
 from ...hardware.cpus import max_concurrent_cpu_calls
 from ...pipeline.engines import OUTPUT, Engine, OutOfMemoryError, Tensors, is_out_of_memory
 from ...pipeline.engines.device import Device
-from ...pipeline.generation import safety_checker_calls
+from ...pipeline.generation import safety_checker_calls, with_caches
+from ...pipeline.loras.files import LoraFolder
+from ...pipeline.loras.inputs import PipelineLoras
 from ...pipeline.request.job import Job
 from ...pipeline.spec.capacity import max_images_per_call
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import Manifest
-from ...pipeline.text.prompt_cache import CachedTextEncoder
 from ..monitoring.counters import Counters
 from ..scheduling.batching import Concurrency
 from ..scheduling.calibration import Calibration, calibrate
@@ -32,11 +33,13 @@ class Worker:
         may_overlap: bool = False,
         remote_gpus: int = 0,
         torch_threads: int | None = None,
+        lora_folder: LoraFolder | None = None,
     ) -> None:
         """With `may_overlap`, a CPU may run several small calls at once.
 
         `remote_gpus` is for stock Triton, where the engines call other models: it is how many GPUs those run on.
         `torch_threads` is how many threads PyTorch may use in this worker's calls.
+        A pipeline that takes LoRAs needs `lora_folder`.
         """
         self._manifest, self._device, self._counters = manifest, device, counters
         self._may_overlap, self._remote_gpus, self._torch_threads = may_overlap, remote_gpus, torch_threads
@@ -44,6 +47,10 @@ class Worker:
         self._engines: dict[str, Engine] = {
             graph: _CountedEngine(graph, each, counters) for graph, each in engines.items()
         }
+        self._loras = None
+        if manifest.architecture.loras:
+            assert lora_folder
+            self._loras = PipelineLoras(manifest, lora_folder, device)
 
     def calibrate(self) -> Calibration:
         """Times every graph, which warms it too."""
@@ -59,15 +66,16 @@ class Worker:
         )
 
     def start(self, calibration: Calibration, read_queue: ReadQueue) -> StepLoop:
-        engines = self._engines | {"text_encoder": CachedTextEncoder(self._engines["text_encoder"], self._device)}
+        engines = with_caches(self._engines, self._manifest, self._device, self._loras)
         concurrency = self._concurrency(calibration)
         return StepLoop(
             engines, self._device, calibration.costs, concurrency, read_queue, self._counters, self._set_up_thread
         )
 
     def make_generation(self, job: Job) -> ActiveGeneration:
-        """Returns a job for the step loop, whose result is the job's image."""
-        return ActiveGeneration(job, self._manifest, self._device, self._on_gpu)
+        """Returns a job for the step loop, whose result is the job's image. It may read LoRAs from disk."""
+        loras = self._loras.open(job.params.loras) if self._loras else None
+        return ActiveGeneration(job, self._manifest, self._device, self._on_gpu, loras)
 
     def make_safety_check(self, job: Job) -> ActiveJob:
         """Returns a job for the step loop, whose result is the safety checker's scores."""

@@ -15,6 +15,7 @@ from ...pipeline.engines import TORCH, Engine
 from ...pipeline.engines.device import Device, open_device
 from ...pipeline.engines.opening import open_engines
 from ...pipeline.engines.shared_engines import SharedEngines
+from ...pipeline.loras.files import LoraFolder
 from ...pipeline.sampling.schedulers import make_scheduler
 from ...pipeline.spec.manifest import Manifest, model_name
 from ..monitoring.counters import Counters
@@ -25,16 +26,20 @@ from .worker import Worker
 ENGINE_WRAPPER_VARIABLE = "SDTRITON_ENGINE_WRAPPER"
 
 
-def open_own_worker(manifest: Manifest, repository: Path, shared: SharedEngines, counters: Counters) -> Worker:
+def open_own_worker(
+    manifest: Manifest, version_folder: Path, loras: LoraFolder, shared: SharedEngines, counters: Counters
+) -> Worker:
     """The worker for `ops serve`. Its process holds every graph, once for all the pipelines that have it."""
     device = shared.device
     _warm_schedulers(manifest)
     concurrent_calls = 1
     if device.is_cpu and not _uses_torch(manifest):
         concurrent_calls = max_concurrent_cpu_calls()
-    engines = _wrapped(manifest, shared.open(manifest, repository, concurrent_calls), device)
+    engines = _wrapped(manifest, shared.open(manifest, version_folder, concurrent_calls), device)
     threads = _torch_threads(manifest, device)
-    return Worker(manifest, engines, device, counters, may_overlap=concurrent_calls > 1, torch_threads=threads)
+    return Worker(
+        manifest, engines, device, counters, may_overlap=concurrent_calls > 1, torch_threads=threads, lora_folder=loras
+    )
 
 
 def open_stock_worker(
@@ -54,7 +59,10 @@ def open_stock_worker(
         # Triton hands each call to whichever GPU is free.
         remote_gpus = max(1, len(find_gpus().devices))
     engines, threads = _wrapped(manifest, engines, device), _torch_threads(manifest, device)
-    return Worker(manifest, engines, device, counters, remote_gpus=remote_gpus, torch_threads=threads)
+    loras = LoraFolder(repository, manifest.name)
+    return Worker(
+        manifest, engines, device, counters, remote_gpus=remote_gpus, torch_threads=threads, lora_folder=loras
+    )
 
 
 def _uses_torch(manifest: Manifest) -> bool:

@@ -14,7 +14,7 @@ from sdtriton.client import ServerError
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.staged_engine import CUDA_GRAPHS_KEPT, StagedEngine
 from sdtriton.pipeline.engines.tensorrt_engine import TensorRtBinder
-from sdtriton.pipeline.spec.graph_inputs import INTEGER_INPUTS, input_shapes, sample_inputs
+from sdtriton.pipeline.spec.graph_inputs import dtype_of, input_shapes, sample_inputs
 from sdtriton.pipeline.spec.profiles import Profile, Shape
 from sdtriton.runtime.triton.host_memory import to_host
 from support.pictures import TOLERANCE, difference, make_mask, make_photo
@@ -59,7 +59,7 @@ def open_plan(demo, graph, device, tmp_path, scratch_size=64, loads=True):
             assert changes == state.changes, "a change of shapes spoils a CUDA graph"
             device.events.append(f"{how} {context.set_optimization_profile_async.call_args.args[0]}")
             inputs = {
-                name: tensor_at(state.at[name], shape, getattr(torch, INTEGER_INPUTS.get(name, "float32")))
+                name: tensor_at(state.at[name], shape, getattr(torch, dtype_of(name, architecture)))
                 for name, shape in state.shapes.items()
             }
             for name, output in demo.engines[graph].run(inputs, list(state.at.keys() - inputs.keys())).items():

@@ -83,6 +83,38 @@ def test_a_peft_adapter(model, tmp_path, component, settings):
     assert_same(fused(model, component, tmp_path / "adapter_model.safetensors"), merged)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoHaConfig(r=2, alpha=3),
+        peft.LoHaConfig(r=2, alpha=3, use_effective_conv2d=True),
+        peft.LoKrConfig(r=1, alpha=3, decompose_both=True),
+        peft.LoKrConfig(r=1, alpha=3, use_effective_conv2d=True),
+        peft.LoKrConfig(r=64, alpha=32),
+    ],
+)
+def test_a_loha_or_a_lokr(model, tmp_path, config):
+    config.target_modules, config.init_weights = [*TARGETS["unet"], "conv_shortcut"], False
+    adapted = peft.get_peft_model(fused(model, "unet"), config)
+    adapted.save_pretrained(tmp_path)
+    assert_same(fused(model, "unet", tmp_path), adapted.merge_and_unload())
+
+
+def test_lycoris_scales_a_lokr_by_its_alpha_only_if_it_has_a_rank(model, tmp_path):
+    own, tensors = fused(model, "unet"), {}
+    first, left, right = torch.randn(4, 4), torch.randn(8, 2), torch.randn(2, 8)
+    for name, scale, second in (
+        ("to_q", 1, {"lokr_w2": left @ right}),
+        ("to_k", 6 / 2, {"lokr_w2_a": left, "lokr_w2_b": right}),
+    ):
+        layer = f"mid_block.attentions.0.transformer_blocks.0.attn1.{name}"
+        for role, tensor in {"lokr_w1": first.clone(), "alpha": torch.tensor(6.0), **second}.items():
+            tensors[f"lycoris_{layer.replace('.', '_')}.{role}"] = tensor
+        own.get_submodule(layer).weight += scale * torch.kron(first, left @ right)
+    safetensors.torch.save_file(tensors, tmp_path / "a.safetensors")
+    assert_same(fused(model, "unet", tmp_path), own)
+
+
 def test_a_folder_with_a_peft_adapter_for_each_model(model, tmp_path):
     merged = {component: save_peft_adapter(model, component, tmp_path / component) for component in TARGETS}
     for component in TARGETS:
@@ -165,7 +197,7 @@ def change_config(folder, **changes):
         (lambda folder: change_config(folder, r=8), "is another LoRA's"),
         (lambda folder: change_config(folder, lora_alpha=None), "gives no lora_alpha"),
         (lambda folder: change_config(folder, init_lora_weights="pissa_niter_4"), "merge it with PEFT"),
-        (lambda folder: (folder / "adapter_model.safetensors").unlink(), "give --lora the file itself"),
+        (lambda folder: (folder / "adapter_model.safetensors").unlink(), "give the file itself"),
     ],
 )
 def test_a_peft_adapter_whose_strength_is_not_known_is_refused(tmp_path, spoil, words):

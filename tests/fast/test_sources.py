@@ -307,7 +307,7 @@ def test_loras_in_older_formats_and_those_that_cannot_be_fused(tmp_path):
     ):
         [[change]] = read({f"{name}.down.weight": [2, width], f"{name}.up.weight": [width, 2]}).values()
         assert (change.layer, change.scale) == (layer, 1)
-    for key, words in (("a.hada_w1_a", "is a LoHa"), ("a.lora_up.weight", "only half"), ("a.bias", "not a LoRA")):
+    for key, words in (("a.hada_w1_a", "only half"), ("a.lora_up.weight", "only half"), ("a.bias", "not a LoRA")):
         with pytest.raises(ExportError, match=words):
             read({key: [2, 2]})
 

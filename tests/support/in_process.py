@@ -46,10 +46,10 @@ class InProcess:
         return pixels
 
 
-def load_in_process(model="demo", source_options=None, overrides=None):
+def load_in_process(model="demo", source_options=None, overrides=None, lora_rank=0):
     overrides = overrides or ModelOverrides()
     source = open_source(str(model), source_options, overrides.prediction_type)
-    settings = ExportSettings(cpu.TARGET, "torch", "fp32", overrides=overrides)
+    settings = ExportSettings(cpu.TARGET, "torch", "fp32", overrides=overrides, lora_rank=lora_rank)
     with tempfile.TemporaryDirectory() as folder:
         manifest = describe_pipeline(source, "sd", settings, Path(folder))
         tokenizer = PromptTokenizer(Path(folder, "sd_prepare"), manifest)

@@ -1,33 +1,38 @@
-"""Reads LoRAs as kohya, diffusers, PEFT, ComfyUI and OneTrainer save them, and adds them to a model's weights.
+"""Reads LoRAs as kohya, diffusers, PEFT, LyCORIS, ComfyUI and OneTrainer save them, and finds each layer's place.
 
 diffusers' own loader needs the whole pipeline in memory, and passes over layers that it can't place.
 """
 
-import math
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ...errors import ExportError
-from ..source import Source
+from ..source import TEXT_ENCODERS, Source
 from ..weight_files import read_tensors
 from .embeddings import BUNDLE_PREFIX
-from .lora_layers import flat_name, layers_of
+from .lora_layers import Layer, ModelLayers, flat_name, layers_of
+from .lora_updates import LayerUpdate, Roles, fits, is_complete, rank_of
 from .peft_configs import PEFT_PREFIX, PeftConfig, read_peft_config
 
+_LYCORIS_ROLES = (
+    *("hada_w1_a", "hada_w1_b", "hada_t1", "hada_w2_a", "hada_w2_b", "hada_t2"),
+    *("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b", "lokr_t2"),
+)
 # What a tensor is to its layer, by the end of its name.
 _ROLES = {
     "down": r"[._]lora(_linear_layer)?[._](down|A)(\.default)?\.weight",
     "up": r"[._]lora(_linear_layer)?[._](up|B)(\.default)?\.weight",
+    "core": r"\.lora_mid\.weight",
     "up_bias": r"\.lora_B(\.default)?\.bias",
     "alpha": r"\.alpha",
     "magnitude": r"\.(dora_scale|lora_magnitude_vector(\.default)?(\.weight)?)",
     # ComfyUI stores whole differences for what is too small to split in two.
     "weight_difference": r"\.diff",
     "bias_difference": r"\.diff_b",
+    **{role: rf"\.{role}(\.default)?" for role in _LYCORIS_ROLES},
 }
 _PREFIXES = {
     "text_encoder_2": ("lora_te2_", "text_encoder_2.", "text_encoders.clip_g.transformer."),
@@ -38,66 +43,65 @@ _PREFIXES = {
         "text_encoders.clip_l.transformer.",
         "text_encoders.clip_h.transformer.",
     ),
-    "unet": ("lora_unet_", "unet.", "diffusion_model.", "model.diffusion_model."),
+    "unet": ("lora_unet_", "lycoris_", "unet.", "diffusion_model.", "model.diffusion_model."),
 }
 # A file that is for one component need not say which.
 _UNNAMED = ""
-_OTHER_KINDS = {"hada_w": "LoHa", "lokr_w": "LoKr", "lora_mid": "Tucker"}
-
-# One layer's tensors, by role.
-Roles = dict[str, Tensor]
+# The second of SDXL's text encoders is the one with a projection.
+_ENCODERS_BY_CLASS = dict(zip(("CLIPTextModel", "CLIPTextModelWithProjection"), TEXT_ENCODERS, strict=True))
 
 
-class LayerUpdate(NamedTuple):
-    """What a LoRA does to one layer."""
+class LoraFile:
+    """A LoRA's tensors, grouped by component, then by the layer's name in the file, and then by role."""
 
-    layer: str
-    tensors: Roles
-    # The factor on `up @ down`.
-    scale: float
+    def __init__(self, path: Path) -> None:
+        tensors = read_tensors(path)
+        self.path = path
+        self.has_embeddings = any(key.startswith(BUNDLE_PREFIX) for key in tensors)
+        self.by_component = _group_tensors(path, tensors)
+        self._config = read_peft_config(path, list(tensors))
 
-    def to_weight(self, weight: Tensor) -> Tensor:
-        """Returns what the LoRA adds to the layer's weight, in fp32."""
-        tensors, weight = {role: tensor.float() for role, tensor in self.tensors.items()}, weight.float()
-        added = weight.new_zeros(weight.shape)
-        if "up" in tensors:
-            added += (self.scale * tensors["up"].flatten(1) @ tensors["down"].flatten(1)).reshape(weight.shape)
-        if "weight_difference" in tensors:
-            added += tensors["weight_difference"].reshape(weight.shape)
-        if "magnitude" in tensors:
-            return _with_magnitude(weight + added, tensors["magnitude"]) - weight
-        return added
+    def place_in(self, model: ModelLayers) -> dict[str, list[LayerUpdate]]:
+        """Returns its updates by component. Raises ExportError unless every tensor has its place in the model."""
+        updates = defaultdict(list)
+        for component, by_layer in self.by_component.items():
+            if component == _UNNAMED:
+                component = self._find_component(by_layer, model)
+            for name, roles in by_layer.items():
+                # ComfyUI's first text encoder has this layer, though no Stable Diffusion uses its output.
+                if (component, name) == ("text_encoder", "text_projection"):
+                    continue
+                if not (layer := _fitting_layer(model, component, name, roles)):
+                    raise ExportError(
+                        f"{self.path.name} is for another family of models: the {component} of {model.label} has no "
+                        f"layer {name} of that size; use a LoRA that was trained for this family"
+                    )
+                updates[component].append(LayerUpdate(layer.name, roles, _scale(component, name, roles, self._config)))
+        return updates
 
-    def to_bias(self) -> Tensor | None:
-        """Returns what the LoRA adds to the layer's bias, if anything."""
-        if "up_bias" in self.tensors:
-            return self.scale * self.tensors["up_bias"].float()
-        if "bias_difference" in self.tensors:
-            return self.tensors["bias_difference"].float()
-        return None
+    def _find_component(self, by_layer: dict[str, Roles], model: ModelLayers) -> str:
+        """Returns the component that has these layers, for a file that doesn't name one.
+
+        SDXL's two text encoders have the same layer names, at different widths.
+        """
+        if not all(flat_name(name).startswith(("encoder_layers_", "text_projection")) for name in by_layer):
+            return "unet"
+        fitting = [
+            encoder
+            for encoder in TEXT_ENCODERS
+            if all(_fitting_layer(model, encoder, name, roles) for name, roles in by_layer.items())
+        ]
+        if len(fitting) < 2:
+            return fitting[0] if fitting else "text_encoder"
+        for encoder in fitting:
+            if encoder in (_ENCODERS_BY_CLASS.get(self._config.model_class or ""), self.path.absolute().parent.name):
+                return encoder
+        raise ExportError(f"{self.path.name} fits both text encoders; put it in a folder called {' or '.join(fitting)}")
 
 
 def read_lora(path: Path, source: Source) -> dict[str, list[LayerUpdate]]:
-    """Returns a LoRA's updates by component. Raises ExportError unless every tensor has its place in the model."""
-    tensors = read_tensors(path)
-    by_component, config = _group_tensors(path, tensors), read_peft_config(path, list(tensors))
-    updates = defaultdict(list)
-    for component, by_layer in by_component.items():
-        if component == _UNNAMED:
-            component = _find_component(path, by_layer, config, source)
-        layers = layers_of(component, source) if component in source.components else {}
-        for name, roles in by_layer.items():
-            # ComfyUI's first text encoder has this layer, though no Stable Diffusion uses its output.
-            if (component, name) == ("text_encoder", "text_projection"):
-                continue
-            own_name, layer = layers.get(flat_name(name), ("", None))
-            if not _fits(roles, layer):
-                raise ExportError(
-                    f"{path.name} is for another family of models: the {component} of {source.label} has no layer "
-                    f"{name} of that size; pass another --lora"
-                )
-            updates[component].append(LayerUpdate(own_name, roles, _scale(component, name, roles, config)))
-    return updates
+    """Returns a LoRA's updates to a source, by component."""
+    return LoraFile(path).place_in(layers_of(source))
 
 
 def fuse_loras(model: nn.Module, component: str, source: Source) -> None:
@@ -116,12 +120,6 @@ def fuse_loras(model: nn.Module, component: str, source: Source) -> None:
 
 
 def _group_tensors(path: Path, tensors: dict[str, Tensor]) -> dict[str, dict[str, Roles]]:
-    """Groups a file's tensors by component, then by the layer's name in the file, and then by role."""
-    for mark, kind in _OTHER_KINDS.items():
-        if any(mark in key for key in tensors):
-            raise ExportError(
-                f"{path.name} is a {kind}, and --lora takes LoRAs, LoCons and DoRAs; merge it in elsewhere"
-            )
     found: dict[str, dict[str, Roles]] = defaultdict(lambda: defaultdict(dict))
     for key, tensor in tensors.items():
         if not key.startswith(BUNDLE_PREFIX):
@@ -132,11 +130,10 @@ def _group_tensors(path: Path, tensors: dict[str, Tensor]) -> dict[str, dict[str
                 tensor = tensor.flatten()
             found[component][name][role] = tensor
     if not found:
-        raise ExportError(f"{path.name} holds no LoRA's tensors; pass another --lora")
+        raise ExportError(f"{path.name} holds no LoRA's tensors; check that it is the right file")
     for by_layer in found.values():
         for name, roles in by_layer.items():
-            needs_halves = roles.keys() - {"weight_difference", "bias_difference"}
-            if needs_halves and not roles.keys() >= {"up", "down"}:
+            if not is_complete(roles):
                 raise ExportError(f"{path.name} has only half of its LoRA for {name}; download it again")
     return found
 
@@ -146,7 +143,7 @@ def _split_role(path: Path, key: str) -> tuple[str, str]:
     for role, ending in _ROLES.items():
         if match := re.search(f"{ending}$", key):
             return key[: match.start()], role
-    raise ExportError(f"{path.name} is not a LoRA that can be read: it holds {key}; pass another --lora")
+    raise ExportError(f"{path.name} is not a LoRA that can be read: it holds {key}; check that it is the right file")
 
 
 def _split_component(name: str) -> tuple[str, str]:
@@ -159,61 +156,19 @@ def _split_component(name: str) -> tuple[str, str]:
     return _UNNAMED, name
 
 
-def _find_component(path: Path, by_layer: dict[str, Roles], config: PeftConfig, source: Source) -> str:
-    """Returns the component that has these layers, for a file that doesn't name one.
-
-    SDXL's two text encoders have the same layer names, at different widths.
-    """
-    if not all(flat_name(name).startswith(("encoder_layers_", "text_projection")) for name in by_layer):
-        return "unet"
-    fitting = []
-    for encoder in source.text_encoders:
-        layers = layers_of(encoder, source)
-        if all(_fits(roles, layers.get(flat_name(name), ("", None))[1]) for name, roles in by_layer.items()):
-            fitting.append(encoder)
-    if len(fitting) < 2:
-        return fitting[0] if fitting else "text_encoder"
-    for encoder in fitting:
-        if config.model_class == source.class_of(encoder) or path.absolute().parent.name == encoder:
-            return encoder
-    raise ExportError(f"{path.name} fits both text encoders; put it in a folder called {' or '.join(fitting)}")
-
-
-def _fits(roles: Roles, layer: Any) -> bool:
-    """Tells whether the layer exists, and the tensors have the right shapes for it."""
-    if layer is None:
-        return False
-    outputs, *inputs = layer.weight.shape
-    if "up" in roles:
-        up, down = roles["up"], roles["down"]
-        if min(up.ndim, down.ndim) < 2 or not down.numel():
-            return False
-        if (*up.flatten(1).shape, down[0].numel()) != (outputs, len(down), math.prod(inputs)):
-            return False
-    biases = 0 if getattr(layer, "bias", None) is None else outputs
-    sizes = {"alpha": 1, "weight_difference": layer.weight.numel(), "up_bias": biases, "bias_difference": biases}
-    if "magnitude" in roles:
-        sizes["magnitude"] = layer.weight.shape[_magnitude_axis(roles["magnitude"])]
-    return all(roles[role].numel() == size for role, size in sizes.items() if role in roles)
+def _fitting_layer(model: ModelLayers, component: str, name: str, roles: Roles) -> Layer | None:
+    layer = model.find(component, name)
+    if layer and fits(roles, layer.weight_shape, layer.bias_size):
+        return layer
+    return None
 
 
 def _scale(component: str, name: str, roles: Roles, config: PeftConfig) -> float:
-    """Returns the factor on `up @ down`, from the file's alpha or from PEFT's config."""
-    if "down" not in roles:
+    """Returns the factor on the layer's product, from the file's alpha or from PEFT's config."""
+    rank = rank_of(roles)
+    if "alpha" not in roles:
+        return config.scale(component, name, rank)
+    # LyCORIS doesn't scale a LoKr of two whole matrices, whatever alpha it stores.
+    if rank is None:
         return 1
-    rank = len(roles["down"])
-    if "alpha" in roles:
-        return float(roles["alpha"]) / rank
-    return config.scale(component, name, rank)
-
-
-def _with_magnitude(weight: Tensor, magnitude: Tensor) -> Tensor:
-    """Rescales a weight as DoRA does: each output's or input's weights keep their direction, at a learnt length."""
-    others = [axis for axis in range(weight.ndim) if axis != _magnitude_axis(magnitude)]
-    lengths = weight.square().sum(others, keepdim=True).sqrt()
-    return weight * magnitude.reshape(lengths.shape) / lengths.clamp(min=1e-12)
-
-
-def _magnitude_axis(magnitude: Tensor) -> int:
-    """Returns 0 if there is a magnitude for each output, and 1 if there is one for each input."""
-    return int(magnitude.ndim > 1 and magnitude.shape[1] > 1)
+    return float(roles["alpha"]) / rank

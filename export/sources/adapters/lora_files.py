@@ -16,7 +16,7 @@ _USUAL_NAMES = (
 
 
 def find_lora_files(path: Path) -> list[Path]:
-    """Returns the files that one `--lora` stands for: the file itself, or those in the folder."""
+    """Returns the files that one LoRA is made of: the file itself, or those in the folder."""
     if not path.is_dir():
         return [path]
     if usual := _usual_file(path):
@@ -26,7 +26,7 @@ def find_lora_files(path: Path) -> list[Path]:
         return by_component
     files = find_files(path, "*.safetensors")
     if len(files) != 1:
-        raise ExportError(f"{path} has neither {_USUAL_NAMES[0]} nor {_USUAL_NAMES[1]}; give --lora the file itself")
+        raise ExportError(f"{path} has neither {_USUAL_NAMES[0]} nor {_USUAL_NAMES[1]}; give the file itself")
     return files
 
 

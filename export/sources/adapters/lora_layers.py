@@ -1,10 +1,10 @@
 """Maps the names that LoRA files give to layers onto the model's own layers."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from itertools import count, takewhile
+from typing import NamedTuple
 
-from ..loading import empty_component
 from ..source import Source
 
 # The first trainers' names, which ComfyUI's LoRAs use, and kohya's for SDXL.
@@ -30,16 +30,44 @@ _ORIGINAL_ENDINGS = {
 }
 
 
-def layers_of(component: str, source: Source) -> dict[str, tuple[str, Any]]:
-    """Returns each layer that has weights, with its own name, under every `flat_name` that a file may give it."""
-    model = empty_component(component, source.components[component])
-    blocks = dict(_original_blocks(model)) if component == "unet" else {}
-    return {
-        flat_name(alias): (name, layer)
-        for name, layer in model.named_modules()
-        if getattr(layer, "weight", None) is not None
-        for alias in (name, *_aliases(name, blocks))
-    }
+class Layer(NamedTuple):
+    """A layer that has weights."""
+
+    # Its name in diffusers or transformers.
+    name: str
+    weight_shape: tuple[int, ...]
+    bias_size: int = 0
+
+
+class ModelLayers:
+    """A model's layers, to be looked up by any name that a LoRA may give them."""
+
+    def __init__(self, label: str, by_component: dict[str, list[Layer]]) -> None:
+        self.label = label
+        self._layers: dict[tuple[str, str], Layer] = {}
+        for component, layers in by_component.items():
+            blocks = dict(_original_blocks([layer.name for layer in layers])) if component == "unet" else {}
+            for layer in layers:
+                for alias in (layer.name, *_aliases(layer.name, blocks)):
+                    self._layers[component, flat_name(alias)] = layer
+
+    def find(self, component: str, name: str) -> Layer | None:
+        return self._layers.get((component, flat_name(name)))
+
+
+def layers_of(source: Source) -> ModelLayers:
+    """Lists the layers of the components that LoRAs are trained for."""
+    # It imports diffusers, which takes seconds, and `ops lora add` has no need of it.
+    from ..loading import empty_component
+
+    by_component = {}
+    for component in ("unet", *source.text_encoders):
+        weights = dict(empty_component(component, source.components[component]).named_parameters())
+        names = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
+        by_component[component] = [
+            Layer(name, tuple(weights[f"{name}.weight"].shape), len(weights.get(f"{name}.bias", ()))) for name in names
+        ]
+    return ModelLayers(source.label, by_component)
 
 
 def _aliases(name: str, blocks: dict[str, str]) -> Iterator[str]:
@@ -52,19 +80,24 @@ def _aliases(name: str, blocks: dict[str, str]) -> Iterator[str]:
             yield f"{original}.{_ORIGINAL_ENDINGS.get(rest, rest)}".removesuffix(".")
 
 
-def _original_blocks(unet: Any) -> Iterator[tuple[str, str]]:
+def _original_blocks(layers: Collection[str]) -> Iterator[tuple[str, str]]:
     """Yields each block's name in diffusers, with its name in the original Stable Diffusion code."""
+
+    def numbered(prefix: str) -> list[str]:
+        """Returns the names of a list's modules, such as `down_blocks.0` and `down_blocks.1`."""
+        names = (f"{prefix}.{number}" for number in count())
+        return list(takewhile(lambda name: any(layer.startswith(f"{name}.") for layer in layers), names))
+
     yield from _ORIGINAL_NAMES.items()
     for side, original, number in (("down", "input_blocks", 1), ("up", "output_blocks", 0)):
-        for level, block in enumerate(getattr(unet, f"{side}_blocks")):
-            name = f"{side}_blocks.{level}"
-            for layer in range(len(block.resnets)):
+        for name in numbered(f"{side}_blocks"):
+            for layer in range(len(numbered(f"{name}.resnets"))):
                 yield f"{name}.resnets.{layer}", f"{original}.{number}.0"
                 yield f"{name}.attentions.{layer}", f"{original}.{number}.1"
                 number += 1
             if side == "up":
                 # The upsampler comes after the last resnet, and after its attention if it has one.
-                position = 2 if hasattr(block, "attentions") else 1
+                position = 2 if numbered(f"{name}.attentions") else 1
                 yield f"{name}.upsamplers.0", f"{original}.{number - 1}.{position}"
             else:
                 yield f"{name}.downsamplers.0.conv", f"{original}.{number}.0.op"

@@ -32,25 +32,27 @@ class PeftConfig:
     # diffusers starts each key with its component's name, unless the file is for one model.
     settings: Config
 
-    def scale(self, component: str, layer: str, rank: int) -> float:
-        """Returns the factor on the product of the layer's two matrices."""
+    def scale(self, component: str, layer: str, rank: int | None) -> float:
+        """Returns the factor on the layer's product. `rank` is None if its tensors don't show it."""
         settings = self._settings_of(component)
         if not settings:
             return 1
         self._check_method(settings)
         try:
-            alpha = float(_by_pattern(settings.get("alpha_pattern"), layer, settings["lora_alpha"]))
+            # A LoHa's or a LoKr's has the shorter name.
+            usual_alpha = settings.get("lora_alpha", settings.get("alpha"))
+            alpha = float(_by_pattern(settings.get("alpha_pattern"), layer, usual_alpha))
             stated_rank = int(_by_pattern(settings.get("rank_pattern"), layer, settings.get("r", rank)))
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError, re.error) as error:
             raise ExportError(f"{self.label} gives no lora_alpha and r for {layer}; download it again") from error
-        if stated_rank != rank:
+        if rank not in (None, stated_rank):
             raise ExportError(
                 f"{self.label} is another LoRA's: it gives {layer} the rank {stated_rank}, and the tensors have "
                 f"{rank}; use the one that was saved with them"
             )
         if settings.get("use_rslora"):
-            return alpha / math.sqrt(rank)
-        return alpha / rank
+            return alpha / math.sqrt(stated_rank)
+        return alpha / stated_rank
 
     @property
     def model_class(self) -> str | None:
@@ -79,7 +81,8 @@ def read_peft_config(path: Path, keys: list[str]) -> PeftConfig:
     """Returns the config of the LoRA at `path`, whose tensors are `keys`. It is empty if PEFT didn't write the file."""
     if in_header := read_metadata(path).get("lora_adapter_metadata"):
         return _parse(f"The PEFT config in {path.name}", in_header)
-    needs_alpha = any(".lora_A." in key for key in keys) and not any(key.endswith(".alpha") for key in keys)
+    has_peft_names = any(mark in key for key in keys for mark in (".lora_A.", ".hada_", ".lokr_"))
+    needs_alpha = has_peft_names and not any(key.endswith(".alpha") for key in keys)
     is_from_peft = path.stem == "adapter_model" or any(PEFT_PREFIX in key for key in keys)
     config_file = path.with_name(_CONFIG_FILE)
     config_is_for_another_file = not is_from_peft and find_files(path.parent, "adapter_model.*")

@@ -12,6 +12,7 @@ from ....pipeline.spec.manifest import GRAPH_FILE
 from ....pipeline.spec.profiles import Shape
 from ...passes.cfg_prefix import share_cfg_prefix
 from ...passes.editing import read_graph, write_graph
+from ...passes.lora_bypass import bypass_unused_loras
 from ...passes.winograd import has_wide_convolutions, use_winograd
 from ...target import AUTO
 from ...tracing.timing import CLEAR_GAIN, time_graph
@@ -22,7 +23,7 @@ def adapt_to_cpu(
 ) -> str:
     """Rewrites the graph in `folder`, and returns its engine.
 
-    With `auto` that is ONNX Runtime, unless OpenVINO runs the graph clearly faster without the Winograd rewrite.
+    With `auto` that is ONNX Runtime, unless OpenVINO runs the graph clearly faster without ONNX Runtime's rewrites.
     """
     path = folder / GRAPH_FILE
     model = read_graph(path)
@@ -30,18 +31,20 @@ def adapt_to_cpu(
     is_wide = has_wide_convolutions(model)
     # SDXL's two halves of a CFG batch differ from the first layer on, and an LCM has no second half.
     if graph == "unet" and is_wide and "conditions" not in input_shapes(graph, Shape(1, 1, 1, 1), architecture):
-        share_cfg_prefix(model)
+        share_cfg_prefix(model, architecture.lora_inputs(graph))
         write_graph(model, path)
     if engine == OPENVINO or precision == "bf16":
         return OPENVINO
-    without_winograd = path.read_bytes()
+    for_openvino = path.read_bytes()
     openvino_seconds = None
     if engine == AUTO and (is_wide or precision == "int8"):
         report("timing OpenVINO and ONNX Runtime")
         openvino_seconds = _time_openvino(graph, folder, precision, architecture, report)
     if is_wide:
         use_winograd(model)
-        write_graph(model, path)
+    if lora_inputs := architecture.lora_inputs(graph):
+        bypass_unused_loras(model, lora_inputs)
+    write_graph(model, path)
     if openvino_seconds is None:
         return ONNXRUNTIME
     seconds = time_graph(open_on_cpu(ONNXRUNTIME, graph, folder), graph, architecture)
@@ -49,7 +52,7 @@ def adapt_to_cpu(
     # OpenVINO holds the weights twice, so ONNX Runtime wins a tie.
     if seconds < CLEAR_GAIN * openvino_seconds:
         return ONNXRUNTIME
-    path.write_bytes(without_winograd)
+    path.write_bytes(for_openvino)
     return OPENVINO
 
 

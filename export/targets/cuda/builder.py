@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ....client.reporting import Report
-from ....pipeline.spec.graph_inputs import input_shapes
+from ....pipeline.spec.graph_inputs import input_shapes, largest_input_shapes
 from ....pipeline.spec.manifest import Manifest
 from ...errors import GraphError
 from ...freeing import free_large_blocks_at_once
@@ -23,7 +23,11 @@ def input_ranges(graph: str, manifest: Manifest) -> list[InputRanges]:
     """Returns each of the graph's profiles as TensorRT takes it: a range of shapes for each input."""
     ranges = []
     for profile in manifest.profiles[graph]:
-        shapes = [input_shapes(graph, end, manifest.architecture) for end in profile.shapes]
+        shapes = [
+            input_shapes(graph, profile.min_shape, manifest.architecture),
+            largest_input_shapes(graph, profile.opt_shape, manifest.architecture),
+            largest_input_shapes(graph, profile.max_shape, manifest.architecture),
+        ]
         ranges.append({name: tuple(end[name] for end in shapes) for name in shapes[0]})
     return ranges
 

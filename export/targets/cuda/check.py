@@ -10,6 +10,7 @@ from ....pipeline.engines import OUTPUT, Engine, Tensors
 from ....pipeline.engines.device import Device
 from ....pipeline.engines.opening import run_arrays
 from ....pipeline.engines.torch_engine import load_stored_component
+from ....pipeline.loras.layout import ALIGNMENT
 from ....pipeline.spec.graph_inputs import output_shapes, sample_inputs
 from ....pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
 from ....pipeline.spec.profiles import Shape
@@ -75,7 +76,7 @@ def check_engine(graph: str, engine: Engine, reference: Engine, manifest: Manife
         names = list(output_shapes(graph, shape, architecture))
         # Three sets of inputs, so that a CUDA graph is recorded and replayed too.
         for seed in range(3):
-            inputs = sample_inputs(graph, shape, architecture, seed)
+            inputs = sample_inputs(graph, shape, architecture, seed, lora_rank=ALIGNMENT)
             outputs = run_arrays(engine, inputs, names, device)
         for name, expected in run_arrays(reference, inputs, names).items():
             error = relative_error(outputs[name], expected)

@@ -1,0 +1,1 @@
+"""`make bench-loras`: what LoRAs per request cost."""
