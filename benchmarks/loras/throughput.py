@@ -67,7 +67,7 @@ def _images_per_minute(draw: Callable[[int], object]) -> float:
 
 def _save_for_diffusers(factors: dict[str, Factors], path: Path) -> None:
     """Saves them with kohya's names."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for layer, (down, up, _) in factors.items():
         name = layer.replace("text_encoder", "te_text_model").replace(".", "_")
         if name.endswith(("proj_in", "proj_out")):

@@ -163,7 +163,7 @@ def _lora_bytes(architecture: Architecture, setup: ServingSetup) -> int:
     """Predicts the size of the LoRA cache, and of a buffer for each LoRA input, which the graphs share."""
     if not (layout := architecture.loras):
         return 0
-    lengths = {}
+    lengths: dict[str, int] = {}
     for graph, profiles in setup.profiles.items():
         lengths |= buffer_lengths(largest_input_shapes, graph, profiles, architecture)
     buffers = layout.value_bytes * sum(lengths[name] for name in layout.inputs)

@@ -3,8 +3,8 @@
 The folder is the only list of them, so a running server follows it with no reload. It lies outside the pipeline's
 models, so the LoRAs outlast an export.
 
-A file is safetensors, with `<layer>.down`, `<layer>.up` and `<layer>.scale` for each layer. Users have these files, so a
-change needs a new format version.
+A file is safetensors, with `<layer>.down`, `<layer>.up` and `<layer>.scale` for each layer. Users have these files, so
+a change needs a new format version.
 """
 
 import hashlib

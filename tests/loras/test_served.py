@@ -5,7 +5,6 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 from click.testing import CliRunner
 
@@ -13,6 +12,7 @@ from sdtriton.client import Client, InvalidRequestError, SdtritonError
 from sdtriton.ops.cli import ops as ops_group
 from support import engines, stock
 from support.commands import error_of, ops, serving
+from support.gateway import http
 from support.load import wait_until
 from support.loras import LORAS, MIXES, write_lora
 from support.pictures import TOLERANCE, difference
@@ -68,7 +68,7 @@ def test_through_the_other_apis(lora_server, lora_client):
         == 0
     )
     body = {**REQUEST, "loras": "style:0.5", "response_format": "b64_json"}
-    with httpx.Client(base_url=lora_server.gateway, trust_env=False, timeout=60) as gateway:
+    with http(lora_server) as gateway:
         answer = gateway.post("/v1/images/generations", json=body)
         assert difference(stock.open_base64(answer.json()["data"][0]["b64_json"]), expected) == 0
         unknown = gateway.post("/v1/images/generations", json={**body, "loras": "stile"})

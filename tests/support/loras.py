@@ -75,7 +75,7 @@ class PeftOracle:
 
 @torch.inference_mode()
 def draw_in_one_batch(pipeline, folder, requests, device=None):
-    """Every call of the requests, which must make the same calls, is one batch."""
+    """The requests must make the same calls. Each is one batch, except the VAE's, which takes one image."""
     manifest, device = pipeline.manifest, device or Device()
     loras = PipelineLoras(manifest, folder, device)
     engines, sequences = with_caches(pipeline.engines, manifest, device, loras), []
@@ -85,7 +85,11 @@ def draw_in_one_batch(pipeline, folder, requests, device=None):
             CallSequence(generation_calls(job, sampler, manifest, device, loras.open(job.params.loras)), device)
         )
     while call := sequences[0].next_call:
-        outputs = run_batch(engines[call.graph], [sequence.next_call for sequence in sequences])
-        for sequence, own in zip(sequences, outputs, strict=True):
-            sequence.advance(own)
+        batches = [sequences]
+        if call.graph == "vae_decoder":
+            batches = [[sequence] for sequence in sequences]
+        for batch in batches:
+            outputs = run_batch(engines[call.graph], [sequence.next_call for sequence in batch])
+            for sequence, own in zip(batch, outputs, strict=True):
+                sequence.advance(own)
     return [sequence.result() for sequence in sequences]
