@@ -22,6 +22,8 @@ _FOLDER_ARGUMENT = 4
 
 def upload(repository: Path, release: Release, job_name: str) -> None:
     """Streams the repository into the job's pod as a tar archive, unless the volume already holds this export."""
+    from ...pipeline.loras.files import LoraFolder
+
     release.report(f"Waiting for the job {job_name}, which takes the repository")
     job = release.wait_for_job(job_name, "ready", "succeeded")
     if job["status"].get("succeeded"):
@@ -38,6 +40,9 @@ def upload(repository: Path, release: Release, job_name: str) -> None:
         for manifest in open_repository(repository):
             for model in model_names(manifest.name, manifest.compiled_graphs):
                 archive.add(repository / model, model)
+            loras = LoraFolder(repository, manifest.name)
+            for file in map(loras.file_of, loras.names()):
+                archive.add(file, file.relative_to(repository))
         archive.addfile(tarfile.TarInfo(_END_MARKER))
     # A job that finds its export already on the volume ends during the upload, and that is no failure.
     if process.wait() and not release.has_succeeded(job_name):

@@ -56,8 +56,14 @@ def with_secrets(values: ChartValues, api_key: str | None) -> ChartValues:
 
 
 def _fingerprint(repository: Path, names: list[str]) -> str:
-    """Hashes the pipelines' manifests, which is enough: each holds its graphs' checksums and its tuned defaults."""
+    """Hashes the pipelines' LoRAs and manifests. A manifest holds its graphs' checksums, defaults and version."""
     from ...model_repository.manifest_file import MANIFEST_FILE
+    from ...pipeline.loras.files import LoraFolder, StoredLora
 
-    manifests = [(repository / name / MANIFEST_FILE).read_bytes() for name in names]
-    return hashlib.sha256(b"".join(manifests)).hexdigest()
+    checksum = hashlib.sha256()
+    for name in names:
+        checksum.update((repository / name / MANIFEST_FILE).read_bytes())
+        folder = LoraFolder(repository, name)
+        for lora in folder.names():
+            checksum.update(f"{lora} {StoredLora(folder.file_of(lora)).digest}".encode())
+    return checksum.hexdigest()
