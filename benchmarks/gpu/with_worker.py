@@ -17,6 +17,7 @@ from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.opening import on_device
 from sdtriton.pipeline.engines.torch_engine import TorchEngine
 from sdtriton.pipeline.images.compositing import paste_back
+from sdtriton.pipeline.loras.files import LoraFolder
 from sdtriton.pipeline.models import StableDiffusion, StableDiffusionXl
 from sdtriton.pipeline.models.architecture import VAE_GRAPHS, Architecture
 from sdtriton.pipeline.request.job import Job
@@ -96,7 +97,8 @@ class LocalWorker:
 
     def __init__(self, manifest: Manifest, engines: Mapping[str, Engine], device: Device, folder: Path) -> None:
         self._manifest, self._tokenizer = manifest, PromptTokenizer(folder, manifest)
-        self.worker = Worker(manifest, engines, device, Counters(SharedState(folder), manifest.name))
+        self.loras, counters = LoraFolder(folder, manifest.name), Counters(SharedState(folder), manifest.name)
+        self.worker = Worker(manifest, engines, device, counters, lora_folder=self.loras)
         self._queue: dict[int, QueuedRequest] = {}
         self._numbers = itertools.count(1)
         # Calibrating would spend half a minute on predictions, which only admission needs.

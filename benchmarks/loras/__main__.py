@@ -10,7 +10,8 @@ import click
 from sdtriton.hardware.cgroups import usable_cores
 
 from ..results import Results, line
-from .sd15_costs import measure_memory, measure_step
+from .memory import measure_memory
+from .step import measure_step
 from .throughput import measure_throughput
 
 _PARTS = {"step": measure_step, "memory": measure_memory, "throughput": measure_throughput}

@@ -13,6 +13,7 @@ import safetensors.torch
 
 from sdtriton.client import Client, PipelineNotFoundError
 from sdtriton.export.demo import MODEL_FOLDER
+from sdtriton.model_repository.history import read_history
 from support import engines
 from support.commands import error_of, is_gone, ops, serving
 from support.load import load_of, open_url, wait_until
@@ -68,7 +69,8 @@ def test_graphs_are_held_once_and_a_reload_and_a_rollback_lose_no_request(reposi
         ThreadPoolExecutor(4) as pool,
     ):
         assert engines.engines_in_memory(server) == shared
-        assert "This is version 2 of sd" in ops("export", "--model", tuned, "--repository", repository).stderr
+        exporting = ops("export", "--model", tuned, "--keep-versions", 3, "--repository", repository)
+        assert "This is version 2 of sd" in exporting.stderr and read_history(repository, "sd").versions_kept == 3
         callers = [pool.submit(keep_drawing, protocol, "sd") for protocol in ("http", "grpc", "grpc")]
         bystander = pool.submit(keep_drawing, "grpc", "twin")
         try:

@@ -8,11 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from sdtriton.deployment.kubernetes.release import CHART
 from sdtriton.model_repository.repository import open_repository
 from sdtriton.ops.cli import ops as group
+from sdtriton.pipeline.loras.files import Factors, LoraFolder
 from support.chart import DEPLOY, NO_CLUSTER, here, objects_of, pod_of, render, write_program
 from support.commands import OPS, error_of, ops
 from support.load import wait_until
@@ -84,7 +86,11 @@ def test_a_repository_is_uploaded_and_a_pod_finds_it(cluster, demo_repository, t
 
     forwarding = f'[ "$2" = exec ] || exec {kubectl[0]} "$@"\nshift 5\nexec "$1" "$2" "$3" "$4" "{tmp_path}${{5#/srv}}"'
     write_program(tmp_path / "bin/kubectl", forwarding)
-    command = [OPS, *DEPLOY, "--namespace", "upload", "--repository", demo_repository, "--no-wait"]
+    repository = shutil.copytree(demo_repository, tmp_path / "local")
+    LoraFolder(repository, "sd").write(
+        "style", {"unet.conv_in": Factors(np.ones((1, 4)), np.ones((4, 1)), 1.0)}, "ones"
+    )
+    command = [OPS, *DEPLOY, "--namespace", "upload", "--repository", repository, "--no-wait"]
     with subprocess.Popen(command, env=cluster | {"PATH": f"{tmp_path}/bin:{cluster['PATH']}"}) as deploying:
         try:
             job = wait_until(lambda: read("job", "sdtriton-export-1"))
@@ -96,7 +102,8 @@ def test_a_repository_is_uploaded_and_a_pod_finds_it(cluster, demo_repository, t
         finally:
             deploying.kill()
     run(*here(pod_of(read("deployment", "sdtriton-triton"))["initContainers"][0], tmp_path))
-    assert open_repository(tmp_path / "pod/models") == open_repository(demo_repository)
+    assert open_repository(tmp_path / "pod/models") == open_repository(repository)
+    assert LoraFolder(tmp_path / "pod/models", "sd").names() == ["style"]
 
 
 def test_one_export_is_built_once_for_each_kind_of_gpu(tmp_path):

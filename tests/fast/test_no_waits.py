@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -11,12 +12,14 @@ from sdtriton.client.fields import SCHEDULERS
 from sdtriton.pipeline.calls import CallSequence, run_batch
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.staged_engine import StagedEngine
-from sdtriton.pipeline.generation import generation_calls
+from sdtriton.pipeline.generation import generation_calls, with_caches
+from sdtriton.pipeline.loras.files import Factors, LoraFolder
+from sdtriton.pipeline.loras.inputs import PipelineLoras
+from sdtriton.pipeline.loras.layout import LoraLayout
 from sdtriton.pipeline.models.architecture import INPAINTING, INSTRUCT
 from sdtriton.pipeline.sampling import sampler as sampler_module
 from sdtriton.pipeline.sampling.sampler import Sampler
 from sdtriton.pipeline.spec.profiles import Profile, Shape
-from sdtriton.pipeline.text.prompt_cache import CachedTextEncoder
 from support.pictures import make_mask, make_photo
 
 INIT_IMAGE = {"init_image": make_photo(40, 32), "strength": 0.9}
@@ -52,17 +55,19 @@ class NoWork:
         return lambda: None
 
 
-def waits_before_the_decoder(pipeline, **request):
+def waits_before_the_decoder(pipeline, lora_folder=None, **request):
     """For two pictures in one batch, from their first call on."""
     manifest, device = pipeline.manifest, Device("meta")
     architecture = manifest.architecture
     engines = {
         graph: StagedEngine(graph, NoWork(), architecture, ANY_SHAPE, device, True) for graph in architecture.graphs
     }
-    engines["text_encoder"] = CachedTextEncoder(engines["text_encoder"], device)
+    loras = lora_folder and PipelineLoras(manifest, lora_folder, device)
+    engines = with_caches(engines, manifest, device, loras)
     job = pipeline.job("a (red:1.2) circle", prompt_syntax="a1111", steps=5, **request)
     samplers = [Sampler(job.params, manifest, device) for _ in range(2)]
-    sequences = [CallSequence(generation_calls(job, sampler, manifest, device), device) for sampler in samplers]
+    job_loras = loras and loras.open(job.params.loras)
+    sequences = [CallSequence(generation_calls(job, each, manifest, device, job_loras), device) for each in samplers]
     with Waits() as waits:
         while (graph := sequences[0].next_call.graph) != "vae_decoder":
             outputs = run_batch(engines[graph], [sequence.next_call for sequence in sequences])
@@ -90,6 +95,16 @@ def test_no_scheduler_waits(demo, scheduler, task):
 def test_no_task_waits(demo, change, task):
     manifest = replace(demo.manifest, architecture=replace(demo.manifest.architecture, **change))
     assert waits_before_the_decoder(replace(demo, manifest=manifest), **task) == []
+
+
+def test_no_lora_waits(demo, tmp_path):
+    """Not even for its first upload."""
+    layers = {"text_lora": {"text_encoder.layer": [8, 8]}, "attention_lora": {"unet.layer": [8, 8]}}
+    architecture = replace(demo.manifest.architecture, loras=LoraLayout(8, "float16", layers))
+    pipeline = replace(demo, manifest=replace(demo.manifest, architecture=architecture))
+    folder, factors = LoraFolder(tmp_path, "sd"), Factors(np.ones((2, 8)), np.ones((8, 2)), 1.0)
+    folder.write("style", dict.fromkeys(architecture.loras.layers, factors), "ones")
+    assert waits_before_the_decoder(pipeline, folder, loras="style:0.5", **MASKED) == []
 
 
 def test_left_to_itself_a_scheduler_is_seen_to_wait(demo, monkeypatch):

@@ -3,10 +3,12 @@
 Each test runs on the GPU in fp16, and as a rehearsal on the CPU in fp32. The oracle is diffusers on the CPU.
 """
 
+import math
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -22,8 +24,11 @@ from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.pipeline.calls import CallSequence
 from sdtriton.pipeline.engines import OUTPUT_AND_FEATURES, OutOfMemoryError
 from sdtriton.pipeline.engines.device import open_device
+from sdtriton.pipeline.engines.shared_engines import SharedEngine
 from sdtriton.pipeline.engines.staged_engine import CUDA_GRAPHS_KEPT
 from sdtriton.pipeline.generation import generation_calls
+from sdtriton.pipeline.loras.files import Factors
+from sdtriton.pipeline.loras.layout import LoraLayout
 from sdtriton.pipeline.sampling.sampler import Sampler
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
 from sdtriton.pipeline.spec.profiles import Shape
@@ -105,6 +110,36 @@ def assert_close(output, expected):
 
 def allocate_too_much(device):
     torch.empty(2**50, dtype=torch.uint8, device=device.torch_device)
+
+
+def taking_loras(manifest, pipeline):
+    """Export's own description needs libraries that a bare machine lacks."""
+    architecture, inputs = manifest.architecture, defaultdict(dict)
+    for component in ("text_encoder", "unet"):
+        for name, layer in pipeline.components[component].named_modules(prefix=component):
+            if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
+                inputs[architecture.lora_input_for(component, name)][name] = list(layer.weight.shape)
+    layout = LoraLayout(16, str(pipeline.dtype).removeprefix("torch."), dict(inputs))
+    return replace(manifest, architecture=replace(architecture, loras=layout))
+
+
+def random_lora(layout, rank):
+    random, factors = np.random.default_rng(rank), {}
+    for name, layer in layout.layers.items():
+        outputs, inputs = layer.weight_shape[0], math.prod(layer.weight_shape[1:])
+        down, up = random.standard_normal((rank, inputs)), random.standard_normal((outputs, rank))
+        factors[name] = Factors(down, up, 0.1 / math.sqrt(rank * inputs))
+    return factors
+
+
+def with_fused(lora, scale):
+    """diffusers with the LoRA added to its weights, which needs no PEFT."""
+    oracle = Oracle(MODEL_FOLDER)
+    for name, (down, up, own_scale) in lora.items():
+        component, _, layer = name.partition(".")
+        weight = oracle.pipeline.components[component].get_submodule(layer).weight.data
+        weight += torch.from_numpy(scale * own_scale * up @ down).view_as(weight)
+    return oracle
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -204,6 +239,28 @@ def test_pictures_that_join_and_leave_a_batch(worker, oracle):
         assert psnr(pixels_of(picture), oracle.draw(PROMPT, **request)) >= LEAST_PSNR
         assert picture.seconds["denoise"] > 0
     assert any(picture.batch_size_sum > 2 * picture.job.params.steps for picture in pictures)
+
+
+def test_mixed_loras_in_a_batch_and_two_pipelines_on_one_device(demo, device):
+    """The pipelines share their engines and buffers, and each has a LoRA of its own under the same name."""
+    manifest = taking_loras(demo.manifest, demo.pipeline)
+    engines = {
+        graph: SharedEngine(engine, device, is_thread_safe=False)
+        for graph, engine in torch_engines(demo.pipeline, manifest, device).items()
+    }
+    request, scales = {"seed": 1, "steps": 8, "scheduler": "euler"}, (1, 0, -0.5)
+    loras = [random_lora(manifest.architecture.loras, rank) for rank in (3, 12)]
+    with ExitStack() as running:
+        workers = [running.enter_context(local_worker(demo.pipeline, manifest, engines, device)) for _ in loras]
+        jobs = [[worker.job(prompt=PROMPT, loras=f"own:{scale}", **request) for scale in scales] for worker in workers]
+        for worker, lora in zip(workers, loras, strict=True):
+            worker.loras.write("own", lora, "random")
+        batches = [worker.submit(*own) for worker, own in zip(workers, jobs, strict=True)]
+        drawn = [pixels_of(picture) for batch in batches for picture in batch]
+    assert all(picture.batch_size_sum > 2 * request["steps"] for batch in batches for picture in batch)
+    expected = [with_fused(lora, scale).draw(PROMPT, **request) for lora in loras for scale in scales]
+    assert min(map(psnr, drawn, expected)) >= LEAST_PSNR
+    assert max(psnr(expected[0], other) for other in expected[1:]) < LEAST_PSNR
 
 
 def test_cache_interval_and_guidance_cutoff(worker, oracle):

@@ -69,6 +69,16 @@ def test_on_a_cpu(request, in_process, files, expected, tmp_path, repository):
     assert max(map(difference, ours, theirs)) <= TOLERANCE
 
 
+@pytest.mark.slow
+def test_in_int8(exported, demo_repository, in_process, files, expected, tmp_path):
+    """No tolerance suits int8, so each picture must be nearer its own mix's than any other's."""
+    pipeline = opened(in_process, exported("int8", demo_repository, "--target", "cpu", "--precision", "int8"))
+    assert pipeline.manifest.graphs["unet"].precision == "int8"
+    pictures = draw_in_one_batch(pipeline, store(pipeline.manifest, tmp_path, *files.iterdir()), REQUESTS)
+    for picture, own in zip(pictures, expected, strict=True):
+        assert max(expected, key=lambda each: psnr(picture, each)) is own
+
+
 def test_a_gpus_fp16_graphs_through_its_fixed_buffers(for_tensorrt, in_process, files, expected, tmp_path, monkeypatch):
     """ONNX Runtime's CPU provider stands in for the GPU, and reads the factors by their address."""
     monkeypatch.setattr("sdtriton.pipeline.engines.onnx_runtime.CUDA_PROVIDER", CPU_PROVIDER)

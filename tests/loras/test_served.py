@@ -16,6 +16,7 @@ from support.gateway import http
 from support.load import wait_until
 from support.loras import LORAS, MIXES, write_lora
 from support.pictures import TOLERANCE, difference
+from support.stock_triton import stock_triton
 
 pytestmark = pytest.mark.xdist_group("lora-server")
 
@@ -75,6 +76,14 @@ def test_through_the_other_apis(lora_server, lora_client):
     assert (unknown.status_code, unknown.json()["error"]["param"]) == (400, "loras")
     assert stock.post_json(lora_server, prompt="", loras="stile", strength=0.0)[0] == 400
     assert lora_client.status()["pipelines"]["sd"]["lora_rank"] == 16
+
+
+@pytest.mark.slow
+def test_stock_triton_applies_them(repository, peft_oracle, tmp_path):
+    with stock_triton(repository, tmp_path) as server, Client(server.url("grpc")) as client:
+        for mix in MIXES:
+            picture = client.generate(**REQUEST, loras=mix).image
+            assert difference(picture, peft_oracle.draw(**REQUEST, loras=mix)) <= TOLERANCE
 
 
 def test_a_pipeline_without_lora_rank_says_how_to_get_one(demo_repository, files):

@@ -1,14 +1,10 @@
 """Other repositories than a fresh one under `ops serve`: the last release's, PyTorch's, and stock Triton's."""
 
 import json
-import os
 import shutil
-import subprocess
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,14 +13,14 @@ from PIL import Image
 from sdtriton.client import Client, SdtritonError, UnavailableError
 from sdtriton.model_repository import configs
 from sdtriton.model_repository.tuning_file import read_tuning
-from sdtriton.supervisor import installation, launcher, triton_server
+from sdtriton.supervisor import triton_server
 from sdtriton.supervisor.placement import Placement
 from support import engines, scripted_hooks
 from support.commands import is_gone, ops, serving
-from support.load import is_ready, start_job, wait_until
+from support.load import start_job, wait_until
 from support.pictures import TOLERANCE, difference, make_mask, make_photo
-from support.programs import free_ports
 from support.stock import infer, statistics
+from support.stock_triton import stock_triton
 from support.streams import grpc_events
 
 PROMPT = "a red circle on a blue background"
@@ -39,41 +35,6 @@ def release_1(test_data, tmp_path):
     with tarfile.open(test_data / "release-1/models.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     return tmp_path / "models"
-
-
-@contextmanager
-def stock_triton(repository, tmp_path):
-    """Started by hand. This build has no backend but Python's, so each graph's model takes its config for that."""
-    triton, ports = installation.find_triton(), {}
-    # Its metrics port comes first, so the stream model must pass over it when it looks for its own Triton.
-    metrics_port, ports["http"], ports["grpc"] = sorted(free_ports(3))
-    run_folder = tmp_path / f"sdtriton-stock-{os.getpid()}"
-    command = [
-        *(
-            triton.binary,
-            f"--model-repository={repository}",
-            "--model-config-name=embedded",
-            "--metrics-address=127.0.0.1",
-        ),
-        f"--metrics-port={metrics_port}",
-        f"--backend-directory={triton.backend_directory(run_folder)}",
-        f"--backend-config=python,shm-region-prefix-name={run_folder.name}",
-        *(
-            f"--{name}-{key}={value}"
-            for name in ports
-            for key, value in (("port", ports[name]), ("address", "127.0.0.1"))
-        ),
-    ]
-    environment = {**installation.environment(), "TMPDIR": str(run_folder)}
-    server = SimpleNamespace(
-        url=lambda protocol: f"{protocol}://127.0.0.1:{ports[protocol]}", address=lambda _: f"127.0.0.1:{ports['grpc']}"
-    )
-    # The launcher stops it, and removes its shared memory, when its input closes.
-    with subprocess.Popen(
-        ["python", launcher.__file__, run_folder, *command], stdin=subprocess.PIPE, env=environment
-    ) as process:
-        wait_until(lambda: is_ready(server) or process.poll() is not None, 300)
-        yield server
 
 
 def test_release_1_gives_the_same_pictures_and_keeps_its_tuning(release_1, test_data):
