@@ -1,12 +1,25 @@
-"""The time that LoRAs of rank 32 add to a step of SD 1.5's architecture: one UNet call, with CFG, at 512 px."""
+"""The time that LoRAs of rank 32 add to a step of SD 1.5's architecture: one UNet call, with CFG, at 512 px.
 
+A shared machine's speed can vary by a fifth from one step to the next, which would hide a difference of 2%. So the two
+pipelines' steps run during the same seconds, in two processes that get the whole CPU in short, equal turns.
+"""
+
+import itertools
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
+from typing import Any
+
+import psutil
 
 from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.ops.options import print_progress
+from sdtriton.pipeline.engines import Engine
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.opening import open_engines
 from sdtriton.pipeline.loras.files import LoraFolder
@@ -19,62 +32,83 @@ from ..processes import new_process
 from ..speed.serving import Figures, export
 from .random_loras import LOCON_INPUTS, USUAL_INPUTS, random_factors
 
-_ROUNDS = 21
+# Each case's value of the input `loras`.
+_CASES = {"no LoRA": "", "a LoRA": "lora", "a LoCon": "locon"}
+_ROUNDS, _STEPS, _TURN_SECONDS = 3, 3, 0.05
 _SHAPE = Shape(2, 64, 64, 1)
 
 
 def measure_step(folder: Path) -> Figures:
-    """Each round times every case, and each is compared with that round's plain step."""
     repository = export(sd15.ensure(folder), folder / "lora-models", "sd", "--lora-rank", "32")
     export(sd15.ensure(folder), repository, "plain")
-    with new_process() as process:
-        times = process.submit(_time_steps, repository).result()
-    plain = times.pop("plain")
-    figures = {"the plain step, s": median(plain)}
-    for case, seconds in times.items():
-        lower, middle, upper = quantiles(ours / theirs for ours, theirs in zip(seconds, plain, strict=True))
-        figures[f"{case}, times the plain step"] = middle
-        figures |= {f"{case}, lower quartile": lower, f"{case}, upper quartile": upper}
+    for name, inputs in (("lora", USUAL_INPUTS), ("locon", LOCON_INPUTS)):
+        LoraFolder(repository, "sd").write(name, random_factors(repository, "sd", inputs), "random")
+    rounds, figures = [_time_a_round(repository) for _ in range(_ROUNDS)], {}
+    for case in _CASES:
+        ratios = [each[case] for each in rounds]
+        figures[f"{case}, times the plain step"] = median(ratios)
+        figures |= {f"{case}, the lowest round": min(ratios), f"{case}, the highest round": max(ratios)}
     return figures
 
 
-def _time_steps(repository: Path) -> dict[str, list[float]]:
-    by_engine = [_plain_step(repository), _lora_steps(repository)]
-    times: dict[str, list[float]] = {case: [] for steps in by_engine for case in steps}
-    for number in range(_ROUNDS):
-        for steps in by_engine:
-            # An idle engine has given its working memory back, and only a request's first step pays for that.
-            next(iter(steps.values()))()
-            for case, step in steps.items():
-                start = time.perf_counter()
-                step()
-                times[case].append(time.perf_counter() - start)
-        print_progress(f"Round {number + 1}: " + ", ".join(f"{case} {each[-1]:.2f} s" for case, each in times.items()))
-    return times
+def _time_a_round(repository: Path) -> Figures:
+    """Returns each case's time as a multiple of the plain pipeline's."""
+    ratios = {}
+    with new_process() as plain, new_process() as with_loras:
+        processes = []
+        for executor, name in ((plain, "plain"), (with_loras, "sd")):
+            executor.submit(_load, repository, name).result()
+            processes.append(psutil.Process(executor.submit(os.getpid).result()))
+        for case, selection in _CASES.items():
+            theirs = plain.submit(_time_steps, repository, "plain", "")
+            ours = with_loras.submit(_time_steps, repository, "sd", selection)
+            _run_in_turns(processes, [theirs, ours])
+            ratios[case] = ours.result() / theirs.result()
+            print_progress(f"With {case}: {ratios[case]:.3f} times the plain step")
+    return ratios
 
 
-def _plain_step(repository: Path) -> dict[str, Callable[[], object]]:
-    manifest, device = read_manifest(repository, "plain"), Device()
-    engine = open_engines(manifest, repository, device, graphs=["unet"])["unet"]
-    inputs = {name: device.upload(each) for name, each in sample_inputs("unet", _SHAPE, manifest.architecture).items()}
-    return {"plain": lambda: engine.run(inputs)}
+def _run_in_turns(processes: Sequence[psutil.Process], work: Sequence[Future[Any]]) -> None:
+    """Pauses each of two processes for half the time, until both have finished."""
+    turns = itertools.cycle(processes)
+    while not all(each.done() for each in work):
+        with _paused(next(turns)):
+            time.sleep(_TURN_SECONDS)
 
 
-def _lora_steps(repository: Path) -> dict[str, Callable[[], object]]:
-    """Each includes filling the graph's inputs with the factors, as the worker does for every call."""
-    manifest, device, folder = read_manifest(repository, "sd"), Device(), LoraFolder(repository, "sd")
-    folder.write("lora", random_factors(repository, "sd", USUAL_INPUTS), "random")
-    folder.write("locon", random_factors(repository, "sd", LOCON_INPUTS), "random")
-    loras, architecture = PipelineLoras(manifest, folder, device), manifest.architecture
-    engine = loras.wrap(open_engines(manifest, repository, device, graphs=["unet"]))["unet"]
+@contextmanager
+def _paused(process: psutil.Process) -> Iterator[None]:
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def _load(repository: Path, name: str) -> None:
+    _unet(repository, name)
+
+
+@cache
+def _unet(repository: Path, name: str) -> Engine:
+    return open_engines(read_manifest(repository, name), repository, Device(), graphs=["unet"])["unet"]
+
+
+def _time_steps(repository: Path, name: str, selection: str) -> float:
+    """The time includes filling the graph's inputs with the factors, as the worker does for every call."""
+    manifest, device, engine = read_manifest(repository, name), Device(), _unet(repository, name)
     inputs = {
-        name: device.upload(array)
-        for name, array in sample_inputs("unet", _SHAPE, architecture).items()
-        if name not in architecture.lora_inputs("unet")
+        input_name: device.upload(array)
+        for input_name, array in sample_inputs("unet", _SHAPE, manifest.architecture).items()
+        if input_name not in manifest.architecture.lora_inputs("unet")
     }
-
-    def step_with(selection: str) -> Callable[[], object]:
-        stack = loras.open(selection).denoiser
-        return lambda: engine.run(inputs | stack.as_input(_SHAPE.batch_size))
-
-    return {"no LoRA": step_with(""), "a LoRA": step_with("lora"), "a LoCon": step_with("locon")}
+    if manifest.architecture.loras:
+        loras = PipelineLoras(manifest, LoraFolder(repository, name), device)
+        engine, stack = loras.wrap({"unet": engine})["unet"], loras.open(selection).denoiser
+        inputs |= stack.as_input(_SHAPE.batch_size)
+    # The first step also allocates the working memory.
+    engine.run(inputs)
+    start = time.perf_counter()
+    for _ in range(_STEPS):
+        engine.run(inputs)
+    return time.perf_counter() - start
