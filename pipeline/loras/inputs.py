@@ -5,10 +5,8 @@ A job's calls carry only an id for its LoRAs, on the host, so they can be batche
 """
 
 import hashlib
-import math
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
 from itertools import groupby
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -18,8 +16,8 @@ from torch import Tensor
 
 from ..engines import OUTPUT, Engine, Tensors
 from ..engines.device import Device
-from ..spec.graph_inputs import buffer_lengths, largest_input_shapes
 from ..spec.manifest import Manifest
+from .buffers import CpuBuffers, GpuBuffers, view_of
 from .cache import LoraCache
 from .files import LoraFolder, StoredLora
 from .layout import LoraLayout
@@ -60,7 +58,9 @@ class PipelineLoras:
         host_bytes, device_bytes = self.layout.host_cache_bytes(max_batch), self.layout.device_cache_bytes(max_batch)
         self.cache = LoraCache(self.layout, device, host_bytes, device_bytes)
         self.stacks: WeakValueDictionary[int, LoraStack] = WeakValueDictionary()
+        self.dtype: torch.dtype = getattr(torch, self.layout.dtype)
         self._manifest, self._folder, self._device = manifest, folder, device
+        self._cpu_buffers = CpuBuffers()
 
     def open(self, loras: str) -> JobLoras:
         """Opens the LoRAs that a job names, and reads them into the host's cache. Any thread may call this."""
@@ -75,10 +75,15 @@ class PipelineLoras:
     def wrap(self, engines: dict[str, Engine]) -> dict[str, Engine]:
         """Returns engines that take LORA_IDS in place of the graphs' LoRA inputs."""
         return engines | {
-            graph: WithLoras(graph, engine, self, self._manifest, self._device)
+            graph: WithLoras(engine, names, self, self._buffers_for(graph))
             for graph, engine in engines.items()
-            if self._manifest.architecture.lora_inputs(graph)
+            if (names := self._manifest.architecture.lora_inputs(graph))
         }
+
+    def _buffers_for(self, graph: str) -> CpuBuffers | GpuBuffers:
+        if self._device.is_cpu:
+            return self._cpu_buffers
+        return GpuBuffers(graph, self._manifest, self._device, self.dtype)
 
     def _stack_for(self, graph: str, loras: list[tuple[StoredLora, float]]) -> LoraStack:
         inputs = self._manifest.architecture.lora_inputs(graph)
@@ -91,28 +96,22 @@ class PipelineLoras:
 class WithLoras:
     """An engine that fills in another's LoRA inputs."""
 
-    def __init__(self, graph: str, engine: Engine, loras: PipelineLoras, manifest: Manifest, device: Device) -> None:
-        self._engine, self._loras, self._device = engine, loras, device
-        self._names = manifest.architecture.lora_inputs(graph)
-        self._dtype = getattr(torch, loras.layout.dtype)
-        # On a GPU these are the very buffers that the engine reads, so the factors are copied only once.
-        self._buffers: Tensors = {}
-        if not device.is_cpu:
-            lengths = buffer_lengths(largest_input_shapes, graph, manifest.profiles[graph], manifest.architecture)
-            self._buffers = {name: device.shared_buffer(name, lengths[name], self._dtype) for name in self._names}
+    def __init__(
+        self, engine: Engine, names: list[str], loras: PipelineLoras, buffers: CpuBuffers | GpuBuffers
+    ) -> None:
+        self._engine, self._names, self._loras, self._buffers = engine, names, loras, buffers
 
     @torch.inference_mode()
     def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
         inputs = dict(inputs)
         stacks = [self._loras.stacks[stack_id] for stack_id in inputs.pop(LORA_IDS).tolist()]
-        # Other pipelines fill the same buffers, so none may come between this filling and this call.
-        with self._device.exclusively() if self._buffers else nullcontext():
-            return self._engine.run(inputs | {name: self._fill(name, stacks) for name in self._names}, outputs)
+        with self._buffers.borrow() as buffers:
+            return self._engine.run(inputs | {name: self._fill(buffers, name, stacks) for name in self._names}, outputs)
 
-    def _fill(self, name: str, stacks: list[LoraStack]) -> Tensor:
+    def _fill(self, buffers: Tensors, name: str, stacks: list[LoraStack]) -> Tensor:
         layout = self._loras.layout
         rank = layout.call_rank(max(stack.ranks[name] for stack in stacks))
-        filled, start = self._empty(name, (len(stacks), rank, layout.widths[name])), 0
+        filled, start = view_of(buffers, name, (len(stacks), rank, layout.widths[name]), self._loras.dtype), 0
         # An image's CFG batch is several entries with the same stack.
         for stack, entries in groupby(stacks):
             count = len(list(entries))
@@ -129,8 +128,3 @@ class WithLoras:
                     own[:, :, first_up:] *= scale
                 rank += len(factors)
         entries[:, rank:].zero_()
-
-    def _empty(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name in self._buffers:
-            return self._buffers[name][: math.prod(shape)].view(shape)
-        return torch.empty(shape, dtype=self._dtype)

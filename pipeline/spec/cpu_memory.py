@@ -3,8 +3,9 @@
 import math
 from dataclasses import replace
 
+from ..loras.layout import LORA_TEXT_BATCH_SIZE
 from ..models.architecture import Architecture
-from .graph_inputs import largest_input_shapes, output_shapes
+from .graph_inputs import output_shapes
 from .manifest import Limits
 from .profiles import Shape
 from .tile_sizes import small_tiles, usual_tiles
@@ -28,12 +29,18 @@ def cpu_serving_bytes(architecture: Architecture, limits: Limits, weight_bytes: 
 
 
 def _lora_bytes(architecture: Architecture, limits: Limits) -> int:
-    """The LoRA cache, and the LoRA inputs of one full call to the denoiser."""
+    """The LoRA cache, and the LoRA inputs of one full call to the denoiser and one to the text encoder."""
     if not (loras := architecture.loras):
         return 0
-    denoiser, call = architecture.denoisers[0], Shape(architecture.cfg_batch_size * limits.max_batch, 1, 1, 1)
-    shapes = largest_input_shapes(denoiser, call, architecture)
-    inputs = sum(math.prod(shapes[name]) for name in architecture.lora_inputs(denoiser))
+    batch_sizes = {
+        architecture.denoisers[0]: architecture.cfg_batch_size * limits.max_batch,
+        "text_encoder": LORA_TEXT_BATCH_SIZE,
+    }
+    inputs = sum(
+        batch_size * loras.largest_call_rank * loras.widths[name]
+        for graph, batch_size in batch_sizes.items()
+        for name in architecture.lora_inputs(graph)
+    )
     return loras.host_cache_bytes(limits.max_batch) + loras.value_bytes * inputs
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import tensorrt_rtx_bindings
+import torch
 
 from sdtriton.export.passes.cfg_prefix import share_cfg_prefix
 from sdtriton.export.passes.editing import read_graph, write_graph
@@ -16,6 +17,7 @@ from sdtriton.pipeline.engines import ONNXRUNTIME, OPENVINO
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.onnx_runtime import CPU_PROVIDER
 from sdtriton.pipeline.engines.opening import open_engines, open_on_cpu, open_on_gpu, run_arrays
+from sdtriton.pipeline.loras.buffers import CpuBuffers, view_of
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
 from sdtriton.pipeline.spec.manifest import GRAPH_FILE, model_name
 from sdtriton.pipeline.spec.profiles import Shape
@@ -77,6 +79,15 @@ def test_in_int8(exported, demo_repository, in_process, files, expected, tmp_pat
     pictures = draw_in_one_batch(pipeline, store(pipeline.manifest, tmp_path, *files.iterdir()), REQUESTS)
     for picture, own in zip(pictures, expected, strict=True):
         assert max(expected, key=lambda each: psnr(picture, each)) is own
+
+
+def test_a_cpus_buffers_are_reused_but_not_by_calls_that_overlap():
+    buffers = CpuBuffers()
+    with buffers.borrow() as one, buffers.borrow() as other:
+        addresses = {view_of(each, "a", (2, 8), torch.float32).data_ptr() for each in (one, other)}
+    with buffers.borrow() as again:
+        assert len(addresses) == 2 and view_of(again, "a", (8,), torch.float32).data_ptr() in addresses
+        assert view_of(again, "a", (4, 8), torch.float32).shape == (4, 8)
 
 
 def test_a_gpus_fp16_graphs_through_its_fixed_buffers(for_tensorrt, in_process, files, expected, tmp_path, monkeypatch):
