@@ -1,6 +1,7 @@
 """The memory that 200 LoRAs of rank 32 take in a server, on SD 1.5's architecture."""
 
 import shutil
+import time
 from pathlib import Path
 
 from sdtriton.client import Client
@@ -14,6 +15,7 @@ from ..speed.serving import PROMPT, Figures, export
 from .random_loras import USUAL_INPUTS, random_factors
 
 _LORA_COUNT = 200
+_SECONDS_UNTIL_IDLE = 0.8
 
 
 def measure_memory(folder: Path) -> Figures:
@@ -33,11 +35,14 @@ def measure_memory(folder: Path) -> Figures:
             own = {layer: each._replace(scale=1 + number / 1000) for layer, each in factors.items()}
             loras.write(f"lora-{number}", own, "random")
             client.generate(PROMPT, loras=f"lora-{number}", width=64, height=64, steps=1, scheduler="euler")
+            # Until then the graphs' working memory, which comes and goes, would blur the figure.
+            time.sleep(_SECONDS_UNTIL_IDLE)
             return sum(process.memory_full_info().pss for process in server.processes)
 
-        # With one first, so that the graphs have taken their own working memory.
+        # With one first, so that every graph has run.
         processes, first = len(server.processes), add_and_use(0)
         memory = [add_and_use(number) for number in range(1, _LORA_COUNT)]
+        print_progress("Growth, MB: " + " ".join(f"{(each - first) / 1e6:.0f}" for each in memory[::10]))
         new_processes = len(server.processes) - processes
     stored_bytes = sum(file.stat().st_size for file in loras.path.glob("lora-*"))
     shutil.rmtree(loras.path)
