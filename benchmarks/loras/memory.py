@@ -4,6 +4,8 @@ import shutil
 import time
 from pathlib import Path
 
+import psutil
+
 from sdtriton.client import Client
 from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.ops.options import print_progress
@@ -37,7 +39,7 @@ def measure_memory(folder: Path) -> Figures:
             client.generate(PROMPT, loras=f"lora-{number}", width=64, height=64, steps=1, scheduler="euler")
             # Until then the graphs' working memory, which comes and goes, would blur the figure.
             time.sleep(_SECONDS_UNTIL_IDLE)
-            return sum(process.memory_full_info().pss for process in server.processes)
+            return sum(map(_anonymous_bytes, server.processes))
 
         # With one first, so that every graph has run.
         processes, first = len(server.processes), add_and_use(0)
@@ -54,3 +56,9 @@ def measure_memory(folder: Path) -> Figures:
         "growth at the end, GB": (memory[-1] - first) / 1e9,
         "growth, as a share of the cache": (max(memory) - first) / cache_bytes,
     }
+
+
+def _anonymous_bytes(process: psutil.Process) -> int:
+    """Leaves out the memory-mapped weights, which the kernel reclaims as it pleases, and which would hide growth."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
