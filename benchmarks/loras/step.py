@@ -34,7 +34,7 @@ from .random_loras import LOCON_INPUTS, USUAL_INPUTS, random_factors
 
 # Each case's value of the input `loras`.
 _CASES = {"no LoRA": "", "a LoRA": "lora", "a LoCon": "locon"}
-_ROUNDS, _STEPS, _TURN_SECONDS = 7, 3, 0.05
+_ROUNDS, _STEPS, _TURN_SECONDS = 3, 3, 0.05
 _SHAPE = Shape(2, 64, 64, 1)
 
 
