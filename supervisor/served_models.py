@@ -27,6 +27,7 @@ class ServedPipeline:
     placement: Placement
     # Where the version's models are when it is loaded. A later export moves them.
     folder: Path = Path()
+    repository: Path = Path()
     # A reload loads the stages again under new names, which end in this.
     reload_id: str = ""
     # The manifest's own, unless this machine needs smaller tiles than those.
@@ -48,9 +49,9 @@ class ServedPipeline:
     @property
     def hosted_stages(self) -> dict[str, HostedStage]:
         """Its `denoise` stages, by device."""
-        devices = list(self.placement.devices)
+        devices, folder = list(self.placement.devices), str(self.folder.relative_to(self.repository))
         return {
-            device: HostedStage(self.manifest.name, self.reload_id, devices, number, str(self.folder.resolve()))
+            device: HostedStage(self.manifest.name, self.reload_id, devices, number, folder)
             for number, device in enumerate(devices)
         }
 

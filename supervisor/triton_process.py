@@ -189,6 +189,7 @@ class TritonProcess:
                 log_reader.join(5)
                 cause = next(iter(self._startup_errors), f"exit status {process.returncode}")[:300]
             if cause:
+                cause = self._with_real_paths(cause)
                 raise SdtritonError(f"Triton could not start: {cause}\n`ops serve --verbose` shows its whole log.")
             if is_ready:
                 return
@@ -215,7 +216,12 @@ class TritonProcess:
             if isinstance(error, ValueError) or not self._answers_ready():
                 raise SdtritonError("Triton ended meanwhile; see the server's log") from error
             message = str(parse_error(error.message()) or error.message())
-            raise SdtritonError(message.partition("\n")[0][:300]) from error
+            raise SdtritonError(self._with_real_paths(message.partition("\n")[0][:300])) from error
+
+    def _with_real_paths(self, message: str) -> str:
+        """The models reach the repository through a link, whose path would mean nothing to the user."""
+        link = self._run_folder / REPOSITORY_LINK
+        return message.replace(str(link), str(link.resolve()))
 
     def _watch(self, model: str) -> None:
         """Has the watchdog watch a loaded model's process."""

@@ -223,7 +223,7 @@ class TritonServer:
         That is by the size of their scratch buffers, since the later ones can then use the first one's.
         """
         placed = [
-            ServedPipeline(manifest, place(manifest, folder, self._allow_cpu, warn), folder)
+            ServedPipeline(manifest, place(manifest, folder, self._allow_cpu, warn), folder, self._repository)
             for manifest, folder in sorted(versions, key=lambda each: -scratch_bytes(each.manifest))
         ]
         return [fit_host_memory(each, warn) for each in placed]

@@ -30,7 +30,7 @@ class HostedStage(NamedTuple):
     # All the pipeline's devices, and which of them this stage is for.
     devices: list[str]
     number: int
-    # The folder that holds the models of the version to serve.
+    # The folder that holds the models of the version to serve, relative to the repository.
     folder: str
 
     @property

@@ -6,7 +6,6 @@ The steps themselves run in runtime/worker/step_loop.py.
 import asyncio
 import os
 from collections.abc import Collection
-from pathlib import Path
 
 from ...client.errors import ServerConnectionError
 from ...pipeline.engines.shared_engines import SharedEngines
@@ -47,8 +46,8 @@ class Denoise(Stage):
     def load_within(self, host: EventLoopModel, hosted: HostedStage, engines: SharedEngines) -> None:
         """Takes the place of `initialize`. The stage then runs on the host's event loop, until `shut_down`."""
         self._loop, self._number = host._loop, hosted.number
-        self._shared_engines, self._version_folder = engines, Path(hosted.folder)
         self._set_up(host.folder.with_name(hosted.name), {DEVICES_PARAMETER: ",".join(hosted.devices)})
+        self._shared_engines, self._version_folder = engines, self.repository / hosted.folder
         self.load()
 
     def load(self) -> None:

@@ -137,7 +137,8 @@ class AsyncModel(EventLoopModel):
         # The user's repository. `ops serve` gives Triton models of its own making, in another folder.
         self.repository: Path = folder.parent
         if self.is_supervised:
-            self.repository = (find_run_folder() / REPOSITORY_LINK).resolve()
+            # Not resolved: file names are ASCII in Triton's Python, and ONNX Runtime can then open no other.
+            self.repository = find_run_folder() / REPOSITORY_LINK
         self.devices = _read_devices(config_parameters)
         # One for each device, and so for each worker.
         self.queues = [DeviceQueue(self.state, device, pipeline, self.reload_id) for device in self.devices]
