@@ -15,7 +15,7 @@ from ..result import Result
 from .output_files import OutputPathError, check_writable, image_format_of, write_new, write_over
 
 # These keys of `info` say how one request went, and are not needed to generate its image again.
-_NOT_SETTINGS = ("timings", "predicted_seconds", "rows_a_call", "output_encoding")
+_NOT_SETTINGS = ("timings", "predicted_seconds", "rows_a_call", "output_encoding", "drawn_size", "region", "version")
 # The signature and the chunk IHDR, which must come first.
 _PNG_HEADER_BYTES = 33
 
@@ -66,6 +66,9 @@ class ImageSaver:
 def _png_with_settings(result: Result) -> bytes:
     """Returns the PNG with the settings that generate it again, as JSON in the text chunk `parameters`."""
     settings = {key: value for key, value in result.info.items() if key not in _NOT_SETTINGS}
+    if result.info.get("region"):
+        # They are the photo's own size, which is too large to ask for.
+        del settings["width"], settings["height"]
     chunk = io.BytesIO()
     putchunk(chunk, b"tEXt", b"parameters\0" + json.dumps(settings).encode())
     # Not saved again, which would take seconds for a big photo.

@@ -67,6 +67,9 @@ class Finish(Stage):
                 if self._after:
                     rows, work = [each.values for each in kept], len(jobs) * self._after.pool.typical_seconds
                     queue, request_id = self._after.queue, self._after.queue.take_over(queue, request_id, rows, work)
+                    # A worker runs the safety checker only for a request that it finds in a queue.
+                    for job in jobs:
+                        job.request_id = request_id
             with self.working_on(queue, request_id):
                 finishing = [self._finish(row, job, kept[row], order) for row, job in enumerate(jobs)]
                 outputs = await asyncio.gather(*finishing)

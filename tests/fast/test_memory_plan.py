@@ -145,7 +145,7 @@ def test_it_says_when_a_reload_must_unload_first(plan_for, tmp_path):
 
 def held(demo, name, gigabytes, budget):
     record = MemoryRecord(gigabytes * GB, GB, budget * GB, int(budget * GB * 0.95))
-    graphs = {graph: replace(each, fingerprint=name) for graph, each in demo.manifest.graphs.items()}
+    graphs = dict.fromkeys(demo.manifest.architecture.graphs, GraphRecord(name, 0, {}, "fp16", "tensorrt"))
     return replace(demo.manifest, name=name, memory=record, graphs=graphs, profiles={"unet": []})
 
 

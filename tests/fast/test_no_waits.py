@@ -101,7 +101,8 @@ def test_no_lora_waits(demo, tmp_path):
     """Not even for its first upload."""
     layers = {"text_lora": {"text_encoder.layer": [8, 8]}, "attention_lora": {"unet.layer": [8, 8]}}
     architecture = replace(demo.manifest.architecture, loras=LoraLayout(8, "float16", layers))
-    pipeline = replace(demo, manifest=replace(demo.manifest, architecture=architecture))
+    profiles = dict.fromkeys(architecture.graphs, ANY_SHAPE)
+    pipeline = replace(demo, manifest=replace(demo.manifest, architecture=architecture, profiles=profiles))
     folder, factors = LoraFolder(tmp_path, "sd"), Factors(np.ones((2, 8)), np.ones((8, 2)), 1.0)
     folder.write("style", dict.fromkeys(architecture.loras.layers, factors), "ones")
     assert waits_before_the_decoder(pipeline, folder, loras="style:0.5", **MASKED) == []

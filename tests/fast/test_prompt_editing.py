@@ -86,7 +86,7 @@ def test_the_most_versions(demo):
 @pytest.mark.parametrize(
     ("prompt", "syntax", "words"),
     [
-        ("a cat <lora:fur:0.8>", "plain", "--lora"),
+        ("a cat <lora:fur:0.8>", "plain", "in the input loras"),
         ("a cat AND a dog", "a1111", "can't combine"),
         ("[a|b:0.5]", "a1111", "nest them"),
         ("[a:b:c:0.5]", "a1111", "nest them"),

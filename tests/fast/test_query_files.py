@@ -18,6 +18,8 @@ class Server(nullcontext):
         file = io.BytesIO()
         Image.new("RGB", (8, 8), "red").save(file, "png")
         info = {"prompt": prompt, "seed": seed, "width": 8, "height": 8, "output_format": "png", "warnings": []}
+        if prompt == "region":
+            info |= {"region": [0, 0, 4, 4], "drawn_size": [4, 4]}
         return Result(file.getvalue(), {**info, "flagged": seed == FLAGGED_SEED})
 
 
@@ -34,6 +36,12 @@ def test_no_metadata(query, tmp_path):
     with_settings, without = Image.open("with.png"), Image.open("without.png")
     assert "secret" in with_settings.text["parameters"] and not without.text
     assert with_settings.tobytes() == without.tobytes()
+
+
+def test_a_big_photos_size_is_no_setting(query):
+    query("region --seed 1 -o out.png")
+    settings = json.loads(Image.open("out.png").text["parameters"])
+    assert settings["seed"] == 1 and not settings.keys() & {"width", "height", "region", "drawn_size"}
 
 
 def test_a_flagged_image_replaces_no_file(query, tmp_path):

@@ -32,7 +32,7 @@ GB = 10**9
 
 def built(demo, name, own=(), scratch=2, side=8):
     """A pipeline of 8 GB and its scratch, with five plans of 1 GB. The graphs in `own` are no other pipeline's."""
-    prints = {graph: name if graph in own else "common" for graph in demo.manifest.graphs}
+    prints = {graph: name if graph in own else "common" for graph in demo.manifest.architecture.graphs}
     return replace(
         demo.manifest,
         name=name,

@@ -41,7 +41,7 @@ class Device:
         loss += 8 * (1 - settings.guidance_cutoff) + 2 * (settings.cache_interval - 1) ** 2
         image = Image.new("RGB", (8, 8), (round(loss),) * 3)
         return TimedResult(
-            SimpleNamespace(image=image, info={"flagged": index in self.flagged}),
+            SimpleNamespace(image=image, info={"flagged": index in self.flagged, "region": None}),
             self.predict_seconds(settings) + self.hidden_seconds,
         )
 

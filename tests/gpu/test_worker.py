@@ -128,7 +128,7 @@ def random_lora(layout, rank):
     for name, layer in layout.layers.items():
         outputs, inputs = layer.weight_shape[0], math.prod(layer.weight_shape[1:])
         down, up = random.standard_normal((rank, inputs)), random.standard_normal((outputs, rank))
-        factors[name] = Factors(down, up, 0.1 / math.sqrt(rank * inputs))
+        factors[name] = Factors(down, up, 0.15 / math.sqrt(rank * inputs))
     return factors
 
 

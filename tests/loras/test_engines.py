@@ -93,6 +93,8 @@ def test_a_cpus_buffers_are_reused_but_not_by_calls_that_overlap():
 def test_a_gpus_fp16_graphs_through_its_fixed_buffers(for_tensorrt, in_process, files, expected, tmp_path, monkeypatch):
     """ONNX Runtime's CPU provider stands in for the GPU, and reads the factors by their address."""
     monkeypatch.setattr("sdtriton.pipeline.engines.onnx_runtime.CUDA_PROVIDER", CPU_PROVIDER)
+    # After these graphs it would empty the GPU's memory pool, which isn't there.
+    monkeypatch.setattr("sdtriton.pipeline.engines.onnx_runtime.VAE_GRAPHS", ())
     manifest, device = read_manifest(for_tensorrt, "sd"), Device()
     device.is_cpu = False
     engines = {

@@ -32,7 +32,7 @@ CASES = {
     "long prompt": ("prompt", "a" * 10_001, "10,000 characters"),
     "long negative": ("negative_prompt", "é" * 1_000_000, "10,000 characters"),
     "many tokens": ("prompt", "a " * 4051, "4,050 tokens"),
-    "lora tag": ("prompt", "<lora:fur:1>", "--lora"),
+    "lora tag": ("prompt", "<lora:fur:1>", "in the input loras"),
     "not utf-8": ("prompt", b"caf\xe9", "UTF-8"),
     "nan": ("guidance_scale", float("nan"), "from 0 to 100"),
     "nan strength": ("strength", float("nan"), "from 0 to 1"),

@@ -106,11 +106,10 @@ def test_a_broken_colour_profile_is_only_a_warning(client):
 
 
 def test_a_48_megapixel_photo_is_scaled_down(tiny_client):
-    photo = from_a_phone(make_photo(6000, 8000))
-    result = tiny_client.generate("", init_image=photo, mask_image=make_mask(60, 80), steps=1)
+    result = tiny_client.generate("", init_image=from_a_phone(make_photo(6000, 8000)), strength=0)
     assert result.image.size == (665, 886)
     assert result.info["warnings"] == ["init_image was scaled down from 6000x8000 to 665x886"]
-    assert mean_difference(np.asarray(result.image)[600:], np.asarray(make_photo(665, 886))[600:]) < 2
+    assert mean_difference(np.asarray(result.image), np.asarray(make_photo(665, 886))) < 2
 
 
 def test_every_public_picture_works_as_photo_and_as_mask(client, test_data):

@@ -19,13 +19,13 @@ def test_the_ensemble_is_as_the_reference_says(server):
         batched = {
             model["name"]
             for model in triton.get_inference_statistics()["model_stats"]
-            if model["name"].startswith("sd_") and "dynamic_batching" in triton.get_model_config(model["name"])
+            if model["name"].startswith(("sd_", "_workers"))
+            and "dynamic_batching" in triton.get_model_config(model["name"])
         }
     assert (config["platform"], config["max_batch_size"]) == ("ensemble", 8)
     assert [tensor["name"] for tensor in config["input"] if not tensor["optional"]] == []
     assert all(tensor["dims"] == [1] for tensor in config["input"] + config["output"])
-    parts = ("prepare", "denoise", "finish")
-    assert batched == {f"sd_{part}" for part in parts}
+    assert batched == {"sd_prepare", "_workers-cpu", "sd_finish"}
 
 
 @both_protocols
