@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..pipeline.spec.manifest import model_names
+from .data_folder import make_data_folder
 from .errors import RepositoryError
 
 STAGING = ".staging"
@@ -42,6 +43,7 @@ def commit(repository: Path, name: str, new: Path, keep_old_in: Path | None) -> 
             # An empty file in a model's place says that the pipeline no longer has it.
             (new / model).touch()
     if keep_old_in:
+        make_data_folder(repository)
         keep_old_in.parent.mkdir(parents=True, exist_ok=True)
         (staging / _DESTINATION_FILE).write_text(str(keep_old_in.relative_to(repository)), encoding="utf-8")
     _flush(staging)

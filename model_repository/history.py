@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import RootModel
 
 from ..pipeline.spec.manifest import Manifest, model_names
+from .data_folder import make_data_folder
 from .errors import RepositoryError
 from .manifest_file import read_manifest
 from .manifest_schema import StoredModel
@@ -46,6 +47,7 @@ def read_history(repository: Path, name: str) -> History:
 def write_history(repository: Path, name: str, history: History) -> None:
     histories = _Histories({**_read_histories(repository), name: history})
     path = repository / _HISTORY_FILE
+    make_data_folder(repository)
     path.parent.mkdir(exist_ok=True)
     with path.with_suffix(".writing").open("w", encoding="utf-8") as file:
         print(histories.model_dump_json(indent=2), file=file, flush=True)

@@ -59,7 +59,7 @@ def remove_pipeline(repository: Path, name: str) -> None:
         # These go first. If this is cut short, the pipeline is still there to be removed again.
         for folder in (VERSIONS_FOLDER, FINISHED_FOLDER, LORAS_FOLDER):
             if (repository / folder / name).exists():
-                (repository / folder / name).rename(staging / folder)
+                (repository / folder / name).rename(staging / Path(folder).name)
         (staging / "nothing").mkdir()
         commit(repository, name, staging / "nothing", keep_old_in=None)
 

@@ -1,7 +1,7 @@
 """Where each version of a pipeline lies on disk, whether its files are whole, and whether a server is using it.
 
 The current version is at the top of the repository, where stock Triton finds it. Each other one that is kept is in
-`.versions/<name>/<number>/`, laid out as a repository of its own.
+`.sdtriton/versions/<name>/<number>/`, laid out as a repository of its own.
 """
 
 import fcntl
@@ -10,11 +10,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..pipeline.spec.manifest import GRAPH_FOLDER, TOKENIZER_FILES, Manifest, model_name, model_names
+from ..pipeline.spec.manifest import DATA_FOLDER, GRAPH_FOLDER, TOKENIZER_FILES, Manifest, model_name, model_names
 from .errors import RepositoryError
 from .manifest_file import MANIFEST_FILE, read_manifest
 
-VERSIONS_FOLDER = ".versions"
+VERSIONS_FOLDER = DATA_FOLDER / "versions"
 # An empty file in a kept version's folder. A rollback has left that version, so the next one passes over it.
 ROLLED_BACK_FILE = ".rolled-back"
 # Within the ensemble's folder. A server holds a shared lock on it, which works through a read-only mount, follows the

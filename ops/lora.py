@@ -8,6 +8,7 @@ import click
 
 from ..client.errors import InvalidRequestError, SdtritonError
 from ..deployment.requirements import require_server_extra
+from ..model_repository.data_folder import make_data_folder
 from ..pipeline.loras.layout import LoraLayout
 from ..pipeline.loras.selection import NAME_PATTERN, NAME_RULE
 from .options import find_pipelines, json_option, name_option, repository_option
@@ -58,6 +59,7 @@ def add(file: Path, lora: str, repository: Path, name: str, replace: bool, allow
             f"{file.name} has the rank {rank}, and {name} takes at most {layout.max_rank}; "
             f"export it again with --lora-rank {rank}, or fuse the file with `ops export --lora`"
         )
+    make_data_folder(repository)
     folder.write(lora, factors, source=file.resolve().name)
     click.echo(
         f"Added {lora} to {name}, with rank {rank} on {len(factors)} layers. Use it with: ops query --loras {lora}"

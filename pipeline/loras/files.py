@@ -1,4 +1,4 @@
-"""Stores a pipeline's LoRAs, each as one file in `.loras/<pipeline>/` of the repository.
+"""Stores a pipeline's LoRAs, each as one file in `.sdtriton/loras/<pipeline>/` of the repository.
 
 The folder is the only list of them, so a running server follows it with no reload. It lies outside the pipeline's
 models, so the LoRAs outlast an export.

@@ -36,8 +36,10 @@ TOKENIZER_FILES = (Path("1/tokenizer.json"), Path("1/tokenizer_2.json"))
 HOOKS_FILE = Path("1/hooks.py")
 # Within the model of the `denoise` stage: a folder for each component, as diffusers and transformers save one.
 WEIGHTS_FOLDER = Path("1/weights")
-# Within the repository: a folder for each pipeline, with the LoRAs that requests may name. No export replaces it.
-LORAS_FOLDER = ".loras"
+# Within the repository: all that is not one of a pipeline's current models. No export replaces it.
+DATA_FOLDER = Path(".sdtriton")
+# A folder for each pipeline, with the LoRAs that requests may name.
+LORAS_FOLDER = DATA_FOLDER / "loras"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import tensorrt_rtx_bindings
@@ -72,13 +73,26 @@ def test_on_a_cpu(request, in_process, files, expected, tmp_path, repository):
 
 
 @pytest.mark.slow
-def test_in_int8(exported, demo_repository, in_process, files, expected, tmp_path):
-    """No tolerance suits int8, so each picture must be nearer its own mix's than any other's."""
-    pipeline = opened(in_process, exported("int8", demo_repository, "--target", "cpu", "--precision", "int8"))
-    assert pipeline.manifest.graphs["unet"].precision == "int8"
-    pictures = draw_in_one_batch(pipeline, store(pipeline.manifest, tmp_path, *files.iterdir()), REQUESTS)
-    for picture, own in zip(pictures, expected, strict=True):
-        assert max(expected, key=lambda each: psnr(picture, each)) is own
+def test_in_int8(exported, demo_repository, in_process, files, tmp_path):
+    """Call by call, since with random LoRAs any small error can lead the steps to another picture."""
+    int8 = opened(in_process, exported("int8", demo_repository, "--target", "cpu", "--precision", "int8"))
+    assert int8.manifest.graphs["unet"].precision == "int8"
+    lora_inputs, calls = int8.manifest.architecture.lora_inputs("unet"), []
+
+    def run_both(inputs, outputs):
+        without = inputs | {name: torch.zeros_like(inputs[name]) for name in lora_inputs}
+        engines = (in_process.engines["unet"], int8.engines["unet"])
+        results = [engine.run(each, outputs) for engine in engines for each in (inputs, without)]
+        calls.append(torch.stack([each[outputs[0]].flatten() for each in results]))
+        return results[0]
+
+    pipeline = replace(in_process, engines=in_process.engines | {"unet": SimpleNamespace(run=run_both)})
+    draw_in_one_batch(pipeline, store(pipeline.manifest, tmp_path, *files.iterdir()), REQUESTS)
+    exact, exact_without, rounded, rounded_without = torch.cat(calls, 1)
+    assert (rounded - exact).norm() < 0.05 * exact.norm()
+    # The LoRAs change a call about as much as rounding does, but rounding averages out.
+    effect = exact - exact_without
+    assert float((rounded - rounded_without) @ effect / (effect @ effect)) == pytest.approx(1, abs=0.1)
 
 
 def test_a_cpus_buffers_are_reused_but_not_by_calls_that_overlap():

@@ -141,10 +141,10 @@ def test_the_commands(lora_repository, files, oracle, tmp_path):
         with pytest.raises(SdtritonError, match=words):
             lora(repository, *arguments)
     assert "not a LoRA's name" in error_of("lora", "add", style, "--as", "../a", "--repository", repository, status=2)
-    shutil.copyfile(style, repository / ".loras/sd/copied.safetensors")
+    shutil.copyfile(style, repository / ".sdtriton/loras/sd/copied.safetensors")
     added, copied = json.loads(lora(repository, "list", "--json"))
     assert (added["name"], added["rank"], added["source"], added["problem"]) == ("My_Style-v1.0", 4, style.name, None)
     assert "not stored by `ops lora add`" in copied["problem"] and "can't be used" in lora(repository, "list")
     for name in ("copied", "My_Style-v1.0"):
         lora(repository, "remove", name)
-    assert list((repository / ".loras/sd").iterdir()) == []
+    assert list((repository / ".sdtriton/loras/sd").iterdir()) == []

@@ -12,6 +12,7 @@ from PIL import Image
 
 from sdtriton.client import Client, SdtritonError, UnavailableError
 from sdtriton.model_repository import configs
+from sdtriton.model_repository.data_folder import make_data_folder
 from sdtriton.model_repository.tuning_file import read_tuning
 from sdtriton.supervisor import triton_server
 from sdtriton.supervisor.placement import Placement
@@ -64,6 +65,7 @@ def test_stock_triton_serves_it_with_a_model_for_each_graph(request, age, oracle
     exported = request.getfixturevalue("demo_repository" if age == "today" else "release_1")
     for model in exported.glob("sd*"):
         shutil.copytree(model, repository / model.name)
+    make_data_folder(repository)
     with stock_triton(repository, tmp_path) as server, Client(server.url("grpc")) as client:
         for settings in REQUESTS:
             assert difference(client.generate(PROMPT, **settings).image, oracle.draw(PROMPT, **settings)) <= TOLERANCE

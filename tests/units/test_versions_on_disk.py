@@ -166,11 +166,11 @@ def test_the_commands_need_no_server(repository, export):
     export(steps=2)
     export(name="other")
     for name in ("sd", "other"):
-        (repository / ".loras" / name).mkdir(parents=True)
+        (repository / ".sdtriton/loras" / name).mkdir(parents=True)
     (repository / "theirs").mkdir()
     assert "sd is now version 1 (demo). Version 2 is kept" in ops("deploy", "rollback", *flags).stdout
-    assert (repository / ".loras/sd").exists()
+    assert (repository / ".sdtriton/loras/sd").exists()
     assert "no pipeline named theirs; it has: other, sd" in error_of("deploy", "remove", "--name", "theirs", *flags)
     ops("deploy", "remove", "--name", "sd", *flags)
-    assert not list(repository.rglob("sd*")) and (repository / ".loras/other").exists()
+    assert not list(repository.rglob("sd*")) and (repository / ".sdtriton/loras/other").exists()
     assert [manifest.name for manifest in open_repository(repository)] == ["other"]

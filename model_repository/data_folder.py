@@ -1,0 +1,16 @@
+"""Makes the repository's folder for all that is not a Triton model, such as kept versions and LoRAs."""
+
+import shutil
+from pathlib import Path
+
+from ..pipeline.spec.manifest import DATA_FOLDER
+
+_PLACEHOLDER = Path(__file__).with_name("placeholder")
+
+
+def make_data_folder(repository: Path) -> None:
+    """Stock Triton won't start on a repository with a folder that isn't a model, so this one gets an empty model."""
+    folder = repository / DATA_FOLDER
+    (folder / "1").mkdir(parents=True, exist_ok=True)
+    for file in ("1/model.py", "config.pbtxt"):
+        shutil.copyfile(_PLACEHOLDER / file, folder / file)
