@@ -4,8 +4,7 @@ import shutil
 from pathlib import Path
 
 from ..pipeline.spec.manifest import DATA_FOLDER
-
-_PLACEHOLDER = Path(__file__).with_name("placeholder")
+from . import TEMPLATES
 
 
 def make_data_folder(repository: Path) -> None:
@@ -13,4 +12,4 @@ def make_data_folder(repository: Path) -> None:
     folder = repository / DATA_FOLDER
     (folder / "1").mkdir(parents=True, exist_ok=True)
     for file in ("1/model.py", "config.pbtxt"):
-        shutil.copyfile(_PLACEHOLDER / file, folder / file)
+        shutil.copyfile(TEMPLATES / "placeholder" / file, folder / file)

@@ -12,9 +12,8 @@ from sdtriton.ops.options import print_progress
 from sdtriton.pipeline.loras.files import LoraFolder
 from sdtriton.supervisor.triton_server import TritonServer
 
-from .. import sd15
-from ..speed.serving import PROMPT, Figures, export
-from .random_loras import USUAL_INPUTS, random_factors
+from ..speed.serving import PROMPT, Figures
+from .random_loras import USUAL_INPUTS, export_with_loras, random_factors
 
 _LORA_COUNT = 200
 _SECONDS_UNTIL_IDLE = 0.8
@@ -22,7 +21,7 @@ _SECONDS_UNTIL_IDLE = 0.8
 
 def measure_memory(folder: Path) -> Figures:
     """Adds the LoRAs to a running server, and draws a small image with each."""
-    repository = export(sd15.ensure(folder), folder / "lora-models", "sd", "--lora-rank", "32")
+    repository = export_with_loras(folder)
     loras, factors = LoraFolder(repository, "sd"), random_factors(repository, "sd", USUAL_INPUTS)
     manifest = read_manifest(repository, "sd")
     assert manifest.architecture.loras

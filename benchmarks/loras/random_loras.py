@@ -1,4 +1,4 @@
-"""LoRAs with random factors, which cost what trained ones cost."""
+"""LoRAs with random factors, which cost what trained ones cost, and a pipeline that takes them."""
 
 import math
 from collections.abc import Collection
@@ -9,9 +9,17 @@ import numpy as np
 from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.pipeline.loras.files import Factors
 
+from .. import sd15
+from ..speed.serving import export
+
 # The inputs that hold the layers which kohya trains by default, and those of a LoCon.
 USUAL_INPUTS = ("text_lora", "attention_lora")
 LOCON_INPUTS = (*USUAL_INPUTS, "resnet_lora")
+
+
+def export_with_loras(folder: Path) -> Path:
+    """Returns a repository that has SD 1.5's architecture as `sd`, for LoRAs of rank 32."""
+    return export(sd15.ensure(folder), folder / "lora-models", "sd", "--lora-rank", "32")
 
 
 def random_factors(repository: Path, name: str, inputs: Collection[str], seed: int = 0) -> dict[str, Factors]:

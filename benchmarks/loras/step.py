@@ -30,7 +30,7 @@ from sdtriton.pipeline.spec.profiles import Shape
 from .. import sd15
 from ..processes import new_process
 from ..speed.serving import Figures, export
-from .random_loras import LOCON_INPUTS, USUAL_INPUTS, random_factors
+from .random_loras import LOCON_INPUTS, USUAL_INPUTS, export_with_loras, random_factors
 
 # Each case's value of the input `loras`.
 _CASES = {"no LoRA": "", "a LoRA": "lora", "a LoCon": "locon"}
@@ -39,7 +39,7 @@ _SHAPE = Shape(2, 64, 64, 1)
 
 
 def measure_step(folder: Path) -> Figures:
-    repository = export(sd15.ensure(folder), folder / "lora-models", "sd", "--lora-rank", "32")
+    repository = export_with_loras(folder)
     export(sd15.ensure(folder), repository, "plain")
     for name, inputs in (("lora", USUAL_INPUTS), ("locon", LOCON_INPUTS)):
         LoraFolder(repository, "sd").write(name, random_factors(repository, "sd", inputs), "random")

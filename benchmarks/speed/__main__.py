@@ -1,23 +1,16 @@
 """Serves SD 1.5's architecture beside diffusers and optimum-intel, and prints each figure beside its goal."""
 
-import platform
 import signal
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
-import click
-
-from sdtriton.hardware.cgroups import usable_cores
-
-from ..results import Results, line
+from ..parts import Part, command_for
 from .precisions import measure_precisions
 from .quality import measure_quality
 from .request import measure_request
 from .serving import measure_export_and_memory
 from .step import measure_overhead, measure_step
 
-_PARTS: dict[str, Callable[[Path], dict[str, float]]] = {
+_PARTS: dict[str, Part] = {
     "memory": measure_export_and_memory,
     **{peer: partial(measure_step, peer=peer) for peer in ("eager", "torch.compile", "optimum-intel")},
     "overhead": measure_overhead,
@@ -25,7 +18,6 @@ _PARTS: dict[str, Callable[[Path], dict[str, float]]] = {
     "precisions": measure_precisions,
     "quality": measure_quality,
 }
-# By the start of a figure's name: the least and the most that it may be.
 _GOALS = {
     "export peak": (0, 12),
     "server peak, one picture": (0, 6.5),
@@ -38,22 +30,7 @@ _GOALS = {
     "both and a tiny autoencoder, times": (4, 0),
 }
 
-
-@click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(list(_PARTS)))
-@click.option("--folder", type=click.Path(path_type=Path), default="build/bench", show_default=True)
-@click.option("--fresh", is_flag=True, help="Measure everything again, and keep nothing from the last run.")
-def main(parts: tuple[str, ...], folder: Path, fresh: bool) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    machine = f"{usable_cores()} cores, {platform.machine()}"
-    results, lines = Results(folder / "results.json", {"machine": machine}, fresh), ["", machine]
-    for part in parts or _PARTS:
-        lines += ["", part]
-        for name, figure in results.measure(part, partial(_PARTS[part], folder)).items():
-            goal = next((goal for start, goal in _GOALS.items() if name.startswith(start)), (0, 0))
-            lines.append(line(f"  {name}", figure, *goal))
-    click.echo("\n".join(lines))
-
+main = command_for(_PARTS, _GOALS, "results.json", __doc__)
 
 if __name__ == "__main__":
     # So that the servers are stopped too.
