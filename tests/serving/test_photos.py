@@ -112,6 +112,15 @@ def test_a_48_megapixel_photo_is_scaled_down(tiny_client):
     assert mean_difference(np.asarray(result.image), np.asarray(make_photo(665, 886))) < 2
 
 
+def test_a_masked_48_megapixel_photo_keeps_its_size(tiny_client):
+    photo = make_photo(6000, 8000)
+    request = {"init_image": from_a_phone(photo), "mask_image": make_mask(60, 80), "output_format": "jpeg"}
+    result = tiny_client.generate("", steps=1, **request)
+    assert result.image.size == (6000, 8000) and result.info["warnings"] == []
+    below_the_mask = (0, 7000, 6000, 8000)
+    assert mean_difference(result.image.crop(below_the_mask), photo.crop(below_the_mask)) < 2
+
+
 def test_every_public_picture_works_as_photo_and_as_mask(client, test_data):
     paths = sorted(path for path in (test_data / "images").rglob("*") if path.is_file())
     assert len(paths) > 150
