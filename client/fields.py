@@ -95,6 +95,9 @@ class Settings(TypedDict, total=False):
         str | None,
         Field("text", "What is repainted, if the mask leaves that in doubt.", choices=("white", "alpha", "openai")),
     ]
+    reference_image_2: Annotated[ImageSource | None, Field("image", "FLUX.2: a second photo for the edit to draw on.")]
+    reference_image_3: Annotated[ImageSource | None, Field("image", "FLUX.2: a third photo.")]
+    reference_image_4: Annotated[ImageSource | None, Field("image", "FLUX.2: a fourth photo.")]
     control_image: Annotated[
         ImageSource | None, Field("image", "What the ControlNet follows, such as edges or a pose.")
     ]
@@ -116,7 +119,7 @@ class Settings(TypedDict, total=False):
     guidance_cutoff: Annotated[
         float | None, Field("number", "Approximate: the share of steps with CFG; 1 is off.", (0, 1))
     ]
-    cache_interval: Annotated[int | None, Field("integer", "Approximate: run the whole UNet every N steps.", (1, 500))]
+    cache_interval: Annotated[int | None, Field("integer", "Approximate: run all the model every N steps.", (1, 500))]
     output_format: Annotated[str | None, Field("text", "The image's file format.", choices=("png", "jpeg", "webp"))]
     output_encoding: Annotated[str | None, Field("text", "How the file travels.", choices=("base64", "binary"))]
     extra: Annotated[
@@ -134,6 +137,8 @@ FIELDS: dict[str, Field] = {
         for name, hint in get_type_hints(Settings, include_extras=True).items()
     },
 }
+# The photos that an edit may have besides `init_image`, which is its first.
+REFERENCE_IMAGES = ("reference_image_2", "reference_image_3", "reference_image_4")
 JOB_ACTIONS = Field("text", "What `<name>_jobs` does.", choices=("progress", "cancel", "load"), name="action")
 
 # A row's inputs as Python values, by name. Those that are not given are left out.

@@ -97,6 +97,8 @@ class PipelineDescription(TypedDict):
     # The inputs that can have an effect on this pipeline's images, and those that a request must have.
     inputs: list[str]
     required_inputs: list[str]
+    # Those that a request may name.
+    schedulers: list[str]
     takes_control_image: bool
     safety_checker: bool
     target: str

@@ -19,6 +19,13 @@ class GraphError(ExportError):
         self.problem = problem
 
 
+def unsupported_model_error(label: str, reason: str) -> ExportError:
+    return ExportError(
+        f"{label} can't be served: {reason}. Use a model of Stable Diffusion 1.x, 2.x, XL, 3 or 3.5, FLUX.1, "
+        "FLUX.2 klein or Z-Image"
+    )
+
+
 @contextmanager
 def as_export_error(repository: Path, task: str, fix: str) -> Iterator[None]:
     """Turns any other exception into an ExportError of one line: "Could not `task` (cause); `fix`".

@@ -47,10 +47,10 @@ def export_pipeline(
             cause = f"Its weights are not those of {memory_plan.budget.shared_with}"
             memory_plan = revise(memory_plan, alone, cause, report)
         memory_plan = _GraphExporter(source, manifest, settings, fingerprints, staging, report).export_all(memory_plan)
-        if settings.target.on_gpu or settings.engine == TORCH:
-            manifest = replace(manifest, weights=store_weights(source, manifest, fingerprints, staging, report))
-
         manifest = memory_plan.applied_to(manifest)
+        weights = store_weights(source, manifest, memory_plan.sizes, fingerprints, staging, report)
+        manifest = replace(manifest, weights=weights)
+
         if settings.defer_build:
             # The memory plan is applied again, to count the scratch memory of the TensorRT plans that are reused.
             manifest = memory_plan.applied_to(with_reusable_plans(manifest, staging))
@@ -132,7 +132,7 @@ class _GraphExporter:
     def _reuse(self, traced: str, fingerprint: str) -> dict[str, GraphRecord]:
         """Takes over all the graphs that one trace makes, or none if any of them is out of date."""
         records: dict[str, GraphRecord] = {}
-        for graph in graphs_from(traced):
+        for graph in graphs_from(traced, self.manifest.architecture):
             if not (record := self.staging.reuse_graph(graph, fingerprint)):
                 for reused in records:
                     shutil.rmtree(self.staging.model_folder(reused), ignore_errors=True)
@@ -154,14 +154,14 @@ class _GraphExporter:
 
     def _records_for_torch(self, traced: str, fingerprint: str) -> dict[str, GraphRecord]:
         """Describes graphs that PyTorch will run. They need no files, only a precision that doesn't overflow."""
-        precision = precision_of(traced, self.settings)
+        precision = precision_of(traced, self.manifest.architecture, self.settings)
         if precision == "fp16":
             architecture, report = self.manifest.architecture, self._reporter(traced)
             precision = load_in_safe_precision(traced, self.source, architecture, precision, report)[1]
         record = GraphRecord(fingerprint, error=0, files={}, precision=precision, engine=TORCH)
-        for graph in graphs_from(traced):
+        for graph in graphs_from(traced, self.manifest.architecture):
             self._reporter(graph)(f"PyTorch runs it as it is, in {precision}")
-        return dict.fromkeys(graphs_from(traced), record)
+        return dict.fromkeys(graphs_from(traced, self.manifest.architecture), record)
 
     def _reporter(self, graph: str) -> Report:
         return graph_reporter(graph, self.manifest, self.report)
@@ -181,7 +181,8 @@ def _revise_for_records(memory_plan: MemoryPlan, records: dict[str, GraphRecord]
     )
     if revised.constraints == memory_plan.constraints:
         return memory_plan
-    cause = f"The {next(iter(records))} needs fp32"
+    graph = next(iter(records))
+    cause = f"The {graph} needs {precisions[graph]}"
     if failed:
         cause = f"PyTorch runs the {min(failed)}"
     return revise(memory_plan, revised, cause, report)

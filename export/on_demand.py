@@ -11,7 +11,7 @@ from ..client.reporting import Report
 from ..hardware.errors import HardwareError
 from ..model_repository.errors import RepositoryError
 from ..model_repository.repository import open_repository, pipeline_names
-from ..pipeline.spec.manifest import Manifest
+from ..pipeline.spec.manifest import DEMO_MODELS, Manifest
 from .output.origin_file import StoredOrigin, read_origin, write_origin
 from .target import AUTO, target_of
 
@@ -117,7 +117,7 @@ def _is_export_of(model: str, manifest: Manifest, repository: Path) -> bool:
 
 
 def _is_on_disk(model: str) -> bool:
-    return model != "demo" and Path(model).expanduser().exists()
+    return model not in DEMO_MODELS and Path(model).expanduser().exists()
 
 
 def _digest(model: str) -> str | None:

@@ -50,7 +50,7 @@ def export_model(
 
     with as_export_error(repository, f"plan for {source.label}", "check that it loads in diffusers"):
         memory_plan = plan_export(source, repository, name, settings)
-        if memory_plan.on_gpu and not memory_plan.fits:
+        if memory_plan.is_refused:
             raise ExportError(explain_shortfall(memory_plan))
         check_default_prompts(source, name, settings, memory_plan.setup.profiles)
         report("\n".join([*describe_memory_plan(memory_plan), *memory_plan_notes(memory_plan, repository, name)]))

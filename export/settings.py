@@ -28,6 +28,7 @@ class SourceOptions:
     # Each file, and the word that the user chose for it.
     embeddings: tuple[tuple[Path, str | None], ...] = ()
     clip_skip: int = 1
+    t5: bool = True
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from . import TEMPLATES
 from .description import describe_for_clients
 
 _TYPES = {"BYTES": triton.TYPE_STRING, "INT64": triton.TYPE_INT64, "FP32": triton.TYPE_FP32}
-_LORA_TYPES = {"float16": triton.TYPE_FP16, "float32": triton.TYPE_FP32}
+_FLOAT_TYPES = {"float16": triton.TYPE_FP16, "float32": triton.TYPE_FP32}
 # On a CPU, ONNX Runtime compiles nothing per size, so a small image warms it as well as a large one.
 _WARM_UP_SHAPE = Shape(batch_size=1, latent_height=16, latent_width=16, text_chunks=1)
 
@@ -92,14 +92,16 @@ def graph_config(graph: str, manifest: Manifest) -> triton.ModelConfig:
     """Returns the config of a compiled graph, for stock Triton. An axis that differs between two shapes is dynamic."""
     config = _template(graph, model_name(manifest.name, graph))
     architecture = manifest.architecture
-    for name in architecture.lora_inputs(graph):
-        config.input.add(name=name, data_type=_LORA_TYPES[dtype_of(name, architecture)])
+    declared = {tensor.name for tensor in config.input}
+    for name in input_shapes(graph, _WARM_UP_SHAPE, architecture):
+        if name not in declared:
+            config.input.add(name=name, data_type=_FLOAT_TYPES[dtype_of(name, architecture)])
     for tensors, shapes_of, other_shapes_of in (
         (config.input, input_shapes, largest_input_shapes),
         (config.output, output_shapes, output_shapes),
     ):
         one = shapes_of(graph, _WARM_UP_SHAPE, architecture)
-        other = other_shapes_of(graph, Shape(1, 8, 8, 2), architecture)
+        other = other_shapes_of(graph, Shape(1, 8, 8, 2, 1), architecture)
         for tensor in list(tensors):
             if tensor.name in one:
                 sides = zip(one[tensor.name][1:], other[tensor.name][1:], strict=True)

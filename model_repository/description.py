@@ -5,6 +5,7 @@ from dataclasses import asdict
 from ..client.schemas import PipelineDescription
 from ..pipeline.engines import ONNXRUNTIME, TENSORRT
 from ..pipeline.request.task_rules import required_inputs, supported_inputs
+from ..pipeline.sampling.schedulers import usable_schedulers
 from ..pipeline.spec.manifest import Manifest
 from .manifest_schema import StoredDefaults
 
@@ -23,6 +24,7 @@ def describe_for_clients(manifest: Manifest, runs_on: str) -> PipelineDescriptio
         adapters=manifest.adapters,
         hooks=[hook for hook in ("before", "after") if manifest.has_hook(hook)],
         inputs=supported_inputs(manifest),
+        schedulers=usable_schedulers(manifest),
         lora_rank=architecture.loras.max_rank if architecture.loras else 0,
         required_inputs=required_inputs(manifest),
         takes_control_image=architecture.has_controlnet,

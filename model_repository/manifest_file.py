@@ -63,7 +63,8 @@ def _upgrade_format_1(content: dict[str, Any]) -> None:
         graph.update(fallback_reason=None, failed_build=None)
     for defaults in (content["defaults"], content["untuned_defaults"]):
         defaults.update(prompt=None, negative_prompt="")
-    content.update(weights={}, torch_past_profiles=[], memory=None, version=1, hooks=None)
+    content["limits"]["longest_side"] = None
+    content.update(weights={}, torch_past_profiles=[], quantized=[], offloaded=[], memory=None, version=1, hooks=None)
 
 
 def _from_stored(stored: StoredManifest) -> Manifest:
@@ -97,6 +98,8 @@ def _from_stored(stored: StoredManifest) -> Manifest:
         plans={graph: PlanRecord(**plan.model_dump()) for graph, plan in stored.plans.items()},
         weights={component: WeightsRecord(**each.model_dump()) for component, each in stored.weights.items()},
         torch_past_profiles=stored.torch_past_profiles,
+        quantized=stored.quantized,
+        offloaded=stored.offloaded,
         memory=memory,
         hooks=hooks,
     )
@@ -132,5 +135,5 @@ def _read_profile(stored: StoredProfile) -> Profile:
 
 
 def _store_profile(profile: Profile) -> StoredProfile:
-    smallest, usual, largest = profile.shapes
+    smallest, usual, largest = (shape.as_list() for shape in profile.shapes)
     return StoredProfile(smallest=smallest, usual=usual, largest=largest)

@@ -4,13 +4,13 @@
 converts between the two, and no key here has a default, so a conversion that misses a rename fails at once.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 FORMAT_VERSION = 2
-# The batch size, the latent height and width, and the number of text chunks.
-StoredShape = tuple[int, int, int, int]
+# The batch size, the latent height and width, the number of text chunks, and any reference tokens.
+StoredShape = Annotated[list[int], Field(min_length=4, max_length=5)]
 
 
 class StoredModel(BaseModel):
@@ -38,6 +38,7 @@ class StoredLimits(StoredModel):
     max_height: int
     max_batch: int
     vae_tile: int | None
+    longest_side: int | None
 
 
 class StoredFile(StoredModel):
@@ -118,5 +119,7 @@ class StoredManifest(StoredModel):
     plans: dict[str, StoredPlan]
     weights: dict[str, StoredWeights]
     torch_past_profiles: list[str]
+    quantized: list[str]
+    offloaded: list[str]
     memory: StoredMemory | None
     hooks: StoredHooks | None

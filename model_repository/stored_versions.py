@@ -106,7 +106,7 @@ def _lock_file(folder: Path, name: str) -> Path:
 def _check_whole(repository: Path, manifest: Manifest) -> None:
     models = model_names(manifest.name, manifest.compiled_graphs)
     sizes: dict[Path, int | None] = {repository / model / "config.pbtxt": None for model in models}
-    for tokenizer in TOKENIZER_FILES[: len(manifest.architecture.text_widths)]:
+    for tokenizer in TOKENIZER_FILES[: len(manifest.architecture.prompt_formats)]:
         sizes[repository / model_name(manifest.name, "prepare") / tokenizer] = None
     for graph, record in manifest.graphs.items():
         folder = repository / model_name(manifest.name, graph) / GRAPH_FOLDER

@@ -21,6 +21,7 @@ from ..export.settings import (
     SourceOptions,
 )
 from ..export.target import AUTO, Target, choose_target, find_targets
+from ..pipeline.engines import TORCH
 from ..pipeline.loras.layout import MAX_RANK
 from ..pipeline.spec.manifest import TILE_STEP
 from .options import name_option, parse_seconds, print_progress, repository_option, target_option
@@ -68,7 +69,7 @@ def _describe_defaults(attribute: str) -> str:
     "--max-batch",
     type=click.IntRange(1, 64),
     metavar="N",
-    help=f"The most pictures in one UNet call. By default {DEFAULT_MAX_BATCH}, or what fits.",
+    help=f"The most pictures in one call to the UNet or transformer. By default {DEFAULT_MAX_BATCH}, or what fits.",
 )
 @click.option(
     "--vae-tile",
@@ -203,7 +204,8 @@ def _choose_engine(requested: str | None, precision: str, target: Target) -> str
     if not requested:
         return engines[0]
     _check_supported("--engine", requested, target.engines, target)
-    if requested not in engines:
+    # PyTorch runs a transformer in any precision. Whether the model is one is not known yet.
+    if requested not in (*engines, TORCH):
         raise click.BadParameter(f"on {target.name}, {precision} needs {engines[-1]}", param_hint="--engine")
     return requested
 

@@ -11,6 +11,7 @@ from ..deployment.requirements import require_server_extra
 from ..model_repository.data_folder import make_data_folder
 from ..pipeline.loras.layout import LoraLayout
 from ..pipeline.loras.selection import NAME_PATTERN, NAME_RULE
+from ..pipeline.models.architecture import Architecture
 from .options import find_pipelines, json_option, name_option, repository_option
 
 if TYPE_CHECKING:
@@ -44,15 +45,15 @@ def parse_lora_name(text: str) -> str:
 @click.option("--allow-pickle", is_flag=True, help="Read a .pt or .bin file too. Only its tensors are read.")
 def add(file: Path, lora: str, repository: Path, name: str, replace: bool, allow_pickle: bool) -> None:
     """Add a LoRA: its file, or the folder that its trainer wrote. A running server takes it at once."""
-    folder, layout = _open_folder(repository, name)
-    if not layout:
+    folder, architecture = _open_folder(repository, name)
+    if not (layout := architecture.loras):
         raise SdtritonError(f"{name} takes no LoRAs per request; export it again with --lora-rank, such as 32")
     if lora in folder.names() and not replace:
         raise SdtritonError(f"{name} has a LoRA called {lora} already; pass another --as, or --replace")
 
     from ..export.sources.adapters.request_loras import read_factors
 
-    factors = read_factors(file, layout, name, allow_pickle)
+    factors = read_factors(file, architecture, name, allow_pickle)
     rank = max(len(each.down) for each in factors.values())
     if rank > layout.max_rank:
         raise SdtritonError(
@@ -72,7 +73,8 @@ def add(file: Path, lora: str, repository: Path, name: str, replace: bool, allow
 @json_option
 def list_loras(repository: Path, name: str, as_json: bool) -> None:
     """List a pipeline's LoRAs."""
-    folder, layout = _open_folder(repository, name)
+    folder, architecture = _open_folder(repository, name)
+    layout = architecture.loras
     entries = [_describe(lora, folder, layout) for lora in folder.names()]
     if as_json:
         click.echo(json.dumps(entries, indent=2))
@@ -105,13 +107,13 @@ def lora() -> None:
     """Manage the LoRAs that requests can name, for a pipeline exported with --lora-rank."""
 
 
-def _open_folder(repository: Path, name: str) -> tuple["LoraFolder", LoraLayout | None]:
+def _open_folder(repository: Path, name: str) -> tuple["LoraFolder", Architecture]:
     require_server_extra()
 
     from ..pipeline.loras.files import LoraFolder
 
     (manifest,) = find_pipelines(repository, name)
-    return LoraFolder(repository, name), manifest.architecture.loras
+    return LoraFolder(repository, name), manifest.architecture
 
 
 def _describe(lora: str, folder: "LoraFolder", layout: LoraLayout | None) -> LoraJson:

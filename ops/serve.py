@@ -14,6 +14,7 @@ from ..client.errors import SdtritonError
 from ..client.fields import DEFAULT_MAX_WAIT, DEFAULT_NAME
 from ..client.reporting import Report
 from ..deployment.requirements import require_server_extra
+from ..pipeline.spec.manifest import DEMO_MODELS
 from ..supervisor import control_socket
 from ..supervisor.ports import claim_ports, listen
 from .gateway import describe_gateway, gateway_options, open_api_port
@@ -180,7 +181,7 @@ def _announce_start(server: "TritonServer", triton_host: str) -> None:
 def _announce_ready(server: "TritonServer", gateway_url: str, http_url: str, name: str | None) -> None:
     """Prints the addresses, and a command to try on the named pipeline, or with no name, on the first."""
     manifest = next(each.manifest for each in server.first_pipelines if name in (None, each.manifest.name))
-    prompt = "a red circle on a blue background" if manifest.source == "demo" else "a lighthouse at dawn"
+    prompt = "a red circle on a blue background" if manifest.source in DEMO_MODELS else "a lighthouse at dawn"
     example = f'ops query "{prompt}" --url {http_url}'
     if manifest.name != DEFAULT_NAME:
         example += f" --name {manifest.name}"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..client.errors import ServerError
 from .engines import OUTPUT, Engine, Tensors
@@ -67,14 +68,21 @@ class CallSequence:
 
 
 def run_batch(engine: Engine, calls: Sequence[GraphCall]) -> list[Tensors]:
-    """Runs several calls whose tensors differ only in batch size as one, and splits the outputs among them."""
+    """Runs several calls to one graph as one, and splits the outputs among them."""
     if len(calls) == 1:
         return [engine.run(calls[0].inputs, calls[0].outputs)]
-    inputs = {name: torch.cat([call.inputs[name] for call in calls]) for name in calls[0].inputs}
+    inputs = {name: _join([call.inputs[name] for call in calls]) for name in calls[0].inputs}
     outputs = engine.run(inputs, max((call.outputs for call in calls), key=len))
     batch_sizes = [call.batch_size for call in calls]
     pieces = [output.split_with_sizes(batch_sizes) for output in outputs.values()]
     return [dict(zip(outputs, own, strict=True)) for own in zip(*pieces, strict=True)]
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    """Concatenates along the batch. Only a transformer's `text` may differ in length too, and is padded with zeros."""
+    if all(tensor.shape[1:] == tensors[0].shape[1:] for tensor in tensors):
+        return torch.cat(tensors)
+    return pad_sequence([entry for tensor in tensors for entry in tensor], batch_first=True)
 
 
 @torch.inference_mode()

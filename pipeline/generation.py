@@ -11,7 +11,7 @@ from .engines import Engine, Tensors
 from .engines.device import Device
 from .images.compositing import paste_back
 from .images.pixels import from_vae_output, to_vae_input, upload_padded
-from .images.tiles import tile_for
+from .images.tiles import tile_for, tile_for_size
 from .images.tiling import run_vae
 from .loras.inputs import JobLoras, PipelineLoras
 from .request.job import Job
@@ -49,7 +49,12 @@ def generation_calls(
     encoded = yield from _encode_images(job, sampler.task.images_to_encode, mask, tile, device)
     sampler.start(encoded, latent_mask)
 
-    yield from _denoise(job, sampler, text, loras, manifest, device)
+    references = yield from _encode_references(job, encoded, manifest, device)
+    fixed_inputs = architecture.reference_inputs(references, params.cfg_batch_size, device)
+    if loras:
+        fixed_inputs |= loras.denoiser.as_input(params.cfg_batch_size)
+
+    yield from _denoise(job, sampler, text, fixed_inputs, manifest, device)
 
     # Decode.
     latents = architecture.from_latents(sampler.latents)
@@ -86,7 +91,7 @@ def generate(
 
 
 def _denoise(
-    job: Job, sampler: Sampler, text: torch.Tensor, loras: JobLoras | None, manifest: Manifest, device: Device
+    job: Job, sampler: Sampler, text: torch.Tensor, fixed_inputs: Tensors, manifest: Manifest, device: Device
 ) -> Generator[GraphCall, Tensors, None]:
     """The denoising loop. The conditioning is set at the first step, and again wherever prompt editing changes it."""
     versions = _prompt_version_by_call(job, manifest)
@@ -98,8 +103,7 @@ def _denoise(
             current_version = version
             versioned_job = job.with_prompt_version(version)
             sampler.conditioning = manifest.architecture.conditioning(versioned_job, text_by_version[version], device)
-            if loras:
-                sampler.conditioning |= loras.denoiser.as_input(job.params.cfg_batch_size)
+            sampler.conditioning |= fixed_inputs
         outputs = yield sampler.next_call()
         sampler.advance(outputs)
 
@@ -132,3 +136,18 @@ def _encode_images(
     for name in wanted:
         encoded[name] = yield from run_vae("vae_encoder", "pixels", images[name], tile)
     return encoded
+
+
+def _encode_references(
+    job: Job, encoded: Tensors, manifest: Manifest, device: Device
+) -> Generator[GraphCall, Tensors, list[torch.Tensor]]:
+    """Returns the latents of the photos that the denoiser looks at. `encoded` has the init image's already."""
+    references = []
+    for photo in job.reference_images:
+        if photo is None:
+            references.append(encoded[INIT_IMAGE])
+            continue
+        size = manifest.architecture.padded((photo.shape[1], photo.shape[0]))
+        pixels = to_vae_input(upload_padded(photo, size, device))
+        references.append((yield from run_vae("vae_encoder", "pixels", pixels, tile_for_size(size, manifest))))
+    return references

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from ...pipeline.spec.manifest import DEMO_MODELS
 from .image import FILES
 
 _MODELS_FOLDER = "/srv/sdtriton/models"
@@ -83,7 +84,7 @@ def _set_export_command(export: Service, options: ComposeOptions) -> None:
         return
     model = options.model
     source = Path(model).expanduser()
-    if model != "demo" and source.exists():
+    if model not in DEMO_MODELS and source.exists():
         # A file keeps the name that it was given, since a link in a cache points to one with no extension.
         name = source.name if source.is_file() else source.resolve().name
         model = f"/source/{name}"

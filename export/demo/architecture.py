@@ -1,12 +1,27 @@
-"""Builds the demo pipeline before training. It has SD 1.x's components, a few hundred times smaller."""
+"""Builds the demo pipelines before training: one with SD 1.x's components and one with Z-Image's, far smaller."""
 
-from diffusers import AutoencoderKL, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers import (
+    AutoencoderKL,
+    FlowMatchEulerDiscreteScheduler,
+    PNDMScheduler,
+    StableDiffusionPipeline,
+    UNet2DConditionModel,
+    ZImagePipeline,
+    ZImageTransformer2DModel,
+)
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer, Qwen2Tokenizer, Qwen3Config, Qwen3Model
 
+from . import MODEL_FOLDER
 from .scenes import COLOURS, SHAPES
 
 _TEXT_WIDTH = 32
+_CHAT_TOKENS = ["<|im_start|>", "<|im_end|>"]
+# It words one message as Qwen3's does.
+_CHAT_TEMPLATE = (
+    "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant{{ '\\n' }}"
+    "{% if not enable_thinking %}<think>\n\n</think>{{ '\\n\\n' }}{% endif %}"
+)
 
 
 def build_tokenizer() -> CLIPTokenizer:
@@ -70,3 +85,59 @@ def build_pipeline() -> StableDiffusionPipeline:
         feature_extractor=None,
         requires_safety_checker=False,
     )
+
+
+def build_qwen_tokenizer() -> Qwen2Tokenizer:
+    """Builds Qwen's byte-level BPE, with just the merges that make each known word one token."""
+    tokens = sorted(ByteLevel.alphabet())
+    merges: list[tuple[str, str]] = []
+
+    def build() -> Qwen2Tokenizer:
+        vocab = {token: index for index, token in enumerate([*dict.fromkeys(tokens), "<|endoftext|>", *_CHAT_TOKENS])}
+        return Qwen2Tokenizer(
+            vocab=vocab, merges=list(merges), extra_special_tokens=_CHAT_TOKENS, chat_template=_CHAT_TEMPLATE
+        )
+
+    words = [f" {word}" for word in (*COLOURS, *SHAPES, "a", "on", "background")]
+    for word in (*words, *COLOURS, "user", "assistant"):
+        while len(pieces := build().tokenize(word)) > 1:
+            merges.append((pieces[0], pieces[1]))
+            tokens.append(pieces[0] + pieces[1])
+    return build()
+
+
+def build_transformer_pipeline() -> ZImagePipeline:
+    """Z-Image's prompts take the fewest tokens, so of all the transformers it is the quickest to train."""
+    tokenizer = build_qwen_tokenizer()
+    text_config = Qwen3Config(
+        vocab_size=len(tokenizer),
+        hidden_size=_TEXT_WIDTH,
+        intermediate_size=2 * _TEXT_WIDTH,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=8,
+    )
+    vae = AutoencoderKL.from_pretrained(MODEL_FOLDER / "vae")
+    # Any shift would do. With one, a test shows it if serving leaves the shift out.
+    vae.register_to_config(shift_factor=0.1, _name_or_path="")
+    transformer = ZImageTransformer2DModel(
+        in_channels=vae.config.latent_channels,
+        dim=96,
+        n_layers=6,
+        n_refiner_layers=1,
+        n_heads=4,
+        n_kv_heads=4,
+        cap_feat_dim=_TEXT_WIDTH,
+        axes_dims=[8, 8, 8],
+    )
+    pipeline = ZImagePipeline(
+        scheduler=FlowMatchEulerDiscreteScheduler(shift=2.0),
+        vae=vae,
+        text_encoder=Qwen3Model(text_config),
+        tokenizer=tokenizer,
+        transformer=transformer,
+    )
+    # Z-Image's configs have no place for it.
+    pipeline.register_to_config(_native_size=[64, 64])
+    return pipeline

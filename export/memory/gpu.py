@@ -10,7 +10,7 @@ from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
 from ...pipeline.spec.graph_inputs import ShapesOf, buffer_lengths, input_shapes, largest_input_shapes, output_shapes
 from ...pipeline.spec.profiles import Shape
 from .serving_setup import VALUE_BYTES, ServingSetup
-from .sizes import ModelSizes
+from .sizes import ENCODER_VALUES, ModelSizes
 
 # The CUDA context, the libraries' kernels, TensorRT's execution contexts and the CUDA graphs; and the prompt cache.
 CONTEXT_BYTES = 600_000_000
@@ -23,8 +23,6 @@ _VAE_BYTES = {"vae_decoder": {2: 11.6, 4: 14.3}, "vae_encoder": {2: 6.2, 4: 8.3}
 # The values per pixel and channel that TensorRT holds beside attention's scores, and that PyTorch holds at its peak.
 _VAE_VALUES_BESIDE_SCORES = {"vae_decoder": 1.54, "vae_encoder": 1.04}
 _VAE_TORCH_VALUES = 5.0
-# The values per token and channel, in the text encoder or the safety checker.
-_TRANSFORMER_VALUES = 12
 # The safety checker is always CLIP's ViT-L/14.
 _SAFETY_CHECKER_TOKENS, _SAFETY_CHECKER_WIDTH = 257, 1024
 
@@ -79,25 +77,27 @@ def _tensorrt_bytes(sizes: ModelSizes, graph: str, shape: Shape, value_bytes: in
     architecture = sizes.architecture
     if graph in architecture.denoisers:
         has_controlnet = "controlnet" in architecture.components_of(graph)
-        return sizes.denoiser.tensorrt_bytes(shape, architecture.text_length, value_bytes, has_controlnet)
+        return sizes.denoiser.tensorrt_bytes(shape, value_bytes, has_controlnet)
     if graph not in VAE_GRAPHS:
-        return _transformer_bytes(architecture, graph, shape.batch_size, value_bytes)
+        return _encoder_bytes(sizes, graph, shape.batch_size, value_bytes)
     positions = shape.latent_height * shape.latent_width
     layer = positions * architecture.vae_scale**2 * architecture.vae_channels
     in_convolutions = layer * _VAE_BYTES[graph][value_bytes]
     if architecture.has_tiny_vae:
         return in_convolutions
     # Its attention has one wide head, which TensorRT doesn't fuse: the scores are held before the softmax and after.
-    in_attention = (2 * positions**2 + layer * _VAE_VALUES_BESIDE_SCORES[graph]) * value_bytes
+    in_attention = (
+        2 * (positions * architecture.vae_patch_size**2) ** 2 + layer * _VAE_VALUES_BESIDE_SCORES[graph]
+    ) * value_bytes
     return max(in_convolutions, in_attention)
 
 
-def _transformer_bytes(architecture: Architecture, graph: str, batch_size: int, value_bytes: int) -> float:
+def _encoder_bytes(sizes: ModelSizes, graph: str, batch_size: int, value_bytes: int) -> float:
     """Predicts the working memory of the text encoder or the safety checker."""
-    tokens, width = _SAFETY_CHECKER_TOKENS, _SAFETY_CHECKER_WIDTH
+    values = _SAFETY_CHECKER_TOKENS * _SAFETY_CHECKER_WIDTH * ENCODER_VALUES
     if graph == "text_encoder":
-        tokens, width = architecture.text_length, architecture.text_width
-    return batch_size * tokens * width * _TRANSFORMER_VALUES * value_bytes
+        values = sizes.text_values
+    return batch_size * values * value_bytes
 
 
 def _working_bytes(sizes: ModelSizes, setup: ServingSetup, graph: str) -> float:
@@ -114,11 +114,14 @@ def _working_bytes(sizes: ModelSizes, setup: ServingSetup, graph: str) -> float:
         # A profile's corner may be larger than any image that is admitted.
         most_positions = limits.max_area // architecture.vae_scale**2 + 1
         shapes = [
-            Shape(batch_size, 1, min(height * width, most_positions), 1) for batch_size, height, width, _ in largest
+            shape._replace(latent_height=1, latent_width=min(shape.latent_height * shape.latent_width, most_positions))
+            for shape in largest
         ]
         live = max(sizes.denoiser.torch_bytes(shape, value_bytes, has_controlnet) for shape in shapes)
     else:
-        live = _transformer_bytes(architecture, graph, largest[0].batch_size, value_bytes)
+        live = _encoder_bytes(sizes, graph, largest[0].batch_size, value_bytes)
+    if graph in setup.offloaded:
+        live += sizes.largest_text_layer * value_bytes
     return _TORCH_ALLOWANCE * live
 
 
@@ -128,14 +131,15 @@ def _torch_bytes(sizes: ModelSizes, setup: ServingSetup) -> float:
     graphs = [graph for graph, engine in setup.engines.items() if engine == TORCH] + list(setup.torch_past_profiles)
     # Graphs share a component, unless they differ in precision.
     loaded = {
-        (component, VALUE_BYTES[setup.precisions[graph]])
+        (component, sizes.held_bytes(component, setup.precisions[graph], graph in setup.quantized))
         for graph in graphs
         for component in architecture.components_of(graph)
+        if graph not in setup.offloaded
     }
-    weights = sum(sizes.components[component] * value_bytes for component, value_bytes in loaded)
+    weights = sum(size for _, size in loaded)
     working = {graph: _working_bytes(sizes, setup, graph) for graph in graphs}
     # The CUDA graphs keep a pool to themselves.
-    captured = max((need for graph, need in working.items() if graph in architecture.denoisers), default=0)
+    captured = max((need for graph, need in working.items() if architecture.gets_cuda_graphs(graph)), default=0)
     return _WEIGHTS_ALLOWANCE * weights + max(working.values(), default=0) + captured
 
 

@@ -59,6 +59,11 @@ class MemoryPlan:
         return self.required_bytes <= self.budget.available_bytes
 
     @property
+    def is_refused(self) -> bool:
+        """A UNet for a CPU gets only a warning, since it is small enough to be exported here for another machine."""
+        return not self.fits and (self.on_gpu or bool(self.sizes.too_large_for_fp32))
+
+    @property
     def flags(self) -> list[str]:
         """The flags that the user gave to constrain the memory plan."""
         return [flag for constraint, (flag, _) in _CONSTRAINT_FLAGS.items() if getattr(self.constraints, constraint)]
@@ -95,6 +100,8 @@ class MemoryPlan:
             limits=setup.limits,
             profiles=setup.profiles,
             torch_past_profiles=list(setup.torch_past_profiles),
+            quantized=list(setup.quantized),
+            offloaded=list(setup.offloaded),
             memory=MemoryRecord(
                 gpu_bytes,
                 self.serving_host_bytes,
@@ -110,7 +117,7 @@ class MemoryPlan:
         engine = self.setup.engines[graph]
         if engine == self.constraints.engine:
             return replace(record, engine=engine, fallback_reason=None, failed_build=None)
-        if graph in self.constraints.on_torch and record.fallback_reason:
+        if graph in self.constraints.never_compiled or (graph in self.constraints.on_torch and record.fallback_reason):
             return replace(record, engine=engine)
         reason = f"{ENGINE_TITLES[self.constraints.engine]} would not fit in {self.budget.total / 1e9:.1f} GB"
         return replace(record, engine=engine, fallback_reason=reason, failed_build=None)

@@ -17,6 +17,7 @@ from ..sources.source import Source, read_config
 from ..target import target_of
 from ..tracing.precision import expected_precisions
 from .budget import DEFERRED_BYTES, MemoryBudget, budget_of, card_budget
+from .engine_rules import check_engine_choice, with_torch_only_graphs
 from .host import disk_bytes, export_host_bytes
 from .memory_plan import MemoryPlan
 from .search import PlanConstraints
@@ -37,7 +38,7 @@ def plan_export(
     The only weights that it reads are those of an SDXL VAE in a single file, and it reads none in a dry run.
     With `may_share`, it takes on another pipeline's memory plan if it seems to have the same graphs.
     """
-    described = describe_pipeline(source, name, settings)
+    described = describe_pipeline(source, name, settings, is_dry_run=is_dry_run)
     architecture = described.architecture
     sizes = measure_sizes(architecture, {component: stored.config for component, stored in source.components.items()})
     constraints = PlanConstraints(
@@ -48,6 +49,8 @@ def plan_export(
         settings.max_batch,
         settings.vae_tile,
     )
+    constraints = with_torch_only_graphs(constraints, sizes, settings.precision, settings.target.on_gpu)
+    check_engine_choice(settings, constraints, architecture)
     pipelines = exported_pipelines(repository, name)
     budget = _export_budget(name, settings, pipelines, is_dry_run)
     memory_plan = MemoryPlan(sizes, constraints, budget, settings.target.on_gpu)
@@ -93,7 +96,9 @@ def plan_build(manifest: Manifest, repository: Path, pipelines: list[Manifest]) 
     budget = card_budget(*target_of(manifest).gpu_memory(), manifest.name, _without_copies_of(manifest, pipelines))
     if budget.available_bytes >= memory.room_bytes:
         budget = _as_exported(memory)
-    memory_plan = MemoryPlan(stored_sizes(manifest, repository), constraints, budget, on_gpu=True)
+    sizes = stored_sizes(manifest, repository)
+    constraints = with_torch_only_graphs(constraints, sizes, manifest.precision, on_gpu=True)
+    memory_plan = MemoryPlan(sizes, constraints, budget, on_gpu=True)
     return memory_plan.without_flags([flag for flag in memory_plan.flags if flag not in memory.flags])
 
 
@@ -111,7 +116,7 @@ def revise(memory_plan: MemoryPlan, revised: MemoryPlan, cause: str, report: Rep
 
     `cause` is what came to light after the first one was made.
     """
-    if revised.on_gpu and not revised.fits:
+    if revised.is_refused:
         raise ExportError(f"{cause}. {explain_shortfall(revised)}")
     if revised.setup != memory_plan.setup:
         report(f"{cause}, so the plan changes.")
@@ -122,7 +127,7 @@ def revise(memory_plan: MemoryPlan, revised: MemoryPlan, cause: str, report: Rep
 
 def memory_plan_notes(memory_plan: MemoryPlan, repository: Path, name: str) -> list[str]:
     """Returns what the user should know of the memory plan besides its figures: trade-offs and warnings."""
-    if memory_plan.on_gpu and not memory_plan.fits:
+    if memory_plan.is_refused:
         return [f"{explain_shortfall(memory_plan)}."]
     notes = explain_choices(memory_plan)
     if memory_plan.budget.shared_with:

@@ -9,7 +9,8 @@ import math
 
 from ...client.fields import MAX_ROWS
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
-from ...pipeline.spec.capacity import text_batch_size
+from ...pipeline.models.transformer import DiffusionTransformer
+from ...pipeline.spec.capacity import max_reference_tokens, text_batch_size
 from ...pipeline.spec.manifest import Limits
 from ...pipeline.spec.profiles import Profile, Shape
 
@@ -44,21 +45,26 @@ def plan_profiles(
     # No admitted image has both sides above `short`, or either side above `long`.
     short, long = latent(math.isqrt(limits.max_area)), latent(limits.max_side)
 
-    def single_image_profiles(batch_size: int, chunks: int, longest: int) -> list[Profile]:
+    def single_image_profiles(batch_size: int, chunks: int, longest: int, references: int = 0) -> list[Profile]:
         side = min(short, longest)
-        wide = _profile(_SMALLEST, Shape(batch_size, *native, 1), Shape(batch_size, side, longest, chunks))
+        wide = _profile(_SMALLEST, Shape(batch_size, *native, 1), Shape(batch_size, side, longest, chunks, references))
         if side == longest:
             return [wide]
         upright = Shape(batch_size, max(native) * 3 // 2, min(native), 1)
-        return [wide, _profile(Shape(1, side + 1, 1, 1), upright, Shape(batch_size, longest, side, chunks))]
+        return [wide, _profile(Shape(1, side + 1, 1, 1), upright, Shape(batch_size, longest, side, chunks, references))]
 
+    chunks, chunks_in_a_batch = _MOST_CHUNKS, _MOST_CHUNKS_IN_A_BATCH
+    if isinstance(architecture, DiffusionTransformer):
+        chunks = chunks_in_a_batch = architecture.most_denoiser_chunks
+    # An image with reference photos runs alone, since it may have as many tokens as a batch.
+    references = max_reference_tokens(architecture, limits)
     # The kernels are tuned for one image, as on a quiet server, and for a full batch, as on a busy one.
-    denoiser = single_image_profiles(architecture.cfg_batch_size, _MOST_CHUNKS, long)
+    denoiser = single_image_profiles(architecture.cfg_batch_size, chunks, long, references)
     if limits.max_batch > 1:
         batch_size = architecture.cfg_batch_size * limits.max_batch
         side = min(latent(batch_side or usual_side(architecture)), short * 9 // 8, long)
         denoiser.append(
-            _profile(_SMALLEST, Shape(batch_size, *native, 1), Shape(batch_size, side, side, _MOST_CHUNKS_IN_A_BATCH))
+            _profile(_SMALLEST, Shape(batch_size, *native, 1), Shape(batch_size, side, side, chunks_in_a_batch))
         )
 
     vae_sides = [latent(side) for side in (limits.vae_tile, vae_side) if side]

@@ -6,6 +6,7 @@ from itertools import product
 
 from ...pipeline.engines import TENSORRT, TORCH
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture, Size
+from ...pipeline.models.transformer import TRANSFORMERS
 from ...pipeline.spec.cpu_memory import with_tile_that_fits
 from ...pipeline.spec.manifest import Limits
 from ...pipeline.spec.tile_sizes import small_tiles, usual_tiles
@@ -36,6 +37,10 @@ class PlanConstraints:
     vae_tile: int | None = None
     # The graphs that only PyTorch can run, whatever the memory.
     on_torch: frozenset[str] = field(default_factory=frozenset)
+    # Those that PyTorch runs by design, and not because something failed.
+    never_compiled: frozenset[str] = field(default_factory=frozenset)
+    # Whether a transformer has 8-bit weights, whatever the memory.
+    is_quantized: bool = False
 
 
 def default_size(architecture: Architecture) -> Size:
@@ -61,19 +66,23 @@ def choose_cpu_setup(sizes: ModelSizes, constraints: PlanConstraints, available_
     """
     architecture = sizes.architecture
     size = constraints.max_size or default_size(architecture)
-    engines = dict.fromkeys(architecture.graphs, constraints.engine)
-    limits = Limits(*size, constraints.max_batch or DEFAULT_MAX_BATCH, constraints.vae_tile)
-    if not constraints.vae_tile:
-        limits = with_tile_that_fits(architecture, limits, cpu_weight_bytes(sizes, engines), available_bytes)
-    return ServingSetup(limits, engines, constraints.precisions, profiles={})
+    engines = dict.fromkeys(architecture.graphs, constraints.engine) | dict.fromkeys(constraints.never_compiled, TORCH)
+    limits = Limits(*size, constraints.max_batch or DEFAULT_MAX_BATCH, constraints.vae_tile, architecture.longest_side)
+    quantized = architecture.denoisers if constraints.is_quantized else ()
+    setup = ServingSetup(limits, engines, constraints.precisions, profiles={}, quantized=quantized)
+    if constraints.vae_tile:
+        return setup
+    return replace(
+        setup, limits=with_tile_that_fits(architecture, limits, cpu_weight_bytes(sizes, setup), available_bytes)
+    )
 
 
 def _gpu_setups(architecture: Architecture, constraints: PlanConstraints) -> Iterator[ServingSetup]:
     """Yields every candidate setup, from the best down.
 
-    To save memory it first gives up the untiled VAE, then the largest side that is batched, the batch size, the image
-    size, and the engine. A smaller batch only slows requests, while a smaller size rejects them. Tiles below the native
-    size come last of all, since they change every image.
+    To save memory it first gives up the untiled VAE, then the largest side that is batched, the batch size, a text
+    encoder that stays on the GPU, the image size, and the engine. The first few only slow requests, while a smaller
+    size rejects them. Tiles below the native size and 8-bit weights come last of all, since they change every image.
     """
     max_sizes = _size_choices(architecture)
     if constraints.max_size:
@@ -87,15 +96,31 @@ def _gpu_setups(architecture: Architecture, constraints: PlanConstraints) -> Ite
     # PyTorch takes the VAE at usual sizes only where no smaller tile may be chosen instead.
     if constraints.vae_tile:
         vae_sides.append(native_side)
-    for small_tiles_only, engines, size, batch, batch_side in product(
-        (False, True), _engine_choices(architecture, constraints), max_sizes, batches, batch_sides
+    for quantized, small_tiles_only, engines, size, offloaded, batch, batch_side in product(
+        _quantized_choices(architecture, constraints),
+        (False, True),
+        _engine_choices(architecture, constraints),
+        max_sizes,
+        dict.fromkeys([(), architecture.torch_only_graphs]),
+        batches,
+        batch_sides,
     ):
+        if any(engines[graph] != TORCH for graph in quantized):
+            continue
         for tile in _tile_choices(architecture, constraints, small_tiles_only):
-            limits = Limits(*size, batch, tile)
-            whole = ServingSetup(
-                limits, engines, constraints.precisions, plan_profiles(architecture, limits, batch_side)
-            )
+            limits = Limits(*size, batch, tile, architecture.longest_side)
+            profiles = plan_profiles(architecture, limits, batch_side)
+            whole = ServingSetup(limits, engines, constraints.precisions, profiles, (), quantized, offloaded)
             yield from _vae_choices(architecture, whole, batch_side, vae_sides)
+
+
+def _quantized_choices(architecture: Architecture, constraints: PlanConstraints) -> list[tuple[str, ...]]:
+    """Returns the choices of the graphs that have 8-bit weights, which only a transformer on PyTorch can."""
+    if constraints.is_quantized:
+        return [TRANSFORMERS]
+    if architecture.denoisers == TRANSFORMERS and constraints.precisions[TRANSFORMERS[0]] != "fp32":
+        return [(), TRANSFORMERS]
+    return [()]
 
 
 def _vae_choices(
@@ -122,6 +147,7 @@ def _tensorrt_can_build_vae(architecture: Architecture, setup: ServingSetup) -> 
     compiled = [graph for graph in VAE_GRAPHS if setup.engines[graph] == TENSORRT]
     largest = [profile.max_shape for graph in compiled for profile in setup.profiles[graph]]
     positions = max(shape.latent_height * shape.latent_width for shape in largest)
+    positions *= architecture.vae_patch_size**2
     return architecture.has_tiny_vae or positions <= _MOST_VAE_POSITIONS
 
 
@@ -135,7 +161,10 @@ def _engine_choices(architecture: Architecture, constraints: PlanConstraints) ->
     if not constraints.is_engine_fixed and "int8" not in constraints.precisions.values():
         moved += [architecture.denoisers, architecture.graphs]
     requested = dict.fromkeys(architecture.graphs, constraints.engine)
-    return [requested | dict.fromkeys([*constraints.on_torch, *graphs], TORCH) for graphs in moved]
+    return [
+        requested | dict.fromkeys([*constraints.on_torch, *constraints.never_compiled, *graphs], TORCH)
+        for graphs in moved
+    ]
 
 
 def _size_choices(architecture: Architecture) -> list[Size]:

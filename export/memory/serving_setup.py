@@ -20,3 +20,10 @@ class ServingSetup:
     profiles: dict[str, list[Profile]]
     # The graphs that PyTorch runs at the shapes that none of their profiles takes.
     torch_past_profiles: tuple[str, ...] = ()
+    # The graphs whose blocks PyTorch holds with 8-bit weights, and those whose weights it keeps off the GPU.
+    quantized: tuple[str, ...] = ()
+    offloaded: tuple[str, ...] = ()
+
+    def weights_precision(self, graph: str) -> str:
+        """Returns the graph's precision as users are told it."""
+        return "int8" if graph in self.quantized else self.precisions[graph]

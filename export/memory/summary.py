@@ -32,8 +32,10 @@ def memory_plan_as_json(memory_plan: MemoryPlan, notes: list[str]) -> dict[str, 
         ),
         "disk_bytes": disk_bytes(memory_plan.sizes, setup, memory_plan.on_gpu),
         "graphs": {
-            graph: {"engine": engine, "precision": setup.precisions[graph]} for graph, engine in setup.engines.items()
+            graph: {"engine": engine, "precision": setup.weights_precision(graph)}
+            for graph, engine in setup.engines.items()
         },
+        "offloaded": list(setup.offloaded),
         "budget_bytes": memory_plan.budget.total,
         "other_pipelines": memory_plan.budget.others,
         "notes": notes,
@@ -47,7 +49,7 @@ def describe_memory_plan(memory_plan: MemoryPlan) -> list[str]:
     groups: dict[str, list[str]] = {}
     for graph, engine in setup.engines.items():
         title = ENGINE_TITLES.get(engine, "The faster of ONNX Runtime and OpenVINO")
-        groups.setdefault(f"{title} in {setup.precisions[graph]}", []).append(graph)
+        groups.setdefault(f"{title} in {setup.weights_precision(graph)}", []).append(graph)
     lines += [f"  Graphs  {title}: {', '.join(graphs)}" for title, graphs in groups.items()]
     if memory_plan.on_gpu:
         memory = gpu_memory(sizes, setup)
@@ -85,10 +87,14 @@ def explain_choices(memory_plan: MemoryPlan) -> list[str]:
     if limits.vae_tile and not constraints.vae_tile:
         notes.append(f"To fit, a picture with a side over {limits.vae_tile} px is tiled, which changes it slightly.")
     moved = [graph for graph, engine in setup.engines.items() if engine != constraints.engine]
-    if moved := [graph for graph in moved if graph not in constraints.on_torch]:
+    if moved := [graph for graph in moved if graph not in constraints.on_torch | constraints.never_compiled]:
         notes.append(
             f"To fit, PyTorch runs {', '.join(moved)}, for which {ENGINE_TITLES[constraints.engine]} needs more."
         )
+    if setup.offloaded:
+        notes.append("To fit, the text encoder stays in host memory, and is copied to the GPU for each new prompt.")
+    if setup.quantized and not constraints.is_quantized:
+        notes.append("To fit, the transformer has 8-bit weights, which changes every picture slightly.")
     if setup.torch_past_profiles:
         graph = setup.torch_past_profiles[-1]
         side = setup.profiles[graph][0].max_shape.latent_width * architecture.vae_scale
@@ -127,8 +133,26 @@ def _what_would_fit(memory_plan: MemoryPlan) -> str:
     in_fp16 = memory_plan.with_constraints(precisions=dict.fromkeys(memory_plan.constraints.precisions, "fp16"))
     if memory_plan.on_gpu and set(memory_plan.constraints.precisions.values()) == {"fp32"} and in_fp16.fits:
         return "leave out --precision fp32, since it fits in fp16"
+    if not memory_plan.on_gpu and memory_plan.is_refused and (smaller := _smaller_on_a_cpu(memory_plan)):
+        return f"it fits with {smaller}"
     least = math.ceil((memory_plan.required_bytes + sum(others.values())) / (1 - MARGIN) / 1e8) * 1e8
-    return f"it takes {gigabytes(least)} in all, or a smaller model"
+    advice = f"it takes {gigabytes(least)} in all, or a smaller model"
+    if not memory_plan.on_gpu and "text_encoder_3" in memory_plan.sizes.components:
+        advice += f". --no-t5 saves {gigabytes(memory_plan.sizes.stored_bytes('text_encoder_3', 'fp32'))}"
+    return advice
+
+
+def _smaller_on_a_cpu(memory_plan: MemoryPlan) -> str | None:
+    """Returns flags with which a transformer fits. A CPU's memory plan chooses none of them by itself."""
+    architecture = memory_plan.sizes.architecture
+    width, height = native = architecture.native_width, architecture.native_height
+    smaller = memory_plan.with_constraints(max_size=native, max_batch=1)
+    flags = f"--max-size {width}x{height} --max-batch 1"
+    if smaller.fits:
+        return flags
+    if smaller.with_constraints(is_quantized=True).fits:
+        return f"--precision int8 {flags}"
+    return None
 
 
 def _describe_loras(layout: LoraLayout, memory_plan: MemoryPlan) -> str:

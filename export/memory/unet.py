@@ -12,7 +12,7 @@ _TORCH_COPIES = {True: 26.1, False: 15.9}
 # A ControlNet's outputs are held until the way up, and its first layers work at the image's own size.
 _CONTROLNET_FACTOR = 1.6
 # TensorRT fuses attention only in fp16, with several heads, each of a size in this range.
-_FUSED_HEAD_SIZES = range(12, 257)
+FUSED_HEAD_SIZES = range(12, 257)
 
 
 class AttentionLevel(NamedTuple):
@@ -33,17 +33,19 @@ class UnetSize:
     attention_levels: frozenset[AttentionLevel]
     # The total width of the keys and values that all its layers make of one token of the prompt.
     text_width: int
+    # The tokens in one chunk of a prompt.
+    text_length: int
 
-    def tensorrt_bytes(self, shape: Shape, text_length: int, value_bytes: int, has_controlnet: bool) -> float:
+    def tensorrt_bytes(self, shape: Shape, value_bytes: int, has_controlnet: bool) -> float:
         """Predicts TensorRT's scratch memory for one call."""
-        positions, tokens = shape.latent_height * shape.latent_width, shape.text_chunks * text_length
+        positions, tokens = shape.latent_height * shape.latent_width, shape.text_chunks * self.text_length
         # It projects the text for every layer at once, at the start.
         values = positions * self.first_width * _TENSORRT_COPIES[self._attends_at_full_size] + tokens * self.text_width
         if has_controlnet:
             values *= _CONTROLNET_FACTOR
         scores = 0.0
         for depth, heads, head_size in self.attention_levels:
-            if value_bytes > 2 or heads == 1 or head_size not in _FUSED_HEAD_SIZES:
+            if value_bytes > 2 or heads == 1 or head_size not in FUSED_HEAD_SIZES:
                 queries = -(-shape.latent_height // 2**depth) * -(-shape.latent_width // 2**depth)
                 # Unfused attention holds its scores twice: before the softmax, and after it.
                 scores = max(scores, 2 * heads * queries * max(queries, tokens))
@@ -64,7 +66,7 @@ class UnetSize:
         return any(level.depth == 0 for level in self.attention_levels)
 
 
-def measure_unet(unet: Any) -> UnetSize:
+def measure_unet(unet: Any, text_length: int) -> UnetSize:
     deepest = len(unet.down_blocks) - 1
     blocks = [*enumerate(unet.down_blocks), (deepest, unet.mid_block), *enumerate(reversed(unet.up_blocks))]
     levels, text_width = set(), 0
@@ -76,7 +78,7 @@ def measure_unet(unet: Any) -> UnetSize:
                 levels.add(AttentionLevel(depth, layer.heads, layer.inner_dim // layer.heads))
             if name.endswith("attn2"):
                 text_width += 2 * layer.inner_dim
-    return UnetSize(unet.conv_in.out_channels, frozenset(levels), text_width)
+    return UnetSize(unet.conv_in.out_channels, frozenset(levels), text_width, text_length)
 
 
 def cached_layers(unet: Any, controlnet: Any = None) -> list[Any]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ...client.errors import InvalidRequestError
 from ...pipeline.request.rows import resolve_prompts
-from ...pipeline.request.task_rules import supported_inputs
+from ...pipeline.request.task_rules import check_scheduler, supported_inputs
 from ...pipeline.sampling.schedulers import max_steps
 from ...pipeline.spec.manifest import Manifest
 from ...pipeline.text.prompts import PromptTokenizer, check_prompt
@@ -20,7 +20,10 @@ def check_defaults(manifest: Manifest, overrides: ModelOverrides) -> None:
         raise ExportError(f"--strength has no effect on {manifest.family}; leave it out")
     if overrides.negative_prompt and "negative_prompt" not in supported:
         raise ExportError("--negative-prompt has no effect on a model that has its guidance built in; leave it out")
+    if (overrides.guidance_scale or 0) > 1 and "guidance_scale" not in supported:
+        raise ExportError(f"--guidance-scale has no effect on {manifest.family}; leave it out")
     try:
+        check_scheduler(defaults.scheduler, manifest)
         for flag, text in _prompts_by_flag(manifest).items():
             check_prompt(flag, text, "plain")
     except InvalidRequestError as error:

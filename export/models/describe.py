@@ -15,26 +15,35 @@ from ...pipeline.models.sd import StableDiffusion
 from ...pipeline.models.sdxl import StableDiffusionXl
 from ...pipeline.spec.manifest import HOOKS_FILE, TOKENIZER_FILES, HooksRecord, Limits, Manifest, model_name
 from ...pipeline.spec.profiles import Profile
+from ...pipeline.spec.tile_sizes import tile_step
 from ..errors import ExportError
 from ..memory.search import default_size
 from ..settings import DEFAULT_MAX_BATCH, ExportSettings
 from ..sources.adapters.vocabulary import Vocabulary, load_vocabulary
-from ..sources.source import Source, decoder_widths, is_tiny, read_config
+from ..sources.source import Source, read_config
 from .defaults import check_defaults, check_prompt_lengths
+from .describe_transformer import describe_transformer
 from .family import Family, detect_family
 from .lora_layout import describe_lora_layout
+from .vae import describe_vae
 
 _LIBRARIES = ("sdtriton", "torch", "diffusers", "transformers", "onnxscript")
 
 
-def describe_pipeline(source: Source, name: str, settings: ExportSettings, staging: Path | None = None) -> Manifest:
+def describe_pipeline(
+    source: Source, name: str, settings: ExportSettings, staging: Path | None = None, is_dry_run: bool = False
+) -> Manifest:
     """Returns a manifest made from the configs, which has no graphs and no memory plan yet.
 
     Given a `staging` folder, it also writes the tokenizers and any hooks there.
     """
-    family = detect_family(source, settings.overrides)
-    vocabularies = [load_vocabulary(source, encoder) for encoder in source.text_encoders]
-    architecture = _describe_architecture(source, family, vocabularies)
+    architecture: Architecture
+    if source.recipe:
+        family, architecture, vocabularies = describe_transformer(source, settings.overrides, not is_dry_run)
+    else:
+        family = detect_family(source, settings.overrides)
+        vocabularies = [load_vocabulary(source, encoder) for encoder in source.text_encoders]
+        architecture = _describe_stable_diffusion(source, family, vocabularies)
     if settings.lora_rank:
         architecture = replace(architecture, loras=describe_lora_layout(source, architecture, settings))
     limits, vae = _choose_limits(architecture, settings), source.components["vae"].label
@@ -85,7 +94,7 @@ def _write_tokenizers(vocabularies: list[Vocabulary], model_folder: Path) -> Non
         (model_folder / file).write_text(vocabulary.tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
 
 
-def _describe_architecture(source: Source, family: Family, vocabularies: list[Vocabulary]) -> Architecture:
+def _describe_stable_diffusion(source: Source, family: Family, vocabularies: list[Vocabulary]) -> Architecture:
     """Checks the configs, and reads from them the dimensions that serving needs."""
     if not family.scheduler_class.endswith("Scheduler") or not hasattr(diffusers, family.scheduler_class):
         raise ExportError(f"{source.label} names a scheduler that diffusers doesn't have: {family.scheduler_class!r}")
@@ -93,15 +102,10 @@ def _describe_architecture(source: Source, family: Family, vocabularies: list[Vo
     if source.clip_skip > (layers := min(text.num_hidden_layers for text in text_configs)):
         raise ExportError(f"The text encoder of {source.label} has {layers} layers; pass a lower --clip-skip")
     unet, vae, tokenizer = source.components["unet"].config, source.components["vae"].config, vocabularies[0].tokenizer
-    vae_widths = decoder_widths(vae)
     shared: dict[str, Any] = {
         "native_width": family.native_size[0],
         "native_height": family.native_size[1],
-        "latent_channels": vae.get("latent_channels", 4),
-        "vae_scale": 2 ** (len(vae_widths) - 1),
-        "vae_scaling_factor": vae.get("scaling_factor", 1.0 if is_tiny(vae) else 0.18215),
-        "vae_channels": max(vae_widths[:2]),
-        "has_tiny_vae": is_tiny(vae),
+        **describe_vae(vae),
         "feature_channels": unet.get("block_out_channels", [320])[0],
         "text_length": min(tokenizer.model_max_length, text_configs[0].max_position_embeddings),
         "text_widths": [text.hidden_size for text in text_configs],
@@ -132,8 +136,10 @@ def _describe_adapters(source: Source, vocabulary: Vocabulary) -> list[str]:
 
 
 def _choose_limits(architecture: Architecture, settings: ExportSettings) -> Limits:
+    if settings.vae_tile and settings.vae_tile % tile_step(architecture):
+        raise ExportError(f"--vae-tile must be a multiple of {tile_step(architecture)} for this model")
     size = settings.max_size or default_size(architecture)
-    return Limits(*size, settings.max_batch or DEFAULT_MAX_BATCH, settings.vae_tile)
+    return Limits(*size, settings.max_batch or DEFAULT_MAX_BATCH, settings.vae_tile, architecture.longest_side)
 
 
 def _describe_safety_checker(source: Source) -> SafetyCheckerConfig | None:

@@ -42,6 +42,17 @@ def detect_distillation(source: Source, overrides: ModelOverrides) -> Distillati
     return Distillation(kind, steps, any("1step_x0" in name.text.lower() for name in names))
 
 
+def is_turbo(source: Source, by_flag: bool | None) -> bool:
+    """Tells whether a transformer whose configs don't say so was distilled. `by_flag` is what `--distilled` says."""
+    if by_flag is not None:
+        return by_flag
+    own = _model_names(source)
+    if any({"large", "turbo"} <= set(name.words) for name in own):
+        return True
+    _reject_mere_hints([*own, *_lora_names(source)], ModelOverrides())
+    return False
+
+
 def is_official_turbo_file(source: Source) -> bool:
     """Tells whether this is Stability's own Turbo checkpoint, which is for 512 px. Others' are for 1024."""
     name = ModelName(source.label)
@@ -93,7 +104,7 @@ def _reject_mere_hints(names: list[ModelName], overrides: ModelOverrides) -> Non
 
 def _model_names(source: Source) -> list[ModelName]:
     """Returns the names that the model goes by: its file's or folder's, and the one in its config."""
-    if source.components["unet"].is_checkpoint:
+    if source.components[source.denoiser].is_checkpoint:
         return [ModelName(source.label)]
     texts = [source.label, str(source.index.get("_name_or_path", ""))]
     if source.label == source.folder.name:

@@ -74,6 +74,10 @@ def _choose_defaults(
         defaults = replace(defaults, steps=distilled.steps, guidance_scale=1.0)
     if _embeds_guidance(source):
         defaults = replace(defaults, guidance_scale=8.0)
+    return with_overrides(defaults, overrides)
+
+
+def with_overrides(defaults: Defaults, overrides: ModelOverrides) -> Defaults:
     names = ("steps", "guidance_scale", "scheduler", "prompt", "negative_prompt", "strength")
     chosen: dict[str, Any] = {name: getattr(overrides, name) for name in names}
     chosen["strength_with_mask"] = overrides.strength

@@ -23,6 +23,7 @@ _ATTENTION_RECIPE_VERSION = 2  # passes/plain_attention.py
 _LORA_RECIPE_VERSION = 1  # passes/lora_inputs.py and passes/lora_bypass.py
 _WEIGHTS_RECIPE_VERSION = 1  # output/weights.py
 _PLAN_RECIPE_VERSION = 1  # targets/cuda/builder.py
+_TRANSFORMER_RECIPE_VERSION = 1  # pipeline/models/transformer_modules.py, and each transformer's own file.
 _POOLING_RECIPE_VERSION = 1  # How SDXL's text encoder pools.
 _VAE_RECIPE_VERSION = 1  # How a VAE with no config of its own is tested for overflow.
 
@@ -41,7 +42,7 @@ class Fingerprints:
         self._embeddings = [cached_sha256(embedding.path) for embedding in read_embeddings(source)]
 
     def of_graph(self, graph: str, engine: str) -> str:
-        source, precision = self._source, precision_of(graph, self._settings)
+        source, precision = self._source, precision_of(graph, self._architecture, self._settings)
         recipe: list[object] = [RECIPE_VERSION, self._settings.target.name, engine, precision, graph]
         components = list(self._architecture.components_of(graph))
         if precision == "int8":
@@ -57,6 +58,8 @@ class Fingerprints:
                 recipe.append(len(source.text_encoders))
                 if is_vae_measured(source):
                     recipe.append(_VAE_RECIPE_VERSION)
+        if source.recipe:
+            recipe += [_TRANSFORMER_RECIPE_VERSION, source.text_encoders]
         if graph == "text_encoder" and source.is_sdxl:
             recipe.append(_POOLING_RECIPE_VERSION)
         if engine == TENSORRT and graph in self._architecture.denoisers:
@@ -75,7 +78,7 @@ class Fingerprints:
 
 def plan_fingerprint(graph: str, manifest: Manifest) -> str:
     """Returns the fingerprint of a graph's TensorRT plan, which depends on the graph and its profiles."""
-    bounds = [[list(shape) for shape in profile.shapes] for profile in manifest.profiles[graph]]
+    bounds = [[shape.as_list() for shape in profile.shapes] for profile in manifest.profiles[graph]]
     recipe = f"{_PLAN_RECIPE_VERSION} {manifest.graphs[graph].fingerprint} {bounds}"
     if manifest.architecture.loras and manifest.architecture.lora_inputs(graph):
         recipe += f" {manifest.architecture.loras.largest_call_rank}"

@@ -1,7 +1,9 @@
 """Cuts the UNet for `cache_interval`, at the shallowest branch of DeepCache (Ma, Fang and Wang, CVPR 2024).
 
-The last layer on the way up joins the first convolution's output to the features from all that lies deeper. Those
-change slowly from step to step, so a graph that takes them as an input need only run the two ends.
+A transformer's trace outputs its features already, and is cut in the same way.
+
+The UNet's last layer on the way up joins the first convolution's output to the features from all that lies deeper.
+Those change slowly from step to step, so a graph that takes them as an input need only run the two ends.
 """
 
 from copy import deepcopy
@@ -28,6 +30,16 @@ def add_features_output(unet: onnx.ModelProto) -> None:
     batch_size, _, height, width = dims_of(types["sample"])
     dims = batch_size, dims_of(types[deep])[1], height, width
     unet.graph.output.append(helper.make_tensor_value_info(_FEATURES, onnx.TensorProto.FLOAT, dims))
+
+
+def cut_cached_transformer(transformer: onnx.ModelProto) -> onnx.ModelProto:
+    """Returns the cached transformer, which takes the features as an input, and so needs no deep block."""
+    cached = deepcopy(transformer)
+    cached.graph.input.append(cached.graph.output.pop())
+    # The trace knows how its tokens follow from the image's size, but an input's axis needs a plain name.
+    cached.graph.input[-1].type.tensor_type.shape.dim[1].dim_param = "patches"
+    replace_nodes(cached, [node for node in cached.graph.node if _FEATURES not in node.output])
+    return cached
 
 
 def cut_cached_unet(unet: onnx.ModelProto) -> onnx.ModelProto:

@@ -10,6 +10,8 @@ from .editing import NodeBuilder, read_graph, replace_nodes, value_types, write_
 
 _FP16, _FP32 = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 _FUSED_DOMAIN = "com.microsoft"
+# The fused operator's optional input that has a 1 for each key that is attended to.
+_MASK_INPUT = 4
 # Scores that would overflow fp16 are computed this many times too small. A power of two, so that nothing is rounded.
 UPCAST_HEADROOM = 256
 
@@ -67,8 +69,12 @@ def _written_out(fused: onnx.NodeProto, query_type: onnx.TypeProto.Tensor, fp16_
         weights = add("Cast", add("Softmax", scores, axis=-1), to=_FP16)
         attended = add("Cast", add("MatMul", weights, by_head(value, [0, 2, 1, 3])), to=_FP32)
     else:
-        query, key, value = fused.input
-        scores = scores_of(query, key, np.array(scale, helper.tensor_dtype_to_np_dtype(query_type.elem_type)))
+        query, key, value = fused.input[:3]
+        dtype = helper.tensor_dtype_to_np_dtype(query_type.elem_type)
+        scores = scores_of(query, key, np.array(scale, dtype))
+        if len(fused.input) > _MASK_INPUT:
+            is_seen = add("Unsqueeze", add("Cast", fused.input[_MASK_INPUT], to=onnx.TensorProto.BOOL), [1, 2])
+            scores = add("Add", scores, add("Where", is_seen, np.array(0, dtype), np.array(-np.inf, dtype)))
         attended = add("MatMul", add("Softmax", scores, axis=-1), by_head(value, [0, 2, 1, 3]))
     add("Reshape", add("Transpose", attended, perm=[0, 2, 1, 3]), [0, 0, width])
     return nodes.ending_in(fused.output[0])

@@ -3,14 +3,15 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..demo import MODEL_FOLDER
+from ..demo import DEMO_FOLDERS
 from ..errors import ExportError
 from ..settings import SourceOptions
 from .adapters.lora_files import find_lora_files
 from .checkpoints import open_checkpoint, open_controlnet_file, open_vae_file
 from .folders import Folder, find_folder, read_pipeline, with_weights
 from .source import Component, Source, read_config
-from .supported import check_components, check_controlnet, check_vae
+from .supported import check_components, check_controlnet, check_options, check_vae
+from .transformer_checkpoints import open_transformer_checkpoint, recipe_for_checkpoint
 from .weight_files import read_shapes
 
 
@@ -54,9 +55,10 @@ def open_without_weights(
     for path, _ in (*loras, *options.embeddings):
         read_shapes(path, options.allow_pickle)
     source, folder = _open_model(model, options, prediction_type)
+    check_options(source, options, prediction_type)
     weight_folders = {}
     if folder:
-        weight_folders = {name: (folder, name) for name in source.components}
+        weight_folders = {name: (folder, name) for name, component in source.components.items() if not component.files}
 
     if options.vae:
         if (path := Path(options.vae).expanduser()).is_file():
@@ -79,19 +81,22 @@ def open_without_weights(
 
 
 def _open_model(model: str, source_options: SourceOptions, prediction_type: str | None) -> tuple[Source, Folder | None]:
-    """Reads the model's configs. It also returns the model's folder, which a single-file checkpoint lacks."""
+    """Reads the model's configs. It also returns the folder that has any weights which are yet to be found."""
     path, folder = Path(model).expanduser(), None
-    if model == "demo":
-        folder = Folder(model, MODEL_FOLDER)
+    if model in DEMO_FOLDERS:
+        folder = Folder(model, DEMO_FOLDERS[model])
     elif not path.is_file():
         folder = find_folder(model, "--model", revision=source_options.revision)
     if source_options.revision and not (folder and folder.hub_id):
         raise ExportError(f"--revision is for a Hugging Face id, and {model} is on this disk; leave it out")
     if not folder:
-        return open_checkpoint(path, source_options, prediction_type), None
+        shapes = read_shapes(path, source_options.allow_pickle)
+        if recipe := recipe_for_checkpoint(shapes):
+            return open_transformer_checkpoint(path, shapes, recipe, source_options)
+        return open_checkpoint(path, shapes, source_options, prediction_type), None
     if source_options.config:
         raise ExportError(f"--config is for a single file, and {model} has its own configs; leave it out")
-    return read_pipeline(folder, source_options.safety_checker), folder
+    return read_pipeline(folder, source_options.safety_checker, source_options.t5), folder
 
 
 def _open_lone_component(name: str, named: str) -> tuple[Component, tuple[Folder, str]]:

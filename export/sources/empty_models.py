@@ -9,8 +9,10 @@ from .source import Config
 
 def empty_model(model_class: Any, config: Config, attention: str = "eager") -> Any:
     """Makes a transformers or diffusers model from its config, with its weights on PyTorch's `meta` device."""
-    with init_empty_weights():
-        if hasattr(model_class, "config_class"):
+    if hasattr(model_class, "config_class"):
+        with init_empty_weights():
             # The attention is always named, since a config may name an attention kernel on the hub, which is code.
             return model_class(model_class.config_class.from_dict(config, attn_implementation=attention))
+    # Its buffers too: SD 3.5's table of positions would take gigabytes to compute.
+    with init_empty_weights(include_buffers="Transformer" in model_class.__name__):
         return model_class.from_config(config)

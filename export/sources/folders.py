@@ -6,13 +6,14 @@ from pathlib import Path
 from ..errors import ExportError
 from .hub import HUB_ID, download
 from .source import TEXT_ENCODERS, Component, Source, class_in, read_config
-from .supported import check_components, check_pipeline
+from .supported import check_components, check_pipeline, recipe_for
 from .weight_files import WEIGHT_SUFFIXES, find_files, read_shapes
 
-_COMPONENTS = (*TEXT_ENCODERS, "unet", "vae", "safety_checker")
+_COMPONENTS = (*TEXT_ENCODERS, "unet", "transformer", "vae", "safety_checker")
 _CONFIGS = [
     "model_index.json",
-    *(f"{each}/*.json" for each in (*_COMPONENTS, "scheduler", "feature_extractor", "tokenizer", "tokenizer_2")),
+    *(f"{each}/*.json" for each in (*_COMPONENTS, "scheduler", "feature_extractor", "tokenizer*")),
+    "tokenizer*/chat_template.jinja",
     "tokenizer*/merges.txt",
 ]
 _SHARD = "-?????-of-?????"
@@ -51,7 +52,7 @@ def find_folder(named: str, flag: str, configs: list[str] = _CONFIGS, revision: 
     raise ExportError(f"There is no {kind} {named}; {flag} takes {takes} or a Hugging Face id")
 
 
-def read_pipeline(folder: Folder, wants_safety_checker: bool = True) -> Source:
+def read_pipeline(folder: Folder, wants_safety_checker: bool = True, wants_t5: bool = True) -> Source:
     """Reads and checks a pipeline's configs. The source that it returns has no weight files yet."""
     label, path = folder.label, folder.path
     if not (path / "model_index.json").exists():
@@ -61,11 +62,19 @@ def read_pipeline(folder: Folder, wants_safety_checker: bool = True) -> Source:
         )
     index = read_config(label, path, "model_index.json")
     check_pipeline(label, index)
-    names = [
-        name for name in _COMPONENTS if class_in(index, name) and (wants_safety_checker or name != "safety_checker")
-    ]
-    components = {name: Component(label, read_config(label, path, f"{name}/config.json")) for name in names}
-    source = Source(label, path, components, read_config(label, path, "scheduler/scheduler_config.json"), index=index)
+    recipe, unwanted = recipe_for(index), set()
+    if recipe:
+        unwanted = set(_COMPONENTS) - {"vae", *recipe.architecture.component_classes}
+    if recipe and not wants_t5 and recipe.optional_encoder:
+        unwanted.add(recipe.optional_encoder)
+    if not wants_safety_checker:
+        unwanted.add("safety_checker")
+    components = {}
+    for name in (name for name in _COMPONENTS if class_in(index, name) and name not in unwanted):
+        config = read_config(label, path, f"{name}/config.json")
+        components[name] = Component(label, recipe.trimmed(name, config) if recipe else config)
+    scheduler_config = read_config(label, path, "scheduler/scheduler_config.json")
+    source = Source(label, path, components, scheduler_config, index=index, recipe=recipe)
     check_components(source)
     return source
 

@@ -1,6 +1,7 @@
-"""Loads a source's components as PyTorch models."""
+"""Loads the components of a model with a UNet, and any model's VAE, as PyTorch models."""
 
 import re
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,12 @@ from ..errors import ExportError
 from .checkpoints import GUIDANCE_LAYER, PREFIXES
 from .empty_models import empty_model
 from .source import TEXT_ENCODERS, Component
-from .weight_files import read_tensors, read_tensors_in_fp16
+from .weight_files import read_tensors, read_tensors_as
 
 # The attention is always named, since a config may name an attention kernel on the hub, which is code.
 _ATTENTION = {**dict.fromkeys(TEXT_ENCODERS, "sdpa"), "safety_checker": "eager"}
 # The other components may have unused tensors, such as a VAE's discriminator and a text encoder's projection.
-_MUST_USE_ALL_WEIGHTS = ("unet", "controlnet")
+_MUST_USE_ALL_WEIGHTS = ("unet", "controlnet", "transformer")
 # The prefix of a text encoder that is stored in OpenCLIP's format: SD 2's, and SDXL's second.
 _OPEN_CLIP_PREFIXES = {"text_encoder": "cond_stage_model.model.", "text_encoder_2": "conditioner.embedders.1.model."}
 # What diffusers once called the layers of a VAE's attention.
@@ -32,6 +33,13 @@ def load_base_component(name: str, component: Component, half: bool = False) -> 
         model, missing, unused = _from_tensors(name, component, half)
     else:
         model, missing, unused = _from_pretrained(name, component)
+    check_loaded(name, component, missing, unused)
+    model = model.half() if half else model.float()
+    return model.eval().requires_grad_(False)
+
+
+def check_loaded(name: str, component: Component, missing: list[str], unused: list[str]) -> None:
+    """Raises ExportError if the files lacked weights, or had some that the model has no place for and needs."""
     fix = "download it again"
     if component.is_checkpoint:
         fix += ", or pass another --config"
@@ -44,8 +52,6 @@ def load_base_component(name: str, component: Component, half: bool = False) -> 
             f"The {name} of {component.label} has weights that its config has no place for, such as {unused[0]}, "
             "and would draw wrongly without them; use the plain model, with its own configs"
         )
-    model = model.half() if half else model.float()
-    return model.eval().requires_grad_(False)
 
 
 def empty_component(name: str, component: Component) -> Any:
@@ -74,7 +80,7 @@ def _from_tensors(name: str, component: Component, half: bool) -> tuple[Any, lis
     It returns the model, the names of the weights that the files lack, and the names of those that it has no place for.
     """
     model = empty_component(name, component)
-    read = read_tensors_in_fp16 if half else read_tensors
+    read: Any = partial(read_tensors_as, torch.float16) if half else read_tensors
     tensors: dict[str, Any] = {}
     for path in component.files:
         # A component that has a file to itself has no prefix.
@@ -82,6 +88,8 @@ def _from_tensors(name: str, component: Component, half: bool) -> tuple[Any, lis
     if name == "vae":
         tensors = {_with_current_vae_name(key): tensor for key, tensor in tensors.items()}
     shapes = {key: weight.shape for key, weight in model.named_parameters()}
+    # FLUX.2's VAE has the statistics of its latents.
+    shapes |= {key: buffer.shape for key, buffer in model.named_buffers() if key.startswith("bn.running_")}
     try:
         has_own_names = not component.is_checkpoint or shapes.keys() <= tensors.keys()
         renamed = tensors if has_own_names else _rename(name, model, tensors)

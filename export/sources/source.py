@@ -4,12 +4,15 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..checksums import cached_sha256
 from ..errors import ExportError
 
-TEXT_ENCODERS = ("text_encoder", "text_encoder_2")
+if TYPE_CHECKING:
+    from ..architectures.recipe import TransformerRecipe
+
+TEXT_ENCODERS = ("text_encoder", "text_encoder_2", "text_encoder_3")
 
 Config = dict[str, Any]
 
@@ -46,6 +49,13 @@ class Source:
     index: Config = field(default_factory=dict)
     # The metadata that the trainer put in a single-file checkpoint.
     header: dict[str, str] = field(default_factory=dict)
+    # None for a model with a UNet.
+    recipe: "TransformerRecipe | None" = None
+
+    @property
+    def denoiser(self) -> str:
+        """The name of the component that denoises."""
+        return "transformer" if self.recipe else "unet"
 
     @property
     def text_encoders(self) -> list[str]:
@@ -53,7 +63,7 @@ class Source:
 
     @property
     def is_sdxl(self) -> bool:
-        return "text_encoder_2" in self.components
+        return "text_encoder_2" in self.components and not self.recipe
 
     def class_of(self, component: str) -> str | None:
         """Returns the class that model_index.json gives a component, or None if it has no such component."""

@@ -1,6 +1,12 @@
 """Checks from its configs that a model can be served. Only our own choice of classes is ever loaded."""
 
-from ..errors import ExportError
+from collections.abc import Mapping
+
+from ...pipeline.sampling.schedulers import FLOW_MATCH_EULER
+from ..architectures import find_recipes
+from ..architectures.recipe import TransformerRecipe
+from ..errors import ExportError, unsupported_model_error
+from ..settings import SourceOptions
 from .source import Component, Config, Source, class_in, decoder_widths, is_tiny
 
 _PIPELINES = {
@@ -14,7 +20,6 @@ _PIPELINES = {
     "LatentConsistencyModelPipeline",
     "LatentConsistencyModelImg2ImgPipeline",
 }
-_OTHER_FAMILIES = {"StableDiffusion3": "Stable Diffusion 3", "Flux": "Flux", "StableCascade": "Stable Cascade"}
 _VAES = ("AutoencoderKL", "AutoencoderTiny")
 _CLASSES = {
     "text_encoder": ("CLIPTextModel",),
@@ -26,18 +31,19 @@ _CLASSES = {
 _UNSUPPORTED_KEYS = {
     "text_encoder": ("use_attention_mask",),
     "unet": ("class_embed_type", "num_class_embeds", "encoder_hid_dim"),
-    "vae": ("latents_mean", "shift_factor"),
+    "vae": ("latents_mean",),
     "controlnet": ("class_embed_type", "num_class_embeds", "global_pool_conditions"),
 }
 # These have another kind of noise schedule, which no request's `scheduler` could follow.
 _OTHER_SCHEDULERS = ("EDM", "FlowMatch", "CosineDPM")
 # These families' latents have one shape and different meanings. A VAE's config tells them apart by its scaling factor.
-_LATENT_SPACES = {0.18215: "SD 1.x and 2.x", 0.13025: "SDXL"}
+_LATENT_SPACES = {0.18215: "SD 1.x and 2.x", 0.13025: "SDXL", 1.5305: "SD 3", 0.3611: "FLUX.1 and Z-Image"}
 _SHARED_WITH_UNET = ("cross_attention_dim", "block_out_channels", "layers_per_block", "addition_embed_type")
 
 
-def unsupported_model_error(label: str, reason: str) -> ExportError:
-    return ExportError(f"{label} can't be served: {reason}. Use a model of Stable Diffusion 1.x, 2.x or SDXL")
+def recipe_for(index: Config) -> TransformerRecipe | None:
+    """Returns the recipe for a model_index.json, if that is a diffusion transformer's."""
+    return next((recipe for recipe in find_recipes().values() if index.get("_class_name") in recipe.pipelines), None)
 
 
 def check_pipeline(label: str, index: Config) -> None:
@@ -45,14 +51,31 @@ def check_pipeline(label: str, index: Config) -> None:
     pipeline = index.get("_class_name")
     if isinstance(pipeline, list):
         raise unsupported_model_error(label, "it needs code of its own, which is never run")
+    if recipe := recipe_for(index):
+        _check_classes(label, index, _classes_of(recipe))
+        return
     if not isinstance(pipeline, str) or pipeline not in _PIPELINES:
-        known = [f" ({name})" for start, name in _OTHER_FAMILIES.items() if str(pipeline).startswith(start)]
-        raise unsupported_model_error(label, f"it is a {pipeline}{''.join(known)}")
+        raise unsupported_model_error(label, f"it is a {pipeline}")
     if class_in(index, "text_encoder_2") and not class_in(index, "text_encoder"):
         raise unsupported_model_error(label, "it is SDXL's refiner")
     if (scheduler := str(class_in(index, "scheduler"))).startswith(_OTHER_SCHEDULERS):
         raise unsupported_model_error(label, f"its scheduler is {scheduler}")
-    for component, expected in _CLASSES.items():
+    _check_classes(label, index, _CLASSES)
+
+
+def _classes_of(recipe: TransformerRecipe) -> dict[str, tuple[str | None, ...]]:
+    classes: dict[str, tuple[str | None, ...]] = {"scheduler": (FLOW_MATCH_EULER,), "vae": recipe.vae_classes}
+    for component, full_name in recipe.architecture.component_classes.items():
+        name = full_name.partition(".")[2]
+        # A language model may have been saved with the head that predicts words, which is left unread.
+        classes[component] = (name, name.replace("Model", "ForCausalLM"))
+        if component == recipe.optional_encoder:
+            classes[component] += (None,)
+    return classes
+
+
+def _check_classes(label: str, index: Config, classes: Mapping[str, tuple[str | None, ...]]) -> None:
+    for component, expected in classes.items():
         if (found := class_in(index, component)) not in expected:
             raise unsupported_model_error(label, f"its {component} is a {found}")
         if found and index[component][0] not in ("diffusers", "transformers", "stable_diffusion"):
@@ -65,6 +88,13 @@ def check_components(source: Source) -> None:
         for key in (*_UNSUPPORTED_KEYS.get(name, ()), "quantization_config"):
             if component.config.get(key):
                 raise unsupported_model_error(component.label, f"its {name} sets {key}")
+    if not source.recipe:
+        _check_unet(source)
+
+
+def _check_unet(source: Source) -> None:
+    if source.components["vae"].config.get("shift_factor"):
+        raise unsupported_model_error(source.components["vae"].label, "its vae sets shift_factor")
     unet, vae = source.components["unet"].config, source.components["vae"].config
     channels, latents = unet.get("in_channels", 4), vae.get("latent_channels", 4)
     # A plain UNet, an inpainting one, and InstructPix2Pix.
@@ -82,14 +112,30 @@ def check_components(source: Source) -> None:
         raise ExportError("InstructPix2Pix takes neither a tiny autoencoder nor a ControlNet; export it without")
 
 
+def check_options(source: Source, options: SourceOptions, prediction_type: str | None) -> None:
+    """Raises ExportError for a flag that is for another kind of model."""
+    for_unets = {
+        "--controlnet": options.controlnet,
+        "--embedding": options.embeddings,
+        "--clip-skip": options.clip_skip > 1,
+        "--prediction-type": prediction_type,
+    }
+    for flag, is_given in for_unets.items():
+        if is_given and source.recipe:
+            raise ExportError(f"{flag} is for SD 1.x, 2.x and SDXL, and {source.label} is a transformer; leave it out")
+    if not options.t5 and not (source.recipe and source.recipe.optional_encoder):
+        raise ExportError(f"--no-t5 is for SD 3 and 3.5, and not for {source.label}; leave it out")
+
+
 def check_vae(source: Source, vae: Component) -> None:
     """Raises ExportError unless `vae` can replace the source's own."""
 
     def latents(config: Config) -> str:
         return f"{config.get('latent_channels', 4)} channels at 1/{2 ** (len(decoder_widths(config)) - 1)} size"
 
-    if (kind := vae.config.get("_class_name")) not in _VAES:
-        raise ExportError(f"{vae.label} is a {kind}; --vae takes an AutoencoderKL or an AutoencoderTiny")
+    classes = source.recipe.vae_classes if source.recipe else _VAES
+    if (kind := vae.config.get("_class_name")) not in classes:
+        raise ExportError(f"{vae.label} is a {kind}; --vae takes an {' or an '.join(classes)}")
     needed, given = latents(source.components["vae"].config), latents(vae.config)
     if needed != given:
         raise ExportError(f"{source.label} needs latents of {needed}, and {vae.label} has {given}; pass another --vae")

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from ..errors import ExportError
+from ..errors import ExportError, unsupported_model_error
 from .source import Config
-from .supported import unsupported_model_error
 from .weight_files import Shapes, read_metadata
 
 EPSILON, V_PREDICTION = "epsilon", "v_prediction"

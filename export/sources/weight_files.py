@@ -55,19 +55,28 @@ def read_tensors(path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any
         return {name: file.get_tensor(name) for name in list(file.keys()) if name.startswith(prefixes)}
 
 
-def read_tensors_in_fp16(path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any]:
-    """Reads as `read_tensors` does, and converts to fp16.
+def read_tensors_as(dtype: Any, path: Path, prefixes: tuple[str, ...] = ("",)) -> dict[str, Any]:
+    """Reads as `read_tensors` does, and converts to a torch dtype.
 
     What has been read of a file stays in memory until the file is closed, so this closes it every few tensors.
     """
     if _is_pickle(path):
-        return {name: tensor.half() for name, tensor in read_tensors(path, prefixes).items()}
+        return {name: tensor.to(dtype) for name, tensor in read_tensors(path, prefixes).items()}
     names = [name for name in read_shapes(path, False) if name.startswith(prefixes)]
     tensors: dict[str, Any] = {}
     for start in range(0, len(names), _TENSORS_AT_ONCE):
         with safe_open(path, "pt") as file:
-            tensors |= {name: file.get_tensor(name).half() for name in names[start : start + _TENSORS_AT_ONCE]}
+            tensors |= {name: file.get_tensor(name).to(dtype) for name in names[start : start + _TENSORS_AT_ONCE]}
     return tensors
+
+
+def is_mostly_fp16(path: Path, prefixes: tuple[str, ...] = ("",)) -> bool:
+    """Tells whether most of the tensors with these prefixes are stored in fp16."""
+    if _is_pickle(path):
+        return False
+    with safe_open(path, "numpy") as file:
+        dtypes = [file.get_slice(name).get_dtype() for name in list(file.keys()) if name.startswith(prefixes)]
+    return 2 * dtypes.count("F16") > len(dtypes)
 
 
 def read_metadata(path: Path) -> dict[str, str]:

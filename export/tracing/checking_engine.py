@@ -1,6 +1,7 @@
 """Runs a GPU's ONNX file on the CPU a few times, to check it, in little more memory than the file's own size."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import onnxruntime
@@ -10,6 +11,8 @@ from ...hardware.cpus import cpu_cores
 from ...pipeline.engines import OUTPUT, Tensors
 
 _LOG_ERRORS_ONLY = 3
+# These convert weights ahead of time: fp16 ones, and bf16 ones that a graph casts.
+_CONVERTING_OPTIMIZERS = ["FuseFp16InitializerToFp32NodeTransformer", "ConstantFolding"]
 
 
 class CheckingEngine:
@@ -19,13 +22,18 @@ class CheckingEngine:
     """
 
     def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def _session(self) -> onnxruntime.InferenceSession:
+        """It is opened at the first call, by when the caller has let go of any engine before it."""
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = _LOG_ERRORS_ONLY, cpu_cores()
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         # In this order a weight is converted only just before it is used.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-        self._session = onnxruntime.InferenceSession(
-            path, options, ["CPUExecutionProvider"], disabled_optimizers=["FuseFp16InitializerToFp32NodeTransformer"]
+        return onnxruntime.InferenceSession(
+            self._path, options, ["CPUExecutionProvider"], disabled_optimizers=_CONVERTING_OPTIMIZERS
         )
 
     def run(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:

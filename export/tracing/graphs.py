@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...pipeline.engines.torch_engine import DTYPES
 from ...pipeline.models.architecture import Architecture
 from ...pipeline.models.modules import GraphModule
 from ...pipeline.spec import graph_inputs
@@ -13,8 +14,9 @@ from ..sources.adapters.lora import fuse_loras
 from ..sources.adapters.vocabulary import add_vectors, load_vocabulary
 from ..sources.loading import load_base_component
 from ..sources.source import TEXT_ENCODERS, Source
+from ..sources.transformer_loading import load_huge_component
 
-_STRESS_SHAPE = Shape(batch_size=2, latent_height=16, latent_width=16, text_chunks=1)
+_STRESS_SHAPE = Shape(batch_size=2, latent_height=16, latent_width=16, text_chunks=1, reference_tokens=4)
 # This differs from the shape above in every dimension, which shows the axes that vary.
 _OTHER_SHAPE = Shape(batch_size=3, latent_height=8, latent_width=8, text_chunks=2)
 
@@ -24,18 +26,22 @@ def traced_graphs(architecture: Architecture) -> list[str]:
     return [graph for graph in architecture.graphs if graph not in architecture.cached_variant_of.values()]
 
 
-def load_component(component: str, source: Source, half: bool = False) -> Any:
-    """Loads a component, with its LoRAs and textual inversions fused in."""
-    model = load_base_component(component, source.components[component], half)
+def load_component(component: str, source: Source, precision: str = "fp32") -> Any:
+    """Loads a component in this precision, with its LoRAs and textual inversions fused in."""
+    is_huge = source.recipe and component != "vae"
+    if is_huge:
+        model = load_huge_component(source, component, DTYPES[precision])
+    else:
+        model = load_base_component(component, source.components[component], half=precision == "fp16")
     fuse_loras(model, component, source)
-    if component in TEXT_ENCODERS:
+    if component in TEXT_ENCODERS and not is_huge:
         add_vectors(model.get_input_embeddings(), load_vocabulary(source, component).new_vectors)
         model.config.vocab_size = len(model.get_input_embeddings().weight)
     return model
 
 
-def load_graph(graph: str, source: Source, architecture: Architecture, half: bool = False) -> GraphModule:
-    components = {name: load_component(name, source, half) for name in architecture.components_of(graph)}
+def load_graph(graph: str, source: Source, architecture: Architecture, precision: str = "fp32") -> GraphModule:
+    components = {name: load_component(name, source, precision) for name in architecture.components_of(graph)}
     return architecture.make_module(graph, components)
 
 

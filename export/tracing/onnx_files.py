@@ -11,7 +11,6 @@ from ...pipeline.engines import OUTPUT, Engine, Tensors
 from ...pipeline.engines.opening import run_arrays
 from ...pipeline.loras.layout import ALIGNMENT, UNUSED_RANK
 from ...pipeline.models.modules import GraphModule
-from ...pipeline.models.sd import CACHED_UNETS
 from ...pipeline.spec import graph_inputs
 from ...pipeline.spec.graph_inputs import Arrays, output_shapes
 from ...pipeline.spec.profiles import Shape
@@ -26,9 +25,9 @@ RECIPE_VERSION = 2
 # This is the newest opset that TensorRT builds at every head size.
 _OPSET = 20
 # The sides must not halve evenly, or the traced UNet would take only multiples of 64 px.
-_TRACED_SHAPE = Shape(batch_size=2, latent_height=19, latent_width=22, text_chunks=1)
+_TRACED_SHAPE = Shape(batch_size=2, latent_height=19, latent_width=22, text_chunks=1, reference_tokens=6)
 # Each shape, and the rank of any LoRA inputs.
-_CHECKED_CALLS = ((Shape(1, 16, 8, 1), UNUSED_RANK), (Shape(3, 11, 13, 2), ALIGNMENT))
+_CHECKED_CALLS = ((Shape(1, 16, 8, 1), UNUSED_RANK), (Shape(3, 11, 13, 2, 9), ALIGNMENT))
 _TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 0.1, "int8": 0.5}
 
 
@@ -66,7 +65,7 @@ def write_onnx(graph: GraphModule, path: Path) -> None:
         graph,
         inputs,
         input_names=graph.input_names,
-        output_names=["output"],
+        output_names=list(graph.output_names),
         dynamic_shapes=shapes.dynamic_shapes(graph, inputs),
         opset_version=_OPSET,
         verbose=False,
@@ -85,7 +84,9 @@ def write_onnx(graph: GraphModule, path: Path) -> None:
         value.const_value = None
 
 
-def check_graph(name: str, engine: Engine, references: list[Reference], precision: str = "fp32") -> float:
+def check_graph(
+    name: str, engine: Engine, references: list[Reference], precision: str = "fp32", is_cached: bool = False
+) -> float:
     """Compares an engine's outputs with the references, and raises GraphError if they differ too much.
 
     It returns the largest error, as a share of the output's largest value. For int8 it returns the mean relative error.
@@ -93,8 +94,8 @@ def check_graph(name: str, engine: Engine, references: list[Reference], precisio
     tolerance, errors = _TOLERANCES[precision], []
     measure_error = relative_error if precision == "int8" else largest_error
     for inputs, outputs in references:
-        if name in CACHED_UNETS.values():
-            # Given this very call's features, it must give what the whole UNet does.
+        if is_cached:
+            # Given this very call's features, it must give what the whole denoiser does.
             inputs, outputs = {**inputs, "features": outputs["features"]}, {key: outputs[key] for key in OUTPUT}
         if not np.isfinite(outputs["output"]).all():
             raise ExportError(f"The {name} gives NaN in PyTorch itself, so its weights are damaged; fetch them again")

@@ -54,6 +54,7 @@ def peak_value(graph: GraphModule) -> float:
     with UpcastToFp32(), _PeakWatcher() as watcher:
         watcher.counts_scores = not (attentions and all(layer.upcast_attention for layer in attentions))
         for inputs in samples:
-            if not graph(*inputs).isfinite().all():
+            outputs = graph(*inputs)
+            if not (outputs if isinstance(outputs, torch.Tensor) else outputs[0]).isfinite().all():
                 return math.inf
     return watcher.peak

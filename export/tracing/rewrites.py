@@ -1,14 +1,18 @@
 """Replaces some of diffusers' layers with equivalent ones that export better."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from diffusers.models.attention_processor import Attention
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from ...pipeline.models.modules import GraphModule
+from ...pipeline.models.transformer_modules import Transformer
 from ..passes.lora_inputs import MARKER, MARKER_DOMAIN
 
 
@@ -72,8 +76,49 @@ class _DoubleAndCrop(nn.Module):
         return self.conv(doubled)
 
 
+class _FusedDotProductAttention(TorchFunctionMode):
+    """Within this context, PyTorch's attention function is traced as ONNX Runtime's fused operator.
+
+    Each transformer prepares its queries and keys in its own way, and all of them end in this function.
+    """
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is functional.scaled_dot_product_attention:
+            function = self._attend
+        return function(*args, **(kwargs or {}))
+
+    @staticmethod
+    def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
+        """A mask is [batch, 1, 1, keys]."""
+        assert not any(options.values()), options
+        inputs: list[Tensor | None] = [each.transpose(1, 2).flatten(2) for each in (query, key, value)]
+        if attn_mask is not None:
+            inputs += [None, attn_mask.flatten(1).int()]
+        batch_size, heads, tokens, head_size = query.shape
+        attended = torch.onnx.ops.symbolic(
+            "com.microsoft::MultiHeadAttention",
+            inputs,
+            {"num_heads": heads},
+            dtype=query.dtype,
+            shape=(batch_size, tokens, heads * head_size),
+            version=1,
+        )
+        return attended.unflatten(2, (heads, head_size)).transpose(1, 2)
+
+
 def rewrite_for_export(model: nn.Module) -> None:
     """Replaces the model's attention and upsampling layers, in place."""
+    if isinstance(model, Transformer):
+        forward = model.forward
+
+        def with_fused_attention(*tensors: Tensor) -> Any:
+            with _FusedDotProductAttention():
+                return forward(*tensors)
+
+        model.forward = with_fused_attention  # type: ignore[method-assign]
+        return
     for module in list(model.modules()):
         if isinstance(module, Attention):
             module.set_processor(_FusedAttention())

@@ -1,4 +1,4 @@
-"""Computes in fp32 with a model whose weights are fp16, without a second copy of them all."""
+"""Computes in fp32 with a model whose weights are in 16 bits, without a second copy of them all."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class UpcastToFp32(TorchFunctionMode):
-    """Within this context, each PyTorch operation gets fp32 copies of its fp16 arguments."""
+    """Within this context, each PyTorch operation gets fp32 copies of its fp16 and bf16 arguments."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -17,6 +17,6 @@ class UpcastToFp32(TorchFunctionMode):
 
 
 def _upcast(value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.dtype == torch.float16:
+    if isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16):
         return value.float()
     return value

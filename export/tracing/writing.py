@@ -8,8 +8,10 @@ from typing import NamedTuple
 from ...client.reporting import Report
 from ...pipeline.engines import TORCH, Engine
 from ...pipeline.engines.opening import open_on_cpu
+from ...pipeline.models.architecture import Architecture
 from ...pipeline.models.sd import CACHED_UNETS
 from ...pipeline.spec.manifest import (
+    CPU_GRAPH_FILE,
     FLOAT_GRAPH_FILE,
     FUSED_GRAPH_FILE,
     GRAPH_FILE,
@@ -21,9 +23,10 @@ from ...pipeline.spec.manifest import (
 from ..errors import GraphError
 from ..freeing import release_memory
 from ..output.staging import describe_files
-from ..passes.deep_cache import add_features_output, cut_cached_unet
+from ..passes.deep_cache import add_features_output, cut_cached_transformer, cut_cached_unet
 from ..passes.editing import read_graph, write_copy, write_graph
 from ..passes.lora_inputs import add_lora_inputs
+from ..passes.without_bf16 import write_without_bf16
 from ..progress import graph_reporter
 from ..settings import ExportSettings
 from ..sources.source import Source
@@ -34,10 +37,10 @@ from .precision import load_in_safe_precision, precision_of
 from .timing import describe_int8_speed, time_graph
 
 
-def graphs_from(traced: str) -> tuple[str, ...]:
-    """Returns the graphs that one trace makes. A UNet's trace also makes its cached UNet."""
-    if traced in CACHED_UNETS:
-        return traced, CACHED_UNETS[traced]
+def graphs_from(traced: str, architecture: Architecture) -> tuple[str, ...]:
+    """Returns the graphs that one trace makes. A denoiser's trace also makes its cached variant."""
+    if traced in architecture.cached_variant_of:
+        return traced, architecture.cached_variant_of[traced]
     return (traced,)
 
 
@@ -64,17 +67,19 @@ class GraphWriter:
     def write(self, traced: str, fingerprint: str) -> dict[str, GraphRecord]:
         """Writes the graphs that come from tracing `traced`, and returns their records."""
         start, report = time.monotonic(), self._reporter(traced)
-        precision = precision_of(traced, self._settings)
+        architecture = self._manifest.architecture
+        precision = precision_of(traced, architecture, self._settings)
         if precision == "int8":
             trace = self._trace_in_int8(traced, report)
         else:
             trace = self._trace(traced, precision, self._folder(traced), report)
-        if traced in CACHED_UNETS:
+        if cached := architecture.cached_variant_of.get(traced):
             path = self._folder(traced) / GRAPH_FILE
-            write_copy(cut_cached_unet(read_graph(path)), path.parent, self._folder(CACHED_UNETS[traced]) / GRAPH_FILE)
+            cut = cut_cached_unet if traced in CACHED_UNETS else cut_cached_transformer
+            write_copy(cut(read_graph(path)), path.parent, self._folder(cached) / GRAPH_FILE)
 
         records = {}
-        for graph in graphs_from(traced):
+        for graph in graphs_from(traced, architecture):
             try:
                 records[graph] = self._finish(graph, trace, fingerprint, start)
                 start = time.monotonic()
@@ -148,17 +153,21 @@ class GraphWriter:
             graph, folder, settings.engine, precision, self._manifest.architecture, report
         )
         report("measuring the error" if precision == "int8" else "checking against PyTorch")
+        is_cached = graph in self._manifest.architecture.cached_variant_of.values()
         running: Engine
-        if settings.target.on_gpu:
-            running = CheckingEngine(folder / GRAPH_FILE)
-        else:
+        if not settings.target.on_gpu:
             running = open_on_cpu(engine, graph, folder, precision)
-        error = check_graph(graph, running, references, precision)
-        if (folder / FUSED_GRAPH_FILE).exists():
-            del running
-            running = CheckingEngine(folder / FUSED_GRAPH_FILE)
-            error = max(error, check_graph(graph, running, references, precision))
-        return engine, running, error
+            return engine, running, check_graph(graph, running, references, precision, is_cached)
+        errors = []
+        for path in filter(Path.exists, (folder / GRAPH_FILE, folder / FUSED_GRAPH_FILE)):
+            if precision == "bf16":
+                # The last one stays, for `--allow-cpu`.
+                write_without_bf16(path, folder / CPU_GRAPH_FILE)
+                path = folder / CPU_GRAPH_FILE
+            running = CheckingEngine(path)
+            # Both are computed in fp32 here, so bf16 is held to the closer tolerance of fp16.
+            errors.append(check_graph(graph, running, references, precision.replace("bf", "fp"), is_cached))
+        return engine, running, max(errors)
 
     def _finish_float_unet(
         self, folder: Path, references: list[Reference], precision: str, report: Report

@@ -62,6 +62,7 @@ class ImageResponder:
         arrival = time.monotonic()
         pipelines = await self._dispatcher.wait_for_pipelines(check)
         pipeline = choose_pipeline(request.model, pipelines)
+        request = request.for_pipeline(pipelines[pipeline])
         try:
             async with aclosing(self._generate(request, pipeline, pipelines[pipeline], arrival)) as events:
                 if request.is_streamed:

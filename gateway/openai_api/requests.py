@@ -2,12 +2,12 @@
 
 import secrets
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
 
 from ...client.errors import PipelineNotFoundError
-from ...client.fields import DEFAULT_NAME, Values, suggest_name
+from ...client.fields import DEFAULT_NAME, REFERENCE_IMAGES, Values, suggest_name
 from ...client.schemas import PipelineDescription
 from ..errors import ApiError, bad_request
 from ..http.parsing import Fields
@@ -38,7 +38,27 @@ class ImageRequest:
     wants_progress: bool
     # For each input that came in one of OpenAI's fields, the name of that field, such as {"width": "size"}.
     sent_as: dict[str, str]
-    warnings: list[str]
+    # The photos of `image` after the first, as they were sent.
+    further_photos: list[object]
+    warnings: tuple[str, ...] = ()
+
+    def for_pipeline(self, description: PipelineDescription) -> "ImageRequest":
+        """Returns the request with its further photos as reference images, if the pipeline takes those."""
+        count = 1 + len(self.further_photos)
+        if count == 1:
+            return self
+        if REFERENCE_IMAGES[0] not in description.get("inputs", ()):
+            # Open WebUI sends all of a chat's photos, with the latest first.
+            return replace(self, warnings=(f"the model takes one photo, so of {count} it used the first",))
+        if count > 1 + len(REFERENCE_IMAGES):
+            raise bad_request(f"image may be at most {1 + len(REFERENCE_IMAGES)} photos, not {count}", "image")
+        references = {}
+        for name, photo in zip(REFERENCE_IMAGES, self.further_photos, strict=False):
+            if name in self.inputs[0]:
+                raise bad_request(f"Send either several of image or {name}, not both", "image")
+            references[name] = validate({"image": _unwrap_photo("image", photo)}, Edit)["image"]
+        inputs = [values | references for values in self.inputs]
+        return replace(self, inputs=inputs, sent_as=self.sent_as | dict.fromkeys(references, "image"))
 
     def translate_error(self, error: ApiError, description: PipelineDescription) -> ApiError:
         """Rewrites a pipeline's error about one of its inputs, so that it names the field that the caller sent."""
@@ -53,10 +73,7 @@ class ImageRequest:
 def parse_image_request(fields: Fields, schema: type[BaseModel], accept: Accept) -> ImageRequest:
     """Checks a body's fields against `schema`, which is Generation or Edit. It raises ApiError for a wrong one."""
     is_edit = schema is Edit
-    warnings = []
-    init_images = fields.get("image", fields.get("images"))
-    if is_several(init_images):
-        warnings.append(f"the model takes one photo, so of {len(init_images)} it used the first")
+    photos = fields.get("image", fields.get("images"))
     given = {name: value for name, value in fields.items() if name not in IGNORED_FIELDS and not is_unset(name, value)}
     if is_edit:
         _unwrap_input_images(given)
@@ -79,7 +96,7 @@ def parse_image_request(fields: Fields, schema: type[BaseModel], accept: Accept)
         is_streamed=valid["stream"],
         wants_progress=valid["progress"],
         sent_as=sent_as,
-        warnings=warnings,
+        further_photos=photos[1:] if is_several(photos) else [],
     )
 
 
@@ -120,12 +137,17 @@ def _unwrap_input_images(fields: Fields) -> None:
         if isinstance(fields[name], list):
             if not fields[name] or (name == "mask" and is_several(fields[name])):
                 raise bad_request(f"The server takes one {name}, not {len(fields[name])}", name)
-            # Open WebUI sends a chat's photos with the latest first. OpenAI applies a mask to the first, too.
+            # OpenAI applies a mask to the first, too.
             fields[name] = fields[name][0]
-        if isinstance(fields[name], dict):
-            if not fields[name].get("image_url"):
-                raise bad_request(f"{name} needs an image_url that is a data URL; the server keeps no files", name)
-            fields[name] = fields[name]["image_url"]
+        fields[name] = _unwrap_photo(name, fields[name])
+
+
+def _unwrap_photo(name: str, photo: object) -> object:
+    if not isinstance(photo, dict):
+        return photo
+    if not photo.get("image_url"):
+        raise bad_request(f"{name} needs an image_url that is a data URL; the server keeps no files", name)
+    return photo["image_url"]
 
 
 def _unknown_field_error(name: str, schema: type[BaseModel]) -> ApiError:

@@ -46,7 +46,10 @@ Generation = create_model("Generation", __base__=_OpenAiFields, **PYDANTIC_FIELD
 Edit = create_model(
     "Edit",
     __base__=Generation,
-    image=(bytes | None, Field(None, description="The photo. Required, unless it is sent as `init_image`.")),
+    image=(
+        bytes | None,
+        Field(None, description="The photo, or for FLUX.2 up to four. Required, unless it is sent as `init_image`."),
+    ),
     mask=(bytes | None, Field(None, description="Its holes are repainted, or with none, its white.")),
 )
 

@@ -52,7 +52,7 @@ export class InitImage {
 
   // A drop counts anywhere on the page. Otherwise, after a near miss, the browser would leave the page to open the file.
   #onDrag(event) {
-    if (!event.dataTransfer.types.includes("Files") || event.target.name === "control_image") return;
+    if (!event.dataTransfer.types.includes("Files") || /^(control|reference)_image/.test(event.target.name)) return;
     event.preventDefault();
     $("drop").classList.toggle("over", event.type === "dragover");
     if (event.type === "drop") this.#useFirst(event.dataTransfer.files);

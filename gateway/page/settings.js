@@ -1,7 +1,7 @@
 // The settings form. Its choices and limits come from /openapi.json, and its defaults from the model's description.
 
 const DEFAULT_MODEL = "sd";
-const NEED_A_PHOTO = ["strength", "restore_size"];
+const NEED_A_PHOTO = ["strength", "restore_size", "reference_image_2", "reference_image_3", "reference_image_4"];
 
 export class Settings {
   #models = new Map();
@@ -50,7 +50,7 @@ export class Settings {
     if (!model) return;
     const [width, height] = hasInitImage ? ["photo's", "photo's"] : model.native_size;
     const strength = hasMask ? model.defaults.strength_with_mask : model.defaults.strength;
-    let prompt = model.source === "demo" ? "a red circle on a blue background" : "a lighthouse at dawn";
+    let prompt = ["demo", "demo-transformer"].includes(model.source) ? "a red circle on a blue background" : "a lighthouse at dawn";
     if (!this.#needsPrompt) prompt = model.defaults.prompt ?? "optional";
     for (const [name, value] of Object.entries({ ...model.defaults, width, height, strength, prompt })) {
       this.form.elements[name]?.setAttribute("placeholder", value);
@@ -62,6 +62,10 @@ export class Settings {
       const isUsable = isSupported && (hasInitImage || !NEED_A_PHOTO.includes(name));
       label.hidden = !isUsable;
       label.control.disabled = !isUsable;
+    }
+    for (const option of this.form.elements.scheduler.options) {
+      option.hidden = Boolean(option.value) && !(model.schedulers?.includes(option.value) ?? true);
+      if (option.hidden) option.selected = false;
     }
   }
 

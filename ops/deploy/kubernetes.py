@@ -15,6 +15,7 @@ from ...deployment.kubernetes.values import (
     values_for_upload,
     with_secrets,
 )
+from ...pipeline.spec.manifest import DEMO_MODELS
 from ..options import print_progress, read_key, repository_option, target_option
 from .targets import target_of_repository
 
@@ -95,7 +96,7 @@ def _source_values(repository: Path, model: str | None, target: str) -> ChartVal
     """Returns the values that say where the pipelines come from: an upload, or an export in the cluster."""
     if not model:
         return values_for_upload(repository, target_of_repository(repository, target))
-    if model != "demo" and Path(model).expanduser().exists():
+    if model not in DEMO_MODELS and Path(model).expanduser().exists():
         message = "the cluster can't read this machine's files; run `ops export` here, and leave --model out"
         raise click.BadParameter(message, param_hint="--model")
     return values_for_export(model, target)

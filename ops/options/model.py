@@ -64,10 +64,12 @@ _FLAGS = [
         metavar="M",
         default=DEFAULT_MODEL,
         show_default=True,
-        help="A Hugging Face id, a diffusers folder, a .safetensors checkpoint or `demo`.",
+        help="A Hugging Face id, a diffusers folder, a .safetensors checkpoint, `demo` or `demo-transformer`.",
     ),
     click.option(
-        "--config", metavar="DIR", help="For a checkpoint: a diffusers folder or id with its configs and tokenizer."
+        "--config",
+        metavar="DIR",
+        help="For a checkpoint: a diffusers folder or id with its configs, and any parts that it lacks.",
     ),
     click.option("--revision", metavar="REF", help="For a Hugging Face id: the branch, tag or commit."),
     click.option(
@@ -108,6 +110,7 @@ _FLAGS = [
     click.option(
         "--safety-checker/--no-safety-checker", default=True, help="Screen pictures, if the model ships a checker."
     ),
+    click.option("--t5/--no-t5", default=True, help="Without T5, SD 3 or 3.5 is 9.5 GB smaller, and spells less well."),
     click.option("--distilled", type=click.Choice([*DISTILLATIONS, "no"]), help="Whether it is a model for few steps."),
     click.option(
         "--prediction-type", type=click.Choice(["epsilon", "v_prediction", "sample"]), help="What the UNet predicts."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..spec.graph_inputs import Arrays, shape_of
-from ..spec.manifest import FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Manifest, model_name
+from ..spec.manifest import CPU_GRAPH_FILE, FUSED_GRAPH_FILE, GRAPH_FILE, PLAN_FILE, Manifest, model_name
 from ..spec.sharing import scratch_bytes
 from . import OPENVINO, OUTPUT, TENSORRT, TORCH, Binder, Engine, Tensors
 from .device import Device
@@ -57,13 +57,14 @@ def open_on_cpu(
         return OpenVinoEngine(model_folder / GRAPH_FILE, precision)
     from .onnx_runtime import OnnxEngine
 
-    return OnnxEngine(graph, _onnx_file(model_folder), concurrent_calls)
+    in_fp32 = model_folder / CPU_GRAPH_FILE
+    return OnnxEngine(graph, in_fp32 if in_fp32.exists() else _onnx_file(model_folder), concurrent_calls)
 
 
 def open_on_gpu(engine: str, graph: str, model_folder: Path, manifest: Manifest, device: Device) -> Engine:
     """Opens a compiled graph on a GPU, in TensorRT or ONNX Runtime."""
-    # Only a denoiser is called again and again at one shape. ONNX Runtime works on the host too, so can't be captured.
-    captures = graph in manifest.architecture.denoisers and engine == TENSORRT
+    # ONNX Runtime works on the host too, so can't be captured.
+    captures = manifest.architecture.gets_cuda_graphs(graph) and engine == TENSORRT
     binder: Binder
     if engine != TENSORRT:
         from .onnx_runtime import OnnxBinder
@@ -78,8 +79,8 @@ def open_on_gpu(engine: str, graph: str, model_folder: Path, manifest: Manifest,
 
 
 def on_device(engine: TorchEngine, graph: str, manifest: Manifest, device: Device) -> Engine:
-    """Wraps a PyTorch denoiser on a GPU, so that it gets CUDA graphs. Any other engine is returned as it is."""
-    if device.is_cpu or graph not in manifest.architecture.denoisers:
+    """Wraps a PyTorch UNet on a GPU, so that it gets CUDA graphs. Any other engine is returned as it is."""
+    if device.is_cpu or not manifest.architecture.gets_cuda_graphs(graph):
         return engine
     return StagedEngine(graph, engine, manifest.architecture, manifest.profiles[graph], device, captures=True)
 

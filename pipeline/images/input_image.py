@@ -12,11 +12,11 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from ...client.errors import InvalidRequestError
-from ...client.fields import FIELDS, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_PHONE_IMAGE_PIXELS
+from ...client.fields import FIELDS, MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_PHONE_IMAGE_PIXELS, REFERENCE_IMAGES
 from .decoders import decode_pixels, most_pixels
 
 # By input, what shows through transparency. Black is no signal to a ControlNet.
-BACKGROUNDS = {"init_image": "white", "control_image": "black"}
+BACKGROUNDS = {"init_image": "white", "control_image": "black", **dict.fromkeys(REFERENCE_IMAGES, "white")}
 # Editors keep their whole history in a PNG's text, and a printer's colour profile can have several MB.
 _MAX_PNG_METADATA_BYTES = 64 * 2**20
 

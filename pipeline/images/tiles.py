@@ -1,13 +1,18 @@
 """Decides which images go through the VAE in tiles, and where the tiles lie, as diffusers' `enable_tiling` does."""
 
+from ..models.architecture import Size
 from ..request.params import GenerationParams
 from ..spec.manifest import Manifest
 
 
 def tile_for(params: GenerationParams, manifest: Manifest) -> int | None:
     """Returns the tiles' side in pixels, or None for no tiling. Free memory plays no part: tiles change the image."""
+    return tile_for_size(params.padded_size, manifest)
+
+
+def tile_for_size(size: Size, manifest: Manifest) -> int | None:
     tile = manifest.limits.vae_tile
-    return tile if tile and max(params.padded_size) > tile else None
+    return tile if tile and max(size) > tile else None
 
 
 def stride_of(tile: int) -> int:

@@ -4,6 +4,7 @@ A manifest holds one, and stages that never load torch read it. So torch is impo
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,6 +12,7 @@ from typing_extensions import TypedDict
 
 from ..loras.layout import LoraLayout, StoredLoraLayout
 from ..spec.profiles import Shape
+from ..text.prompt_format import PromptFormat
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -64,11 +66,6 @@ class StoredArchitecture(TypedDict):
     vae_scaling_factor: float
     vae_channels: int
     has_tiny_vae: bool
-    text_length: int
-    text_widths: list[int]
-    pad_tokens: list[int]
-    start_token: int
-    end_token: int
     task: str
     has_controlnet: bool
     screen: StoredSafetyChecker | None
@@ -88,6 +85,24 @@ class Architecture(ABC):
     stored_schema: ClassVar[type]
     # Maps each full denoiser graph that it can have to the cheaper one that `cache_interval` runs in its place.
     cached_variant_of: ClassVar[dict[str, str]]
+    # The graphs that are never compiled, whatever the engine.
+    torch_only_graphs: ClassVar[tuple[str, ...]] = ()
+    # The graphs that a GPU runs in bf16 where the others are in fp16, since their values are known to outgrow fp16.
+    bf16_graphs: ClassVar[tuple[str, ...]] = ()
+    # Whether it was trained by flow matching, and not to predict noise. The two have different schedulers.
+    is_flow_matching: ClassVar[bool] = False
+    # Whether a denoiser's kernels are so short that launching them holds a GPU up.
+    gains_from_cuda_graphs: ClassVar[bool] = True
+    # Whether a prompt's words can be given weights.
+    takes_emphasis: ClassVar[bool] = True
+    # Whether an input that it can't use is an error, and not just a warning.
+    rejects_unusable_inputs: ClassVar[bool] = False
+    # How many photos the denoiser can look at while it draws. The init image is the first.
+    max_references: ClassVar[int] = 0
+    # Each latent position packs this many of the VAE's own positions along each side.
+    vae_patch_size: ClassVar[int] = 1
+    # The most chunks of prompts in one call to the text encoder.
+    text_batch_size: ClassVar[int] = 32
 
     # The size that it was trained at.
     native_width: int
@@ -100,13 +115,6 @@ class Architecture(ABC):
     vae_channels: int
     # A tiny autoencoder gives an image's latents, where a full one gives their mean and variance.
     has_tiny_vae: bool
-    # The tokens in one chunk of a prompt.
-    text_length: int
-    # These two have an entry for each text encoder.
-    text_widths: list[int]
-    pad_tokens: list[int]
-    start_token: int
-    end_token: int
     denoiser_type: str = PLAIN
     has_controlnet: bool = False
     safety_checker: SafetyCheckerConfig | None = None
@@ -142,8 +150,19 @@ class Architecture(ABC):
         return graphs
 
     @property
-    def text_width(self) -> int:
-        return sum(self.text_widths)
+    def most_text_chunks(self) -> int | None:
+        """The most chunks that the model can read of one prompt, if it has a limit."""
+        return None
+
+    @property
+    def longest_side(self) -> int | None:
+        """The longest side in pixels that the model has positions for, if it has a limit."""
+        return None
+
+    @property
+    def vae_gives_distribution(self) -> bool:
+        """Whether the VAE's encoder gives a mean and a variance to sample from, and not the latents themselves."""
+        return not self.has_tiny_vae
 
     @property
     def side_multiple(self) -> int:
@@ -157,8 +176,12 @@ class Architecture(ABC):
 
     @property
     def has_built_in_guidance(self) -> bool:
-        """Whether the denoiser is told the guidance scale, and so needs no second pass for a negative prompt."""
+        """Whether the denoiser was distilled to guide itself, and so makes no second pass for a negative prompt."""
         return False
+
+    @property
+    def takes_guidance_scale(self) -> bool:
+        return True
 
     @property
     def spreads_steps_over_strength(self) -> bool:
@@ -176,11 +199,44 @@ class Architecture(ABC):
         """Whether this denoiser is a cached variant, which takes a full one's deep features from an earlier step."""
         return denoiser not in self.cached_variant_of
 
+    def gets_cuda_graphs(self, graph: str) -> bool:
+        """Only a denoiser is called again and again at one shape."""
+        return self.gains_from_cuda_graphs and graph in self.denoisers
+
     def lora_inputs(self, graph: str) -> list[str]:
         """Returns the names of the graph's inputs that hold LoRAs' factors."""
         if not self.loras:
             return []
         return self.loras.inputs_of(self.components_of(graph))
+
+    def guide(self, negative: "Tensor", positive: "Tensor", scale: float) -> "Tensor":
+        """Applies classifier-free guidance to the predictions for the negative prompt and for the prompt."""
+        # As diffusers writes it. `lerp` rounds the last bit differently, which an fp16 denoiser makes visible.
+        return negative + scale * (positive - negative)
+
+    def schedule_options(self, params: "GenerationParams", scheduler_config: dict[str, Any]) -> dict[str, Any]:
+        """Returns what the scheduler's `set_timesteps` takes for this image, besides the number of steps."""
+        if params.runs_all_steps:
+            return {"strength": params.strength}
+        return {}
+
+    def chunks_to_batch_by(self, job: "Job") -> int:
+        """Images share a denoiser call only if this is the same for them."""
+        return job.text_chunks
+
+    def reference_inputs(self, references: Sequence["Tensor"], batch_size: int, device: "Device") -> "Tensors":
+        """Returns the denoiser's inputs that hold the reference photos, from their latents."""
+        return {}
+
+    def step_inputs(self, sample: "Tensor", timestep: float) -> "Tensors":
+        """Returns the denoiser's inputs that change from step to step."""
+        return {"sample": sample, "timestep": sample.new_full((len(sample), 1), timestep)}
+
+    def to_cfg_batch(self, by_prompt: "Tensor", params: "GenerationParams") -> "Tensor":
+        """Builds the CFG batch from a tensor by prompt: the prompt's entry comes last, and the negative's before it."""
+        import torch
+
+        return torch.cat([by_prompt[:1]] * (params.cfg_batch_size - 1) + [by_prompt[-1:]])
 
     def to_latents(self, encoded: "Tensor") -> "Tensor":
         """Rescales the VAE's latents for the denoiser. A model whose VAE has a shift overrides this and the next."""
@@ -193,6 +249,15 @@ class Architecture(ABC):
     @abstractmethod
     def denoisers(self) -> tuple[str, ...]:
         """The graphs that a step may call. The first is the one that a plain request uses."""
+
+    @property
+    @abstractmethod
+    def prompt_formats(self) -> Sequence[PromptFormat]:
+        """How each text encoder takes a chunk of a prompt. The text encoder's graph takes them side by side."""
+
+    @abstractmethod
+    def denoiser_working_values(self, shape: Shape) -> float:
+        """Estimates how many values a denoiser holds on a CPU at the peak of one call."""
 
     @abstractmethod
     def denoiser_for(self, params: "GenerationParams") -> str:
@@ -221,10 +286,6 @@ class Architecture(ABC):
         `encoded` is the text encoder's output for each chunk of the prompts. Each input holds the image's whole CFG
         batch, with the prompt's entry last.
         """
-
-    @abstractmethod
-    def step_inputs(self, sample: "Tensor", timestep: float) -> "Tensors":
-        """Returns the denoiser's inputs that change from step to step."""
 
     @abstractmethod
     def components_of(self, graph: str) -> tuple[str, ...]:

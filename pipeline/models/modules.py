@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import diffusers
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,15 +17,24 @@ from ..spec.profiles import Shape
 
 
 class GraphModule(nn.Module):
-    """Wraps a model as a graph: tensors in and one tensor out, in fp32 whatever it computes in."""
+    """Wraps a model as a graph: tensors in and tensors out, in fp32 whatever it computes in."""
 
-    def __init__(self, name: str, architecture: Any, model: Any, second: Any = None) -> None:
+    # Those that `forward` returns. If there are several, it returns a tuple.
+    output_names: tuple[str, ...] = OUTPUT
+
+    def __init__(self, name: str, architecture: Any, model: Any, second: Any = None, third: Any = None) -> None:
         super().__init__()
-        self.name, self.architecture, self.model, self.second = name, architecture, model, second
+        self.name, self.architecture = name, architecture
+        self.model, self.second, self.third = model, second, third
         # Those that `forward` takes. LoRAs reach their layers through hooks.
         all_names, loras = input_shapes(name, Shape(1, 1, 1, 1), architecture), architecture.lora_inputs(name)
         self.input_names = [each for each in all_names if each not in loras]
         self.eval()
+
+    @property
+    def models(self) -> list[Any]:
+        """One for each of the graph's components."""
+        return [model for model in (self.model, self.second, self.third) if model is not None]
 
     @cached_property
     def lora_layers(self) -> dict[str, tuple[nn.Module, LoraLayer]]:
@@ -34,7 +44,7 @@ class GraphModule(nn.Module):
         layers, components = self.architecture.loras.layers, self.architecture.components_of(self.name)
         return {
             name: (module, layers[name])
-            for component, model in zip(components, (self.model, self.second), strict=False)
+            for component, model in zip(components, self.models, strict=True)
             for name, module in model.named_modules(prefix=component)
             if name in layers
         }
@@ -42,7 +52,10 @@ class GraphModule(nn.Module):
     def compute(self, inputs: Tensors, outputs: Sequence[str] = OUTPUT) -> Tensors:
         """Runs it with named inputs, as an engine is called. `forward` takes them in order, for tracing."""
         with applying_loras(self.lora_layers.values(), inputs):
-            return {"output": self(*(inputs[name] for name in self.input_names))}
+            results = self(*(inputs[name] for name in self.input_names))
+        if isinstance(results, Tensor):
+            return {"output": results}
+        return {name: result for name, result in zip(self.output_names, results, strict=True) if name in outputs}
 
 
 class VaeEncoder(GraphModule):
@@ -71,3 +84,10 @@ class SafetyChecker(GraphModule):
         concepts = torch.cat([model.special_care_embeds, model.concept_embeds]).float()
         thresholds = torch.cat([model.special_care_embeds_weights, model.concept_embeds_weights]).float()
         return functional.normalize(image) @ functional.normalize(concepts).T - thresholds
+
+
+def vae_class(config: dict[str, Any]) -> Any:
+    """Only these classes are ever loaded, whatever a config names."""
+    if config.get("_class_name") in ("AutoencoderTiny", "AutoencoderKLFlux2"):
+        return getattr(diffusers, config["_class_name"])
+    return diffusers.AutoencoderKL

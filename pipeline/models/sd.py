@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from ..spec.profiles import Shape
+from ..text.prompt_format import PromptFormat
 from .architecture import INPAINTING, INSTRUCT, PLAIN, VAE_GRAPHS, Architecture, Shapes, StoredArchitecture
 
 if TYPE_CHECKING:
@@ -21,11 +22,18 @@ if TYPE_CHECKING:
 CACHED_UNETS = {"unet": "unet_cached", "unet_control": "unet_control_cached"}
 UNETS = tuple(graph for pair in CACHED_UNETS.items() for graph in pair)
 _CONTROLLED_UNETS = ("unet_control", "unet_control_cached")
+# At its peak on a CPU, a UNet holds about this many copies of its deep features.
+_UNET_COPIES = 40
 
 
 class StoredStableDiffusion(StoredArchitecture):
     """The keys that it adds to `manifest.json`."""
 
+    text_length: int
+    text_widths: list[int]
+    pad_tokens: list[int]
+    start_token: int
+    end_token: int
     feature_channels: int
     guidance_width: int
     clip_skip: int
@@ -40,12 +48,27 @@ class StableDiffusion(Architecture):
     cached_variant_of: ClassVar[dict[str, str]] = CACHED_UNETS
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
 
+    # The tokens in one chunk of a prompt.
+    text_length: int
+    # These two have an entry for each text encoder.
+    text_widths: list[int]
+    pad_tokens: list[int]
+    start_token: int
+    end_token: int
     # The channels of the UNet's deep features, which `cache_interval` reuses.
     feature_channels: int
     # The width of LCM's embedding of the guidance scale, which it uses in place of classifier-free guidance.
     guidance_width: int = 0
     # The text encoder's layer that is read, counted from its end. A compiled graph has been cut there already.
     clip_skip: int = 1
+
+    @property
+    def text_width(self) -> int:
+        return sum(self.text_widths)
+
+    @property
+    def prompt_formats(self) -> list[PromptFormat]:
+        return [PromptFormat(self.text_length, [self.start_token], [self.end_token], pad) for pad in self.pad_tokens]
 
     @property
     def side_multiple(self) -> int:
@@ -81,7 +104,7 @@ class StableDiffusion(Architecture):
         return self.text_length, self.text_width
 
     def denoiser_input_shapes(self, graph: str, shape: Shape) -> Shapes:
-        batch_size, height, width, chunks = shape
+        batch_size, height, width, chunks, _ = shape
         shapes: Shapes = {
             "sample": (batch_size, self.unet_channels, height, width),
             "timestep": (batch_size, 1),
@@ -97,7 +120,7 @@ class StableDiffusion(Architecture):
         return shapes
 
     def denoiser_output_shapes(self, graph: str, shape: Shape) -> Shapes:
-        batch_size, height, width, _ = shape
+        batch_size, height, width, *_ = shape
         shapes: Shapes = {"output": (batch_size, self.latent_channels, height, width)}
         if not self.is_cached(graph):
             shapes["features"] = (batch_size, self.feature_channels, height, width)
@@ -113,7 +136,7 @@ class StableDiffusion(Architecture):
 
         params = job.params
         text = join_chunks(job, encoded[:, : self.text_length], self.text_widths, device)
-        inputs = {"text": self._to_cfg_batch(text, params)}
+        inputs = {"text": self.to_cfg_batch(text, params)}
         if self.guidance_width:
             inputs["conditions"] = device.upload(_embed_guidance(params.guidance_scale, self.guidance_width))
         if params.control_scale and job.control_image is not None:
@@ -123,8 +146,8 @@ class StableDiffusion(Architecture):
             inputs["control_scale"] = encoded.new_full((params.cfg_batch_size, 1), params.control_scale)
         return inputs
 
-    def step_inputs(self, sample: "Tensor", timestep: float) -> "Tensors":
-        return {"sample": sample, "timestep": sample.new_full((len(sample), 1), timestep)}
+    def denoiser_working_values(self, shape: Shape) -> float:
+        return _UNET_COPIES * shape.batch_size * self.feature_channels * shape.latent_height * shape.latent_width
 
     def components_of(self, graph: str) -> tuple[str, ...]:
         if graph == "text_encoder":
@@ -155,15 +178,12 @@ class StableDiffusion(Architecture):
 
         return MODULES[graph](graph, self, *(components[name] for name in self.components_of(graph)))
 
-    def _to_cfg_batch(self, by_prompt: "Tensor", params: "GenerationParams") -> "Tensor":
-        """Builds the CFG batch from a tensor by prompt: the prompt's entry comes last, and the negative's before it."""
-        import torch
-
-        return torch.cat([by_prompt[:1]] * (params.cfg_batch_size - 1) + [by_prompt[-1:]])
-
 
 def _embed_guidance(scale: float, width: int) -> np.ndarray:
     """LCM's sinusoidal embedding of the guidance scale."""
     half = width // 2
     angles = 1000 * (scale - 1) * 10000 ** (-np.arange(half) / (half - 1))
     return np.concatenate([np.sin(angles), np.cos(angles), np.zeros(width % 2)], dtype=np.float32)[None]
+
+
+ARCHITECTURE = StableDiffusion

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..engines import OUTPUT, Tensors
-from .modules import GraphModule, SafetyChecker, VaeDecoder, VaeEncoder
+from .modules import GraphModule, SafetyChecker, VaeDecoder, VaeEncoder, vae_class
 
 
 class TextEncoder(GraphModule):
@@ -130,13 +130,12 @@ def component_class(component: str, config: dict[str, Any]) -> Any:
         from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
 
         return StableDiffusionSafetyChecker
-    if config.get("_class_name") == "AutoencoderTiny":
-        return diffusers.AutoencoderTiny
+    if component == "vae":
+        return vae_class(config)
     classes = {
         "text_encoder": transformers.CLIPTextModel,
         "text_encoder_2": transformers.CLIPTextModelWithProjection,
         "unet": diffusers.UNet2DConditionModel,
-        "vae": diffusers.AutoencoderKL,
         "controlnet": diffusers.ControlNetModel,
     }
     return classes[component]

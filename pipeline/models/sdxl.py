@@ -55,7 +55,7 @@ class StableDiffusionXl(StableDiffusion):
 
         params, inputs = job.params, super().conditioning(job, encoded, device)
         # The first chunk's pooled embedding stands for the whole prompt.
-        pooled = self._to_cfg_batch(encoded[:: job.text_chunks, self.text_length, : self.pooled_width], params)
+        pooled = self.to_cfg_batch(encoded[:: job.text_chunks, self.text_length, : self.pooled_width], params)
         if self.zeros_for_no_negative and params.guided and not params.negative_prompt:
             inputs["text"][:-1].zero_()
             pooled[:-1].zero_()
@@ -65,3 +65,6 @@ class StableDiffusionXl(StableDiffusion):
         if self.guidance_width:
             conditions.append(inputs["conditions"])
         return {**inputs, "conditions": torch.cat(conditions, dim=1)}
+
+
+ARCHITECTURE = StableDiffusionXl

@@ -38,6 +38,8 @@ class Job:
     # [height, width, 3] in 8 bits, already resized to the size that is generated.
     init_image: np.ndarray | None = None
     control_image: np.ndarray | None = None
+    # The photos that the denoiser looks at, each at its own size. None stands for the init image above.
+    reference_images: list[np.ndarray | None] = field(default_factory=list)
     # [height, width]: true where the image is repainted.
     mask_image: np.ndarray | None = None
     # [prompts, chunks, encoders x text length]. A negative prompt comes first. With no weights, all are 1.
@@ -82,7 +84,8 @@ class Job:
         It doesn't use pickle, because anyone who can reach Triton can call a stage.
         """
         header, arrays = {"params": vars(self.params)}, {}
-        for name, value in vars(self).items():
+        references = {f"reference {index}": photo for index, photo in enumerate(self.reference_images)}
+        for name, value in {**vars(self), "reference_images": list(references), **references}.items():
             if isinstance(value, np.ndarray):
                 arrays[name] = np.ascontiguousarray(value)
             elif name != "params":
@@ -93,4 +96,6 @@ class Job:
     def unpack(cls, packed: bytes) -> "Job":
         arrays: dict[str, Any] = safetensors.numpy.load(packed)
         header = json.loads(arrays.pop("header").tobytes())
-        return cls(GenerationParams(**header.pop("params")), **header, **arrays)
+        fields = header | arrays
+        references = [fields.pop(name) for name in fields.pop("reference_images")]
+        return cls(GenerationParams(**fields.pop("params")), **fields, reference_images=references)

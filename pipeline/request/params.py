@@ -41,6 +41,10 @@ class GenerationParams:
     cfg_batch_size: int
     # Whether it runs all its steps whatever the strength, as LCM does.
     runs_all_steps: bool
+    # Whether steps x strength is rounded up, as in diffusers' pipelines for flow matching, and not down.
+    rounds_steps_up: bool = False
+    # The padded pixels of all the photos that the denoiser looks at.
+    reference_area: int = 0
 
     @property
     def size(self) -> Size:
@@ -56,10 +60,17 @@ class GenerationParams:
         return self.padded_width * self.padded_height
 
     @property
+    def denoiser_area(self) -> int:
+        """The pixels that a denoiser call costs, since a reference photo is as much work as an image."""
+        return self.area + self.reference_area
+
+    @property
     def steps_run(self) -> int:
         """The steps that are really run. Image-to-image skips the first ones, by its strength."""
         if self.strength is None or self.runs_all_steps:
             return self.steps
+        if self.rounds_steps_up:
+            return max(1, self.steps - int(self.steps - self.steps * self.strength))
         return max(1, int(self.steps * self.strength))
 
     @property

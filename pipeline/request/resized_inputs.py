@@ -1,4 +1,4 @@
-"""Decodes a row's init, mask and control images, and resizes them to the size that is generated."""
+"""Decodes a row's input images, and resizes them for the size that is generated."""
 
 import hashlib
 from collections.abc import Hashable
@@ -9,17 +9,18 @@ import numpy as np
 from PIL import Image
 
 from ...client.errors import InvalidRequestError
-from ...client.fields import Values
+from ...client.fields import REFERENCE_IMAGES, Values
 from ..images.input_image import BACKGROUNDS
 from ..images.masks import own_mask, read_mask
 from ..images.resizing import Resizing
 from ..images.restoring import Restoring, region_around, size_of
 from ..models.architecture import Size
 from ..spec.manifest import Manifest
+from .references import resize_references
 from .sizes import edits_region, is_restored, output_size, resize_mode_of
 
-_IMAGE_INPUTS = ("init_image", "mask_image", "control_image")
-_SIZING_INPUTS = ("width", "height", "resize_mode", "mask_format", "restore_size", "output_format")
+_IMAGE_INPUTS = ("init_image", "mask_image", "control_image", *REFERENCE_IMAGES)
+_SIZING_INPUTS = ("width", "height", "resize_mode", "mask_format", "restore_size", "output_format", "strength")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ def resize_inputs(values: Values, manifest: Manifest) -> ResizedInputs:
     """Decodes a row's input images, chooses the size to generate, and resizes them to it."""
     if "init_image" in values:
         resized = _resize_edit(values, manifest)
+        if references := resize_references(with_own_mask(values, resized), resized.size, manifest):
+            resized.arrays["reference_images"] = references
     elif "control_image" in values:
         # Before the size is chosen, since only decoding shows for certain which way up an image is.
         control = _decode_control_image(values)
@@ -48,6 +51,13 @@ def resize_inputs(values: Values, manifest: Manifest) -> ResizedInputs:
         resized = ResizedInputs(output_size(values, None, manifest)[0], {}, [])
     of_files = [warning for name in BACKGROUNDS if name in values for warning in values[name].warnings]
     return replace(resized, warnings=resized.warnings + of_files)
+
+
+def with_own_mask(values: Values, images: ResizedInputs) -> Values:
+    """Returns the row with a `mask_image` if its init image has turned out to be its own mask."""
+    if "mask_image" in images.arrays:
+        return {"mask_image": values["init_image"], **values}
+    return values
 
 
 def resize_key(values: Values) -> Hashable:

@@ -16,7 +16,8 @@ from ..text.prompts import PromptTokenizer, check_prompt
 from .input_values import read_input
 from .job import Job
 from .params import GenerationParams
-from .resized_inputs import ResizedInputs, resize_inputs
+from .references import reference_area
+from .resized_inputs import ResizedInputs, resize_inputs, with_own_mask
 from .sizes import is_restored, output_size, resize_mode_of, sizing_input
 from .task_rules import check_scheduler, check_task, resolve_task_params, unused_inputs
 
@@ -94,9 +95,7 @@ def make_job(
 ) -> Job:
     """Fills in the row's defaults and tokenises its prompts. It decodes the input images, unless it is given them."""
     images = images or resize_inputs(values, manifest)
-    if "mask_image" in images.arrays:
-        # The init image may be its own mask.
-        values = {"mask_image": values["init_image"], **values}
+    values = with_own_mask(values, images)
     restored_size = None
     if images.restoring:
         restored_size = images.restoring.photo_size
@@ -140,5 +139,6 @@ def _resolve_params(values: Values, size: Size, restored_size: Size | None, mani
         output_encoding=values.get("output_encoding", "base64"),
         prompt_syntax=values.get("prompt_syntax", "plain"),
         control_scale=control_scale,
+        reference_area=reference_area(values, size, manifest),
         **resolve_task_params(values, steps, scheduler, manifest),
     )

@@ -74,7 +74,7 @@ def choose_size(
     if width is None and height is None:
         wanted = input_size or native
         area = min(limits.max_area, int(_MAX_UNASKED_AREA * native[0] * native[1]))
-        size = _shrink(wanted, area, limits.max_side)
+        size = shrink(wanted, area, limits.max_side)
         if input_size and size != input_size:
             return size, [f"{name} was scaled down from {input_size[0]}x{input_size[1]} to {size[0]}x{size[1]}"]
         return size, []
@@ -95,7 +95,7 @@ def choose_size(
     return (width, height), []
 
 
-def _shrink(size: Size, max_area: int, max_side: int) -> Size:
+def shrink(size: Size, max_area: int, max_side: int) -> Size:
     """Scales a size down, keeping its shape, until it is within both limits."""
     scale = min(1, math.sqrt(max_area / (size[0] * size[1])), max_side / max(size))
     # The small addition keeps 95.99999999 from losing a pixel.

@@ -1,9 +1,9 @@
 """Which inputs each kind of model needs, what it makes of them, and which it ignores."""
 
 from ...client.errors import InvalidRequestError
-from ...client.fields import FIELDS, Values
+from ...client.fields import FIELDS, REFERENCE_IMAGES, Values
 from ..models.architecture import INSTRUCT
-from ..sampling.schedulers import NAMED_SCHEDULERS, find_incompatibility, max_steps
+from ..sampling.schedulers import NAMED_SCHEDULERS, find_incompatibility, max_steps, usable_schedulers
 from ..spec.manifest import Manifest
 from .params import GenerationParams
 
@@ -23,6 +23,10 @@ def supported_inputs(manifest: Manifest) -> list[str]:
         unsupported.add("loras")
     if architecture.has_built_in_guidance:
         unsupported |= {"negative_prompt", "guidance_cutoff"}
+    if not architecture.takes_guidance_scale:
+        unsupported.add("guidance_scale")
+    if not architecture.max_references:
+        unsupported.update(REFERENCE_IMAGES)
     return [name for name in FIELDS if name not in unsupported]
 
 
@@ -41,17 +45,35 @@ def check_task(values: Values, manifest: Manifest) -> None:
     architecture = manifest.architecture
     if "prompt" not in values and manifest.defaults.prompt is None:
         raise InvalidRequestError("prompt is required, since the pipeline has no default prompt; it may be empty")
+    _reject_unusable_inputs(values, manifest)
+    for name in REFERENCE_IMAGES:
+        if name in values and "init_image" not in values:
+            raise InvalidRequestError(f"{name} needs an init_image, which is the first photo of an edit")
     if "control_image" in values and not architecture.has_controlnet:
         raise InvalidRequestError("control_image needs a pipeline that was exported with --controlnet")
     if architecture.denoiser_type == INSTRUCT and "init_image" not in values:
         raise InvalidRequestError("init_image is required: this model edits a photo as the prompt tells it to")
 
 
+def _reject_unusable_inputs(values: Values, manifest: Manifest) -> None:
+    """A value that asks for nothing is let through, so that an image's `info` can be sent back as it is."""
+    suspects = set(REFERENCE_IMAGES)
+    if manifest.architecture.rejects_unusable_inputs:
+        # What these two lack is a flag at export, which their own messages name.
+        suspects = FIELDS.keys() - {"loras", "extra"}
+    usable = supported_inputs(manifest)
+    for name, value in values.items():
+        if name not in suspects or name in usable:
+            continue
+        is_off = (name == "guidance_scale" and value <= 1) or (isinstance(value, str) and not value.strip())
+        if not is_off and value != getattr(manifest.defaults, name, None):
+            raise InvalidRequestError(f"{name} can't be used with {manifest.family}, which takes {', '.join(usable)}")
+
+
 def check_scheduler(name: str, manifest: Manifest) -> None:
-    if name in NAMED_SCHEDULERS and (
-        misfit := find_incompatibility(NAMED_SCHEDULERS[name][0], manifest.scheduler_config)
-    ):
-        raise InvalidRequestError(f"scheduler {name} can't sample a model with {misfit}; use euler or dpmpp_2m")
+    if name not in (usable := usable_schedulers(manifest)):
+        need = find_incompatibility(NAMED_SCHEDULERS[name][0], manifest.scheduler_config) or "flow matching"
+        raise InvalidRequestError(f"scheduler {name} can't sample a model with {need}; use {', '.join(usable)}")
 
 
 def resolve_task_params(values: Values, steps: int, scheduler: str, manifest: Manifest) -> Values:
@@ -74,6 +96,7 @@ def resolve_task_params(values: Values, steps: int, scheduler: str, manifest: Ma
         "image_guidance_scale": image_guidance_scale,
         "cfg_batch_size": architecture.cfg_batch_size if is_guided else 1,
         "runs_all_steps": may_spread and steps <= max_spread_steps,
+        "rounds_steps_up": architecture.is_flow_matching,
     }
 
 

@@ -108,9 +108,7 @@ class Sampler:
     def _choose_timesteps(self) -> tuple[Tensor, ...]:
         """Returns the timesteps to run. They stay on the host, where a scheduler can read one without a wait."""
         params, scheduler = self._params, self._scheduler
-        options = {}
-        if params.runs_all_steps:
-            options["strength"] = params.strength
+        options = self._architecture.schedule_options(params, scheduler.config)
         try:
             set_timesteps(scheduler, params.steps, **options)
         except ValueError as error:

@@ -6,6 +6,7 @@ from copy import deepcopy
 from functools import cache
 from typing import Any
 
+from ...client.fields import SCHEDULERS
 from ..request.params import GenerationParams
 from ..spec.manifest import Manifest
 
@@ -22,6 +23,9 @@ NAMED_SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "unipc": ("UniPCMultistepScheduler", _NO_KARRAS),
     "lcm": ("LCMScheduler", {}),
 }
+FLOW_MATCH_EULER = "FlowMatchEulerDiscreteScheduler"
+# Those for a model that was trained by flow matching. The two are the same.
+_FLOW_SCHEDULERS = ("default", "euler")
 # The prefixes of diffusers' scheduler classes that don't support zero terminal SNR, and sample prediction.
 _WITHOUT_ZERO_SNR = ("PNDM", "Heun", "LMS", "KDPM2", "DEIS", "DPMSolverSinglestep", "DPMSolverSDE", "SASolver")
 _WITHOUT_SAMPLE = ("PNDM", "EulerAncestral")
@@ -61,6 +65,16 @@ def find_incompatibility(class_name: str, config: dict[str, Any]) -> str | None:
     return None
 
 
+def usable_schedulers(manifest: Manifest) -> list[str]:
+    """Returns the names that a request to this pipeline may give."""
+    if manifest.architecture.is_flow_matching:
+        return list(_FLOW_SCHEDULERS)
+    config = manifest.scheduler_config
+    return [
+        name for name in SCHEDULERS if name == "default" or not find_incompatibility(NAMED_SCHEDULERS[name][0], config)
+    ]
+
+
 def max_steps(name: str, manifest: Manifest) -> int | None:
     """Returns the scheduler's limit on steps, if it has one. LCM picks among those that it was distilled on."""
     if _resolve(name, manifest)[0] != "LCMScheduler":
@@ -88,7 +102,7 @@ def count_denoiser_calls(params: GenerationParams, manifest: Manifest, steps: in
 
 def _resolve(name: str, manifest: Manifest) -> tuple[str, dict[str, Any]]:
     """Returns the diffusers class that a scheduler's name stands for, and the config values to override."""
-    if name == "default":
+    if name == "default" or manifest.architecture.is_flow_matching:
         return manifest.scheduler_class, manifest.scheduler_corrections
     return NAMED_SCHEDULERS[name]
 
@@ -97,4 +111,7 @@ def _resolve(name: str, manifest: Manifest) -> tuple[str, dict[str, Any]]:
 def _pristine_scheduler(class_name: str, config: str, overrides: str) -> Any:
     import diffusers  # Only the worker needs torch; the other stages stay small without it.
 
-    return getattr(diffusers, class_name).from_config(json.loads(config), **json.loads(overrides))
+    from .flow_matching import FlowMatchScheduler
+
+    scheduler_class = FlowMatchScheduler if class_name == FLOW_MATCH_EULER else getattr(diffusers, class_name)
+    return scheduler_class.from_config(json.loads(config), **json.loads(overrides))

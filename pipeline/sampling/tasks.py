@@ -51,12 +51,11 @@ class TextToImage:
     def guide(self, predictions: "Tensor") -> "Tensor":
         """Applies classifier-free guidance: combines the CFG batch's predictions into one."""
         negative, positive = predictions.chunk(2)
-        # As diffusers writes it. `lerp` rounds the last bit differently, which an fp16 denoiser makes visible.
-        return negative + self._params.guidance_scale * (positive - negative)
+        return self._architecture.guide(negative, positive, self._params.guidance_scale)
 
     def _sample_latents(self, encoded: "Tensor", draw_noise: DrawNoise) -> "Tensor":
         """Samples latents from the distribution that the VAE's encoder gave."""
-        if self._architecture.has_tiny_vae:
+        if not self._architecture.vae_gives_distribution:
             return self._architecture.to_latents(encoded)
         mean, log_variance = encoded.chunk(2, dim=1)
         return self._architecture.to_latents(mean + (0.5 * log_variance.clamp(-30, 20)).exp() * draw_noise())

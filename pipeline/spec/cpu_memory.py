@@ -1,11 +1,10 @@
 """Estimates the memory that a pipeline takes when a CPU serves it. Export and the supervisor both use this."""
 
-import math
 from dataclasses import replace
 
 from ..loras.layout import LORA_TEXT_BATCH_SIZE
 from ..models.architecture import Architecture
-from .graph_inputs import output_shapes
+from .capacity import max_reference_tokens
 from .manifest import Limits
 from .profiles import Shape
 from .tile_sizes import small_tiles, usual_tiles
@@ -14,17 +13,17 @@ from .tile_sizes import small_tiles, usual_tiles
 MARGIN = 0.05
 # Triton, and a Python process for each stage.
 SERVER_BYTES = 1_000_000_000
-# At its peak the VAE holds about this many fp32 copies of its widest full-size layer, and a denoiser of its features.
-_VAE_COPIES, _DENOISER_COPIES = 5, 40
+# At its peak the VAE holds about this many fp32 copies of its widest full-size layer.
+_VAE_COPIES = 5
 # Less is not worth changing an image for.
 _SMALL_SAVING = 100_000_000
 
 
 def cpu_serving_bytes(architecture: Architecture, limits: Limits, weight_bytes: int) -> int:
     positions = min(limits.max_call_area, limits.max_batch * limits.max_area) // architecture.vae_scale**2
-    call = Shape(architecture.cfg_batch_size, 1, positions, 1)
-    features = math.prod(output_shapes(architecture.denoisers[0], call, architecture)["features"])
-    values = limits.max_vae_area * architecture.vae_channels * _VAE_COPIES + features * _DENOISER_COPIES
+    call = Shape(architecture.cfg_batch_size, 1, positions, 1, max_reference_tokens(architecture, limits))
+    values = limits.max_vae_area * architecture.vae_channels * _VAE_COPIES
+    values += int(architecture.denoiser_working_values(call))
     return SERVER_BYTES + weight_bytes + 4 * values + _lora_bytes(architecture, limits)
 
 

@@ -46,10 +46,10 @@ def largest_input_shapes(graph: str, shape: Shape, architecture: Architecture) -
 def _own_input_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shapes:
     if graph in architecture.denoisers:
         return architecture.denoiser_input_shapes(graph, shape)
-    batch_size, height, width, _ = shape
+    batch_size, height, width, *_ = shape
     side = architecture.safety_checker.crop_side if architecture.safety_checker else 0
     shapes: dict[str, Shapes] = {
-        "text_encoder": {"token_ids": (batch_size, len(architecture.text_widths) * architecture.text_length)},
+        "text_encoder": {"token_ids": (batch_size, sum(each.length for each in architecture.prompt_formats))},
         "vae_encoder": {"pixels": (batch_size, 3, height * architecture.vae_scale, width * architecture.vae_scale)},
         "vae_decoder": {"latents": (batch_size, architecture.latent_channels, height, width)},
         "safety_checker": {"pixels": (batch_size, 3, side, side)},
@@ -60,11 +60,11 @@ def _own_input_shapes(graph: str, shape: Shape, architecture: Architecture) -> S
 def output_shapes(graph: str, shape: Shape, architecture: Architecture) -> Shapes:
     if graph in architecture.denoisers:
         return architecture.denoiser_output_shapes(graph, shape)
-    batch_size, height, width, _ = shape
+    batch_size, height, width, *_ = shape
     latents, scale, safety_checker = architecture.latent_channels, architecture.vae_scale, architecture.safety_checker
     dims: Shapes = {
         "text_encoder": architecture.text_shape(),
-        "vae_encoder": ((1 if architecture.has_tiny_vae else 2) * latents, height, width),
+        "vae_encoder": ((2 if architecture.vae_gives_distribution else 1) * latents, height, width),
         "vae_decoder": (3, height * scale, width * scale),
         "safety_checker": (safety_checker.special_concepts + safety_checker.concepts if safety_checker else 0,),
     }
@@ -97,7 +97,7 @@ def sample_inputs(
 ) -> Arrays:
     """Makes random inputs. A denoiser's come in pairs that differ only in their text, as in a CFG batch."""
     random = np.random.default_rng(seed)
-    ranges = {"timestep": (0, 999), "pixels": (-1, 1), "control_scale": (0.5, 1.5)}
+    ranges = {"timestep": (0, 999), "pixels": (-1, 1), "control_scale": (0.5, 1.5), "prompt_length": (1, 32)}
     loras = architecture.lora_inputs(graph)
 
     def sample(name: str, dims: tuple[int, ...]) -> np.ndarray:
@@ -105,7 +105,9 @@ def sample_inputs(
             size = 0 if lora_rank == UNUSED_RANK else _SAMPLE_LORA_SIZE
             return (random.standard_normal(dims, np.float32) * size).astype(dtype_of(name, architecture))
         if name == "token_ids":
-            return random.integers(0, architecture.end_token + 1, dims)
+            # Every vocabulary has the ids up to this one.
+            last = min(max([each.pad_token, *each.end_tokens]) for each in architecture.prompt_formats)
+            return random.integers(0, last + 1, dims)
         if name == "control":
             return random.integers(0, 256, dims, np.uint8)
         if name in ranges:

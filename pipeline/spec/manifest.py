@@ -12,11 +12,11 @@ from ..models import GRAPHS
 from ..models.architecture import Architecture
 from .profiles import Profile
 
+# What `--model` and a manifest's `source` call the models that come with sdtriton.
+DEMO_MODELS = ("demo", "demo-transformer")
 STAGES = ("prepare", "denoise", "finish")
 # The public models beside the ensemble.
 API_MODELS = ("jobs", "stream")
-# The most chunks of prompts in one call to the text encoder.
-TEXT_BATCH_SIZE = 32
 # A tile of the VAE is a multiple of this, so that a quarter of it is whole latents.
 TILE_STEP = 32
 # Parameters in the stages' Triton configs. The first is in a GPU's pipeline for stock Triton. `ops serve` sets the
@@ -27,11 +27,13 @@ GRAPH_FOLDER = Path("1/model.onnx")
 GRAPH_FILE = GRAPH_FOLDER / "model.onnx"
 # Where model.onnx is written for TensorRT: the same graph and weights, with ONNX Runtime's fused attention.
 FUSED_GRAPH_FILE = GRAPH_FOLDER / "model.onnx.fused"
+# Beside a graph in bf16, which ONNX Runtime can't run on a CPU: the same graph and weights, computed in fp32.
+CPU_GRAPH_FILE = GRAPH_FOLDER / "model.onnx.cpu"
 # Beside an int8 UNet for a GPU: the one that it was made from, for the build to time it against.
 FLOAT_GRAPH_FILE = GRAPH_FOLDER / "model.onnx.float"
 PLAN_FILE = Path("1/model.plan")
 # Within the model of the `prepare` stage: one for each text encoder.
-TOKENIZER_FILES = (Path("1/tokenizer.json"), Path("1/tokenizer_2.json"))
+TOKENIZER_FILES = (Path("1/tokenizer.json"), Path("1/tokenizer_2.json"), Path("1/tokenizer_3.json"))
 # Beside them: the copy of the user's hooks.
 HOOKS_FILE = Path("1/hooks.py")
 # Within the model of the `denoise` stage: a folder for each component, as diffusers and transformers save one.
@@ -70,6 +72,8 @@ class Limits:
     max_batch: int
     # An image with a longer side than this goes through the VAE in tiles.
     vae_tile: int | None = None
+    # The model's own limit on a side, if it has one.
+    longest_side: int | None = None
 
     @property
     def max_area(self) -> int:
@@ -77,7 +81,8 @@ class Limits:
 
     @property
     def max_side(self) -> int:
-        return 2 * max(self.max_width, self.max_height)
+        twice = 2 * max(self.max_width, self.max_height)
+        return min(twice, self.longest_side or twice)
 
     @property
     def max_call_area(self) -> int:
@@ -200,6 +205,9 @@ class Manifest:
     weights: dict[str, WeightsRecord] = field(default_factory=dict)
     # The graphs that PyTorch runs at the shapes that none of their profiles takes.
     torch_past_profiles: list[str] = field(default_factory=list)
+    # The graphs whose blocks PyTorch holds with 8-bit weights, and those whose weights it keeps off the GPU.
+    quantized: list[str] = field(default_factory=list)
+    offloaded: list[str] = field(default_factory=list)
     # Format 1 had no memory plan.
     memory: MemoryRecord | None = None
     # Counts the exports under this name, from 1.

@@ -11,6 +11,12 @@ class Shape(NamedTuple):
     latent_height: int
     latent_width: int
     text_chunks: int
+    # The tokens of all the reference photos, for a model that takes them.
+    reference_tokens: int = 0
+
+    def as_list(self) -> list[int]:
+        """As it is stored and checksummed. Without reference tokens, that is as in manifest format 1."""
+        return list(self if self.reference_tokens else self[:-1])
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ def graph_key(manifest: Manifest, graph: str) -> str:
     record, architecture = manifest.graphs[graph], manifest.architecture
     key: list[object] = [graph, record.fingerprint, record.files, record.engine, record.precision]
     key += [manifest.plans.get(graph), manifest.profiles.get(graph), graph in manifest.torch_past_profiles]
+    key += [graph in manifest.quantized, graph in manifest.offloaded]
     key += [manifest.weights.get(component) for component in torch_components(manifest, graph)]
     key += [shapes_of(graph, _ANY_SHAPE, architecture) for shapes_of in (input_shapes, output_shapes)]
     if manifest.profiles:
@@ -56,8 +57,21 @@ def shared_weight_bytes(manifest: Manifest, loaded: Iterable[Manifest], on_gpu: 
             total += sum(file["size"] for file in record.files.values())
     # A graph that is not shared loads all its components again.
     for component in shared_components - own_components:
-        total += sum(file["size"] for file in manifest.weights[component].files.values())
+        total += _held_bytes(manifest, component)
     return total
+
+
+def _held_bytes(manifest: Manifest, component: str) -> int:
+    """The least that a component's PyTorch weights take on the device."""
+    size, components_of = (
+        sum(file["size"] for file in manifest.weights[component].files.values()),
+        manifest.architecture.components_of,
+    )
+    if any(component in components_of(graph) for graph in manifest.offloaded):
+        return 0
+    if any(component in components_of(graph) for graph in manifest.quantized):
+        return size // (4 if manifest.weights[component].precision == "fp32" else 2)
+    return size
 
 
 def scratch_bytes(manifest: Manifest) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..engines import OUTPUT, Engine, Tensors
 from ..engines.device import Device
-from ..spec.manifest import TEXT_BATCH_SIZE
+from ..models.architecture import Architecture
 
 # On the device. It holds 280 chunks of SD 1.5's.
 CACHE_BYTES = 64 * 2**20
@@ -22,7 +22,11 @@ class CachedTextEncoder:
     """
 
     def __init__(
-        self, encoder: Engine, device: Device, batch_size: int = TEXT_BATCH_SIZE, max_bytes: int = CACHE_BYTES
+        self,
+        encoder: Engine,
+        device: Device,
+        batch_size: int = Architecture.text_batch_size,
+        max_bytes: int = CACHE_BYTES,
     ) -> None:
         self._batch_size = batch_size
         self._encoder = encoder

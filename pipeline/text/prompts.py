@@ -1,5 +1,6 @@
-"""Tokenises prompts for CLIP, in chunks of its length, so that every word of a long prompt counts."""
+"""Tokenises prompts in chunks of the text encoders' length, so that every word of a long prompt counts."""
 
+import math
 import re
 from collections.abc import Iterator
 from itertools import count, takewhile
@@ -16,6 +17,7 @@ from ..spec.graph_inputs import Arrays
 from ..spec.manifest import TOKENIZER_FILES, Manifest
 from .editing import EditedPrompt
 from .emphasis import Phrase, read_emphasis
+from .prompt_format import PromptFormat
 
 # A token's id and weight.
 Tokens = list[tuple[int, float]]
@@ -28,8 +30,11 @@ _MAX_CHUNKS_IN_ALL_VERSIONS = 128
 class _Vocabulary:
     """One text encoder's tokenizer, with any textual inversions that export added to it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, prompt_format: PromptFormat) -> None:
+        self.format = prompt_format
         self._tokenizer = Tokenizer.from_file(str(path))
+        # To a chat model, a prompt that spells out one of the template's own tokens is still only text.
+        self._tokenizer.encode_special_tokens = prompt_format.chat_opening is not None
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         added = {token.content: number for number, token in self._tokenizer.get_added_tokens_decoder().items()}
@@ -40,6 +45,8 @@ class _Vocabulary:
         }
 
     def encode(self, phrases: list[Phrase]) -> Tokens:
+        if opening := self.format.chat_opening:
+            phrases = [Phrase(opening + "".join(text for text, _ in phrases), 1)]
         return [
             (each, weight)
             for text, weight in phrases
@@ -68,10 +75,13 @@ class PromptTokenizer:
     """Tokenises for all of a pipeline's text encoders. It keeps nothing between calls, so threads may share it."""
 
     def __init__(self, model_folder: Path, manifest: Manifest) -> None:
-        self._architecture = architecture = manifest.architecture
-        files = TOKENIZER_FILES[: len(architecture.pad_tokens)]
-        self._vocabularies = [_Vocabulary(model_folder / file) for file in files]
-        self._tokens_per_chunk, self._max_chunks = architecture.text_length - 2, max_text_chunks(manifest)
+        formats, self._takes_emphasis = manifest.architecture.prompt_formats, manifest.architecture.takes_emphasis
+        self._vocabularies = [
+            _Vocabulary(model_folder / file, each) for file, each in zip(TOKENIZER_FILES, formats, strict=False)
+        ]
+        # Beside T5, CLIP reads only the start of a prompt.
+        self._tokens_per_chunk = max(each.capacity for each in formats)
+        self._max_chunks = max_text_chunks(manifest)
 
     def tokenize(self, prompts: dict[str, str], syntax: str = "plain", steps: int = 1) -> dict[str, Any]:
         """Returns a job's `token_ids`, and its `token_weights` and `prompt_versions` if it needs them."""
@@ -96,22 +106,27 @@ class PromptTokenizer:
 
     def _frame(self, chunked: list[list[list[Tokens]]], chunks: int) -> Arrays:
         """Pads each prompt to that many chunks, and gives each chunk its start token, end token and padding."""
-        clip = self._architecture
-        shape = (len(chunked), chunks, len(clip.pad_tokens), clip.text_length)
-        ids, weights = np.empty(shape, np.int64), np.ones(shape, np.float32)
-        ids[:] = np.array(clip.pad_tokens)[:, None]
-        for prompt, chunk, encoder in np.ndindex(shape[:3]):
-            tokens = chunked[prompt][chunk][encoder] if chunk < len(chunked[prompt]) else []
-            framed = [(clip.start_token, 1), *tokens, (clip.end_token, 1)]
-            ids[prompt, chunk, encoder, : len(framed)] = [number for number, _ in framed]
-            weights[prompt, chunk, encoder, : len(framed)] = [weight for _, weight in framed]
-        arrays: Arrays = {"token_ids": ids}
-        if (weights != 1).any():
-            arrays["token_weights"] = weights
-        return {name: array.reshape(*shape[:2], -1) for name, array in arrays.items()}
+        ids, weights = [], []
+        for encoder, layout in enumerate(vocabulary.format for vocabulary in self._vocabularies):
+            ids.append(np.full((len(chunked), chunks, layout.length), layout.pad_token, np.int64))
+            weights.append(np.ones(ids[-1].shape, np.float32))
+            start, end = ([(number, 1.0) for number in each] for each in (layout.start_tokens, layout.end_tokens))
+            for prompt, chunk in np.ndindex(len(chunked), chunks):
+                tokens = chunked[prompt][chunk][encoder] if chunk < len(chunked[prompt]) else []
+                framed = [*start, *tokens, *end]
+                ids[-1][prompt, chunk, : len(framed)] = [number for number, _ in framed]
+                weights[-1][prompt, chunk, : len(framed)] = [weight for _, weight in framed]
+        arrays: Arrays = {"token_ids": np.concatenate(ids, axis=2)}
+        if any((each != 1).any() for each in weights):
+            arrays["token_weights"] = np.concatenate(weights, axis=2)
+        return arrays
 
     def _chunk_prompt(self, name: str, text: str, syntax: str) -> list[list[Tokens]]:
         chunks = list(self._chunks(name, text, syntax))
+        if len(chunks) > self._max_chunks == 1:
+            raise InvalidRequestError(
+                f"{name} must be at most {self._tokens_per_chunk} tokens, all that this model reads; shorten it"
+            )
         if len(chunks) > self._max_chunks:
             raise InvalidRequestError(
                 f"{name} must fit in {self._max_chunks} chunks of {self._tokens_per_chunk} tokens "
@@ -124,7 +139,19 @@ class PromptTokenizer:
         sections = [[Phrase(text, 1)]]
         if syntax == "a1111":
             sections = read_emphasis(name, text)
+        if not self._takes_emphasis:
+            sections = [[_as_plain_text(name, sections)]]
         for phrases in sections:
-            tokens = [vocabulary.encode(phrases) for vocabulary in self._vocabularies]
-            for start in range(0, max(1, *map(len, tokens)), self._tokens_per_chunk):
-                yield [each[start : start + self._tokens_per_chunk] for each in tokens]
+            tokens = [(vocabulary.encode(phrases), vocabulary.format.capacity) for vocabulary in self._vocabularies]
+            longest = max(len(each) for each, capacity in tokens if capacity == self._tokens_per_chunk)
+            for chunk in range(max(1, math.ceil(longest / self._tokens_per_chunk))):
+                yield [each[chunk * capacity : (chunk + 1) * capacity] for each, capacity in tokens]
+
+
+def _as_plain_text(name: str, sections: list[list[Phrase]]) -> Phrase:
+    if len(sections) > 1 or any(weight != 1 for _, weight in sections[0]):
+        raise InvalidRequestError(
+            f"{name} has weights or BREAK, which this model can't use; of a1111's syntax it takes prompt editing "
+            "and LoRA tags. Say in words what matters most"
+        )
+    return Phrase("".join(text for text, _ in sections[0]), 1)

@@ -47,10 +47,11 @@ def estimate_work(params: GenerationParams, input_pixels: int, manifest: Manifes
     if params.returns_init_image:
         return WorkEstimate(prepare, 0, 0, 0, finish)
 
-    encode = cost_of("text_encoder").seconds(_guess_text_chunks(params), 0)
-    if images := len(task_of(params, architecture).images_to_encode):
+    encode = cost_of("text_encoder").seconds(_guess_text_chunks(params, architecture.most_text_chunks), 0)
+    # The init image is the first reference photo too, and is usually encoded once.
+    if images := max(len(task_of(params, architecture).images_to_encode), params.reference_area / params.area):
         encode += images * _vae_seconds(cost_of("vae_encoder"), params, manifest)
-    denoise = denoiser_seconds(list_denoiser_calls(params, manifest), params.area, cost_of)
+    denoise = denoiser_seconds(list_denoiser_calls(params, manifest), params.denoiser_area, cost_of)
     decode = _vae_seconds(cost_of("vae_decoder"), params, manifest)
     return WorkEstimate(prepare, encode, denoise, decode, finish)
 
@@ -60,11 +61,12 @@ def denoiser_seconds(calls: list[DenoiserCall], area: int, cost_of: CostOf) -> f
     return sum(count * cost_of(call.graph).seconds(call.batch_size, area) for call, count in Counter(calls).items())
 
 
-def _guess_text_chunks(params: GenerationParams) -> int:
+def _guess_text_chunks(params: GenerationParams, most: int | None) -> int:
     """From the prompts' lengths, since a request is admitted before it is tokenised."""
     characters = max(len(params.prompt), len(params.negative_prompt), 1)
     prompts = 2 if params.guided else 1
-    return prompts * math.ceil(characters / _CHARACTERS_PER_CHUNK)
+    chunks = math.ceil(characters / _CHARACTERS_PER_CHUNK)
+    return prompts * min(chunks, most or chunks)
 
 
 def _vae_seconds(cost: CostModel, params: GenerationParams, manifest: Manifest) -> float:

@@ -253,7 +253,7 @@ class Prepare(Stage):
 
 
 def _amount_of_work(params: GenerationParams) -> tuple[int, ...]:
-    return params.steps_run, params.area, params.restored_area
+    return params.steps_run, params.denoiser_area, params.restored_area
 
 
 def _count_rows(inputs: Arrays) -> int:

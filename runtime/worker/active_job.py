@@ -79,15 +79,20 @@ class ActiveGeneration(ActiveJob):
 
     def __init__(self, job: Job, manifest: Manifest, device: Device, on_gpu: bool, loras: JobLoras | None) -> None:
         self.sampler = Sampler(job.params, manifest, device)
-        size, chunks = job.params.padded_size, job.text_chunks
+        params, chunks = job.params, manifest.architecture.chunks_to_batch_by(job)
+        size = params.padded_size
+        references = tuple(
+            size if photo is None else manifest.architecture.padded((photo.shape[1], photo.shape[0]))
+            for photo in job.reference_images
+        )
         # Its steps are of a few kinds at most: with or without guidance, and cached or not.
         self._pending_steps = {
             call: PendingCall(
                 call.graph,
                 call.batch_size,
-                job.params.area,
-                batch_key=(call.graph, size, chunks),
-                max_jobs=max_images_per_call(manifest, call.graph, size, chunks, on_gpu),
+                params.denoiser_area,
+                batch_key=(call.graph, size, chunks, references),
+                max_jobs=max_images_per_call(manifest, call.graph, size, chunks, on_gpu, params.reference_area),
             )
             for call in set(self.sampler.calls)
         }

@@ -42,6 +42,7 @@ class ActiveRequest:
                     # Only pasting back would need it again.
                     job.init_image = None
             job.control_image = job.token_ids = job.token_weights = None
+            job.reference_images = []
             _record_timings(job, seconds)
         return self._jobs
 
@@ -52,7 +53,7 @@ def _remaining_work(generation: ActiveGeneration, costs: dict[str, CostModel]) -
         work += generation.other_work
     if calls_left := generation.sampler.calls_left:
         # Not the share of the steps that is left: with a guidance cutoff or caching, the last are the cheapest.
-        area = generation.job.params.area
+        area = generation.job.params.denoiser_area
         seconds_left = denoiser_seconds(calls_left, area, costs.__getitem__)
         seconds_in_all = denoiser_seconds(generation.sampler.calls, area, costs.__getitem__)
         work += generation.job.work[DENOISE] * seconds_left / seconds_in_all

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import diffusers
 
-from ...client.fields import SCHEDULERS
 from ...hardware.cpus import cpu_cores, max_concurrent_cpu_calls
 from ...hardware.gpus import find_gpus
 from ...pipeline.engines import TORCH, Engine
@@ -16,7 +15,7 @@ from ...pipeline.engines.device import Device, open_device
 from ...pipeline.engines.opening import open_engines
 from ...pipeline.engines.shared_engines import SharedEngines
 from ...pipeline.loras.files import LoraFolder
-from ...pipeline.sampling.schedulers import make_scheduler
+from ...pipeline.sampling.schedulers import make_scheduler, usable_schedulers
 from ...pipeline.spec.manifest import Manifest, model_name
 from ..monitoring.counters import Counters
 from .worker import Worker
@@ -78,7 +77,7 @@ def _torch_threads(manifest: Manifest, device: Device) -> int:
 
 def _warm_schedulers(manifest: Manifest) -> None:
     diffusers.logging.set_verbosity_error()
-    for name in SCHEDULERS:
+    for name in usable_schedulers(manifest):
         # One that doesn't suit this model's config fails its own requests, not the server's start.
         with suppress(ValueError, NotImplementedError):
             make_scheduler(name, manifest).set_timesteps(4)

@@ -178,7 +178,7 @@ def test_a_hugging_face_id(repository, tmp_path):
     [
         (shutil.rmtree, "There is no folder"),
         (lambda model: (model / "model_index.json").unlink(), "model_index.json is missing"),
-        (lambda model: edit_json(model / "model_index.json", _class_name="FluxPipeline"), "it is a FluxPipeline"),
+        (lambda model: edit_json(model / "model_index.json", _class_name="FluxFillPipeline"), "it is a FluxFill"),
         (lambda model: edit_json(model / "unet/config.json", in_channels=5), "takes 5 channels"),
         (lambda model: next(model.glob("vae/*.safetensors")).unlink(), "no .safetensors weights in vae/"),
     ],

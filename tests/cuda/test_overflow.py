@@ -21,7 +21,7 @@ from support.families import build_family
 
 @pytest.fixture
 def load(demo):
-    return lambda graph, half=False: load_graph(graph, open_source("demo"), demo.manifest.architecture, half)
+    return lambda graph, precision="fp32": load_graph(graph, open_source("demo"), demo.manifest.architecture, precision)
 
 
 def test_what_truly_overflows_in_fp16_is_found(load):
@@ -49,7 +49,7 @@ def test_attention_scores_count(load, factor, overflows):
 
 def test_a_unet_that_is_held_in_fp16_is_still_watched_in_fp32(load):
     peaks = []
-    for unet in (load("unet"), load("unet", half=True)):
+    for unet in (load("unet"), load("unet", "fp16")):
         unet.model.down_blocks[0].downsamplers[0].conv.weight *= 50_000
         peaks.append(peak_value(unet))
     assert {weight.dtype for weight in unet.parameters()} == {torch.float16}

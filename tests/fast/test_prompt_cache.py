@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import torch
 
 from sdtriton.pipeline.engines.device import Device
-from sdtriton.pipeline.spec.manifest import TEXT_BATCH_SIZE
+from sdtriton.pipeline.models.architecture import Architecture
 from sdtriton.pipeline.text.prompt_cache import CachedTextEncoder
 
 
@@ -28,4 +28,5 @@ def test_it_encodes_only_what_is_new_and_forgets_the_oldest():
 
 
 def test_no_call_has_more_rows_than_the_encoder_takes():
-    assert list(map(len, encode_each([range(2 * TEXT_BATCH_SIZE + 1)]))) == [TEXT_BATCH_SIZE, TEXT_BATCH_SIZE, 1]
+    most = Architecture.text_batch_size
+    assert list(map(len, encode_each([range(2 * most + 1)]))) == [most, most, 1]

@@ -184,7 +184,7 @@ def test_a_tucker_locon_is_served_as_it_is_fused(pipeline, tmp_path):
     down, core, up = tensors = [0.3 * torch.randn(shape) for shape in shapes.values()]
     keys = [f"lora_unet_mid_block_resnets_0_conv1.lora_{part}.weight" for part in shapes]
     safetensors.torch.save_file(dict(zip(keys, tensors, strict=True)), tmp_path / "a.safetensors")
-    (factors,) = read_factors(tmp_path / "a.safetensors", pipeline.manifest.architecture.loras, "sd", False).values()
+    (factors,) = read_factors(tmp_path / "a.safetensors", pipeline.manifest.architecture, "sd", False).values()
     pixels, conv = torch.randn(1, inputs, 5, 5), torch.nn.functional.conv2d
     weight = torch.from_numpy(factors.up @ factors.down).view(outputs, inputs, 3, 3)
     torch.testing.assert_close(conv(pixels, weight), conv(conv(conv(pixels, down), core), up), atol=1e-4, rtol=0)
@@ -206,7 +206,7 @@ def test_a_tucker_locon_is_served_as_it_is_fused(pipeline, tmp_path):
 def test_a_file_is_refused_whole_if_any_tensor_cannot_be_applied(pipeline, files, tmp_path, added, words):
     safetensors.torch.save_file(safetensors.torch.load_file(files / "style.safetensors") | added, tmp_path / "a")
     with pytest.raises(ExportError, match=words):
-        read_factors(tmp_path / "a", pipeline.manifest.architecture.loras, "sd", False)
+        read_factors(tmp_path / "a", pipeline.manifest.architecture, "sd", False)
 
 
 def shape_for(ending, weight):
@@ -242,7 +242,7 @@ def shape_for(ending, weight):
 def test_real_files_can_all_be_fused_and_the_plain_ones_served(test_data, tmp_path, configs, listings):
     source = read_pipeline(Folder("model", copy_configs(test_data, configs, tmp_path / "model")))
     model, settings = layers_of(source), ExportSettings(cpu.TARGET, "torch", "fp32", lora_rank=128)
-    layout = describe_pipeline(source, "sd", settings).architecture.loras
+    architecture = describe_pipeline(source, "sd", settings).architecture
     components = {"unet": "unet", "te": "text_encoder", "te1": "text_encoder", "te2": "text_encoder_2"}
     for listing, kind in listings.items():
         with (gzip.open if listing.endswith(".gz") else open)(test_data / "lora-keys" / listing) as file:
@@ -260,6 +260,6 @@ def test_real_files_can_all_be_fused_and_the_plain_ones_served(test_data, tmp_pa
         )
         if kind:
             with pytest.raises(ExportError, match=f"is a {kind}, so .* `ops export --name NAME --lora"):
-                read_factors(path, layout, "sd", False)
+                read_factors(path, architecture, "sd", False)
         else:
-            assert len(read_factors(path, layout, "sd", False)) == layer_count
+            assert len(read_factors(path, architecture, "sd", False)) == layer_count

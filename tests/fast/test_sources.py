@@ -108,8 +108,13 @@ def test_a_checkpoints_family_is_told_from_its_header(test_data, tmp_path):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ({"model.diffusion_model.joint_blocks.0.x_block.attn.qkv.weight": [2]}, "it is Stable Diffusion 3"),
-        ({"double_blocks.0.img_attn.qkv.weight": [2]}, "it is Flux"),
+        ({"joint_blocks.0.a.weight": [2], "context_embedder.weight_scale": []}, "already quantised"),
+        (
+            {"double_blocks.0.a": [2], "img_in.weight": [6144], "single_stream_modulation.lin.w": [2]},
+            "other than klein",
+        ),
+        ({"noise_refiner.0.a.weight": [2], "cap_pad_token": [2]}, "doesn't say whether it is Turbo"),
+        ({"context_embedder.weight": [2]}, "is a transformer from a diffusers folder"),
         ({"lora_unet_conv_in.lora_down.weight": [2]}, "is a LoRA, not a whole model; pass it with --lora"),
         ({"decoder.conv_in.weight": [2]}, "pass it with --vae"),
         ({"control_model.input_hint_block.0.weight": [2]}, "pass it with --controlnet"),

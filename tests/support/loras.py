@@ -53,7 +53,7 @@ def store(manifest, repository, *files):
     """As `ops lora add` does, with each file's own name."""
     folder = LoraFolder(repository, manifest.name)
     for file in files:
-        folder.write(file.stem, read_factors(file, manifest.architecture.loras, "sd", False), file.name)
+        folder.write(file.stem, read_factors(file, manifest.architecture, "sd", False), file.name)
     return folder
 
 

@@ -1,10 +1,10 @@
 """The settings that tuning may change, and which combinations of them are worth trying."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from ...client.fields import Values
+from ...client.fields import SCHEDULERS, Values
 
 # Both are second-order solvers, so they get close to the full-quality image in few steps. Neither adds its own noise.
 _FAST_SCHEDULERS = ("dpmpp_2m", "unipc")
@@ -42,15 +42,31 @@ class SamplingSettings(NamedTuple):
         return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in self.as_inputs().items())
 
 
+class Choices(NamedTuple):
+    """What one pipeline lets tuning choose among."""
+
+    schedulers: Sequence[str]
+    # Whether it has classifier-free guidance that could be cut off.
+    is_guided: bool
+
+
+ANY_CHOICES = Choices(SCHEDULERS, is_guided=True)
 TUNED_INPUTS = ("scheduler", "steps", "guidance_cutoff", "cache_interval")
 # Tells whether settings are within a budget of time.
 BudgetCheck = Callable[[SamplingSettings], bool]
 
 
-def settings_within_budget(full_quality: SamplingSettings, fits: BudgetCheck) -> Iterator[SamplingSettings]:
+def settings_within_budget(
+    full_quality: SamplingSettings, fits: BudgetCheck, choices: Choices = ANY_CHOICES
+) -> Iterator[SamplingSettings]:
     """Yields each combination of a scheduler and approximate optimisations, with the most steps that fit."""
-    schedulers = dict.fromkeys((full_quality.scheduler, *_FAST_SCHEDULERS))
-    for guidance_cutoff, cache_interval in _APPROXIMATIONS:
+    schedulers = dict.fromkeys(
+        (full_quality.scheduler, *(each for each in _FAST_SCHEDULERS if each in choices.schedulers))
+    )
+    approximations = _APPROXIMATIONS
+    if not choices.is_guided:
+        approximations = list(dict.fromkeys((1.0, cache_interval) for _, cache_interval in _APPROXIMATIONS))
+    for guidance_cutoff, cache_interval in approximations:
         for scheduler in schedulers:
             with_all_steps = SamplingSettings(scheduler, full_quality.steps, guidance_cutoff, cache_interval)
             settings = reduce_steps_to_fit(with_all_steps, fits)

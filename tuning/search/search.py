@@ -14,7 +14,14 @@ from .formatting import format_number
 from .quality import Quality, compare_results, mean_quality
 from .queueing import Goal, Performance, max_time_factor, meets_goal
 from .results import Candidate, QualityScore, SearchResult
-from .sampling_settings import BudgetCheck, SamplingSettings, reduce_steps_to_fit, settings_within_budget
+from .sampling_settings import (
+    ANY_CHOICES,
+    BudgetCheck,
+    Choices,
+    SamplingSettings,
+    reduce_steps_to_fit,
+    settings_within_budget,
+)
 from .schemas import Verdict
 from .trials import TrafficTrial, TrialRunner, count_arrivals
 
@@ -40,7 +47,9 @@ class Search:
         min_psnr: float,
         round_seconds: float,
         report: Report,
+        choices: Choices = ANY_CHOICES,
     ) -> None:
+        self._choices = choices
         self._trials = trials
         self._full_quality = full_quality
         self._goal = goal
@@ -78,7 +87,7 @@ class Search:
 
     async def _best_within(self, budget_seconds: float) -> SamplingSettings | None:
         """Returns the best-looking settings within the budget, or None if none fit."""
-        affordable = list(settings_within_budget(self._full_quality, self._budget_check(budget_seconds)))
+        affordable = list(settings_within_budget(self._full_quality, self._budget_check(budget_seconds), self._choices))
         share = budget_seconds / self._trials.predict_seconds(self._full_quality)
         self._report(f"Searching {len(affordable)} choices with {share:.0%} of the work")
         psnr = {}

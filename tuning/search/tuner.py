@@ -10,13 +10,15 @@ from ...client import AsyncClient
 from ...client.fields import Values
 from ...client.reporting import Report
 from ...model_repository.tuning_file import Tuning, store_tuning, tuned_under
+from ...pipeline.request.task_rules import supported_inputs
+from ...pipeline.sampling.schedulers import usable_schedulers
 from ...pipeline.spec.manifest import Manifest
 from ...supervisor.triton_server import TritonServer
 from .queueing import Goal
 from .report import to_html, to_json, to_sentences
 from .results import ImagePair, SearchResult
 from .samples import Sample, choose_samples
-from .sampling_settings import SamplingSettings
+from .sampling_settings import Choices, SamplingSettings
 from .search import Search
 from .trials import TrialRunner
 
@@ -89,7 +91,8 @@ async def _search(
         # This many requests fill every batch, with the next ones waiting.
         concurrency = 4 * manifest.limits.max_batch
         trials = TrialRunner(client, server.cost_estimates_of(manifest.name), samples, concurrency)
-        search = Search(trials, full_quality, options.goal, options.min_psnr, options.round_seconds, report)
+        choices = Choices(usable_schedulers(manifest), is_guided="guidance_cutoff" in supported_inputs(manifest))
+        search = Search(trials, full_quality, options.goal, options.min_psnr, options.round_seconds, report, choices)
         result = await search.run()
         image_pairs = []
         for index, sample in enumerate(samples):

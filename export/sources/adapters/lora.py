@@ -14,7 +14,7 @@ from ..source import TEXT_ENCODERS, Source
 from ..weight_files import read_tensors
 from .embeddings import BUNDLE_PREFIX
 from .lora_layers import Layer, ModelLayers, flat_name, layers_of
-from .lora_updates import LayerUpdate, Roles, fits, is_complete, rank_of
+from .lora_updates import LayerUpdate, Roles, fits, is_complete, magnitude_axis, rank_of
 from .peft_configs import PEFT_PREFIX, PeftConfig, read_peft_config
 
 _LYCORIS_ROLES = (
@@ -34,7 +34,10 @@ _ROLES = {
     "bias_difference": r"\.diff_b",
     **{role: rf"\.{role}(\.default)?" for role in _LYCORIS_ROLES},
 }
+# A file's prefixes don't tell a UNet from a transformer.
+_DENOISER = "denoiser"
 _PREFIXES = {
+    "text_encoder_3": ("lora_te3_", "text_encoder_3."),
     "text_encoder_2": ("lora_te2_", "text_encoder_2.", "text_encoders.clip_g.transformer."),
     "text_encoder": (
         "lora_te_",
@@ -43,12 +46,15 @@ _PREFIXES = {
         "text_encoders.clip_l.transformer.",
         "text_encoders.clip_h.transformer.",
     ),
-    "unet": ("lora_unet_", "lycoris_", "unet.", "diffusion_model.", "model.diffusion_model."),
+    _DENOISER: (
+        *("lora_unet_", "lora_transformer_", "lycoris_"),
+        *("unet.", "transformer.", "diffusion_model.", "model.diffusion_model."),
+    ),
 }
 # A file that is for one component need not say which.
 _UNNAMED = ""
 # The second of SDXL's text encoders is the one with a projection.
-_ENCODERS_BY_CLASS = dict(zip(("CLIPTextModel", "CLIPTextModelWithProjection"), TEXT_ENCODERS, strict=True))
+_ENCODERS_BY_CLASS = dict(zip(("CLIPTextModel", "CLIPTextModelWithProjection"), TEXT_ENCODERS, strict=False))
 
 
 class LoraFile:
@@ -67,17 +73,32 @@ class LoraFile:
         for component, by_layer in self.by_component.items():
             if component == _UNNAMED:
                 component = self._find_component(by_layer, model)
+            elif component == _DENOISER:
+                component = model.denoiser
             for name, roles in by_layer.items():
                 # ComfyUI's first text encoder has this layer, though no Stable Diffusion uses its output.
-                if (component, name) == ("text_encoder", "text_projection"):
+                if (component, name) == ("text_encoder", "text_projection") and not model.find(component, name):
+                    continue
+                # The pipeline was exported without this encoder.
+                if model.recipe and component == model.recipe.optional_encoder and not model.has(component):
                     continue
                 if not (layer := _fitting_layer(model, component, name, roles)):
                     raise ExportError(
                         f"{self.path.name} is for another family of models: the {component} of {model.label} has no "
                         f"layer {name} of that size; use a LoRA that was trained for this family"
                     )
-                updates[component].append(LayerUpdate(layer.name, roles, _scale(component, name, roles, self._config)))
+                updates[component] += self._updates_of(layer, roles, _scale(component, name, roles, self._config))
         return updates
+
+    def _updates_of(self, layer: Layer, roles: Roles, scale: float) -> list[LayerUpdate]:
+        if not layer.parts:
+            return [LayerUpdate(layer.name, roles, scale)]
+        if len(layer.parts) > 1 and "magnitude" in roles and magnitude_axis(roles["magnitude"]):
+            raise ExportError(
+                f"{self.path.name} is a DoRA that rescales the inputs of {layer.name}, which is several layers here; "
+                "merge it with its trainer, and export the merged model"
+            )
+        return [LayerUpdate(part.layer, roles, scale, part.rows) for part in layer.parts]
 
     def _find_component(self, by_layer: dict[str, Roles], model: ModelLayers) -> str:
         """Returns the component that has these layers, for a file that doesn't name one.
@@ -85,7 +106,7 @@ class LoraFile:
         SDXL's two text encoders have the same layer names, at different widths.
         """
         if not all(flat_name(name).startswith(("encoder_layers_", "text_projection")) for name in by_layer):
-            return "unet"
+            return model.denoiser
         fitting = [
             encoder
             for encoder in TEXT_ENCODERS

@@ -22,7 +22,7 @@ def find_lora_files(path: Path) -> list[Path]:
     if usual := _usual_file(path):
         return [usual]
     # PEFT saves one model's adapter at a time, so its trainers make a folder for each.
-    if by_component := [file for name in ("unet", *TEXT_ENCODERS) if (file := _usual_file(path / name))]:
+    if by_component := [file for name in ("unet", "transformer", *TEXT_ENCODERS) if (file := _usual_file(path / name))]:
         return by_component
     files = find_files(path, "*.safetensors")
     if len(files) != 1:

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterator
 from itertools import count, takewhile
 from typing import NamedTuple
 
+from ...architectures.original_names import Part, split_layers
+from ...architectures.recipe import TransformerRecipe
 from ..source import Source
 
 # The first trainers' names, which ComfyUI's LoRAs use, and kohya's for SDXL.
@@ -37,19 +39,30 @@ class Layer(NamedTuple):
     name: str
     weight_shape: tuple[int, ...]
     bias_size: int = 0
+    # For a layer of a transformer's original code: the layers that diffusers splits it into.
+    parts: tuple[Part, ...] = ()
 
 
 class ModelLayers:
     """A model's layers, to be looked up by any name that a LoRA may give them."""
 
-    def __init__(self, label: str, by_component: dict[str, list[Layer]]) -> None:
-        self.label = label
+    def __init__(
+        self, label: str, by_component: dict[str, list[Layer]], recipe: TransformerRecipe | None = None
+    ) -> None:
+        self.label, self.recipe, self._components = label, recipe, set(by_component)
+        self.denoiser = "transformer" if recipe else "unet"
         self._layers: dict[tuple[str, str], Layer] = {}
         for component, layers in by_component.items():
             blocks = dict(_original_blocks([layer.name for layer in layers])) if component == "unet" else {}
             for layer in layers:
                 for alias in (layer.name, *_aliases(layer.name, blocks)):
                     self._layers[component, flat_name(alias)] = layer
+        if recipe:
+            for layer in _original_layers(by_component["transformer"], recipe):
+                self._layers.setdefault(("transformer", flat_name(layer.name)), layer)
+
+    def has(self, component: str) -> bool:
+        return component in self._components
 
     def find(self, component: str, name: str) -> Layer | None:
         return self._layers.get((component, flat_name(name)))
@@ -58,16 +71,26 @@ class ModelLayers:
 def layers_of(source: Source) -> ModelLayers:
     """Lists the layers of the components that LoRAs are trained for."""
     # It imports diffusers, which takes seconds, and `ops lora add` has no need of it.
-    from ..loading import empty_component
+    from ..transformer_loading import empty_component_of
 
     by_component = {}
-    for component in ("unet", *source.text_encoders):
-        weights = dict(empty_component(component, source.components[component]).named_parameters())
+    for component in (source.denoiser, *source.text_encoders):
+        weights = dict(empty_component_of(source, component).named_parameters())
         names = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
         by_component[component] = [
             Layer(name, tuple(weights[f"{name}.weight"].shape), len(weights.get(f"{name}.bias", ()))) for name in names
         ]
-    return ModelLayers(source.label, by_component)
+    return ModelLayers(source.label, by_component, source.recipe)
+
+
+def _original_layers(layers: list[Layer], recipe: TransformerRecipe) -> Iterator[Layer]:
+    """Yields a transformer's layers as its original code has them, where that is not as diffusers does."""
+    by_name = {layer.name: layer for layer in layers}
+    shapes = {layer.name: layer.weight_shape for layer in layers}
+    for name, parts in split_layers(recipe.original_names, shapes).items():
+        if parts:
+            first, outputs = by_name[parts[0].layer], sum(len(part.rows) for part in parts)
+            yield Layer(name, (outputs, *first.weight_shape[1:]), outputs if first.bias_size else 0, tuple(parts))
 
 
 def _aliases(name: str, blocks: dict[str, str]) -> Iterator[str]:

@@ -31,26 +31,34 @@ class LayerUpdate(NamedTuple):
     tensors: Roles
     # The factor on its product.
     scale: float
+    # If the LoRA is for a layer that diffusers splits up or reorders: those of its outputs that this layer has.
+    rows: list[int] | None = None
 
     def to_weight(self, weight: Tensor) -> Tensor:
         """Returns what the LoRA adds to the layer's weight, in fp32."""
         tensors, weight = {role: tensor.float() for role, tensor in self.tensors.items()}, weight.float()
         added = weight.new_zeros(weight.shape)
         if kind_of(tensors):
-            added += self.scale * _product(tensors).reshape(weight.shape)
+            added += self.scale * self.own_rows(_product(tensors)).reshape(weight.shape)
         if "weight_difference" in tensors:
-            added += tensors["weight_difference"].reshape(weight.shape)
+            added += self.own_rows(tensors["weight_difference"]).reshape(weight.shape)
         if "magnitude" in tensors:
-            return _with_magnitude(weight + added, tensors["magnitude"]) - weight
+            magnitude = tensors["magnitude"]
+            if not magnitude_axis(magnitude):
+                magnitude = self.own_rows(magnitude)
+            return _with_magnitude(weight + added, magnitude) - weight
         return added
 
     def to_bias(self) -> Tensor | None:
         """Returns what the LoRA adds to the layer's bias, if anything."""
         if "up_bias" in self.tensors:
-            return self.scale * self.tensors["up_bias"].float()
+            return self.scale * self.own_rows(self.tensors["up_bias"]).float()
         if "bias_difference" in self.tensors:
-            return self.tensors["bias_difference"].float()
+            return self.own_rows(self.tensors["bias_difference"]).float()
         return None
+
+    def own_rows(self, by_output: Tensor) -> Tensor:
+        return by_output if self.rows is None else by_output[self.rows]
 
 
 def kind_of(roles: Roles) -> str | None:
@@ -90,7 +98,7 @@ def fits(roles: Roles, weight_shape: tuple[int, ...], bias_size: int) -> bool:
     sizes = {"alpha": 1, "weight_difference": weight.numel(), "up_bias": bias_size, "bias_difference": bias_size}
     try:
         if "magnitude" in roles:
-            sizes["magnitude"] = weight[_magnitude_axis(roles["magnitude"])]
+            sizes["magnitude"] = weight[magnitude_axis(roles["magnitude"])]
         if kind_of(roles):
             # Tensors on the `meta` device have only a shape, so this computes nothing.
             product = _product({role: tensor.to("meta", torch.float32) for role, tensor in roles.items()})
@@ -124,11 +132,11 @@ def _lycoris_matrix(tensors: Roles, prefix: str, number: int) -> Tensor:
 
 def _with_magnitude(weight: Tensor, magnitude: Tensor) -> Tensor:
     """Rescales a weight as DoRA does: each output's or input's weights keep their direction, at a learnt length."""
-    others = [axis for axis in range(weight.ndim) if axis != _magnitude_axis(magnitude)]
+    others = [axis for axis in range(weight.ndim) if axis != magnitude_axis(magnitude)]
     lengths = weight.square().sum(others, keepdim=True).sqrt()
     return weight * magnitude.reshape(lengths.shape) / lengths.clamp(min=1e-12)
 
 
-def _magnitude_axis(magnitude: Tensor) -> int:
+def magnitude_axis(magnitude: Tensor) -> int:
     """Returns 0 if there is a magnitude for each output, and 1 if there is one for each input."""
     return int(magnitude.ndim > 1 and magnitude.shape[1] > 1)

@@ -1,5 +1,6 @@
 """Loads a source's tokenizers, and adds a word for each textual inversion."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -20,12 +21,17 @@ class Vocabulary(NamedTuple):
     new_vectors: dict[int, torch.Tensor]
 
 
-def load_vocabulary(source: Source, encoder: str) -> Vocabulary:
+def tokenizer_folder(source: Source, encoder: str) -> Path:
+    """Returns the folder of a text encoder's tokenizer. Raises ExportError if that has no vocabulary."""
     folder = source.folder / encoder.replace("text_encoder", "tokenizer")
     # Without these, transformers makes a tokenizer that knows no words.
     if not ((folder / "tokenizer.json").is_file() or (folder / "vocab.json").is_file()):
         raise ExportError(f"{source.label} is not a whole diffusers pipeline: {folder.name}/ has no vocabulary")
-    tokenizer, words = CLIPTokenizer.from_pretrained(folder), []
+    return folder
+
+
+def load_vocabulary(source: Source, encoder: str) -> Vocabulary:
+    tokenizer, words = CLIPTokenizer.from_pretrained(tokenizer_folder(source, encoder)), []
     new_vectors: dict[int, torch.Tensor] = {}
     for path, word, by_encoder in read_embeddings(source):
         vectors = by_encoder[encoder]

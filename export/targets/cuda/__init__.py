@@ -29,7 +29,7 @@ class Cuda(Target):
 
     rank = 1
     engines = (TENSORRT, ONNXRUNTIME, TORCH)
-    precisions = ("fp16", "fp32", "int8")
+    precisions = ("fp16", "fp32", "int8", "bf16")
     has_build = True
     on_gpu = True
 

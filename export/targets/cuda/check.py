@@ -9,7 +9,7 @@ import torch
 from ....pipeline.engines import OUTPUT, Engine, Tensors
 from ....pipeline.engines.device import Device
 from ....pipeline.engines.opening import run_arrays
-from ....pipeline.engines.torch_engine import load_stored_component
+from ....pipeline.engines.torch_engine import DTYPES, load_stored_component
 from ....pipeline.loras.layout import ALIGNMENT
 from ....pipeline.spec.graph_inputs import output_shapes, sample_inputs
 from ....pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
@@ -21,9 +21,11 @@ from ...tracing.upcasting import UpcastToFp32
 
 # As a share of the output's root mean square. fp16's rounding stays well below it, and a wrong layer goes far above.
 _TOLERANCE = 0.03
+# bf16 rounds eight times as coarsely as fp16, and 8-bit weights about as coarsely again.
+_BF16_TOLERANCE = 0.1
 # The sides are odd, so that none halves evenly, and small, for the CPU's sake. The batch is larger than one image's,
 # so that the profile for batches is reached.
-_COMPARED_SHAPE = Shape(batch_size=4, latent_height=11, latent_width=9, text_chunks=2)
+_COMPARED_SHAPE = Shape(batch_size=4, latent_height=11, latent_width=9, text_chunks=2, reference_tokens=9)
 
 
 class _StoredModel:
@@ -33,8 +35,7 @@ class _StoredModel:
         architecture, components = manifest.architecture, {}
         for name in architecture.components_of(graph):
             # Only a denoiser is too large to hold in fp32.
-            half = graph in architecture.denoisers and manifest.weights[name].precision == "fp16"
-            dtype = torch.float16 if half else torch.float32
+            dtype = DTYPES[manifest.weights[name].precision] if graph in architecture.denoisers else torch.float32
             components[name] = load_stored_component(manifest, repository, name, dtype)
         self._module = architecture.make_module(graph, components)
 
@@ -62,7 +63,7 @@ def check_engine(graph: str, engine: Engine, reference: Engine, manifest: Manife
     """
     record, architecture = manifest.graphs[graph], manifest.architecture
     fix = "try another --engine" if record.precision == "fp32" else "export with --precision fp32"
-    tolerance = _TOLERANCE
+    tolerance = _BF16_TOLERANCE if record.precision == "bf16" or graph in manifest.quantized else _TOLERANCE
     if record.precision == "int8":
         # Two int8 engines round differently, and each is about as far from the float model as export measured.
         tolerance += 2 * record.error

@@ -1,0 +1,5 @@
+from sdtriton.runtime.triton.graph import Graph
+
+
+class TritonPythonModel(Graph):
+    pass
