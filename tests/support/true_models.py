@@ -44,3 +44,36 @@ def write_checkpoint(path, shapes, values=None, metadata=None):
             file.write(values(key, shape).astype("<f2").tobytes())
         file.truncate(8 + len(text) + end)
     return path
+
+
+def copy_transformer_configs(test_data, name, folder):
+    """They have no vocabularies. FLUX.1's transformer is diffusers' default, and its other parts are the others'."""
+    root = test_data / "transformers"
+    if name != "flux1-dev":
+        shutil.copytree(root / name, folder, copy_function=shutil.copyfile)
+        for path in (folder, *folder.iterdir()):
+            path.chmod(0o755)
+        return folder
+    borrowed = {
+        "text_encoder": "sd35-medium/text_encoder",
+        "text_encoder_2": "sd35-medium/text_encoder_3",
+        "vae": "z-image-turbo/vae",
+        "scheduler": "flux2-klein-4b/scheduler",
+    }
+    for part, origin in borrowed.items():
+        shutil.copytree(root / origin, folder / part, copy_function=shutil.copyfile)
+        (folder / part).chmod(0o755)
+    (folder / "transformer").mkdir()
+    (folder / "transformer/config.json").write_text(json.dumps({"guidance_embeds": True}))
+    index = {
+        "_class_name": "FluxPipeline",
+        "scheduler": ["diffusers", "FlowMatchEulerDiscreteScheduler"],
+        "text_encoder": ["transformers", "CLIPTextModel"],
+        "text_encoder_2": ["transformers", "T5EncoderModel"],
+        "tokenizer": ["transformers", "CLIPTokenizer"],
+        "tokenizer_2": ["transformers", "T5TokenizerFast"],
+        "transformer": ["diffusers", "FluxTransformer2DModel"],
+        "vae": ["diffusers", "AutoencoderKL"],
+    }
+    (folder / "model_index.json").write_text(json.dumps(index))
+    return folder
