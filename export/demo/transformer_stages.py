@@ -46,7 +46,7 @@ def train_transformer(pipeline: ZImagePipeline, rng: random.Random) -> None:
         predicted = torch.stack(pipeline.transformer(list(noisy[:, :, None]), 1 - noise_share, text).sample)
         return (predicted[:, :, 0] - (clean - noise)).square().mean()
 
-    fit("transformer", pipeline.transformer, batch_loss, steps=9000, rate=3e-3)
+    fit("transformer", pipeline.transformer, batch_loss, steps=6000, rate=3e-3)
 
 
 STAGES = {"text": train_text_encoder, "transformer": train_transformer}
