@@ -6,7 +6,7 @@ MYPY_ROOT := .venv/mypy
 BARE_PYTHON = mkdir -p build/bare && ln -sfn ../.. build/bare/sdtriton && \
 	PYTHONPATH="$(CURDIR)/build/bare$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(PYTHON),$(wildcard .venv-gpu/bin/python),python3)
 
-.PHONY: install demo test test-fast test-slow test-models test-gpu test-gpu-worker lint bench bench-gpu bench-gateway bench-loras bench-peers bench-rtx soak docs
+.PHONY: install demo test test-fast test-slow test-models test-gpu test-gpu-worker lint bench bench-gpu bench-gateway bench-loras bench-peers bench-rtx bench-transformers soak docs
 
 install: .venv/installed
 
@@ -59,6 +59,9 @@ bench-loras: install
 
 bench-rtx: install
 	$(BIN)/python -m benchmarks.rtx $(FLAGS)
+
+bench-transformers: install
+	$(BIN)/python -m benchmarks.diffusion_transformers $(FLAGS)
 
 # A GPU's environment, if `make test-gpu` has made one.
 bench-peers: install

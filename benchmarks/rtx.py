@@ -16,7 +16,7 @@ import click
 
 from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.ops.options import print_progress
-from sdtriton.pipeline.spec.manifest import GRAPH_FILE, model_name
+from sdtriton.pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
 
 from .exporting import measure_export
 from .processes import new_process
@@ -47,9 +47,10 @@ def main(folder: Path, data: Path, only: tuple[str, ...], fresh: bool) -> None:
         seconds, peak = results.measure(f"{model} export", partial(_export, model, data, repository))
         click.echo(f"{model} for {_CARDS[model]} GB. The ONNX files: {seconds:.0f} s, peak {peak:.1f} GB")
         builds = {}
-        for graph in read_manifest(repository, "sd").compiled_graphs:
+        manifest = read_manifest(repository, "sd")
+        for graph in manifest.compiled_graphs:
             build = builds[graph] = results.measure(
-                f"{model} {graph}", partial(_in_new_process, _build, repository, graph)
+                f"{model} {graph}", partial(_in_new_process, build_graph, repository, graph, manifest)
             )
             click.echo(
                 f"  {graph}: {build['seconds']:.0f} s, peak {build['peak']:.1f} GB; "
@@ -88,6 +89,8 @@ def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
     from sdtriton.export.sources.empty_models import empty_model
     from sdtriton.export.targets import cpu
 
+    from .random_transformers import random_weight
+
     shutil.copytree(architectures / model, folder, copy_function=shutil.copyfile)
     for path in (folder, *folder.iterdir()):
         path.chmod(0o755)
@@ -98,23 +101,20 @@ def _write_random_model(architectures: Path, model: str, folder: Path) -> None:
     architecture = describe_pipeline(source, "sd", ExportSettings(cpu.TARGET, "torch", "fp32")).architecture
     torch.manual_seed(0)
     for component, stored in source.components.items():
-        layers, weights = empty_model(architecture.component_class(component, stored.config), stored.config), {}
-        for name, weight in layers.named_parameters():
-            spread = 0.02 if weight.ndim < 2 else 0.5 / weight[0].numel() ** 0.5
-            is_norm_gain = weight.ndim == 1 and name.endswith("weight")
-            weights[name] = torch.empty(weight.shape).normal_(1.0 if is_norm_gain else 0.0, spread)
+        layers = empty_model(architecture.component_class(component, stored.config), stored.config)
+        weights = {name: random_weight(name, weight.shape) for name, weight in layers.named_parameters()}
         file = "model" if hasattr(layers, "config_class") else "diffusion_pytorch_model"
         save_file(weights, folder / component / f"{file}.safetensors", {"format": "pt"})
 
 
-def _build(repository: Path, graph: str) -> dict[str, float]:
+def build_graph(repository: Path, graph: str, manifest: Manifest) -> dict[str, float]:
     """Builds one graph, and returns the build's time and peak memory, and the GB that its log gives."""
     import tensorrt_rtx_bindings as trt
 
     from sdtriton.export.targets.cuda.builder import build_plan, input_ranges
 
     path, start = repository / model_name("sd", graph) / GRAPH_FILE, time.monotonic()
-    profiles = input_ranges(graph, read_manifest(repository, "sd"))
+    profiles = input_ranges(graph, manifest)
     # Without it, the log leaves out the memory that TensorRT-RTX would take as it runs.
     flags = [trt.BuilderFlag.REQUIRE_USER_ALLOCATION]
     with tempfile.TemporaryDirectory(dir=repository.parent) as scratch:

@@ -15,6 +15,10 @@ _ROWS = (
     Row("sd15", least_seconds=30, largest_share=0.35),
     Row("sd15-compiled", least_seconds=30, largest_share=0.45),
     Row("sdxl", least_seconds=30, largest_share=0.35),
+    Row("sd35", least_seconds=30, largest_share=0.2),
+    Row("klein", least_seconds=30, largest_share=0.2),
+    Row("z-image", least_seconds=30, largest_share=0.2),
+    Row("flux1", least_seconds=60, largest_share=0.3),
     Row("sdxl-compiled", least_seconds=30, largest_share=0.25),
     Row("photos-compiled", least_seconds=30, largest_share=0.25),
     Row("demo-tensorrt", least_seconds=30, largest_share=0.5),
@@ -67,7 +71,7 @@ def main() -> int:
 def _parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser("make bench-gpu FLAGS=", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[row.name for row in _ROWS], help="these rows alone")
-    parser.add_argument("--minutes", type=float, default=7.5, help="for all the rows together (default: %(default)s)")
+    parser.add_argument("--minutes", type=float, default=9, help="for all the rows together (default: %(default)s)")
     parser.add_argument("--folder", default="build/bench-gpu", help="for TensorRT's files (default: %(default)s)")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, with tiny models")
     return parser.parse_args()

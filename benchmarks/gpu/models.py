@@ -11,8 +11,8 @@ from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProject
 
 from sdtriton.export.demo import MODEL_FOLDER
 
-_CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
-_CLIP_G = {
+CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+CLIP_G = {
     "hidden_size": 1280,
     "intermediate_size": 5120,
     "num_attention_heads": 20,
@@ -20,7 +20,7 @@ _CLIP_G = {
     "projection_dim": 1280,
     "hidden_act": "gelu",
 }
-_VAE = {
+VAE = {
     "down_block_types": ("DownEncoderBlock2D",) * 4,
     "up_block_types": ("UpDecoderBlock2D",) * 4,
     "block_out_channels": (128, 256, 512, 512),
@@ -42,14 +42,14 @@ _SDXL_UNET = {
 }
 
 # What a rehearsal changes in those.
-_TINY_CLIP = {
+TINY_CLIP = {
     "hidden_size": 16,
     "intermediate_size": 16,
     "num_attention_heads": 2,
     "num_hidden_layers": 2,
     "projection_dim": 16,
 }
-_TINY_VAE = {"block_out_channels": (8,) * 4, "layers_per_block": 1, "norm_num_groups": 2}
+TINY_VAE = {"block_out_channels": (8,) * 4, "layers_per_block": 1, "norm_num_groups": 2}
 _TINY_UNET = {
     "sample_size": 8,
     "down_block_types": ("DownBlock2D", "DownBlock2D"),
@@ -78,13 +78,13 @@ def make_sd15(device: torch.device, tiny: bool = False) -> Any:
     torch.manual_seed(0)
     with device:
         parts = {
-            "text_encoder": CLIPTextModel(_text_config(_CLIP_L, tiny)).eval(),
+            "text_encoder": CLIPTextModel(_text_config(CLIP_L, tiny)).eval(),
             "unet": diffusers.UNet2DConditionModel(**_sized(_SD15_UNET, _TINY_UNET, tiny)).eval(),
-            "vae": diffusers.AutoencoderKL(**_sized(_VAE, _TINY_VAE, tiny), sample_size=512).eval(),
+            "vae": diffusers.AutoencoderKL(**_sized(VAE, TINY_VAE, tiny), sample_size=512).eval(),
         }
     return diffusers.StableDiffusionPipeline(
         **parts,
-        tokenizer=_tokenizer(),
+        tokenizer=clip_tokenizer(),
         scheduler=_scheduler(diffusers.PNDMScheduler),
         safety_checker=None,
         feature_extractor=None,
@@ -94,18 +94,18 @@ def make_sd15(device: torch.device, tiny: bool = False) -> Any:
 
 def make_sdxl(device: torch.device, tiny: bool = False) -> Any:
     torch.manual_seed(0)
-    vae = {**_sized(_VAE, _TINY_VAE, tiny), "sample_size": 1024, "scaling_factor": 0.13025}
+    vae = {**_sized(VAE, TINY_VAE, tiny), "sample_size": 1024, "scaling_factor": 0.13025}
     with device:
         parts = {
-            "text_encoder": CLIPTextModel(_text_config(_CLIP_L, tiny)).eval(),
-            "text_encoder_2": CLIPTextModelWithProjection(_text_config(_CLIP_G, tiny)).eval(),
+            "text_encoder": CLIPTextModel(_text_config(CLIP_L, tiny)).eval(),
+            "text_encoder_2": CLIPTextModelWithProjection(_text_config(CLIP_G, tiny)).eval(),
             "unet": diffusers.UNet2DConditionModel(**_sized(_SDXL_UNET, _TINY_SDXL_UNET, tiny)).eval(),
             "vae": diffusers.AutoencoderKL(**vae).eval(),
         }
     return diffusers.StableDiffusionXLPipeline(
         **parts,
-        tokenizer=_tokenizer(),
-        tokenizer_2=_tokenizer(),
+        tokenizer=clip_tokenizer(),
+        tokenizer_2=clip_tokenizer(),
         scheduler=_scheduler(diffusers.EulerDiscreteScheduler),
         add_watermarker=False,
     )
@@ -119,10 +119,10 @@ def _sized(true_config: dict[str, Any], tiny_changes: dict[str, Any], tiny: bool
 
 def _text_config(true_config: dict[str, Any], tiny: bool) -> Any:
     # The real configs have this wrong id too, and CLIP then takes the largest id for the end.
-    return CLIPTextConfig(**_sized(true_config, _TINY_CLIP, tiny), eos_token_id=2)
+    return CLIPTextConfig(**_sized(true_config, TINY_CLIP, tiny), eos_token_id=2)
 
 
-def _tokenizer() -> Any:
+def clip_tokenizer() -> Any:
     """The demo's. Every prompt is padded to 77 tokens, so the vocabulary has no bearing on speed."""
     return CLIPTokenizer.from_pretrained(MODEL_FOLDER / "tokenizer")
 

@@ -1,10 +1,12 @@
 """What each row measures. `python -m benchmarks.gpu.rows NAME FOLDER [--rehearse]` is one row's process."""
 
+import gc
 import logging
 import math
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,13 +18,14 @@ import transformers
 
 from sdtriton.pipeline.engines.device import Device, open_device
 
+from .. import random_transformers
 from . import models
 from .budget import send
 from .figures import BLOCKS_COMPILED, COMPILED, DEMO, EAGER, PHOTOS, SD15, SDXL, TENSORRT, WORKER, Figure
 from .requests import PHOTO_SIZES, Request, from_photo
 from .timing import Draw, time_pictures
 from .with_diffusers import compile_blocks, compile_whole, drawing_with
-from .with_worker import RehearsalDevice, describe, local_worker, torch_engines
+from .with_worker import LocalWorker, RehearsalDevice, describe, local_worker, torch_engines
 
 _TIMED_STEPS = 30
 # The oracle is slow, and a fault shows as well in a few steps.
@@ -31,6 +34,8 @@ _CHECKED_STEPS = 8
 _LEAST_SECONDS = 4
 # A rehearsal's sides, and its steps, are this many times fewer.
 _REHEARSAL_SHRINKS = 8
+# Besides the weights, for a picture of 1024 px.
+_WORKING_BYTES = 5 * 10**9
 
 # By case.
 Requests = Mapping[str, Sequence[Request]]
@@ -77,6 +82,8 @@ class Bench:
                 self._check_demo(TENSORRT)
             case "sd15-tensorrt":
                 self._race(self._sd15(), TENSORRT, SD15, PHOTOS)
+            case _ if row in random_transformers.MODELS:
+                self._race_transformer(row)
             case _:
                 raise ValueError(f"There is no row {row}")
 
@@ -90,6 +97,40 @@ class Bench:
     def _race(self, pipeline: Any, contender: str, *cases: str) -> None:
         checked = {case: [self._for_checking(self._timed[case][0])] for case in cases}
         self._compare(pipeline, contender, cases[0], checked, timed=cases)
+
+    def _race_transformer(self, name: str) -> None:
+        """Two blocks of the true width are checked, since a whole model in fp32 fits on few cards. All are timed."""
+        model, device = random_transformers.MODELS[name], self._device.torch_device
+        case, request = model.title, Request(self._shrunk((1024, 1024)), max(2, model.steps // self._shrinks))
+        self._timed[case] = [request]
+        # As export has it on a GPU, unless the values are too large for fp16.
+        dtype = self._dtype if name == "sd35" or self._is_rehearsal else torch.bfloat16
+
+        pipeline = random_transformers.make_pipeline(name, "tiny" if self._is_rehearsal else "two blocks", device)
+        checked = [self._for_checking(request)]
+        (expected,) = drawing_with(pipeline, model.guidance_scale)(checked)
+        with self._transformer_worker(pipeline.to(dtype), request) as worker:
+            send(Figure(case, WORKER, psnr=_psnr(worker.draw(checked)[0], expected)))
+        del pipeline, worker
+        gc.collect()
+
+        if not self._is_rehearsal:
+            torch.cuda.empty_cache()
+            parts = random_transformers.models_of(random_transformers.make_pipeline(name, "true", torch.device("meta")))
+            needed = _WORKING_BYTES + 2 * sum(part.num_parameters() for part in parts.values())
+            if needed > torch.cuda.mem_get_info(device)[0]:
+                print(f"[{name}] Not timed, since diffusers needs {needed / 1e9:.0f} GB of the GPU", file=sys.stderr)
+                return
+        pipeline = random_transformers.make_pipeline(name, "tiny" if self._is_rehearsal else "true", device, dtype)
+        self._time(drawing_with(pipeline, model.guidance_scale), EAGER, case)
+        with self._transformer_worker(pipeline, request) as worker:
+            self._time(worker.draw, WORKER, case)
+
+    def _transformer_worker(self, pipeline: Any, request: Request) -> AbstractContextManager[LocalWorker]:
+        manifest = describe(pipeline, max(request.size))
+        # As export has it, whatever the transformer's type.
+        pipeline.vae.to(self._dtype)
+        return local_worker(pipeline, manifest, torch_engines(pipeline, manifest, self._device), self._device)
 
     def _compare(self, pipeline: Any, contender: str, model: str, checked: Requests, timed: Sequence[str]) -> None:
         """One copy of the weights is the oracle in fp32, then diffusers' in fp16, and then the worker's."""

@@ -11,25 +11,27 @@ from .requests import GUIDANCE_SCALE, STRENGTH, Request
 from .timing import Draw
 
 
-def drawing_with(pipeline: Any) -> Draw:
+def drawing_with(pipeline: Any, guidance_scale: float = GUIDANCE_SCALE) -> Draw:
     """One picture after another, since it can't batch pictures of several sizes."""
     pipeline.set_progress_bar_config(disable=True)
 
     def draw_one(request: Request) -> np.ndarray:
         settings = {
             "num_inference_steps": request.steps,
-            "guidance_scale": GUIDANCE_SCALE,
+            "guidance_scale": guidance_scale,
             "generator": torch.Generator("cpu").manual_seed(request.seed),
         }
         if request.photo:
             result = from_photo(request.prompt, image=request.photo, strength=STRENGTH, **settings)
         else:
-            result = pipeline(request.prompt, width=request.size[0], height=request.size[1], **settings)
+            result = pipeline(prompt=request.prompt, width=request.size[0], height=request.size[1], **settings)
         return np.asarray(result.images[0])
 
     def draw(requests: Sequence[Request]) -> list[np.ndarray]:
         return [draw_one(request) for request in requests]
 
+    if not hasattr(pipeline, "unet"):
+        return draw
     if hasattr(pipeline, "text_encoder_2"):
         from_photo = diffusers.StableDiffusionXLImg2ImgPipeline(**pipeline.components, add_watermarker=False)
     else:

@@ -12,17 +12,21 @@ from typing import Any
 
 import numpy as np
 
+from sdtriton.export.models.describe_transformer import describe_transformer
+from sdtriton.export.settings import ModelOverrides
+from sdtriton.export.sources import open_without_weights
 from sdtriton.pipeline.engines import TORCH, Engine
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.opening import on_device
 from sdtriton.pipeline.engines.torch_engine import TorchEngine
 from sdtriton.pipeline.images.compositing import paste_back
 from sdtriton.pipeline.loras.files import LoraFolder
-from sdtriton.pipeline.models import StableDiffusion, StableDiffusionXl
 from sdtriton.pipeline.models.architecture import VAE_GRAPHS, Architecture
+from sdtriton.pipeline.models.sd import StableDiffusion
+from sdtriton.pipeline.models.sdxl import StableDiffusionXl
 from sdtriton.pipeline.request.job import Job
 from sdtriton.pipeline.request.rows import check_row, make_job
-from sdtriton.pipeline.spec.manifest import TEXT_BATCH_SIZE, TOKENIZER_FILES, Defaults, Limits, Manifest
+from sdtriton.pipeline.spec.manifest import TOKENIZER_FILES, Defaults, Limits, Manifest
 from sdtriton.pipeline.spec.profiles import Profile, Shape
 from sdtriton.pipeline.text.prompts import PromptTokenizer
 from sdtriton.runtime.monitoring.counters import Counters
@@ -33,6 +37,7 @@ from sdtriton.runtime.state.shared_state import SharedState
 from sdtriton.runtime.worker.active_job import ActiveGeneration
 from sdtriton.runtime.worker.worker import Worker
 
+from ..random_transformers import write_configs
 from .requests import GUIDANCE_SCALE, STRENGTH, Request
 
 _MAX_BATCH = 4
@@ -52,7 +57,10 @@ class RehearsalDevice(Device):
 
 def describe(pipeline: Any, longest_side: int) -> Manifest:
     """What export would say of it, but with one profile for each graph."""
-    architecture = _architecture_of(pipeline)
+    if hasattr(pipeline, "unet"):
+        architecture, defaults = _architecture_of(pipeline), Defaults(guidance_scale=GUIDANCE_SCALE, strength=STRENGTH)
+    else:
+        architecture, defaults = _describe_transformer(pipeline)
     native, longest = (side // architecture.vae_scale for side in (architecture.native_width, longest_side))
 
     def profile(usual_rows: int, most_rows: int) -> list[Profile]:
@@ -66,7 +74,7 @@ def describe(pipeline: Any, longest_side: int) -> Manifest:
         target="cuda",
         precision="fp16",
         architecture=architecture,
-        defaults=Defaults(guidance_scale=GUIDANCE_SCALE, strength=STRENGTH),
+        defaults=defaults,
         untuned_defaults=Defaults(),
         limits=Limits(longest_side, longest_side, _MAX_BATCH),
         scheduler_class=type(pipeline.scheduler).__name__,
@@ -76,7 +84,9 @@ def describe(pipeline: Any, longest_side: int) -> Manifest:
         versions={},
         engine=TORCH,
         profiles={
-            "text_encoder": [Profile(Shape(1, 1, 1, 1), Shape(rows, 1, 1, 1), Shape(TEXT_BATCH_SIZE, 1, 1, 1))],
+            "text_encoder": [
+                Profile(Shape(1, 1, 1, 1), Shape(rows, 1, 1, 1), Shape(architecture.text_batch_size, 1, 1, 1))
+            ],
             **dict.fromkeys(architecture.denoisers, profile(rows, rows * _MAX_BATCH)),
             **dict.fromkeys(VAE_GRAPHS, profile(1, 1)),
         },
@@ -85,9 +95,12 @@ def describe(pipeline: Any, longest_side: int) -> Manifest:
 
 def torch_engines(pipeline: Any, manifest: Manifest, device: Device) -> dict[str, Engine]:
     """They take over the pipeline's models, which diffusers can't use afterwards."""
-    architecture = manifest.architecture
+    architecture, components = manifest.architecture, pipeline.components
+    if architecture.kind == "flux2":
+        # As export does, it leaves out the language model's head.
+        components["text_encoder"] = pipeline.text_encoder.model
     return {
-        graph: on_device(TorchEngine(architecture.make_module(graph, pipeline.components)), graph, manifest, device)
+        graph: on_device(TorchEngine(architecture.make_module(graph, components)), graph, manifest, device)
         for graph in architecture.graphs
     }
 
@@ -167,6 +180,14 @@ def _cell(value: Any) -> Any:
 
 def _tokenizers_of(pipeline: Any) -> list[Any]:
     return [pipeline.components[name] for name in ("tokenizer", "tokenizer_2") if name in pipeline.components]
+
+
+def _describe_transformer(pipeline: Any) -> tuple[Architecture, Defaults]:
+    with TemporaryDirectory() as folder:
+        write_configs(pipeline, Path(folder))
+        source = open_without_weights(folder).source
+        family, architecture, _ = describe_transformer(source, ModelOverrides(), needs_vocabularies=True)
+    return architecture, family.defaults
 
 
 def _architecture_of(pipeline: Any) -> Architecture:

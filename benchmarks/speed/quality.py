@@ -36,7 +36,11 @@ def measure_quality(folder: Path) -> Figures:
     for precision in lower_precisions():
         export(MODEL_FOLDER, repository, precision, "--precision", precision)
         runs[precision] = {precision: {}}
+    return score_runs(repository, runs)
 
+
+def score_runs(repository: Path, runs: dict[str, dict[str, dict[str, Any]]]) -> Figures:
+    """`runs` has, for each pipeline, the inputs of each optimisation. The first of all is the exact one."""
     figures: Figures = {}
     exact: list[Image.Image] = []
     for name, optimisations in runs.items():

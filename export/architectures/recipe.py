@@ -1,13 +1,16 @@
 """What export must know of a diffusion transformer. It is read before torch is imported, so it must stay light."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ...pipeline.models.transformer import DiffusionTransformer
 from ...pipeline.spec.manifest import Defaults
-from ..sources.names import ModelName
-from ..sources.source import Config, Source
-from ..sources.weight_files import Shapes
+
+# That package imports this one.
+if TYPE_CHECKING:
+    from ..sources.names import ModelName
+    from ..sources.source import Config, Source
+    from ..sources.weight_files import Shapes
 
 # For each layer in the model's original code, the layers in diffusers that its outputs are split among. `{}` stands
 # for a block's number. Single files and most LoRAs have the original names.
@@ -43,22 +46,22 @@ class TransformerRecipe(ABC):
     checkpoint_prefixes: ClassVar[dict[str, tuple[str, ...]]]
 
     @abstractmethod
-    def base_model(self, name: ModelName, shapes: Shapes) -> str:
+    def base_model(self, name: "ModelName", shapes: "Shapes") -> str:
         """Returns the hub's model that has the configs for a single file, and any components that it lacks."""
 
     @abstractmethod
-    def variant(self, source: Source, config: Any, is_distilled: bool | None) -> Variant:
+    def variant(self, source: "Source", config: Any, is_distilled: bool | None) -> Variant:
         """`config` is the transformer's, with its defaults. `is_distilled` is what `--distilled` says, if given."""
 
     @abstractmethod
-    def dimensions(self, source: Source, config: Any, is_distilled: bool | None) -> dict[str, Any]:
+    def dimensions(self, source: "Source", config: Any, is_distilled: bool | None) -> dict[str, Any]:
         """Returns the architecture's fields from `width` on, and any of the VAE's that differ from its config."""
 
     def input_channels(self, architecture: DiffusionTransformer) -> int:
         """Returns the transformer's `in_channels` in a model that takes nothing but the latents."""
         return architecture.latent_channels
 
-    def trimmed(self, component: str, config: Config) -> Config:
+    def trimmed(self, component: str, config: "Config") -> "Config":
         """Returns a component's config without any layers that the model never reads."""
         return config
 

@@ -108,7 +108,7 @@ def _gpu_setups(architecture: Architecture, constraints: PlanConstraints) -> Ite
         if any(engines[graph] != TORCH for graph in quantized):
             continue
         for tile in _tile_choices(architecture, constraints, small_tiles_only):
-            limits = Limits(*size, batch, tile, architecture.longest_side)
+            limits = Limits(size[0], size[1], batch, tile, architecture.longest_side)
             profiles = plan_profiles(architecture, limits, batch_side)
             whole = ServingSetup(limits, engines, constraints.precisions, profiles, (), quantized, offloaded)
             yield from _vae_choices(architecture, whole, batch_side, vae_sides)

@@ -68,8 +68,8 @@ def _load_tokenizer(source: Source, encoder: str, is_needed: bool) -> Any:
         if is_needed:
             raise
         return None
-    tokenizer_class = getattr(transformers, str(source.class_of(folder.name)), None)
-    if not (isinstance(tokenizer_class, type) and issubclass(tokenizer_class, transformers.PreTrainedTokenizerFast)):
+    tokenizer_class: Any = getattr(transformers, str(source.class_of(folder.name)), None)
+    if transformers.PreTrainedTokenizerFast not in getattr(tokenizer_class, "__mro__", ()):
         raise unsupported_model_error(source.label, f"its {folder.name} is a {source.class_of(folder.name)}")
     return tokenizer_class.from_pretrained(folder, trust_remote_code=False)
 

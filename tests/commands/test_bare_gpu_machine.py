@@ -58,6 +58,13 @@ def test_the_benchmarks_other_rows(bare):
 
 
 @pytest.mark.slow
+def test_the_benchmarks_transformers(bare):
+    output = make("bench-gpu", "--rehearse --minutes 60 --only sd35 klein z-image flux1", bare)
+    assert len(decibels(output)) == output.count("worker on PyTorch: times diffusers eager") == 4
+    assert min(decibels(output).values()) > 50
+
+
+@pytest.mark.slow
 def test_the_benchmarks_tensorrt_rows_keep_what_they_built(tmp_path):
     flags = f"--rehearse --minutes 60 --folder {tmp_path} --only sd15-tensorrt"
     output = make("bench-gpu", f"{flags} demo-tensorrt")

@@ -28,6 +28,7 @@ from sdtriton.pipeline.engines.opening import open_engines
 from sdtriton.pipeline.generation import generate
 from sdtriton.pipeline.spec.manifest import GRAPH_FILE, PLAN_FILE
 from sdtriton.supervisor.placement import place_on_target
+from support.builds import open_on_the_cpu, pretend_a_gpu_machine
 from support.gpus import L4, T4, pretend_gpus
 from support.pictures import psnr
 from support.programs import run
@@ -35,22 +36,6 @@ from support.programs import run
 pytestmark = [pytest.mark.xdist_group("build"), pytest.mark.filterwarnings("ignore:.*no-ops in TensorRT-RTX")]
 
 GRAPHS = ["text_encoder", "unet", "unet_cached", "vae_encoder", "vae_decoder"]
-
-
-def open_on_the_cpu(engine, graph, folder, *_):
-    """Runs, on the CPU, the same ONNX file that TensorRT was given."""
-    opened = CheckingEngine(folder / GRAPH_FILE)
-    opened.binder = SimpleNamespace(scratch_sizes=[10**6, 2 * 10**6])
-    return opened
-
-
-def pretend_a_gpu_machine(monkeypatch):
-    pretend_gpus(monkeypatch, L4)
-    monkeypatch.setitem(sys.modules, "tensorrt", trt)
-    monkeypatch.setattr(engines, "open_device", lambda name: Device())
-    monkeypatch.setattr(engines, "open_on_gpu", open_on_the_cpu)
-    # With all that the tests have imported, each collection would take a second.
-    monkeypatch.setattr(engines, "release_memory", lambda: None)
 
 
 @pytest.fixture(scope="module")

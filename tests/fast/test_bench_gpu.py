@@ -1,15 +1,18 @@
 """The parts of `make bench-gpu` that a rehearsal doesn't reach."""
 
+import json
 import os
 import time
 
 import pytest
 import torch
 
+from benchmarks import random_transformers
 from benchmarks.gpu import models
 from benchmarks.gpu.budget import Budget, Row
 from benchmarks.gpu.figures import SD15, WORKER, Figure, Report
 from benchmarks.gpu.timing import BusyMeter
+from sdtriton.export.sources.empty_models import empty_model
 
 SEND = """echo a library prints; echo 'figure: {"case": "a", "contender": "b", "seconds": 2}'"""
 
@@ -67,3 +70,16 @@ def test_the_busy_share_leaves_out_the_time_before(tmp_path, monkeypatch):
 def test_the_architectures_are_the_true_ones(make, published):
     parts = make(torch.device("meta")).components
     assert {name: sum(weight.numel() for weight in parts[name].parameters()) for name in published} == published
+
+
+@pytest.mark.parametrize(
+    ("name", "configs"), [("sd35", "sd35-medium"), ("klein", "flux2-klein-4b"), ("z-image", "z-image-turbo")]
+)
+def test_the_transformers_are_the_true_ones(name, configs, test_data):
+    def shapes(model):
+        return {key: weight.shape for key, weight in model.state_dict().items()}
+
+    pipeline = random_transformers.make_pipeline(name, "true", torch.device("meta"))
+    for component, model in random_transformers.models_of(pipeline).items():
+        config = json.loads((test_data / "transformers" / configs / component / "config.json").read_text())
+        assert shapes(model) == shapes(empty_model(type(model), config)), component

@@ -20,11 +20,13 @@ from sdtriton.pipeline.models.architecture import INPAINTING, INSTRUCT
 from sdtriton.pipeline.sampling import sampler as sampler_module
 from sdtriton.pipeline.sampling.sampler import Sampler
 from sdtriton.pipeline.spec.profiles import Profile, Shape
+from support.in_process import load_in_process
 from support.pictures import make_mask, make_photo
+from support.tiny_transformers import ARCHITECTURES, tiny_transformer
 
 INIT_IMAGE = {"init_image": make_photo(40, 32), "strength": 0.9}
 MASKED = {**INIT_IMAGE, "mask_image": make_mask(40, 32), "cache_interval": 2, "guidance_cutoff": 0.5}
-ANY_SHAPE = [Profile(Shape(1, 1, 1, 1), Shape(2, 8, 8, 1), Shape(8, 16, 16, 8))]
+ANY_SHAPE = [Profile(Shape(1, 1, 1, 1), Shape(2, 8, 8, 1), Shape(8, 16, 16, 8, 64))]
 
 
 class Waits(TorchDispatchMode):
@@ -64,7 +66,8 @@ def waits_before_the_decoder(pipeline, lora_folder=None, **request):
     }
     loras = lora_folder and PipelineLoras(manifest, lora_folder, device)
     engines = with_caches(engines, manifest, device, loras)
-    job = pipeline.job("a (red:1.2) circle", prompt_syntax="a1111", steps=5, **request)
+    prompt = "a (red:1.2) circle" if architecture.takes_emphasis else "a red circle"
+    job = pipeline.job(prompt, prompt_syntax="a1111", steps=5, **request)
     samplers = [Sampler(job.params, manifest, device) for _ in range(2)]
     job_loras = loras and loras.open(job.params.loras)
     sequences = [CallSequence(generation_calls(job, each, manifest, device, job_loras), device) for each in samplers]
@@ -95,6 +98,13 @@ def test_no_scheduler_waits(demo, scheduler, task):
 def test_no_task_waits(demo, change, task):
     manifest = replace(demo.manifest, architecture=replace(demo.manifest.architecture, **change))
     assert waits_before_the_decoder(replace(demo, manifest=manifest), **task) == []
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_no_transformer_waits(name, made_once):
+    pipeline = load_in_process(tiny_transformer(name, made_once))
+    task = {"init_image": make_photo(64, 64), "mask_image": make_mask(64, 64), "cache_interval": 2}
+    assert waits_before_the_decoder(pipeline, **task) == []
 
 
 def test_no_lora_waits(demo, tmp_path):

@@ -55,7 +55,7 @@ def engines_in_memory(server):
 
 
 def _around(ending, work):
-    """A wrapper that logs every graph's calls, and has `work` make those of the graphs with that ending."""
+    """A wrapper that logs every graph's calls, and has `work` make those of the graphs with such an ending."""
 
     def wrap(model, engine, device):
         def run(inputs, outputs=("output",)):
@@ -67,7 +67,7 @@ def _around(ending, work):
 
 
 def _held_to(seconds_for_rows):
-    """The real UNet, one call at a time, held to a steady pace. It leaves the cores to others."""
+    """The real denoiser, one call at a time, held to a steady pace. It leaves the cores to others."""
     one_at_a_time = threading.Lock()
 
     def work(run, sample, inputs):
@@ -79,7 +79,7 @@ def _held_to(seconds_for_rows):
             time.sleep(max(0, until - time.monotonic()))
             return outputs
 
-    return _around("_unet", work)
+    return _around(("_unet", "_transformer"), work)
 
 
 def paced(model, engine, device):

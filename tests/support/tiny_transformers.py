@@ -5,10 +5,12 @@ import string
 from typing import NamedTuple
 
 import diffusers
+import safetensors.torch
 import torch
 import transformers
 from PIL import Image
 
+from sdtriton.export.architectures.original_names import split_layers
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.export.demo.architecture import build_qwen_tokenizer
 
@@ -232,3 +234,30 @@ class TransformerOracle:
 
 def _size_of(image):
     return {"width": image.width, "height": image.height}
+
+
+def write_peft_lora(pipeline, path, rank=4):
+    """For every linear layer of the transformer, as diffusers' trainers save it."""
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for name, layer in pipeline.transformer.named_modules(prefix="transformer"):
+        # PEFT can't tell the end of these two names from the end of others'.
+        if isinstance(layer, torch.nn.Linear) and "2-1" not in name:
+            outputs, inputs = layer.weight.shape
+            tensors[f"{name}.lora_A.weight"] = torch.randn(rank, inputs, generator=generator) / inputs**0.5
+            tensors[f"{name}.lora_B.weight"] = 0.1 * torch.randn(outputs, rank, generator=generator)
+    safetensors.torch.save_file(tensors, path)
+    return path
+
+
+def with_original_names(tensors, recipe):
+    """Renames and joins a transformer's tensors as its makers' code has them. A test holds it to diffusers' converter."""
+    left = dict(tensors)
+    shapes = {key.removesuffix(".weight"): tuple(each.shape) for key, each in left.items() if not key.endswith(".bias")}
+    renamed = {}
+    for original, parts in split_layers(recipe.original_names, shapes).items():
+        for ending in ("", ".weight", ".bias"):
+            if parts and parts[0].layer + ending in left:
+                rows = torch.tensor([row for part in parts for row in part.rows])
+                joined = torch.cat([left.pop(part.layer + ending) for part in parts])[rows.argsort()]
+                renamed[original + (".scale" if original.endswith(("query_norm", "key_norm")) else ending)] = joined
+    return renamed | left

@@ -69,7 +69,7 @@ class LoraFile:
 
     def place_in(self, model: ModelLayers) -> dict[str, list[LayerUpdate]]:
         """Returns its updates by component. Raises ExportError unless every tensor has its place in the model."""
-        updates = defaultdict(list)
+        updates: dict[str, list[LayerUpdate]] = defaultdict(list)
         for component, by_layer in self.by_component.items():
             if component == _UNNAMED:
                 component = self._find_component(by_layer, model)
