@@ -86,7 +86,7 @@ def _describe_pipeline(pipeline: dict[str, Any]) -> dict[str, str]:
         "fallback": "; ".join(f"PyTorch runs the {graph}: {reason}" for graph, reason in fallbacks.items()),
         "defaults": _describe_defaults(pipeline),
         "shortcuts": ", ".join(f"{name} {defaults[name]:g}" for name in _APPROXIMATIONS if defaults[name] != 1),
-        "limits": f"the area of {_format_size(pipeline['max_size'])}, {pipeline['max_batch']} pictures a UNet call",
+        "limits": f"the area of {_format_size(pipeline['max_size'])}, {pipeline['max_batch']} pictures a call",
     }
 
 
@@ -127,7 +127,7 @@ def _describe_load(load: Load) -> dict[str, str]:
     queued = "1 request" if load["queued"] == 1 else f"{load['queued']} requests"
     recent_traffic = (
         f"{load['pictures_a_minute']:.0f} pictures and {load['refusals_a_minute']:.0f} refusals a minute, "
-        f"{load['rows_a_call']:.1f} rows a UNet call"
+        f"{load['rows_a_call']:.1f} rows a call"
     )
     return {
         "closed": load["closed"] or "",

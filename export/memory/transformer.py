@@ -1,4 +1,4 @@
-"""Predicts a diffusion transformer's working memory. `make bench-rtx` checks the figure for TensorRT."""
+"""Predicts a diffusion transformer's working memory. `make bench-transformers` checks the figure for TensorRT."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -29,15 +29,20 @@ def place_weights(model: Any, device: torch.device, dtype: torch.dtype, is_quant
             _quantize(layer.to(device, torch.float32))
         elif isinstance(layer, nn.Linear | nn.Embedding) and (is_offloaded or layer.weight.itemsize < dtype.itemsize):
             if not is_offloaded:
-                layer.weight.data = layer.weight.data.to(device)
+                _move(layer.weight, device, layer.weight.dtype)
             parametrize.register_parametrization(layer, "weight", _Fetched(device, dtype), unsafe=True)
         for weight in layer.parameters(recurse=False):
             # An 8-bit weight is of a subclass.
             if type(weight) is nn.Parameter:
-                weight.data = weight.data.to(device, dtype)
+                _move(weight, device, dtype)
         # They keep their types: a rotary embedding's frequencies need fp32.
         for name, buffer in layer.named_buffers(recurse=False):
             setattr(layer, name, buffer.to(device))
+
+
+def _move(weight: Tensor, device: torch.device, dtype: torch.dtype) -> None:
+    """In place, so that a weight which two layers share stays one."""
+    torch.utils.swap_tensors(weight, nn.Parameter(weight.data.to(device, dtype), requires_grad=False))
 
 
 def _quantize(layer: nn.Linear) -> None:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 TRANSFORMERS = ("transformer", "transformer_cached")
 # The cosines and sines of each token's rotary position embedding.
 Rotary = tuple["Tensor", "Tensor"]
-# At its peak a block holds about this many copies of its tokens.
+# At its peak a block holds about this many copies of its tokens: from 17 in SD 3.5 to 25 in FLUX.2.
 _COPIES = 20
 
 

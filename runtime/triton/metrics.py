@@ -22,7 +22,7 @@ class _Counter(NamedTuple):
 _COUNTERS: dict[CounterName, _Counter] = {
     "requests": _Counter(("outcome",), "Requests, by how they ended"),
     "pictures": _Counter((), "Pictures made"),
-    "unet_calls": _Counter(("rows",), "Calls to the UNet, by their rows"),
+    "unet_calls": _Counter(("rows",), "Calls to the UNet or transformer, by their rows"),
     "graph_calls": _Counter(
         ("graph", "rows"), "Calls to each graph, by their rows, those that time it at the start included"
     ),

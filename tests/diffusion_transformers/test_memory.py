@@ -1,6 +1,7 @@
 """The memory plan for the true architectures, and how PyTorch holds the weights that the plan calls for."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -89,9 +90,15 @@ def test_8_bit_weights_change_the_output_a_little(name, dtype, made_once):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_an_offloaded_text_encoder_keeps_its_matrices_on_the_host(name, made_once):
-    source = open_source(str(tiny_transformer(name, made_once)))
-    for component in source.text_encoders:
-        model = load_component(component, source, "bf16")
-        place_weights(model, torch.device("meta"), torch.bfloat16, False, True)
+    """`meta` stands for the GPU. An operation fails if some of its tensors are there and others on the host."""
+    folder, device = tiny_transformer(name, made_once), torch.device("meta")
+    architecture, source = load_in_process(folder).manifest.architecture, open_source(str(folder))
+    models = {component: load_component(component, source, "bf16") for component in source.text_encoders}
+    for model in models.values():
+        place_weights(model, device, torch.bfloat16, False, True)
         assert all(weight.is_cpu == (weight.ndim == 2) for weight in model.parameters())
-        assert all(layer.weight.is_meta for layer in model.modules() if isinstance(layer, nn.Linear | nn.Embedding))
+    token_ids = torch.from_numpy(sample_inputs("text_encoder", Shape(2, 1, 1, 1), architecture)["token_ids"])
+    # Or transformers would look at the tokens' values, to see if it can do without a mask.
+    with patch("transformers.masking_utils.is_tracing", return_value=True):
+        output = architecture.make_module("text_encoder", models)(token_ids.to(device))
+    assert output.is_meta and output.shape == (2, *architecture.text_shape())

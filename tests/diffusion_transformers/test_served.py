@@ -66,6 +66,7 @@ def together(server, client, requests):
 def test_each_task_alone_and_in_a_mixed_batch(name, running, connect, made_once):
     client, oracle = connect(name), TransformerOracle(name, tiny_transformer(name, made_once))
     requests = [{**request, "steps": 8} for request in requests_for(name)]
+    requests.insert(1, {**requests[0], "prompt": LONG_PROMPT})
     expected = [oracle.draw(**request) for request in requests]
     for request, picture in zip(requests, expected, strict=True):
         assert difference(client.generate(**request).image, picture) <= TOLERANCE, request

@@ -1,4 +1,4 @@
-"""Each diffusion transformer's graphs in TensorRT-RTX. `make bench-rtx` builds two blocks of the true width."""
+"""Each diffusion transformer's graphs in TensorRT-RTX. `make bench-transformers` builds the true widths."""
 
 import shutil
 
@@ -10,6 +10,8 @@ from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.opening import open_engines
 from sdtriton.pipeline.generation import generate
+from sdtriton.pipeline.loras.files import LoraFolder
+from sdtriton.pipeline.loras.inputs import PipelineLoras
 from support.builds import pretend_a_gpu_machine
 from support.commands import ops
 from support.in_process import load_in_process
@@ -39,9 +41,10 @@ def test_it_builds_and_its_graphs_draw_diffusers_pictures(name, precision, made_
     assert manifest.graphs["transformer"].precision == precision
 
     engines, pipeline = open_engines(manifest, tmp_path, Device()), load_in_process(model, lora_rank=8)
-    oracle = TransformerOracle(name, model)
+    oracle, loras = TransformerOracle(name, model), PipelineLoras(manifest, LoraFolder(tmp_path, "sd"), Device())
     for request in requests_for(name):
-        assert psnr(generate(pipeline.job(**request), manifest, engines, Device()), oracle.draw(**request)) > 35
+        picture = generate(pipeline.job(**request), manifest, engines, Device(), loras)
+        assert psnr(picture, oracle.draw(**request)) > 35
 
 
 @pytest.mark.slow

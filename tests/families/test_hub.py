@@ -11,7 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from sdtriton.export.demo import MODEL_FOLDER
-from support.commands import error_of
+from support.commands import error_of, ops
+from support.tiny_transformers import tiny_transformer
 
 COMMIT = "1" * 40
 FILES = {str(path.relative_to(MODEL_FOLDER)): path for path in MODEL_FOLDER.rglob("*") if path.is_file()}
@@ -37,14 +38,14 @@ class Hub(BaseHTTPRequestHandler):
         if "/tree/" in path:
             tree = [
                 {"type": "file", "path": name, "size": file.stat().st_size, "oid": oid(name)}
-                for name, file in HELD.items()
+                for name, file in self.server.held.items()
             ]
             return self.answer(200, json.dumps(tree).encode())
         if self.headers["Authorization"] != "Bearer mine":
             return self.answer(401, code="GatedRepo")
         name = path.partition(f"/{COMMIT}/")[2]
         self.server.fetched.add(name)
-        self.answer(200, HELD[name].read_bytes(), etag=oid(name))
+        self.answer(200, self.server.held[name].read_bytes(), etag=oid(name))
 
     do_HEAD = do_GET
 
@@ -68,7 +69,7 @@ def oid(name):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched = set()
+        server.held, server.fetched = HELD, set()
         server.variables = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
         server.variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
         threading.Thread(target=server.serve_forever).start()
@@ -91,6 +92,20 @@ def test_no_weights_are_fetched_for_a_pipeline_that_will_not_fit(hub, tmp_path):
     )
     assert hub.fetched == {name for name in FILES if not name.endswith(".safetensors")}
     assert not (tmp_path / "models").exists()
+
+
+def test_only_what_a_transformer_needs_is_fetched_and_only_if_it_fits(hub, made_once, tmp_path):
+    folder = tiny_transformer("sd3", made_once)
+    hub.held = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}
+    # Stability's repositories also have the whole model as one file.
+    hub.held["sd3.5_medium.safetensors"] = folder / "model_index.json"
+    flags = ("export", "--model", "me/gated", "--revision", "v2", "--no-t5", "--engine", "torch")
+    options = {"env": hub.variables | {"HF_TOKEN": "mine"}, "cwd": tmp_path}
+    assert "does not fit" in error_of(*flags, "--target", "cuda", "--defer-build", "--gpu-memory", 0.5, **options)
+    assert not any(name.endswith(".safetensors") for name in hub.fetched)
+    ops(*flags, "--target", "cpu", **options)
+    fetched = {name.partition("/")[0] for name in hub.fetched if name.endswith(".safetensors")}
+    assert fetched == {"text_encoder", "text_encoder_2", "transformer", "vae"}
 
 
 @pytest.mark.parametrize(

@@ -250,7 +250,7 @@ def write_peft_lora(pipeline, path, rank=4):
 
 
 def with_original_names(tensors, recipe):
-    """Renames and joins a transformer's tensors as its makers' code has them. A test holds it to diffusers' converter."""
+    """Renames and joins a transformer's tensors as its makers' code has them. It is held to diffusers' converter."""
     left = dict(tensors)
     shapes = {key.removesuffix(".weight"): tuple(each.shape) for key, each in left.items() if not key.endswith(".bias")}
     renamed = {}
