@@ -61,7 +61,7 @@ def measure_caching(folder: Path) -> Figures:
         for interval in (1, _CACHE_INTERVAL):
             start = time.perf_counter()
             # A new prompt, or the second request would find it cached.
-            request = _REQUEST | {"prompt": f"{PROMPT} {interval}"}
+            request: dict[str, Any] = _REQUEST | {"prompt": f"{PROMPT} {interval}"}
             assert np.ptp(np.asarray(client.generate(**request, steps=_CACHED_STEPS, cache_interval=interval).image))
             seconds[interval] = time.perf_counter() - start
     return {

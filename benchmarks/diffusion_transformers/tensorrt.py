@@ -14,7 +14,7 @@ _GRAPH = "transformer"
 
 
 def measure_builds(folder: Path) -> Figures:
-    figures = {}
+    figures: Figures = {}
     for name in ("sd35", "klein", "z-image", "flux1"):
         with new_process() as process, tempfile.TemporaryDirectory(dir=folder) as scratch:
             figures |= process.submit(_build, name, Path(scratch)).result()

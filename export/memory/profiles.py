@@ -8,6 +8,7 @@ largest images. A call goes to the first profile that takes it.
 import math
 
 from ...client.fields import MAX_ROWS
+from ...pipeline.engines import TENSORRT
 from ...pipeline.models.architecture import VAE_GRAPHS, Architecture
 from ...pipeline.models.transformer import DiffusionTransformer
 from ...pipeline.spec.capacity import max_reference_tokens, text_batch_size
@@ -31,7 +32,11 @@ def usual_side(architecture: Architecture) -> int:
 
 
 def plan_profiles(
-    architecture: Architecture, limits: Limits, batch_side: int | None = None, vae_side: int | None = None
+    architecture: Architecture,
+    limits: Limits,
+    batch_side: int | None = None,
+    vae_side: int | None = None,
+    denoiser_engine: str = TENSORRT,
 ) -> dict[str, list[Profile]]:
     """Returns each graph's profiles.
 
@@ -61,6 +66,8 @@ def plan_profiles(
     # The kernels are tuned for one image, as on a quiet server, and for a full batch, as on a busy one.
     denoiser = single_image_profiles(architecture.cfg_batch_size, chunks, long, references)
     if limits.max_batch > 1:
+        if isinstance(architecture, DiffusionTransformer) and denoiser_engine == TENSORRT:
+            denoiser = [_with_dynamic_batch(profile) for profile in denoiser]
         batch_size = architecture.cfg_batch_size * limits.max_batch
         side = min(latent(batch_side or usual_side(architecture)), short * 9 // 8, long)
         denoiser.append(
@@ -75,6 +82,12 @@ def plan_profiles(
         "safety_checker": [_profile(_SMALLEST, _SMALLEST, Shape(MAX_ROWS, 1, 1, 1))],
     }
     return {graph: profiles[graph] for graph in architecture.graphs}
+
+
+def _with_dynamic_batch(profile: Profile) -> Profile:
+    """TensorRT lays many weights out differently for a batch that is always 1, and its plan would hold both copies."""
+    largest = profile.max_shape
+    return Profile(profile.min_shape, profile.opt_shape, largest._replace(batch_size=max(2, largest.batch_size)))
 
 
 def _profile(smallest: Shape, usual: Shape, largest: Shape) -> Profile:

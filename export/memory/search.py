@@ -109,7 +109,9 @@ def _gpu_setups(architecture: Architecture, constraints: PlanConstraints) -> Ite
             continue
         for tile in _tile_choices(architecture, constraints, small_tiles_only):
             limits = Limits(size[0], size[1], batch, tile, architecture.longest_side)
-            profiles = plan_profiles(architecture, limits, batch_side)
+            profiles = plan_profiles(
+                architecture, limits, batch_side, denoiser_engine=engines[architecture.denoisers[0]]
+            )
             whole = ServingSetup(limits, engines, constraints.precisions, profiles, (), quantized, offloaded)
             yield from _vae_choices(architecture, whole, batch_side, vae_sides)
 

@@ -8,11 +8,13 @@ import torch
 from click.testing import CliRunner
 from torch import nn
 
+from sdtriton.export.memory.profiles import plan_profiles
 from sdtriton.export.sources import open_source
 from sdtriton.export.tracing.graphs import load_component
 from sdtriton.ops.cli import ops
 from sdtriton.pipeline.engines.torch_weights import place_weights
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
+from sdtriton.pipeline.spec.manifest import Limits
 from sdtriton.pipeline.spec.profiles import Shape
 from support.in_process import load_in_process
 from support.tiny_transformers import ARCHITECTURES, tiny_transformer
@@ -102,3 +104,10 @@ def test_an_offloaded_text_encoder_keeps_its_matrices_on_the_host(name, made_onc
     with patch("transformers.masking_utils.is_tracing", return_value=True):
         output = architecture.make_module("text_encoder", models)(token_ids.to(device))
     assert output.is_meta and output.shape == (2, *architecture.text_shape())
+
+
+def test_tensorrt_gets_no_profile_with_a_fixed_batch_beside_one_without(made_once):
+    architecture = load_in_process(tiny_transformer("klein", made_once)).manifest.architecture
+    for max_batch, engine, expected in ((4, "tensorrt", [2, 2, 4]), (1, "tensorrt", [1, 1]), (4, "torch", [1, 1, 4])):
+        profiles = plan_profiles(architecture, Limits(128, 128, max_batch), denoiser_engine=engine)["transformer"]
+        assert [profile.max_shape.batch_size for profile in profiles] == expected
