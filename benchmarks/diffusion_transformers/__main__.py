@@ -1,6 +1,6 @@
 """Measures the diffusion transformers, and prints each figure beside its goal.
 
-The parts with SD 3.5 Medium take about an hour on two cores, 20 GB of memory and 20 GB of disk.
+It takes about 45 minutes on two cores, 20 GB of memory and 20 GB of disk.
 """
 
 import signal

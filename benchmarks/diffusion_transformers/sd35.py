@@ -20,7 +20,9 @@ from ..speed.serving import PROMPT, Figures, export, serving
 from ..speed.step import run_alternately
 
 _REQUEST: dict[str, Any] = {"prompt": PROMPT, "width": 512, "height": 512, "seed": 1}
-_CACHED_STEPS, _CACHE_INTERVAL = 28, 2
+_CACHED_STEPS, _CACHE_INTERVALS = 28, (2, 3)
+# At 512 px the three requests would take 40 minutes on two cores.
+_CACHED_SIZE = {"width": 256, "height": 256}
 _REPOSITORY = "models-sd35"
 
 
@@ -55,20 +57,19 @@ def measure_step(folder: Path) -> Figures:
 
 
 def measure_caching(folder: Path) -> Figures:
-    """The whole request at 512 px, with its text encoders and its VAE."""
+    """The whole request, with its text encoders and its VAE."""
     seconds = {}
     with serving(export(_model(folder), folder / _REPOSITORY)) as client:
-        for interval in (1, _CACHE_INTERVAL):
+        for interval in (1, *_CACHE_INTERVALS):
             start = time.perf_counter()
-            # A new prompt, or the second request would find it cached.
-            request: dict[str, Any] = _REQUEST | {"prompt": f"{PROMPT} {interval}"}
+            # A new prompt, or the later requests would find it cached.
+            request: dict[str, Any] = _REQUEST | _CACHED_SIZE | {"prompt": f"{PROMPT} {interval}"}
             assert np.ptp(np.asarray(client.generate(**request, steps=_CACHED_STEPS, cache_interval=interval).image))
             seconds[interval] = time.perf_counter() - start
-    return {
-        f"{_CACHED_STEPS} exact steps, s": seconds[1],
-        f"with cache_interval {_CACHE_INTERVAL}, s": seconds[_CACHE_INTERVAL],
-        "times the exact request": seconds[1] / seconds[_CACHE_INTERVAL],
+    ratios = {
+        f"times the exact request, cache_interval {each}": seconds[1] / seconds[each] for each in _CACHE_INTERVALS
     }
+    return {f"{_CACHED_STEPS} exact steps, s": seconds[1], **ratios}
 
 
 def _model(folder: Path) -> Path:

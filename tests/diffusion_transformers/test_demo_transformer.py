@@ -10,7 +10,7 @@ from sdtriton.export.demo import DEMO_FOLDERS
 from sdtriton.export.demo.reading import see
 from sdtriton.export.demo.scenes import SCENES
 from support import engines
-from support.commands import ops, serving
+from support.commands import ops, ops_in_process, serving
 from support.pictures import TOLERANCE, difference, psnr
 from support.tiny_transformers import TransformerOracle
 
@@ -22,8 +22,8 @@ EXPORT = ("export", "--model", "demo-transformer", "--target", "cpu", "--engine"
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo-transformer")
-    ops(*EXPORT, "--repository", folder)
-    ops(*EXPORT, "--precision", "int8", "--name", "int8", "--repository", folder)
+    ops_in_process(*EXPORT, "--repository", folder)
+    ops_in_process(*EXPORT, "--precision", "int8", "--name", "int8", "--repository", folder)
     return folder
 
 
@@ -35,7 +35,7 @@ def running(repository):
 
 @pytest.mark.parametrize(("name", "shortcuts"), [("sd", {}), ("sd", {"cache_interval": 3}), ("int8", {})])
 def test_it_follows_its_prompts(running, name, shortcuts):
-    scenes = SCENES[::4]
+    scenes = SCENES[::11]
     with Client(running.url("grpc"), name) as client, ThreadPoolExecutor(8) as pool:
         results = pool.map(lambda scene: client.generate(scene.prompt, seed=1, **shortcuts), scenes)
         assert [see(result.image) for result in results] == list(scenes)

@@ -145,11 +145,12 @@ def test_every_layer_of_real_loras_has_its_place(model, listings, test_data, tmp
     source = open_without_weights(str(copy_transformer_configs(test_data, model, tmp_path / model))).source
     layers, paths = layers_of(source), sorted((test_data / "lora-keys").glob(listings))
     assert paths
-    # For the one that PEFT saved.
-    (tmp_path / "adapter_config.json").write_text('{"r": 32, "lora_alpha": 32}')
     for path in paths:
+        (folder := tmp_path / path.name).mkdir()
+        if "peft" in path.name:
+            (folder / "adapter_config.json").write_text('{"r": 32, "lora_alpha": 32}')
         with (gzip.open if path.suffix == ".gz" else open)(path) as file:
-            lora = LoraFile(write_checkpoint(tmp_path / "a.safetensors", json.load(file)))
+            lora = LoraFile(write_checkpoint(folder / "a.safetensors", json.load(file)))
         placed = sum(map(len, lora.place_in(layers).values()))
         assert placed >= sum(map(len, lora.by_component.values())) > 0, path.name
 

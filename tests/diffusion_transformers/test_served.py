@@ -7,7 +7,7 @@ import pytest
 
 from sdtriton.client import Client, InvalidRequestError
 from support import engines, scripted_hooks, stock
-from support.commands import ops, serving
+from support.commands import ops_in_process, serving
 from support.engines import calls_by_rows
 from support.gateway import sdk
 from support.load import stalled, wait_until
@@ -30,12 +30,16 @@ REQUEST = {"prompt": SHORT_PROMPT, "seed": 1, "steps": 4, "width": 80, "height":
 NAMES = (*ARCHITECTURES, "sd3-without-t5")
 
 
-@pytest.fixture(scope="module", params=["onnxruntime", pytest.param("torch", marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module", params=["torch", pytest.param("onnxruntime", marks=[pytest.mark.slow, pytest.mark.timeout(1800)])]
+)
 def repository(request, made_once, tmp_path_factory):
     folder = tmp_path_factory.mktemp("transformers")
     for name in NAMES:
         flags = ("--target", "cpu", "--engine", request.param, "--lora-rank", 8, "--hooks", scripted_hooks.__file__)
-        ops("export", "--model", tiny_transformer(name, made_once), *flags, "--name", name, "--repository", folder)
+        ops_in_process(
+            "export", "--model", tiny_transformer(name, made_once), *flags, "--name", name, "--repository", folder
+        )
     return folder
 
 
@@ -96,7 +100,7 @@ def test_each_picture_of_a_batch_has_its_own_cache(name, running, connect):
 def test_a_lora_changes_only_its_own_request(name, repository, running, connect, made_once, tmp_path):
     client, oracle = connect(name), TransformerOracle(name, tiny_transformer(name, made_once))
     file = write_peft_lora(oracle.pipeline, tmp_path / "style.safetensors")
-    ops("lora", "add", file, "--as", "style", "--name", name, "--repository", repository)
+    ops_in_process("lora", "add", file, "--as", "style", "--name", name, "--repository", repository)
     plain = oracle.draw(**REQUEST)
     oracle.pipeline.load_lora_weights(file, adapter_name="style")
     oracle.pipeline.set_adapters("style", 0.7)

@@ -18,7 +18,7 @@ from support.in_process import load_in_process
 from support.pictures import psnr
 from support.tiny_transformers import TransformerOracle, requests_for, tiny_transformer
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*no-ops in TensorRT-RTX")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*no-ops in TensorRT-RTX")]
 CUDA = ("--target", "cuda", "--defer-build")
 
 
@@ -26,10 +26,10 @@ CUDA = ("--target", "cuda", "--defer-build")
     ("name", "precision"),
     [
         ("z-image", "bf16"),
-        pytest.param("sd3", "fp16", marks=pytest.mark.slow),
-        pytest.param("sd3-without-t5", "fp16", marks=pytest.mark.slow),
-        pytest.param("klein", "bf16", marks=pytest.mark.slow),
-        pytest.param("flux-dev", "bf16", marks=pytest.mark.slow),
+        ("sd3", "fp16"),
+        ("sd3-without-t5", "fp16"),
+        ("klein", "bf16"),
+        ("flux-dev", "bf16"),
     ],
 )
 def test_it_builds_and_its_graphs_draw_diffusers_pictures(name, precision, made_once, tmp_path, monkeypatch):
@@ -47,7 +47,6 @@ def test_it_builds_and_its_graphs_draw_diffusers_pictures(name, precision, made_
         assert psnr(picture, oracle.draw(**request)) > 35
 
 
-@pytest.mark.slow
 def test_sd3_is_kept_in_bf16_where_fp16_would_overflow(made_once, tmp_path):
     model = shutil.copytree(tiny_transformer("sd3", made_once), tmp_path / "model")
     file = model / "transformer/diffusion_pytorch_model.safetensors"

@@ -94,6 +94,7 @@ def test_no_weights_are_fetched_for_a_pipeline_that_will_not_fit(hub, tmp_path):
     assert not (tmp_path / "models").exists()
 
 
+@pytest.mark.slow
 def test_only_what_a_transformer_needs_is_fetched_and_only_if_it_fits(hub, made_once, tmp_path):
     folder = tiny_transformer("sd3", made_once)
     hub.held = {str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()}

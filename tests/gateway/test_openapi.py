@@ -14,7 +14,8 @@ def test_schemathesis_finds_no_server_error(server, api, tmp_path):
         "    if isinstance(case.body, dict) and (steps := case.body.get('steps')) in (None, '', *range(3, 501)):\n"
         "        case.body['steps'] = 2\n"
     )
-    flags = ("--checks", "not_a_server_error,response_schema_conformance", "--seed", 1, "--max-examples", 25)
+    # With some seeds Schemathesis 4.32 fails in its own code, on a file in an invalid body: "Unsupported type".
+    flags = ("--checks", "not_a_server_error,response_schema_conformance", "--seed", 2, "--max-examples", 25)
     environment = {"SCHEMATHESIS_HOOKS": "hooks", "PYTHONPATH": str(tmp_path)}
     command = (Path(sys.executable).with_name("schemathesis"), "run", f"{server.gateway}/openapi.json")
     report = run(*command, *flags, "--phases", "examples,fuzzing", cwd=tmp_path, env=environment)

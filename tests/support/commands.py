@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from sdtriton.ops.cli import ops as ops_group
+
 OPS = str(Path(sys.executable).with_name("ops"))
 FREE_PORTS = ("--api-port", "0", "--http-port", "0", "--grpc-port", "0", "--metrics-port", "0")
 
@@ -20,6 +22,11 @@ def ops(*arguments, status=0, **options):
     assert result.returncode == status, result.stderr
     assert "Traceback" not in result.stderr
     return result
+
+
+def ops_in_process(*arguments):
+    """For commands that would spend most of their time importing PyTorch and diffusers."""
+    ops_group.main(list(map(str, arguments)), standalone_mode=False)
 
 
 def error_of(*arguments, status=1, **options):
