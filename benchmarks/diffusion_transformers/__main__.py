@@ -1,6 +1,6 @@
 """Measures the diffusion transformers, and prints each figure beside its goal.
 
-It takes about 45 minutes on two cores, 20 GB of memory and 20 GB of disk.
+It takes about 50 minutes on two cores, 20 GB of memory and 20 GB of disk.
 """
 
 import signal
@@ -20,7 +20,7 @@ _PARTS = {
 _GOALS = {
     "peak": (0, 14),
     "speed against diffusers": (1, 0),
-    "times the exact request": (1.8, 0),
+    "times the exact request, cache_interval 3": (1.8, 0),
     "points lost": (0, 2),
     "planned over logged": (1, 0),
 }
