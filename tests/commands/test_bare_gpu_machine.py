@@ -76,6 +76,7 @@ def test_the_benchmark_says_when_there_is_no_gpu(bare):
     assert "finds no GPU here" in make("bench-gpu", "", bare, succeeds=False)
 
 
+@pytest.mark.slow
 def test_the_workers_tests(bare):
     output = make("test-gpu-worker", "-k rehearsal -p no:cacheprovider", bare | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     assert int(re.search(r"(\d+) passed", output)[1]) >= 30

@@ -100,6 +100,7 @@ def test_graphs_are_held_once_and_a_reload_and_a_rollback_lose_no_request(reposi
         assert engines.engines_in_memory(server) == shared and not list(repository.rglob("sd*"))
 
 
+@pytest.mark.slow
 def test_after_a_crash_it_serves_the_same_versions(demo_repository, repository, oracle, tmp_path):
     def export(**settings):
         return export_like(demo_repository, repository, **settings)

@@ -59,7 +59,7 @@ def opened(in_process, repository):
     return replace(in_process, manifest=manifest, engines=open_engines(manifest, repository, Device()))
 
 
-@pytest.mark.parametrize("repository", [None, "lora_repository", "for_openvino"])
+@pytest.mark.parametrize("repository", [None, "lora_repository", pytest.param("for_openvino", marks=pytest.mark.slow)])
 def test_on_a_cpu(request, in_process, files, expected, tmp_path, repository):
     pipeline = opened(in_process, request.getfixturevalue(repository)) if repository else in_process
     folder = store(pipeline.manifest, tmp_path, *files.iterdir())
@@ -104,6 +104,7 @@ def test_a_cpus_buffers_are_reused_but_not_by_calls_that_overlap():
         assert view_of(again, "a", (4, 8), torch.float32).shape == (4, 8)
 
 
+@pytest.mark.slow
 def test_a_gpus_fp16_graphs_through_its_fixed_buffers(for_tensorrt, in_process, files, expected, tmp_path, monkeypatch):
     """ONNX Runtime's CPU provider stands in for the GPU, and reads the factors by their address."""
     monkeypatch.setattr("sdtriton.pipeline.engines.onnx_runtime.CUDA_PROVIDER", CPU_PROVIDER)
@@ -125,6 +126,7 @@ def test_a_gpus_fp16_graphs_through_its_fixed_buffers(for_tensorrt, in_process, 
 
 
 @pytest.mark.parametrize("graph", ["text_encoder", "unet", "unet_cached"])
+@pytest.mark.slow
 def test_tensorrt_rtx_builds_the_graph(for_tensorrt, tmp_path, graph):
     ranges = input_ranges(graph, read_manifest(for_tensorrt, "sd"))[-1:]
     assert {shapes[-1][1] for name, shapes in ranges[0].items() if name.endswith("_lora")} == {16}
@@ -134,6 +136,7 @@ def test_tensorrt_rtx_builds_the_graph(for_tensorrt, tmp_path, graph):
 
 
 @pytest.mark.parametrize("engine", [ONNXRUNTIME, OPENVINO])
+@pytest.mark.slow
 def test_the_cfg_prefix_is_not_shared_between_different_loras(for_openvino, tmp_path, engine):
     architecture = read_manifest(for_openvino, "sd").architecture
     folder, names = shutil.copytree(for_openvino / "sd_unet", tmp_path / "unet"), architecture.lora_inputs("unet")

@@ -96,6 +96,7 @@ def test_stock_triton_runs_hooks_and_their_processes_die_with_the_stage(demo_rep
             wait_until(lambda: is_gone(hook), 10)
 
 
+@pytest.mark.slow
 def test_pytorch_on_two_devices(oracle, tmp_path, monkeypatch):
     """Admission picks the worker, and a picture stays on it."""
     repository = tmp_path / "models"
