@@ -12,7 +12,7 @@ from ..architectures.recipe import TransformerRecipe
 from ..errors import ExportError, unsupported_model_error
 from ..settings import ModelOverrides
 from ..sources.adapters.vocabulary import Vocabulary, tokenizer_folder
-from ..sources.source import Source, decoder_widths
+from ..sources.source import Source
 from ..sources.transformer_loading import empty_component_of
 from .family import Family, with_overrides
 from .vae import describe_vae
@@ -34,14 +34,15 @@ def describe_transformer(
     is_distilled = overrides.distilled == "turbo" if overrides.distilled else None
     config = empty_component_of(source, "transformer").config
     title, defaults = recipe.variant(source, config, is_distilled)
-    side = config.get("sample_size", _USUAL_SAMPLE_SIZE) * 2 ** (len(decoder_widths(vae)) - 1)
+    vae_fields = describe_vae(vae)
+    side = config.get("sample_size", _USUAL_SAMPLE_SIZE) * vae_fields["vae_scale"]
     width, height = overrides.native_size or source.index.get("_native_size") or (side, side)
 
     tokenizers = {name: _load_tokenizer(source, name, needs_vocabularies) for name in source.text_encoders}
     fields = {
         "native_width": width,
         "native_height": height,
-        **describe_vae(vae),
+        **vae_fields,
         "vae_shift": vae.get("shift_factor") or 0.0,
         "prompts": [_prompt_format(source, recipe, name, tokenizer) for name, tokenizer in tokenizers.items()],
     }

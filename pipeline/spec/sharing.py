@@ -63,10 +63,8 @@ def shared_weight_bytes(manifest: Manifest, loaded: Iterable[Manifest], on_gpu: 
 
 def _held_bytes(manifest: Manifest, component: str) -> int:
     """The least that a component's PyTorch weights take on the device."""
-    size, components_of = (
-        sum(file["size"] for file in manifest.weights[component].files.values()),
-        manifest.architecture.components_of,
-    )
+    size = sum(file["size"] for file in manifest.weights[component].files.values())
+    components_of = manifest.architecture.components_of
     if any(component in components_of(graph) for graph in manifest.offloaded):
         return 0
     if any(component in components_of(graph) for graph in manifest.quantized):

@@ -7,10 +7,9 @@ from sdtriton.client import Client
 from sdtriton.export.demo import MODEL_FOLDER
 from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.model_repository.tuning_file import Tuning, store_tuning
-from sdtriton.ops.cli import ops as group
 from sdtriton.pipeline.spec.manifest import Defaults
 from support import engines
-from support.commands import error_of, ops, serving
+from support.commands import error_of, ops, ops_in_process, serving
 from support.pictures import make_photo
 
 TUNED = {"scheduler": "unipc", "steps": 9, "guidance_cutoff": 0.5, "cache_interval": 2}
@@ -65,9 +64,7 @@ def tuned(demo_repository, tmp_path):
 
 def test_a_tuning_file_outlives_an_export_and_applies_only_to_its_model(tuned, tmp_path):
     def defaults_after_export(model):
-        group.main(
-            ["export", "--model", str(model), "--target", "cpu", "--repository", str(tuned)], standalone_mode=False
-        )
+        ops_in_process("export", "--model", model, "--target", "cpu", "--repository", tuned)
         return read_manifest(tuned, "sd").defaults
 
     assert defaults_after_export(shutil.copytree(MODEL_FOLDER, tmp_path / "other")) == Defaults()
@@ -89,7 +86,7 @@ def test_a_tuning_file_that_cannot_be_used_is_named_and_kept(tuned, change, word
     path = tuned / "sd/tuning.json"
     path.write_text(text := path.read_text().replace(*change))
     with pytest.raises(Exception, match=words):
-        group.main(["export", "--model", "demo", "--target", "cpu", "--repository", str(tuned)], standalone_mode=False)
+        ops_in_process("export", "--model", "demo", "--target", "cpu", "--repository", tuned)
     assert path.read_text() == text
 
 

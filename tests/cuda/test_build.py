@@ -22,13 +22,13 @@ from sdtriton.export.tracing.checking_engine import CheckingEngine
 from sdtriton.hardware import gpus
 from sdtriton.hardware.errors import HardwareError
 from sdtriton.model_repository.manifest_file import read_manifest
-from sdtriton.ops.cli import ops
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.opening import open_engines
 from sdtriton.pipeline.generation import generate
 from sdtriton.pipeline.spec.manifest import GRAPH_FILE, PLAN_FILE
 from sdtriton.supervisor.placement import place_on_target
 from support.builds import open_on_the_cpu, pretend_a_gpu_machine
+from support.commands import ops_in_process
 from support.gpus import L4, T4, pretend_gpus
 from support.pictures import psnr
 from support.programs import run
@@ -44,7 +44,7 @@ def built(cuda_repository, made_once):
         shutil.copytree(cuda_repository, repository)
         with pytest.MonkeyPatch.context() as monkeypatch:
             pretend_a_gpu_machine(monkeypatch)
-            ops.main(["build", "--repository", str(repository)], standalone_mode=False)
+            ops_in_process("build", "--repository", repository)
 
     return made_once("built", build)
 
@@ -84,7 +84,7 @@ def place(repository):
 
 
 def export(repository, *flags):
-    ops.main(["export", "--model", "demo", "--repository", str(repository), *map(str, flags)], standalone_mode=False)
+    ops_in_process("export", "--model", "demo", "--repository", repository, *flags)
     return read_manifest(repository, "sd")
 
 
@@ -218,7 +218,7 @@ def shift_a_convolution(nodes):
 )
 def test_pytorch_runs_a_graph_that_is_damaged(repository, demo, capsys, graph, change, words):
     damage(repository, graph, change)
-    ops.main(["build", "--repository", str(repository)], standalone_mode=False)
+    ops_in_process("build", "--repository", repository)
     manifest = read_manifest(repository, "sd")
     assert {name for name, record in manifest.graphs.items() if record.engine != "tensorrt"} == {graph}
     assert words in manifest.graphs[graph].fallback_reason and graph not in manifest.plans

@@ -9,6 +9,7 @@ from PIL import Image
 
 from sdtriton.client import Result, SdtritonError
 from sdtriton.ops.cli import ops
+from support.commands import ops_in_process
 
 FLAGGED_SEED = 2
 
@@ -27,7 +28,7 @@ class Server(nullcontext):
 def query(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sdtriton.ops.query.AsyncClient", lambda *_, **__: Server())
-    return lambda line: ops.main(["query", *line.split()], standalone_mode=False)
+    return lambda line: ops_in_process("query", *line.split())
 
 
 def test_no_metadata(query, tmp_path):
