@@ -139,7 +139,7 @@ FIELDS: dict[str, Field] = {
 }
 # The photos that an edit may have besides `init_image`, which is its first.
 REFERENCE_IMAGES = ("reference_image_2", "reference_image_3", "reference_image_4")
-JOB_ACTIONS = Field("text", "What `<name>_jobs` does.", choices=("progress", "cancel", "load"), name="action")
+JOB_ACTIONS = Field("text", "What `<name>_jobs` does.", choices=("progress", "cancel", "load", "usage"), name="action")
 
 # A row's inputs as Python values, by name. Those that are not given are left out.
 Values = dict[str, Any]

@@ -41,6 +41,7 @@ class Info(TypedDict):
     timings: dict[str, float]
     predicted_seconds: float
     rows_a_call: float
+    device_seconds: float
 
 
 class JobState(TypedDict):
@@ -57,6 +58,12 @@ class JobProgress(JobState):
     step: int
     steps: int
     seconds_left: float
+
+
+class JobUsage(JobState):
+    """What `<name>_jobs` says of a job for the action `usage`."""
+
+    device_seconds: float
 
 
 class Load(TypedDict):

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, TypedDict
 import click
 
 from ..client.errors import InvalidRequestError, SdtritonError
+from ..client.loras import NAME_PATTERN, NAME_RULE
 from ..deployment.requirements import require_server_extra
 from ..model_repository.data_folder import make_data_folder
 from ..pipeline.loras.layout import LoraLayout
-from ..pipeline.loras.selection import NAME_PATTERN, NAME_RULE
 from ..pipeline.models.architecture import Architecture
 from .options import find_pipelines, json_option, name_option, repository_option
 

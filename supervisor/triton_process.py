@@ -1,6 +1,7 @@
 """One run of the `tritonserver` binary, from its start to its end."""
 
 import json
+import logging
 import re
 import secrets
 import shutil
@@ -27,6 +28,7 @@ from ..client.reporting import Report
 from ..client.transport import LOCAL_RECONNECT_SECONDS, grpc_options
 from ..model_repository import TEMPLATES
 from ..runtime.monitoring.heartbeat import BEAT_SECONDS, Heartbeat
+from ..runtime.monitoring.request_log import parse_request_line
 from ..runtime.state.run_folder import (
     CONTROL_KEY_VARIABLE,
     REPOSITORY_LINK,
@@ -51,6 +53,8 @@ _NO_GPU_NOTICE = re.compile(
     r"CUDA driver|pinned (system )?memory|CUDA memory pool|number of CUDA devices|CudaDriverHelper"
 )
 _LOG_PREFIX = re.compile(r"^[IWE]\d{4} [\d:.]+ \d+ \S+\] ")
+
+_request_log = logging.getLogger("sdtriton.requests")
 
 
 class TritonProcess:
@@ -250,6 +254,9 @@ class TritonProcess:
         """Passes on Triton's log. While it starts, its errors are kept instead, to explain a start that fails."""
         assert self._launcher and self._launcher.stdout
         for line in map(str.rstrip, self._launcher.stdout):
+            if request := parse_request_line(line):
+                _request_log.info("request", extra={"fields": {"route": "gRPC", **request}})
+                continue
             is_notable = line and not _NO_GPU_NOTICE.search(line)
             if is_notable and not self._ready and re.match(r"E\d{4} |.*\berror\b", line):
                 self._startup_errors.append(_LOG_PREFIX.sub("", line).strip('"').partition("\\n")[0])

@@ -15,7 +15,16 @@ from ..result import Result
 from .output_files import OutputPathError, check_writable, image_format_of, write_new, write_over
 
 # These keys of `info` say how one request went, and are not needed to generate its image again.
-_NOT_SETTINGS = ("timings", "predicted_seconds", "rows_a_call", "output_encoding", "drawn_size", "region", "version")
+_NOT_SETTINGS = (
+    "timings",
+    "device_seconds",
+    "predicted_seconds",
+    "rows_a_call",
+    "output_encoding",
+    "drawn_size",
+    "region",
+    "version",
+)
 # The signature and the chunk IHDR, which must come first.
 _PNG_HEADER_BYTES = 33
 

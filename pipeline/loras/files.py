@@ -20,9 +20,9 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from ...client.errors import InvalidRequestError
+from ...client.loras import Selection
 from ..spec.manifest import LORAS_FOLDER
 from .layout import LoraLayout
-from .selection import Selection
 
 _FORMAT_VERSION = "1"
 _SUFFIX = ".safetensors"

@@ -14,6 +14,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from ...client.loras import parse_loras
 from ..engines import OUTPUT, Engine, Tensors
 from ..engines.device import Device
 from ..spec.manifest import Manifest
@@ -21,7 +22,6 @@ from .buffers import CpuBuffers, GpuBuffers, view_of
 from .cache import LoraCache
 from .files import LoraFolder, StoredLora
 from .layout import LoraLayout
-from .selection import parse_loras
 
 # For each entry of the batch, the id of its LoraStack.
 LORA_IDS = "lora_ids"

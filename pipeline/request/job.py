@@ -24,6 +24,10 @@ class Job:
     predicted_seconds: float = 0
     # Of the denoiser calls that it was part of.
     mean_batch_size: float = 0
+    device_seconds: float = 0
+
+    # Its request's Caller, as JSON.
+    caller: str = "{}"
 
     # Admission sets these: its request's id in the queue, the worker's number, and its predicted seconds by phase.
     request_id: int = 0

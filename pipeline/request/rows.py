@@ -7,8 +7,8 @@ from typing import Any
 
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, Values
+from ...client.loras import format_loras, select_loras, without_tags
 from ..images.tiles import tile_for
-from ..loras.selection import format_loras, select_loras, without_tags
 from ..models.architecture import Size
 from ..sampling.schedulers import max_steps
 from ..spec.manifest import Defaults, Manifest

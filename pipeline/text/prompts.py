@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from ...client.errors import InvalidRequestError
-from ..loras.selection import without_tags
+from ...client.loras import without_tags
 from ..spec.capacity import max_text_chunks
 from ..spec.graph_inputs import Arrays
 from ..spec.manifest import TOKENIZER_FILES, Manifest

@@ -108,6 +108,11 @@ class BatchingPolicy(Generic[T]):
         max_calls = max(self._concurrency.devices, self._concurrency.max_calls)
         return len(self._batches_in_flight) < max_calls and self.has_waiting_jobs
 
+    @property
+    def device_share(self) -> float:
+        """How much of a device each call in flight has. It is under 1 while calls overlap on a CPU."""
+        return self._concurrency.devices / max(self._concurrency.devices, len(self._batches_in_flight))
+
     def take_batch(self, queue: list[QueuedRequest], now: float, slowdown: float = 1) -> list[T]:
         """Returns the jobs whose `pending_call` is made next, as one call, or an empty list if none should start.
 

@@ -1,7 +1,26 @@
 """A request in a device's queue, and the rules for ordering the queue and predicting when each request ends."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+from ...client.caller import DEFAULT_KEY
+from ...client.fields import DEFAULT_PRIORITY
+
+# Stored jobs have this in the queue. It is less urgent than any that a caller can give.
+STORED_PRIORITY = 10
+
+
+class NewRequest(NamedTuple):
+    """What admission needs to know of a request. The last three are its Caller's."""
+
+    work: float
+    priority: int = DEFAULT_PRIORITY
+    # In seconds from now.
+    deadline: float = math.inf
+    key: str = DEFAULT_KEY
+    weight: float = 1
+    is_stored: bool = False
 
 
 class QueuedRequest(NamedTuple):
@@ -17,6 +36,20 @@ class QueuedRequest(NamedTuple):
     deadline: float | None
     total_work: float
     remaining_work: float
+    key: str = DEFAULT_KEY
+    # fair_share.py explains these two.
+    weight: float = 1
+    virtual_finish: float = 0
+    has_started: bool = False
+
+    @property
+    def is_stored(self) -> bool:
+        return self.priority == STORED_PRIORITY
+
+    @property
+    def virtual_start(self) -> float:
+        """Of the work that it has left."""
+        return self.virtual_finish - self.remaining_work / self.weight
 
     def latest_end(self, priority: int) -> float:
         """The latest end time that a request of that priority may cause by overtaking this one."""

@@ -13,7 +13,16 @@ CREATE TABLE IF NOT EXISTS timings (id INTEGER PRIMARY KEY, pipeline, seconds);
 _KEPT_TIMINGS = 4096
 
 # Each is published as `sdtriton_<name>_total`. runtime/triton/metrics.py has their labels and meanings.
-CounterName = Literal["requests", "pictures", "unet_calls", "graph_calls", "device_busy_seconds", "out_of_memory"]
+CounterName = Literal[
+    "requests",
+    "pictures",
+    "key_pictures",
+    "key_device_seconds",
+    "unet_calls",
+    "graph_calls",
+    "device_busy_seconds",
+    "out_of_memory",
+]
 # One image's seconds, by stage.
 Timings = dict[str, float]
 

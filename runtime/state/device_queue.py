@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Collection
-from dataclasses import replace
+from copy import deepcopy
 from typing import NamedTuple
 
+from ...client.caller import DEFAULT_KEY
 from ...client.errors import (
     InvalidRequestError,
     Reason,
@@ -13,25 +14,28 @@ from ...client.errors import (
     cancelled_error,
     deadline_passed_error,
     interrupted_error,
+    retry_later_error,
 )
 from ...client.schemas import Outcome
-from ..scheduling.admission import Admission, AdmissionController, NewRequest
-from ..scheduling.queued_request import QueuedRequest
+from ..scheduling.admission import Admission, AdmissionController
+from ..scheduling.fair_share import FairShare
+from ..scheduling.queued_request import NewRequest, QueuedRequest
 from ..scheduling.service_rate import ServiceRate
 from .request_table import NewEntry, Progress, StageName
 from .shared_state import SharedState
 
 
 class StoppedError(UnavailableError):
-    """An admitted request was ended early: by a cancel, by its deadline, or by a restart."""
+    """An admitted request was ended early: by a cancel, its deadline or a restart, or in favour of another key."""
 
     def __init__(self, reason: Reason) -> None:
         errors = {
             Reason.CANCELLED: cancelled_error(),
             Reason.DEADLINE_PASSED: deadline_passed_error(),
             Reason.INTERRUPTED: interrupted_error("one of the server's processes died, and it is restarting"),
+            Reason.OVERLOADED: retry_later_error("the server is too busy, and other keys need their share", reason),
         }
-        super().__init__(str(errors[reason]), reason)
+        super().__init__(str(errors[reason]), reason, errors[reason].retry_after)
 
 
 class AdmittedRequest(NamedTuple):
@@ -87,16 +91,19 @@ class DeviceQueue:
         """
         with self.state.transaction():
             self.state.status.require_open(self.pipeline, first_arrival=arrival - age)
-            self._require_unused(job_ids)
+            self._require_unused(job_ids, request.key)
             now, queue, rate = time.monotonic(), self.requests(), self.service_rate
             waited = now - arrival
             decision = self._decide(request._replace(deadline=request.deadline - waited), queue, now, rate)
             if isinstance(decision, Admission):
                 self._update_service_rate(rate)
+                for evicted in decision.evicted:
+                    self.state.requests.stop(evicted.id, Reason.OVERLOADED)
+                    queue.remove(evicted)
                 order = self._make_room(behind=queue[decision.position :])
                 request_id = self.state.requests.add(self._entry(request, decision, order, arrival, steps))
                 for job_id in job_ids:
-                    self.state.job_ids.add(self.pipeline, job_id, request_id)
+                    self.state.job_ids.add(self.pipeline, request.key, job_id, request_id)
                 latency = waited + rate.correct_latency(decision.predicted_latency, decision.position)
                 return AdmittedRequest(request_id, order, latency)
         # Only now, since an error would roll back what the controller remembers of this rejection.
@@ -142,29 +149,31 @@ class DeviceQueue:
             self.state.requests.remove(request_id)
             self.state.job_ids.set_outcome(request_id, outcome)
 
-    def cancel(self, job_id: str) -> None:
-        """Stops the request that has this job id, if there is one."""
-        if job := self.state.job_ids.find(self.pipeline, job_id):
+    def cancel(self, job_id: str, key: str = DEFAULT_KEY) -> None:
+        """Stops the key's request that has this job id, if there is one."""
+        if job := self.state.job_ids.find(self.pipeline, key, job_id):
             self.state.requests.stop(job.request_id, Reason.CANCELLED)
 
     def _decide(
         self, request: NewRequest, queue: list[QueuedRequest], now: float, rate: ServiceRate
     ) -> Admission | UnavailableError:
         """Asks the device's admission controller, and stores what it remembers."""
-        before = self.state.admission_controllers.get(self.device) or AdmissionController()
-        controller = replace(before)
+        controller = self.state.admission_controllers.get(self.device) or AdmissionController()
+        shares = self.state.fair_shares.get(self.device) or FairShare()
+        before = deepcopy((controller, shares))
         try:
-            return controller.decide(request, queue, now, self.state.status.read().max_wait, rate)
+            return controller.decide(request, queue, now, self.state.status.read().max_wait, rate, shares)
         except UnavailableError as rejection:
             return rejection
         finally:
             # Any write makes the step loop read the queue again, which a flood of rejections must not do.
-            if controller != before:
+            if (controller, shares) != before:
                 self.state.admission_controllers.put(self.device, controller)
+                self.state.fair_shares.put(self.device, shares)
 
-    def _require_unused(self, job_ids: Collection[str]) -> None:
+    def _require_unused(self, job_ids: Collection[str], key: str) -> None:
         for job_id in job_ids:
-            job = self.state.job_ids.find(self.pipeline, job_id)
+            job = self.state.job_ids.find(self.pipeline, key, job_id)
             if job and self.state.requests.counts_as_load(job.request_id):
                 message = f"job_id {job_id!r} belongs to a request that has not ended; use another"
                 raise InvalidRequestError(message)
@@ -185,7 +194,7 @@ class DeviceQueue:
             pipeline=self.pipeline,
             reload_id=self._reload_id,
             queue_order=order,
-            priority=request.priority,
+            priority=admission.priority,
             arrival=arrival,
             latency_budget=admission.latency_budget,
             deadline=deadline,
@@ -194,6 +203,9 @@ class DeviceQueue:
             first_position=admission.position,
             predicted_latency=admission.predicted_latency,
             steps=steps,
+            key=request.key,
+            weight=admission.weight,
+            virtual_finish=admission.virtual_finish,
         )
 
     def _update_service_rate(self, rate: ServiceRate, completed_work: float = 0, saved_work: float = 0) -> None:

@@ -31,25 +31,27 @@ class HookQueue(DeviceQueue):
         """The longest that a request should really wait, if the prediction was wrong."""
         return 2 * _WAIT_SHARE * self.state.status.read().max_wait
 
-    def require_room(self) -> None:
-        """Raises UnavailableError if the hook is too far behind for another request to be taken."""
+    def require_room(self, key: str) -> None:
+        """Raises UnavailableError if the hook is too far behind, and the key has its share of those that wait."""
         count, _ = self.state.requests.count_and_mean_work(self.device)
         if count < self._processes or not (requests := self.requests()):
             return
         # The last to come has the latest timing.
         wait = len(requests) * requests[-1].total_work / self._processes
         limit = _WAIT_SHARE * self.state.status.read().max_wait
-        if wait > limit or count >= MAX_WAITING:
+        keys = [request.key for request in requests]
+        has_share = keys.count(key) * len({key, *keys}) >= len(keys)
+        if has_share and (wait > limit or count >= MAX_WAITING):
             problem = f"the server is too busy to run this request's {self._hook} hook"
             raise retry_later_error(problem, Reason.OVERLOADED, max(1, math.ceil(wait - limit)))
 
-    def enter(self, rows: list[Values], work: float, steps: int, arrival: float, age: float) -> int:
+    def enter(self, rows: list[Values], key: str, work: float, steps: int, arrival: float, age: float) -> int:
         """Adds a new request, and returns its id, or raises UnavailableError. The last two are as for `admit`."""
         with self.state.transaction():
             self.state.status.require_open(self.pipeline, first_arrival=arrival - age)
-            self._require_unused(job_ids_of(rows))
-            self.require_room()
-            return self._add(rows, work, steps, arrival)
+            self._require_unused(job_ids_of(rows), key)
+            self.require_room(key)
+            return self._add(rows, key, work, steps, arrival)
 
     def leave(self, request_id: int) -> None:
         """Takes out a request that goes on to admission. Until it is admitted, its job is as if it had never come."""
@@ -57,14 +59,14 @@ class HookQueue(DeviceQueue):
             self._require_not_stopped(request_id)
             self.end(request_id, cast(Outcome, "unknown"))
 
-    def take_over(self, queue: DeviceQueue, request_id: int, rows: list[Values], work: float) -> int:
+    def take_over(self, queue: DeviceQueue, request_id: int, rows: list[Values], key: str, work: float) -> int:
         """Moves a request here whose device is done with it, and returns its new id."""
         with self.state.transaction():
             self._require_not_stopped(request_id)
             status = self.state.requests.status(request_id)
             assert status
             steps = status.progress.steps
-            new_id = self._add(rows, work, steps, status.arrival)
+            new_id = self._add(rows, key, work, steps, status.arrival)
             self.state.requests.set_stage(new_id, "finish")
             self.state.requests.set_progress(new_id, Progress(work, steps, steps))
             queue.end(request_id, "done")
@@ -74,7 +76,7 @@ class HookQueue(DeviceQueue):
         if reason := self.state.requests.stopped().get(request_id):
             raise StoppedError(reason)
 
-    def _add(self, rows: list[Values], work: float, steps: int, arrival: float) -> int:
+    def _add(self, rows: list[Values], key: str, work: float, steps: int, arrival: float) -> int:
         entry = NewEntry(
             device=self.device,
             pipeline=self.pipeline,
@@ -89,10 +91,11 @@ class HookQueue(DeviceQueue):
             first_position=0,
             predicted_latency=work,
             steps=steps,
+            key=key,
         )
         request_id = self.state.requests.add(entry)
         for job_id in job_ids_of(rows):
-            self.state.job_ids.add(self.pipeline, job_id, request_id)
+            self.state.job_ids.add(self.pipeline, key, job_id, request_id)
         return request_id
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...client.caller import DEFAULT_KEY
 from ...client.errors import Reason
 from ...client.schemas import JobProgress, JobState
 from ..scheduling.queued_request import predict_end_times
@@ -21,19 +22,21 @@ class ProgressReader:
         self._queues = queues
         self._predictions = self._predict()
 
-    def progress_of(self, job_id: str) -> JobState:
+    def progress_of(self, job_id: str, key: str = DEFAULT_KEY) -> JobState:
         """Returns a JobProgress while the job is queued or running."""
         state, pipeline = self._queues[0].state, self._queues[0].pipeline
-        job = state.job_ids.find(pipeline, job_id)
+        job = state.job_ids.find(pipeline, key, job_id)
         if job is None:
             return JobState(job_id=job_id, state="unknown")
         status = state.requests.status(job.request_id)
         if status is None:
             # It has ended, perhaps only since the job was read. With no outcome even now, Triton dropped it.
-            job = state.job_ids.find(pipeline, job_id) or job
+            job = state.job_ids.find(pipeline, key, job_id) or job
             return JobState(job_id=job_id, state=job.outcome or "cancelled")
         if status.stop_reason is Reason.INTERRUPTED:
             return JobState(job_id=job_id, state="failed")
+        if status.stop_reason is Reason.OVERLOADED:
+            return JobState(job_id=job_id, state="refused")
         if status.stop_reason or status.is_dropped:
             return JobState(job_id=job_id, state="cancelled")
         return self._progress(job_id, job.request_id, status)

@@ -13,13 +13,16 @@ from .database import Database
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS requests (
     id INTEGER PRIMARY KEY AUTOINCREMENT, device, pipeline, reload_id, queue_order, priority, arrival, latency_budget,
-    deadline, total_work, remaining_work, first_position, predicted_latency, steps,
+    deadline, total_work, remaining_work, first_position, predicted_latency, steps, key, weight, virtual_finish,
     stage DEFAULT 'prepare', step, in_transit_since, stop_reason
 );
 CREATE INDEX IF NOT EXISTS queue ON requests (device, queue_order);
 """
 # In the order of QueuedRequest's fields.
-_QUEUED_COLUMNS = "id queue_order priority arrival latency_budget deadline total_work remaining_work"
+_QUEUED_COLUMNS = (
+    "id, queue_order, priority, arrival, latency_budget, deadline, total_work, remaining_work, key, weight, "
+    "virtual_finish, step NOTNULL"
+)
 
 # Triton drops a request between two stages if its gRPC caller has gone, and tells no one. So one that has been in
 # transit for this long no longer counts as load, and much later it is deleted.
@@ -50,6 +53,9 @@ class NewEntry(NamedTuple):
     first_position: int
     predicted_latency: float
     steps: int
+    key: str
+    weight: float = 1
+    virtual_finish: float = 0
 
 
 class Progress(NamedTuple):
@@ -191,5 +197,5 @@ class RequestTable:
 
     def _read_queue(self, device: str, condition: str, *values: object) -> list[QueuedRequest]:
         source = f"requests WHERE device = ? AND {condition}"
-        rows = self._database.read_many(_QUEUED_COLUMNS.split(), source, device, *values)
+        rows = self._database.read_many(_QUEUED_COLUMNS.split(", "), source, device, *values)
         return [QueuedRequest(*row) for row in rows]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..scheduling.admission import AdmissionController
 from ..scheduling.cost_model import CostModel
+from ..scheduling.fair_share import FairShare
 from ..scheduling.service_rate import ServiceRate
 from . import counter_table, job_id_table, record_table, request_table
 from .database import Database
@@ -45,6 +46,7 @@ class SharedState:
         # By device.
         self.service_rates = RecordTable(database, ServiceRate)
         self.admission_controllers = RecordTable(database, AdmissionController)
+        self.fair_shares = RecordTable(database, FairShare)
         # By the keys that CostEstimates makes.
         self.cost_models = RecordTable(database, CostModel)
         self.overlap_limits = RecordTable(database, OverlapLimit)

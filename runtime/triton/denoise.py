@@ -7,6 +7,7 @@ import asyncio
 import os
 from collections.abc import Collection
 
+from ...client.caller import Caller
 from ...client.errors import ServerConnectionError
 from ...pipeline.engines.shared_engines import SharedEngines
 from ...pipeline.loras.files import LoraFolder
@@ -72,8 +73,9 @@ class Denoise(Stage):
             return await self._forward(request.inputs, jobs[0].worker)
         if jobs[0].safety_checker_input is not None:
             return await self._run_safety_checker(jobs[0])
-        with self.counting_failure():
-            return await self._generate(jobs)
+        caller = Caller.from_json(jobs[0].caller)
+        with self.observing("denoise", caller):
+            return await self._generate(jobs, caller)
 
     async def close(self) -> None:
         if self._step_loop:
@@ -116,7 +118,7 @@ class Denoise(Stage):
                 self.counters.flush()
         return self._step_loop
 
-    async def _generate(self, jobs: list[Job]) -> Arrays:
+    async def _generate(self, jobs: list[Job], caller: Caller) -> Arrays:
         request_id = jobs[0].request_id
         with self.working_on(self._queue, request_id):
             generations: dict[int, ActiveGeneration] = {}
@@ -130,6 +132,9 @@ class Denoise(Stage):
                 await self._run(generations.values())
             finally:
                 del self._requests[request_id]
+                # A request that ends early has used the device too.
+                self.state.job_ids.set_device_seconds(request_id, request.device_seconds)
+                self.counters.add("key_device_seconds", caller.key, amount=request.device_seconds)
             packed = pack_jobs(request.finished_jobs())
             self._queue.leave_stage(request_id, request.progress({}))
             return packed

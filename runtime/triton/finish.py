@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ...client.caller import Caller
 from ...client.fields import FIELDS, MAX_ROWS
 from ...client.image_encoding import encode_image
 from ...client.schemas import Info
@@ -58,15 +59,18 @@ class Finish(Stage):
         return self._encoders.is_stuck or self._huge_image_encoders.is_stuck
 
     async def handle(self, request: ModelRequest) -> Arrays:
-        with self.counting_failure():
-            jobs = unpack_jobs(request.inputs)
+        jobs = unpack_jobs(request.inputs)
+        caller = Caller.from_json(jobs[0].caller)
+        with self.observing("finish", caller):
             queue, request_id = self.queues[jobs[0].worker], jobs[0].request_id
             with self.working_on(queue, request_id):
                 order = queue.enter_stage(request_id, "finish")
                 kept = [await self._take_inputs(job) for job in jobs]
                 if self._after:
                     rows, work = [each.values for each in kept], len(jobs) * self._after.pool.typical_seconds
-                    queue, request_id = self._after.queue, self._after.queue.take_over(queue, request_id, rows, work)
+                    request_id = self._after.queue.take_over(queue, request_id, rows, caller.key, work)
+                    queue = self._after.queue
+                    self.state.job_ids.set_device_seconds(request_id, sum(job.device_seconds for job in jobs))
                     # A worker runs the safety checker only for a request that it finds in a queue.
                     for job in jobs:
                         job.request_id = request_id
@@ -75,7 +79,7 @@ class Finish(Stage):
                 outputs = await asyncio.gather(*finishing)
                 self._shared_memory.require_room(sum(len(file) for file, _ in outputs))
                 queue.end(request_id, "done")
-            self._count_success(jobs)
+            self._record_success(jobs, caller)
             return {"image": column([file for file, _ in outputs]), "info": column([info for _, info in outputs])}
 
     async def _take_inputs(self, job: Job) -> KeptInputs:
@@ -144,11 +148,14 @@ class Finish(Stage):
         assert answer.safety_checker_scores is not None
         return is_flagged(answer.safety_checker_scores, config)
 
-    def _count_success(self, jobs: list[Job]) -> None:
+    def _record_success(self, jobs: list[Job], caller: Caller) -> None:
         self.counters.add("requests", "done")
         self.counters.add("pictures", amount=len(jobs))
+        self.counters.add("key_pictures", caller.key, amount=len(jobs))
         for job in jobs:
             self.counters.add_timings(job.timings)
+        device_seconds = round(sum(job.device_seconds for job in jobs), 4)
+        self.log_request(caller, "done", pictures=len(jobs), device_seconds=device_seconds, timings=jobs[-1].timings)
 
 
 def _encode(job: Job, image: Image.Image) -> bytes:
@@ -190,4 +197,5 @@ def _info_of(job: Job, kept: KeptInputs, image: Image.Image, version: int) -> In
         timings=job.timings,
         predicted_seconds=job.predicted_seconds,
         rows_a_call=job.mean_batch_size,
+        device_seconds=job.device_seconds,
     )

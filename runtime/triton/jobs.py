@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import psutil
 
+from ...client.caller import Caller
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, JOB_ACTIONS, Field
-from ...client.schemas import JobState, Load
+from ...client.schemas import JobState, JobUsage, Load
 from ...pipeline.request.input_values import prefix_errors_with_row, read_input_value
 from ...pipeline.spec.graph_inputs import Arrays
 from ..monitoring.cpu import read_cpu_seconds
@@ -47,14 +48,23 @@ class Jobs(AsyncModel):
         rows = len(next(iter(request.inputs.values())))
         # All are read before any is carried out, so that a wrong row cancels nothing.
         queries = [_read_query(request.inputs, row) for row in range(rows)]
-        return {"info": column([json.dumps(self._answer(query)).encode() for query in queries])}
+        key = Caller.from_parameters(request.parameters).key
+        return {"info": column([json.dumps(self._answer(query, key)).encode() for query in queries])}
 
-    def _answer(self, query: _Query) -> Load | JobState:
+    def _answer(self, query: _Query, key: str) -> Load | JobState:
         if query.action == "load":
             return report_load(self.queues, self.manifest.architecture.graphs, self._readings[0], self._take_reading())
         if query.action == "cancel":
-            self.queues[0].cancel(query.job_id)
-        return ProgressReader(self.queues).progress_of(query.job_id)
+            self.queues[0].cancel(query.job_id, key)
+        if query.action == "usage":
+            return self._usage_of(query.job_id, key)
+        return ProgressReader(self.queues).progress_of(query.job_id, key)
+
+    def _usage_of(self, job_id: str, key: str) -> JobUsage:
+        job = self.state.job_ids.find(self.manifest.name, key, job_id)
+        if job is None:
+            return JobUsage(job_id=job_id, state="unknown", device_seconds=0)
+        return JobUsage(job_id=job_id, state=job.outcome or "queued", device_seconds=round(job.device_seconds, 4))
 
     def _take_reading(self) -> Reading:
         now = time.monotonic()

@@ -22,6 +22,8 @@ class _Counter(NamedTuple):
 _COUNTERS: dict[CounterName, _Counter] = {
     "requests": _Counter(("outcome",), "Requests, by how they ended"),
     "pictures": _Counter((), "Pictures made"),
+    "key_pictures": _Counter(("key",), "Pictures made, by the API key's name"),
+    "key_device_seconds": _Counter(("key",), "The device's time, by the API key's name"),
     "unet_calls": _Counter(("rows",), "Calls to the UNet or transformer, by their rows"),
     "graph_calls": _Counter(
         ("graph", "rows"), "Calls to each graph, by their rows, those that time it at the start included"

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from ...client.caller import Caller
 from ...client.fields import AGE_PARAMETER, DEFAULT_PRIORITY, GROUP_PARAMETER, Values
 from ...client.image_encoding import encode_image
+from ...client.loras import parse_loras
 from ...pipeline.images.input_image import InputImage
 from ...pipeline.loras.files import LoraFolder
-from ...pipeline.loras.selection import parse_loras
 from ...pipeline.request.input_values import prefix_errors_with_row
 from ...pipeline.request.job import Job
 from ...pipeline.request.params import GenerationParams
@@ -24,7 +25,7 @@ from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.text.prompts import PromptTokenizer
 from ..hooks.kept_inputs import KeptInputs, KeptInputsFolder
 from ..hooks.stage_hook import StageHook, open_hook, open_queue
-from ..scheduling.admission import NewRequest
+from ..scheduling.queued_request import NewRequest
 from ..scheduling.work_estimate import WorkEstimate
 from ..state.device_queue import AdmittedRequest
 from ..state.hook_queue import job_ids_of
@@ -45,8 +46,9 @@ _GIVEN_BACK_BYTES = 4 * 2**20
 
 
 class _GatewayParameters(NamedTuple):
-    """What a gateway says of a request. client/fields.py explains the two."""
+    """What a gateway says of a request. client/fields.py explains the last two."""
 
+    caller: Caller
     group: str | None = None
     age_seconds: float = 0
 
@@ -91,27 +93,29 @@ class Prepare(Stage):
         return any(pool.is_stuck for pool in (self._validators, self._decoders, self._huge_image_decoders))
 
     async def handle(self, request: ModelRequest) -> Arrays:
-        with self.counting_failure():
+        if "measure_only" in request.inputs:
             await self._calibrate_once()
-            if "measure_only" in request.inputs:
-                return {"job": column([b""] * _count_rows(request.inputs))}
-            return await self._prepare(request.inputs, _read_parameters(request.parameters))
+            return {"job": column([b""] * _count_rows(request.inputs))}
+        gateway = _read_parameters(request.parameters)
+        with self.observing("prepare", gateway.caller):
+            await self._calibrate_once()
+            return await self._prepare(request.inputs, gateway)
 
     async def _prepare(self, inputs: Arrays, gateway: _GatewayParameters) -> Arrays:
         """The cheap steps come first, so that a request which is rejected has cost almost nothing."""
         arrival = time.monotonic()
         rows = await self._validate(inputs)
         if self._after_queue:
-            self._after_queue.require_room()
+            self._after_queue.require_room(gateway.caller.key)
         if self._before:
-            rows = await self._run_before(self._before, rows, arrival, gateway.age_seconds)
+            rows = await self._run_before(self._before, rows, arrival, gateway)
         prediction = self._predict(rows)
         await self._require_loras(prediction.params)
-        admitted = self._admit(rows, prediction, arrival, gateway.age_seconds)
+        admitted = self._admit(rows, prediction, arrival, gateway)
         with self.working_on(self.queues[prediction.worker], admitted.id):
             jobs = await self._make_jobs(rows, admitted, gateway.group)
             prediction = self._correct_prediction(prediction, rows, jobs, admitted)
-            return self._pass_to_worker(jobs, admitted, prediction, arrival)
+            return self._pass_to_worker(jobs, admitted, prediction, arrival, gateway.caller)
 
     async def _calibrate_once(self) -> None:
         """Has each worker time its device.
@@ -143,10 +147,13 @@ class Prepare(Stage):
             return check_rows()
         return await self._validators.run(check_rows)
 
-    async def _run_before(self, hook: StageHook, rows: list[Values], arrival: float, age: float) -> list[Values]:
+    async def _run_before(
+        self, hook: StageHook, rows: list[Values], arrival: float, gateway: _GatewayParameters
+    ) -> list[Values]:
         """Returns the rows as the hook leaves them."""
         steps = sum(values.get("steps", self.manifest.defaults.steps) for values in rows)
-        request_id = hook.queue.enter(rows, len(rows) * hook.pool.typical_seconds, steps, arrival, age)
+        work = len(rows) * hook.pool.typical_seconds
+        request_id = hook.queue.enter(rows, gateway.caller.key, work, steps, arrival, gateway.age_seconds)
         with self.working_on(hook.queue, request_id):
             changed_rows = []
             for row, values in enumerate(rows):
@@ -186,14 +193,20 @@ class Prepare(Stage):
         steps = sum(count_denoiser_calls(each, self.manifest) for each in params)
         return _Prediction(worker, params, work, steps)
 
-    def _admit(self, rows: list[Values], prediction: _Prediction, arrival: float, age: float) -> AdmittedRequest:
+    def _admit(
+        self, rows: list[Values], prediction: _Prediction, arrival: float, gateway: _GatewayParameters
+    ) -> AdmittedRequest:
         """Puts the request in its worker's queue, or raises UnavailableError. The rows are queued as one."""
         request = NewRequest(
             work=sum(work.total for work in prediction.work),
             priority=min(row.get("priority", DEFAULT_PRIORITY) for row in rows),
             deadline=min(row.get("deadline", math.inf) for row in rows),
+            key=gateway.caller.key,
+            weight=gateway.caller.weight,
+            is_stored=gateway.caller.is_stored,
         )
-        return self.queues[prediction.worker].admit(request, arrival, prediction.steps, job_ids_of(rows), age)
+        queue = self.queues[prediction.worker]
+        return queue.admit(request, arrival, prediction.steps, job_ids_of(rows), gateway.age_seconds)
 
     async def _make_jobs(self, rows: list[Values], admitted: AdmittedRequest, group: str | None) -> list[Job]:
         """Decodes the input images and tokenises the prompts, on a thread, in the queue's order."""
@@ -237,9 +250,10 @@ class Prepare(Stage):
         return prediction
 
     def _pass_to_worker(
-        self, jobs: list[Job], admitted: AdmittedRequest, prediction: _Prediction, arrival: float
+        self, jobs: list[Job], admitted: AdmittedRequest, prediction: _Prediction, arrival: float, caller: Caller
     ) -> Arrays:
         for job, work in zip(jobs, prediction.work, strict=True):
+            job.caller = caller.to_json()
             job.request_id = admitted.id
             job.worker = prediction.worker
             job.work = work._asdict()
@@ -265,9 +279,11 @@ def _input_pixels(row: Values) -> int:
 
 
 def _read_parameters(text: str) -> _GatewayParameters:
+    parameters, caller = json.loads(text), Caller.from_parameters(text)
+    group = None
+    if parameters.get(GROUP_PARAMETER):
+        group = f"{caller.key} {parameters[GROUP_PARAMETER]}"[:300]
     try:
-        parameters = json.loads(text)
-        group = str(parameters.get(GROUP_PARAMETER, ""))[:200]
-        return _GatewayParameters(group or None, int(parameters.get(AGE_PARAMETER, 0)) / 1000)
+        return _GatewayParameters(caller, group, int(parameters.get(AGE_PARAMETER, 0)) / 1000)
     except ValueError:
-        return _GatewayParameters()
+        return _GatewayParameters(caller)

@@ -4,14 +4,18 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ...client.caller import Caller
 from ...client.errors import InvalidRequestError, Reason, UnavailableError
 from ...client.schemas import Outcome
+from ...client.tracing import start_span, tracer_provider
 from ...pipeline.request.job import Job
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.spec.manifest import model_name
 from ..monitoring.counters import Counters
+from ..monitoring.request_log import reason_for_log, write_request_line
 from ..state.cost_estimates import CostEstimates
 from ..state.device_queue import DeviceQueue, StoppedError
+from ..state.request_table import StageName
 from ..state.run_folder import device_model_name
 from .model import AsyncModel
 from .responses import column, log_error
@@ -33,6 +37,13 @@ class Stage(AsyncModel):
         self._stop_reasons: dict[int, Reason] = {}
         self._needs_sync = asyncio.Event()
         self.start_task(self._keep_syncing())
+        tracer_provider()
+
+    async def shut_down(self) -> None:
+        await super().shut_down()
+        # Triton ends the process without running Python's exit handlers.
+        if provider := tracer_provider():
+            await asyncio.to_thread(provider.force_flush)
 
     def sync(self) -> None:
         """Stops the requests that the shared state says must stop, and writes to it what has happened here.
@@ -55,15 +66,26 @@ class Stage(AsyncModel):
         return model_name(self.manifest.name, "denoise")
 
     @contextmanager
-    def counting_failure(self) -> Iterator[None]:
-        """Counts an error in the metrics. It goes around all that the stage does for a caller's request."""
-        try:
-            yield
-        except Exception as error:
-            self.counters.add("requests", _outcome_of(error))
-            raise
-        finally:
-            self.sync_soon()
+    def observing(self, stage: StageName, caller: Caller) -> Iterator[None]:
+        """Goes around all that the stage does for a request. It traces that, and counts and logs an error."""
+        with start_span(stage, caller.traceparent) as span:
+            span.describe({"sdtriton.pipeline": self.manifest.name, "sdtriton.version": self.manifest.version})
+            try:
+                yield
+            except Exception as error:
+                outcome = _outcome_of(error)
+                span.describe({"sdtriton.outcome": outcome}, has_failed=outcome == "failed")
+                self.counters.add("requests", outcome)
+                self.log_request(caller, outcome, reason=reason_for_log(error))
+                raise
+            finally:
+                self.sync_soon()
+
+    def log_request(self, caller: Caller, outcome: Outcome, **fields: object) -> None:
+        """Has the supervisor log a request that came straight to Triton. A gateway logs its own."""
+        if self.is_supervised and not caller.request_id:
+            pipeline = {"pipeline": self.manifest.name, "version": self.manifest.version}
+            write_request_line({"key": caller.key, **pipeline, "outcome": outcome, **fields})
 
     @contextmanager
     def working_on(self, queue: DeviceQueue, request_id: int) -> Iterator[None]:
@@ -116,6 +138,6 @@ def _outcome_of(error: Exception) -> Outcome:
     if error.reason is Reason.CANCELLED:
         return "cancelled"
     # Its deadline passed on the way. One that admission saw to be too short counts as a rejection.
-    if isinstance(error, StoppedError):
+    if isinstance(error, StoppedError) and error.reason is Reason.DEADLINE_PASSED:
         return "expired"
     return "refused"

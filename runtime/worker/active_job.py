@@ -35,6 +35,8 @@ class ActiveJob:
         # Over all the calls that it was part of: the device's seconds, and the sum of the denoiser's batch sizes.
         self.seconds = {ENCODE: 0.0, DENOISE: 0.0, DECODE: 0.0}
         self.batch_size_sum = 0
+        # Its own part of those seconds, which its key is charged for.
+        self.device_seconds = 0.0
         self.has_started_denoising = False
         self.pending_step: PendingCall | None = None
         self.steps_left = 0

@@ -24,6 +24,10 @@ class ActiveRequest:
             return None
         return sum(generation.sampler.steps_done for generation in generations)
 
+    @property
+    def device_seconds(self) -> float:
+        return sum(generation.device_seconds for generation in self._generations.values())
+
     def progress(self, costs: dict[str, CostModel]) -> Progress:
         generations = self._generations.values()
         remaining_work = sum(job.work["finish"] for job in self._jobs)
@@ -36,6 +40,7 @@ class ActiveRequest:
             seconds = dict.fromkeys((ENCODE, DENOISE, DECODE), 0.0)
             if generation := self._generations.get(row):
                 seconds = generation.seconds
+                job.device_seconds = round(generation.device_seconds, 4)
                 job.mean_batch_size = round(generation.batch_size_sum / len(generation.sampler.calls), 2)
                 job.output_image = generation.result.result()
                 if job.mask_image is None:

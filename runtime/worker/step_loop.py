@@ -41,6 +41,7 @@ class _LaunchedCall:
     ending: list[ActiveJob]
     timer: Timer
     was_contended: bool
+    device_share: float
 
     @property
     def batch_size(self) -> int:
@@ -173,8 +174,9 @@ class StepLoop:
             self._fail_call(batch, self._classify(error, graph))
             return None
         ending = [job for job in batch if not job.sequence.next_call]
+        device_share = self._policy.device_share
         self._return_to_policy(batch, failures)
-        return _LaunchedCall(graph, phase, area, batch_sizes, ending, timer, was_contended)
+        return _LaunchedCall(graph, phase, area, batch_sizes, ending, timer, was_contended, device_share)
 
     def _advance(self, batch: list[ActiveJob], outputs: list[Tensors], graph: str) -> dict[ActiveJob, Exception]:
         """Resumes each job's generator with its outputs. After a denoiser call, that runs `Sampler.advance`.
@@ -229,8 +231,9 @@ class StepLoop:
             unbatched = sum(cost.seconds(batch_size, call.area) for batch_size in call.batch_sizes.values())
             self._saved_work += max(0, unbatched - cost.seconds(call.batch_size, call.area))
         cost.learn(Measurement(call.batch_size, call.area, max(seconds, 1e-6)), call.was_contended or self.is_contended)
-        for job in call.batch_sizes:
+        for job, batch_size in call.batch_sizes.items():
             job.seconds[call.phase] += seconds
+            job.device_seconds += seconds * call.device_share * batch_size / call.batch_size
             if call.phase == DENOISE:
                 job.batch_size_sum += call.batch_size
 

@@ -7,48 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdtriton.client import UnavailableError
-from sdtriton.runtime.scheduling.admission import MAX_QUEUE, AdmissionController, NewRequest
+from sdtriton.runtime.scheduling.admission import MAX_QUEUE
 from sdtriton.runtime.scheduling.queued_request import QueuedRequest
 from sdtriton.runtime.scheduling.service_rate import ServiceRate
-
-MAX_WAIT = 60
-
-
-class Device:
-    """Works on the first request in its queue, `slowness` times slower than the predictions take it to be."""
-
-    def __init__(self, slowness=1):
-        self.slowness, self.now, self.queue, self.ended = slowness, 0, [], []
-        self.admissions, self.rate = AdmissionController(), ServiceRate()
-
-    def offer(self, work, priority=5, deadline=math.inf):
-        """The position that it gets, or the error."""
-        try:
-            admission = self.admissions.decide(
-                NewRequest(work, priority, deadline), self.queue, self.now, MAX_WAIT, self.rate
-            )
-        except UnavailableError as error:
-            return error
-        self.queue.insert(
-            admission.position, QueuedRequest(0, 0, priority, self.now, admission.latency_budget, None, work, work)
-        )
-        return admission.position
-
-    def run(self, seconds):
-        until = self.now + seconds
-        while self.queue and self.now < until:
-            first = self.queue[0]
-            work = min(first.remaining_work, (until - self.now) / self.slowness + 1e-9, 1)
-            self.now += work * self.slowness
-            self.rate.update(
-                self.now, len(self.queue), sum(each.total_work for each in self.queue) / len(self.queue), work
-            )
-            self.queue[0] = first._replace(remaining_work=first.remaining_work - work)
-            if work == first.remaining_work:
-                self.ended.append((self.queue.pop(0), self.now - first.arrival))
-        self.now = max(self.now, until)
-        self.rate.update(self.now, 0, 0)
+from support.simulated_device import MAX_WAIT, Device
 
 
 def test_an_idle_server_takes_anything_that_has_no_deadline():

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from sdtriton.client import UnavailableError
-from sdtriton.runtime.scheduling.admission import NewRequest
+from sdtriton.runtime.scheduling.queued_request import NewRequest
 from sdtriton.runtime.state.device_queue import DeviceQueue, StoppedError
 from sdtriton.runtime.state.job_progress import ProgressReader
 from sdtriton.runtime.state.request_table import Progress

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdtriton.client import InvalidRequestError
+from sdtriton.client.loras import format_loras, parse_loras
 from sdtriton.export.errors import ExportError
 from sdtriton.export.models.describe import describe_pipeline
 from sdtriton.export.settings import ExportSettings, SourceOptions
@@ -26,7 +27,6 @@ from sdtriton.pipeline.generation import generate
 from sdtriton.pipeline.loras.cache import LoraCache
 from sdtriton.pipeline.loras.files import StoredLora
 from sdtriton.pipeline.loras.inputs import PipelineLoras
-from sdtriton.pipeline.loras.selection import format_loras, parse_loras
 from support.families import build_controlnet, build_family
 from support.in_process import load_in_process
 from support.loras import MIXES, PeftOracle, draw_in_one_batch, store, write_loras

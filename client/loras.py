@@ -2,7 +2,7 @@
 
 import re
 
-from ...client.errors import InvalidRequestError
+from .errors import InvalidRequestError
 
 # It is a file's name too, so it has no slash and no leading dot.
 NAME_PATTERN = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
