@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from .errors import (
     AccessDeniedError,
     InvalidRequestError,
+    JobNotFoundError,
     PipelineNotFoundError,
     Reason,
     SdtritonError,
@@ -34,6 +35,7 @@ __all__ = [
     "AsyncClient",
     "Client",
     "InvalidRequestError",
+    "JobNotFoundError",
     "PipelineNotFoundError",
     "Reason",
     "Result",

@@ -10,8 +10,9 @@ import numbers
 import random
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .address import DEFAULT_URL, Address
@@ -26,12 +27,16 @@ from .errors import (
 )
 from .fields import DEFAULT_NAME, DESCRIPTION_PARAMETER, NAME_PATTERN, Settings, Values
 from .result import Result
-from .transport import KEY_PATTERN, NoAnswerInTimeError, Tensors, Transport
+from .transport import KEY_PATTERN, NoAnswerInTimeError, Parameters, Tensors, Transport
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from .stored_jobs import StoredJobsApi
+
 OnProgress = Callable[[dict[str, Any]], object]
+# Takes an action of `<name>_jobs`.
+_AskAboutJob = Callable[[str], Awaitable[dict[str, Any]]]
 
 DEFAULT_RETRIES = 3
 PROGRESS_SECONDS = 0.25
@@ -67,6 +72,7 @@ class AsyncClient:
         self._timeout = timeout
         self._retries = retries
         self._transport: Transport | None = None
+        self._stored_jobs_api: StoredJobsApi | None = None
         self._cancellations: set[asyncio.Future[None]] = set()
 
     async def generate(
@@ -86,17 +92,42 @@ class AsyncClient:
             file = base64.b64decode(file)
         return Result(file, json.loads(outputs["info"][0, 0]))
 
+    async def submit(
+        self, prompt: str | None = None, *, idempotency_key: str | None = None, **settings: Unpack[Settings]
+    ) -> str:
+        """Stores a job for one image at a gateway, and returns its `job_id` once it would survive a crash."""
+        tensors = await asyncio.to_thread(encode_inputs, {**settings, "prompt": prompt})
+        return await self._stored_jobs().submit(self._name, tensors, idempotency_key)
+
+    async def collect(self, job_id: str, wait: float | None = None) -> Result:
+        """Waits for a stored job, and returns its image or raises its error.
+
+        After `wait` seconds it raises TimeoutError. However the call ends, the job goes on.
+        """
+        try:
+            return await asyncio.wait_for(self._stored_jobs().collect(job_id), wait)
+        except asyncio.TimeoutError:
+            raise TimeoutError(f"The job {job_id!r} did not end within {wait} s") from None
+
+    async def jobs(self, state: str | None = None) -> list[dict[str, Any]]:
+        """The key's stored jobs, the newest first. `state` is `unfinished`, or a state that jobs end in."""
+        return await self._stored_jobs().list_all(state)
+
+    async def delete(self, job_id: str) -> None:
+        """Deletes a stored job and its image."""
+        await self._stored_jobs().delete(job_id)
+
     async def progress(self, job_id: str) -> dict[str, Any]:
         """The job's `state`, and while it lasts its `position`, `step`, `steps` and `seconds_left`."""
-        return await self._ask_jobs(self._name, "progress", job_id)
+        return await self.ask_jobs("progress", job_id)
 
     async def cancel(self, job_id: str) -> bool:
         """Cancels a job. Returns False if it had already ended otherwise, or the server doesn't know it."""
-        return (await self._ask_jobs(self._name, "cancel", job_id))["state"] == "cancelled"
+        return (await self.ask_jobs("cancel", job_id))["state"] == "cancelled"
 
     async def load(self) -> dict[str, Any]:
         """This pipeline's `load`, as in `status`."""
-        return await self._ask_jobs(self._name, "load")
+        return await self.ask_jobs("load")
 
     async def status(self) -> dict[str, Any]:
         """Whether the server is ready, and each pipeline's source, defaults, limits and load."""
@@ -107,7 +138,7 @@ class AsyncClient:
         for name, description in (await self._pipelines()).items():
             # It may have been unloaded since it was listed.
             with suppress(PipelineNotFoundError):
-                pipelines[name] = {**description, "load": await self._ask_jobs(name, "load")}
+                pipelines[name] = {**description, "load": await self.ask_jobs("load", name=name)}
         is_open = any(not pipeline["load"]["closed"] for pipeline in pipelines.values())
         return {"triton_version": version, "ready": ready and (is_open or not pipelines), "pipelines": pipelines}
 
@@ -116,6 +147,9 @@ class AsyncClient:
         transport, self._transport = self._transport, None
         if transport:
             await transport.close()
+        api, self._stored_jobs_api = self._stored_jobs_api, None
+        if api:
+            await api.close()
 
     async def __aenter__(self) -> AsyncClient:
         return self
@@ -128,13 +162,21 @@ class AsyncClient:
             self._transport = Transport(self._address, self._timeout, self._api_key)
         return self._transport
 
+    def _stored_jobs(self) -> StoredJobsApi:
+        if self._stored_jobs_api is None:
+            # It needs aiohttp, which takes a while to import.
+            from .stored_jobs import StoredJobsApi
+
+            self._stored_jobs_api = StoredJobsApi(self._address, self._timeout, self._api_key)
+        return self._stored_jobs_api
+
     async def send(
         self,
         tensors: Tensors,
         job_id: str,
         due: float = math.inf,
         on_progress: OnProgress | None = None,
-        parameters: dict[str, str | int] | None = None,
+        parameters: Parameters | None = None,
         progress_seconds: float = PROGRESS_SECONDS,
     ) -> Tensors:
         """Sends encoded inputs once, with no retry, and returns the outputs. The gateway uses this too.
@@ -142,12 +184,14 @@ class AsyncClient:
         `tensors` must hold `job_id`. `due` is the request's deadline on the monotonic clock.
         """
         call = asyncio.ensure_future(self._connect().infer(self._name, tensors, parameters))
+        # The parameters say whose job it is.
+        ask = partial(self.ask_jobs, job_id=job_id, parameters=parameters)
         timeout = None
         if due < math.inf:
             timeout = max(0, due - time.monotonic()) + _SECONDS_PAST_DEADLINE
         try:
             try:
-                return await asyncio.wait_for(self._follow(call, job_id, on_progress, progress_seconds), timeout)
+                return await asyncio.wait_for(self._follow(call, ask, on_progress, progress_seconds), timeout)
             except asyncio.TimeoutError:
                 raise deadline_passed_error() from None
         except PipelineNotFoundError as error:
@@ -155,7 +199,7 @@ class AsyncClient:
         except BaseException as error:
             if not call.done() or call.cancelled() or isinstance(error, NoAnswerInTimeError):
                 # A task of its own, which `close` waits for, since the caller may be cancelled again and again.
-                cancelling = asyncio.ensure_future(self._cancel_abandoned(call, job_id))
+                cancelling = asyncio.ensure_future(self._cancel_abandoned(call, ask))
                 self._cancellations.add(cancelling)
                 cancelling.add_done_callback(self._cancellations.discard)
             raise
@@ -180,7 +224,7 @@ class AsyncClient:
                 tensors = tensors | encode_inputs({"deadline": max(0, due - time.monotonic())})
 
     async def _follow(
-        self, call: asyncio.Future[Tensors], job_id: str, on_progress: OnProgress | None, interval: float
+        self, call: asyncio.Future[Tensors], ask: _AskAboutJob, on_progress: OnProgress | None, interval: float
     ) -> Tensors:
         """Polls the job's progress until the call ends. Cancelling this leaves the call itself running."""
         while on_progress:
@@ -189,17 +233,17 @@ class AsyncClient:
                 break
             progress = {}
             with suppress(SdtritonError):
-                progress = await self.progress(job_id)
+                progress = await ask("progress")
             if "step" in progress:
                 on_progress(progress)
         return await asyncio.shield(call)
 
-    async def _cancel_abandoned(self, call: asyncio.Future[Tensors], job_id: str) -> None:
+    async def _cancel_abandoned(self, call: asyncio.Future[Tensors], ask: _AskAboutJob) -> None:
         """Cancels a job by its id, since Triton lets a job run on when its caller hangs up."""
 
         async def cancel_once_known() -> None:
             # The request may still be on its way to the server.
-            while not await self.cancel(job_id) and not call.done():
+            while (await ask("cancel"))["state"] != "cancelled" and not call.done():
                 await asyncio.sleep(0.02)
 
         with suppress(SdtritonError, asyncio.TimeoutError):
@@ -207,11 +251,14 @@ class AsyncClient:
         call.cancel()
         await asyncio.gather(call, return_exceptions=True)
 
-    async def _ask_jobs(self, name: str, action: str, job_id: str | None = None) -> dict[str, Any]:
-        """Calls the pipeline's `<name>_jobs` model, and returns its JSON."""
+    async def ask_jobs(
+        self, action: str, job_id: str | None = None, parameters: Parameters | None = None, name: str | None = None
+    ) -> dict[str, Any]:
+        """Calls `<name>_jobs`, by default this pipeline's, and returns its JSON. The gateway uses this too."""
         tensors = {**encode_inputs({"job_id": job_id}), "action": encode_text(action)}
         try:
-            return json.loads((await self._connect().infer(f"{name}_jobs", tensors))["info"][0, 0])
+            outputs = await self._connect().infer(f"{name or self._name}_jobs", tensors, parameters)
+            return json.loads(outputs["info"][0, 0])
         except PipelineNotFoundError as error:
             raise await self._not_found_error() from error
 

@@ -30,6 +30,9 @@ class Caller:
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
+    def as_parameters(self) -> dict[str, str | int]:
+        return {CALLER_PARAMETER: self.to_json()}
+
     @classmethod
     def from_json(cls, text: str) -> "Caller":
         try:

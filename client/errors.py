@@ -57,7 +57,11 @@ class ServerConnectionError(SdtritonError):
 
 
 class AccessDeniedError(SdtritonError):
-    """The server wants a key that it wasn't given, or doesn't answer to this host name (HTTP 401 or 403)."""
+    """The key is missing, wrong or past one of its limits, or the server doesn't answer to this host name."""
+
+
+class JobNotFoundError(SdtritonError):
+    """The key has no stored job with that id. It may have expired."""
 
 
 class ServerError(SdtritonError):

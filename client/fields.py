@@ -44,6 +44,9 @@ DESCRIPTION_PARAMETER = "sdtriton"
 GROUP_PARAMETER = "group"
 # The milliseconds since the caller's request reached the gateway.
 AGE_PARAMETER = "age_ms"
+# With this, `<name>_jobs` answers with the device's seconds that the caller's failed and cancelled requests have used
+# since it was last asked. An error has no `info` to carry them.
+TAKE_USAGE_PARAMETER = "take_usage"
 
 ImageSource = Image.Image | bytes | str | os.PathLike
 
@@ -139,7 +142,7 @@ FIELDS: dict[str, Field] = {
 }
 # The photos that an edit may have besides `init_image`, which is its first.
 REFERENCE_IMAGES = ("reference_image_2", "reference_image_3", "reference_image_4")
-JOB_ACTIONS = Field("text", "What `<name>_jobs` does.", choices=("progress", "cancel", "load", "usage"), name="action")
+JOB_ACTIONS = Field("text", "What `<name>_jobs` does.", choices=("progress", "cancel", "load"), name="action")
 
 # A row's inputs as Python values, by name. Those that are not given are left out.
 Values = dict[str, Any]

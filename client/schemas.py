@@ -60,12 +60,6 @@ class JobProgress(JobState):
     seconds_left: float
 
 
-class JobUsage(JobState):
-    """What `<name>_jobs` says of a job for the action `usage`."""
-
-    device_seconds: float
-
-
 class Load(TypedDict):
     """How busy a pipeline has been over the last few seconds."""
 

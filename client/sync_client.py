@@ -59,6 +59,24 @@ class Client:
                 on_progress(progress)
             return future.result()
 
+    def submit(
+        self, prompt: str | None = None, *, idempotency_key: str | None = None, **settings: Unpack[Settings]
+    ) -> str:
+        """Stores a job for one image at a gateway, and returns its `job_id` once it would survive a crash."""
+        return self._wait_for(partial(self._client.submit, prompt, idempotency_key=idempotency_key, **settings))
+
+    def collect(self, job_id: str, wait: float | None = None) -> Result:
+        """Waits for a stored job, and returns its image or raises its error. After `wait` seconds, TimeoutError."""
+        return self._wait_for(partial(self._client.collect, job_id, wait))
+
+    def jobs(self, state: str | None = None) -> list[dict[str, Any]]:
+        """The key's stored jobs, the newest first. `state` is `unfinished`, or a state that jobs end in."""
+        return self._wait_for(partial(self._client.jobs, state))
+
+    def delete(self, job_id: str) -> None:
+        """Deletes a stored job and its image."""
+        self._wait_for(partial(self._client.delete, job_id))
+
     def progress(self, job_id: str) -> dict[str, Any]:
         """The job's `state`, and while it lasts its `position`, `step`, `steps` and `seconds_left`."""
         return self._wait_for(partial(self._client.progress, job_id))

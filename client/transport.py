@@ -24,6 +24,8 @@ from .reason_codes import parse_error, without_ensemble_prefix
 
 T = TypeVar("T")
 Tensors = dict[str, np.ndarray]
+# Of a request to Triton.
+Parameters = dict[str, str | int]
 
 KEY_PATTERN = re.compile("[!-~]*")
 # By default gRPC waits ever longer, up to two minutes, to find a server that has restarted.
@@ -85,7 +87,7 @@ class Transport:
             # taken, a cancel would wait for the very jobs that it is to end.
             self._triton = http.InferenceServerClient(address.target, conn_limit=0, conn_timeout=None, ssl=address.tls)
 
-    async def infer(self, model: str, tensors: Tensors, parameters: dict[str, str | int] | None = None) -> Tensors:
+    async def infer(self, model: str, tensors: Tensors, parameters: Parameters | None = None) -> Tensors:
         inputs = []
         for name, tensor in tensors.items():
             inputs.append(self._protocol.InferInput(name, list(tensor.shape), np_to_triton_dtype(tensor.dtype)))
@@ -150,8 +152,11 @@ class Transport:
             return PipelineNotFoundError(message)
         if status in ("400", "413", "INVALID_ARGUMENT"):
             return InvalidRequestError(message)
-        if status in ("401", "403"):
+        if status in ("401", "403", "429"):
             return AccessDeniedError(message)
+        # A proxy sends these while the server behind it is down.
+        if status in ("502", "504"):
+            return ServerConnectionError(self._no_answer_message)
         # gRPC has one status for a broken connection and a busy server, so the channel's state tells them apart.
         if status == "UNAVAILABLE" and not was_connected:
             return NotConnectedError(self._no_answer_message)

@@ -16,6 +16,7 @@ _SERVER_MODULES = (
     "pytriton",
     "openvino",
     "fastapi",
+    "sqlalchemy",
 )
 
 

@@ -1,11 +1,9 @@
 """Access control: the API key, and the checks that keep other sites' pages out. All run before a body is read."""
 
-import hashlib
-import hmac
 import ipaddress
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
@@ -14,6 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .errors import ApiError, as_api_error
 from .http.bodies import MAX_BODY_BYTES, body_too_large_error
 from .http.proxies import path_prefix, public_host
+from .keys.cache import KeyCache
+from .log.record import current_request
+from .store.keys import DEFAULT_API_KEY, ApiKey
 from .torchserve_api.errors import is_torchserve_route, torchserve_error_response
 from .triton_api.errors import as_triton_error, is_triton_route
 
@@ -28,10 +29,11 @@ CONTENT_SECURITY_POLICY = (
 
 @dataclass(frozen=True)
 class AccessConfig:
-    """Says who may call a gateway: whoever has the key, or if there is none, whoever uses a known host name."""
+    """Says who may call a gateway: whoever has a key, or if there are none, whoever uses a known host name."""
 
-    key: str | None = field(default=None, repr=False)
-    # Public names by which a gateway without a key may be called.
+    # None for a port that never asks for a key.
+    keys: KeyCache | None = None
+    # Public names by which a gateway without keys may be called.
     host_names: tuple[str, ...] = ()
 
 
@@ -72,27 +74,28 @@ class AccessMiddleware:
                     response_headers["Connection"] = "close"
             await send(message)
 
-        if error := self._check_request(scope, headers):
+        try:
+            self._check_request(scope, headers)
+        except ApiError as error:
             await error_response(scope["path"], error)(scope, receive, send_with_headers)
         else:
             await self._app(scope, receive, send_with_headers)
 
-    def _check_request(self, scope: Scope, headers: Headers) -> ApiError | None:
-        """Returns the error to reject a request with, or None if it may go on."""
+    def _check_request(self, scope: Scope, headers: Headers) -> None:
+        """Raises unless the request may go on, and records whose it is."""
+        keys = self._access.keys
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return body_too_large_error()
+            raise body_too_large_error()
         if scope["method"] != "GET" and _is_from_another_site(headers):
-            return ApiError(403, "cross_site", "Another site's page may not use this server; call it from your backend")
-        if self._access.key:
-            if not _KEYLESS_ROUTES.fullmatch(scope["path"]) and not _has_key(headers, self._access.key):
-                message = (
-                    "The key is missing or wrong; send the server's SDTRITON_API_KEY as `Authorization: Bearer KEY`"
-                )
-                return ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
-        elif not self._is_known_host(headers.get("host", "")):
+            raise ApiError(403, "cross_site", "Another site's page may not use this server; call it from your backend")
+        if keys and keys.are_required:
+            if not _KEYLESS_ROUTES.fullmatch(scope["path"]):
+                current_request().identify(_authenticate(headers, keys))
+        elif self._is_known_host(headers.get("host", "")):
+            current_request().identify(DEFAULT_API_KEY)
+        else:
             message = "The server doesn't know this host name; name it with --allow-host, or use a gateway with a key"
-            return ApiError(403, "unknown_host", message)
-        return None
+            raise ApiError(403, "unknown_host", message)
 
     def _is_known_host(self, host: str) -> bool:
         """Returns whether the Host header is an IP address, a private name, or a name that was allowed.
@@ -132,9 +135,11 @@ def _is_from_another_site(headers: Headers) -> bool:
     return "origin" in headers and headers["origin"].partition("://")[2].lower() != public_host(headers).lower()
 
 
-def _has_key(headers: Headers, key: str) -> bool:
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    # Digests are compared, so that the time taken doesn't reveal even the key's length.
-    given_digest = hashlib.sha256(given.strip().encode()).digest()
-    key_digest = hashlib.sha256(key.encode()).digest()
-    return hmac.compare_digest(given_digest, key_digest) and scheme.lower() == "bearer"
+def _authenticate(headers: Headers, keys: KeyCache) -> ApiKey:
+    scheme, _, secret = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer" and (key := keys.find(secret.strip())):
+        return key
+    message = (
+        "The key is missing or wrong; send your key, or the server's SDTRITON_API_KEY, as `Authorization: Bearer KEY`"
+    )
+    raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})

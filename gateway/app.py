@@ -12,13 +12,16 @@ from .access import AccessConfig, AccessMiddleware, error_response
 from .context import GatewayContext
 from .errors import ApiError
 from .health import health_routes
+from .jobs.routes import job_routes
+from .jobs.submission import JobSubmitter
 from .openai_api.routes import API_DESCRIPTION, openai_routes
 from .pages import add_pages
+from .store.store import Store
 from .torchserve_api.routes import torchserve_routes
 from .triton_api.routes import triton_routes
 
 
-def create_app(context: GatewayContext, access: AccessConfig, peers_url: str | None = None) -> FastAPI:
+def create_app(context: GatewayContext, access: AccessConfig, store: Store, submitter: JobSubmitter) -> FastAPI:
     """Returns the app for the gateway's own port, which has every route."""
     app = _create_empty_app(
         access,
@@ -28,7 +31,9 @@ def create_app(context: GatewayContext, access: AccessConfig, peers_url: str | N
         # The URL is relative, so that it holds under a proxy's prefix.
         servers=[{"url": "."}],
     )
-    app.include_router(openai_routes(context, peers_url))
+    assert context.stored_jobs
+    app.include_router(openai_routes(context, store, submitter))
+    app.include_router(job_routes(context.stored_jobs, context.pool, store))
     app.include_router(triton_routes(context))
     app.include_router(torchserve_routes(context))
     app.include_router(health_routes(context))
@@ -51,6 +56,9 @@ def _create_empty_app(access: AccessConfig, **options: Any) -> FastAPI:
 
     handlers: Any = dict.fromkeys((ApiError, SdtritonError, HTTPException, Exception), handle_error)
     # A redirect would name the gateway's own address, and not a proxy's.
-    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False, exception_handlers=handlers, **options)
+    options |= {"redirect_slashes": False}
+    # FastAPI's own spans hold the query, which may hold a prompt.
+    options |= {"telemetry": {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}}
+    app = FastAPI(docs_url=None, redoc_url=None, exception_handlers=handlers, **options)
     app.add_middleware(AccessMiddleware, access=access)
     return app

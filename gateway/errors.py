@@ -18,12 +18,23 @@ from ..client.errors import (
     without_row,
 )
 from ..client.fields import input_at_fault
+from .log.record import current_request
+from .store.errors import DiskFullError, StoreError, StoreFullError
 
 _TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 # OpenAI's SDKs retry 408, 409 and 500 unless they are told not to.
-_DO_NOT_RETRY = {"x-should-retry": "false"}
+DO_NOT_RETRY = {"x-should-retry": "false"}
 
-log = logging.getLogger("uvicorn.error")
+# A request's `outcome` in the log, by its error's code. Any other code means that the request was invalid.
+_OUTCOME_BY_CODE = {
+    "cancelled": "cancelled",
+    "deadline_passed": "expired",
+    "server_error": "failed",
+    **dict.fromkeys(("invalid_api_key", "not_permitted", "cross_site", "unknown_host", "restricted"), "refused"),
+    **dict.fromkeys(("server_full", "insufficient_quota", "unavailable", "store_full", "store_unavailable"), "refused"),
+}
+
+log = logging.getLogger("sdtriton")
 
 
 class ApiError(Exception):
@@ -37,10 +48,23 @@ class ApiError(Exception):
         self.code = code
         self.param = param
         self.headers = headers
-        self.body = {"error": {"message": message, "type": _error_type(status, code), "param": param, "code": code}}
+
+    @property
+    def outcome(self) -> str:
+        return _OUTCOME_BY_CODE.get(self.code, "invalid")
+
+    def body(self, request_id: str | None = None) -> dict[str, Any]:
+        """By default it names the current request."""
+        error = {
+            "message": str(self),
+            "type": _error_type(self.status, self.code),
+            "param": self.param,
+            "code": self.code,
+        }
+        return {"error": {**error, "request_id": request_id or current_request().id}}
 
     def response(self) -> Response:
-        return json_response(self.body, self.status, self.headers)
+        return json_response(self.body(), self.status, self.headers)
 
 
 class ServerFullError(ApiError):
@@ -66,7 +90,22 @@ def is_overloaded(error: BaseException) -> bool:
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """Maps an error to OpenAI's format, by its class and its reason. One that is unexpected is logged."""
+    """Maps an error to OpenAI's format, and notes it for the request's line in the log."""
+    api_error = _map_error(error)
+    outcome, reason = api_error.outcome, api_error.code
+    if isinstance(error, UnavailableError) and reason == "unavailable":
+        reason = error.reason.value
+        if error.reason is Reason.INTERRUPTED:
+            outcome = "failed"
+    # Any other `param` is the caller's own text.
+    if api_error.code in ("invalid_value", "not_permitted") and api_error.param:
+        reason += f" {api_error.param}"
+    current_request().note(outcome=outcome, reason=reason, message=str(api_error))
+    return api_error
+
+
+def _map_error(error: Exception) -> ApiError:
+    """It goes by the error's class and reason. One that is unexpected is logged."""
     message = without_row(error)
     if isinstance(error, ApiError):
         return error
@@ -84,9 +123,18 @@ def as_api_error(error: Exception) -> ApiError:
             UnavailableError("Triton doesn't answer; it may be starting or restarting", Reason.RESTARTING)
         )
     if isinstance(error, ServerError):
-        return ApiError(500, "server_error", message, headers=_DO_NOT_RETRY)
-    log.error("The gateway failed on a request", exc_info=error)
-    return ApiError(500, "server_error", "The gateway failed on this request; see its log", headers=_DO_NOT_RETRY)
+        return ApiError(500, "server_error", message, headers=DO_NOT_RETRY)
+    if isinstance(error, StoreFullError):
+        return ApiError(507, "store_full", message, headers=DO_NOT_RETRY)
+    details = {"fields": {"request_id": current_request().id}}
+    if isinstance(error, StoreError):
+        log.error("%s", error, extra=details)
+        if isinstance(error, DiskFullError):
+            return ApiError(507, "store_full", "The server's disk is full; tell its operator", headers=DO_NOT_RETRY)
+        retry = {"Retry-After": str(RESTART_SECONDS)}
+        return ApiError(503, "store_unavailable", "The server's job store doesn't answer", headers=retry)
+    log.error("The gateway failed on a request", exc_info=error, extra=details)
+    return ApiError(500, "server_error", "The gateway failed on this request; see its log", headers=DO_NOT_RETRY)
 
 
 def _error_type(status: int, code: str) -> str:
@@ -102,7 +150,7 @@ def _from_unavailable(error: UnavailableError) -> ApiError:
     if is_overloaded(error):
         return ServerFullError(error)
     if error.reason is Reason.DEADLINE_PASSED:
-        return ApiError(408, "deadline_passed", message, "deadline", _DO_NOT_RETRY)
+        return ApiError(408, "deadline_passed", message, "deadline", DO_NOT_RETRY)
     if error.reason is Reason.CANCELLED:
-        return ApiError(409, "cancelled", message, headers=_DO_NOT_RETRY)
+        return ApiError(409, "cancelled", message, headers=DO_NOT_RETRY)
     return ApiError(503, "unavailable", message, headers={"Retry-After": f"{seconds:.0f}"})

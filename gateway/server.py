@@ -15,6 +15,8 @@ from ..client.address import local_url
 from ..client.errors import SdtritonError
 from .context import GatewayContext
 from .http.connections import KEEP_ALIVE_SECONDS, ConnectionLimiter, LimitedConnection, max_connections
+from .jobs.background import BackgroundWork
+from .log.middleware import RequestLogMiddleware
 
 # How long responses that are still being sent may hold up the exit.
 _SHUTDOWN_GRACE_SECONDS = 5
@@ -25,27 +27,32 @@ _KERNEL_BACKLOG = 4096
 # can't evict one that has not yet had the time to send its request.
 _DEFER_ACCEPT_SECONDS = 3
 
-log = logging.getLogger("uvicorn.error")
+log = logging.getLogger("sdtriton")
 
 
 class Gateway:
     """An HTTP server that serves `app` on `listener` while its `with` block lasts. `factory.py` builds one."""
 
-    def __init__(self, listener: socket.socket, app: ASGIApp, context: GatewayContext) -> None:
+    def __init__(
+        self, listener: socket.socket, app: ASGIApp, context: GatewayContext, background: BackgroundWork | None = None
+    ) -> None:
         # asyncio leaves this off for our socket, and a small response would then wait 40 ms for an acknowledgement.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _DEFER_ACCEPT_SECONDS)
         host, port = listener.getsockname()[:2]
         self.url = local_url("http", host, port)
         self.context = context
+        self.app = app
+        self._background = background
         self._listener = listener
         self._connections = ConnectionLimiter(max_connections())
         protocol: Any = partial(LimitedConnection, self._connections)
         config = uvicorn.Config(
-            app,
+            RequestLogMiddleware(app),
             http=protocol,
             ws="none",
             lifespan="off",
+            log_config=None,
             log_level="error",
             access_log=False,
             server_header=False,
@@ -75,8 +82,14 @@ class Gateway:
         """Returns whether a request that had fully arrived by then is still open, or a response is still being sent."""
         return self.context.body_limiter.earliest_arrival < arrived_before or self._connections.has_unsent_responses
 
+    def stop_background_work(self) -> None:
+        """Gives the stored jobs that are running back to the store, within a second, and takes no more."""
+        if self._background:
+            self._background.stop()
+
     def drain(self, seconds: float = float("inf")) -> None:
         """Closes the port, and returns once the open requests have been answered."""
+        self.stop_background_work()
         self._server.should_exit = True
         give_up_at = time.monotonic() + seconds
         # This polls, since after an interrupted `join` a live thread would be seen as ended.
@@ -86,8 +99,11 @@ class Gateway:
     async def _serve(self) -> None:
         asyncio.get_running_loop().set_exception_handler(_LoopErrorLogger().handle)
         timeouts = asyncio.ensure_future(self._connections.enforce_timeouts())
+        work = [self._server.serve([self._listener])]
+        if self._background:
+            work.append(self._background.run())
         try:
-            await self._server.serve([self._listener])
+            await asyncio.gather(*work)
         finally:
             timeouts.cancel()
             await self.context.pool.close()

@@ -16,15 +16,17 @@ from .deploy import deploy
 from .doctor import doctor
 from .export import export
 from .gateway import gateway
+from .keys import keys
 from .lora import lora
 from .query import query
 from .serve import serve
 from .status import status
 from .tune import tune
+from .usage import usage
 
 
 @click.group(
-    commands=[bench, build, demo, deploy, doctor, export, gateway, lora, query, serve, status, tune],
+    commands=[bench, build, demo, deploy, doctor, export, gateway, keys, lora, query, serve, status, tune, usage],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="sdtriton")

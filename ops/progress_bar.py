@@ -7,17 +7,15 @@ from tqdm import tqdm
 
 
 class ProgressBar:
-    """Shows the steps of a single image, or how many of several images are done."""
+    """Shows the steps of a single image, or how many of several images are done. Only a terminal gets it."""
 
-    def __init__(self, image_count: int) -> None:
+    def __init__(self, image_count: int, done_before: int) -> None:
         self._is_single = image_count == 1
         on_terminal = sys.stderr.isatty()
         if self._is_single:
             self._bar = tqdm(bar_format="{desc}", leave=False, disable=not on_terminal)
         else:
-            # In a log file, each refresh would be another line.
-            refresh_seconds = 0.1 if on_terminal else 10
-            self._bar = tqdm(total=image_count, unit="picture", mininterval=refresh_seconds)
+            self._bar = tqdm(total=image_count, initial=done_before, unit="picture", disable=not on_terminal)
 
     def show_job(self, progress: dict[str, Any]) -> None:
         """Shows what the client's `on_progress` callback was told of a single image's job."""

@@ -1,7 +1,7 @@
 """`ops serve`, which runs Triton and the gateway in front of it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -17,11 +17,12 @@ from ..deployment.requirements import require_server_extra
 from ..pipeline.spec.manifest import DEMO_MODELS
 from ..supervisor import control_socket
 from ..supervisor.ports import claim_ports, listen
-from .gateway import describe_gateway, gateway_options, open_api_port
-from .options import PORT, parse_seconds, print_progress, read_key, repository_option
+from .options import PORT, parse_seconds, repository_option
+from .options.gateway import GatewayFlags, describe_gateway, gateway_options
 from .options.on_demand import EXPORT_OPTIONS, ensure_exported, typed_flags
 
 if TYPE_CHECKING:
+    from ..gateway.factory import LocalGateways
     from ..supervisor.serving_record import ServingRecord
     from ..supervisor.triton_server import TritonServer
 
@@ -53,65 +54,82 @@ if TYPE_CHECKING:
     help="A request that would take longer, queue included, is refused at once, unless the server is idle.",
 )
 @click.option("--allow-cpu", is_flag=True, help="Run a GPU's pipeline on the CPU, slowly, if it can't use a GPU here.")
-@click.option("--verbose", is_flag=True, help="Show all of Triton's log, not just its warnings and errors.")
 def serve(
     repository: Path,
     model: str | None,
-    host: str,
-    api_port: int,
-    no_auth: bool,
-    allow_host: tuple[str, ...],
     triton_host: str,
     http_port: int,
     grpc_port: int,
     metrics_port: int,
     max_wait: float,
     allow_cpu: bool,
-    verbose: bool,
-    **export_values: Any,
+    **values: Any,
 ) -> None:
     """Serve a repository with Triton, the OpenAI API and a web page, until Ctrl-C."""
-    export_flags = _read_export_flags(model, export_values)
+    flags = GatewayFlags.take(values)
+    export_flags = _read_export_flags(model, values)
     require_server_extra()
-    from ..gateway.access import AccessConfig, parse_host_names
+    from ..gateway.access import parse_host_names
     from ..gateway.factory import run_local_gateways
+    from ..model_repository.repository import open_repository
     from ..supervisor.serving_record import ServingRecord
     from ..supervisor.triton_server import TritonServer
 
-    # The ports are claimed before anything slow starts.
-    api_listener = open_api_port(host, api_port, no_auth)
-    http_listener = listen(triton_host, http_port, "--triton-host", "--http-port")
-    http_url = local_url("http", triton_host, http_listener.getsockname()[1])
-    triton_ports = {"grpc": grpc_port, "metrics": metrics_port}
+    if not model and not repository.is_dir():
+        # This says what is wrong, before a store is made in the place of a mistyped repository.
+        open_repository(repository)
+    with flags.logging(), flags.open_state(repository) as state:
+        # The ports are claimed before anything slow starts.
+        api_listener = flags.listen(state)
+        http_listener = listen(triton_host, http_port, "--triton-host", "--http-port")
+        http_url = local_url("http", triton_host, http_listener.getsockname()[1])
+        triton_ports = {"grpc": grpc_port, "metrics": metrics_port}
 
-    record, exported_name = ServingRecord(repository, print_progress), None
-    if model:
-        _require_triton_can_start(triton_host, triton_ports)
-        exported_name = _export_for_serving(model, repository, export_flags, record)
+        record, exported_name = ServingRecord(repository, _log), None
+        if model:
+            _require_triton_can_start(triton_host, triton_ports)
+            exported_name = _export_for_serving(model, repository, export_flags, record)
 
-    access = AccessConfig(read_key(), parse_host_names([host, *allow_host, triton_host]))
-    with _resuming(record, repository):
-        server = TritonServer(
-            repository, triton_host, triton_ports, print_progress, verbose, allow_cpu, max_wait, record=record
-        )
-        _announce_start(server, triton_host)
-        with (
-            suppress(KeyboardInterrupt),
-            run_local_gateways(api_listener, http_listener, access, server.url("grpc")) as gateways,
-            server,
-            control_socket.listening(repository, partial(_run_deploy_command, server)),
-        ):
-            # The first Ctrl-C ends the watching, and a second one ends the draining.
-            with gateways.supervised():
-                _announce_ready(server, gateways.api.url, http_url, exported_name)
-                with suppress(KeyboardInterrupt):
-                    server.watch()
-            # It was asked to stop, so this is no crash even if it is killed while it drains.
-            record.delete()
-            server.drain(partial(gateways.is_answering, arrived_before=time.monotonic()))
+        host_names = parse_host_names([flags.host, *flags.allow_host, triton_host])
+        with _resuming(record, repository):
+            server = TritonServer(
+                repository, triton_host, triton_ports, _log, flags.verbose, allow_cpu, max_wait, record=record
+            )
+            _announce_start(server, triton_host)
+            with (
+                suppress(KeyboardInterrupt),
+                run_local_gateways(api_listener, http_listener, state, host_names, server.url("grpc")) as gateways,
+                server,
+                control_socket.listening(repository, partial(_run_deploy_command, server)),
+            ):
+                addresses = describe_gateway(gateways.api.url, state)
+                _serve_until_stopped(
+                    server, gateways, record, partial(_announce_ready, server, addresses, http_url, exported_name)
+                )
 
 
 serve.params.extend(EXPORT_OPTIONS)
+
+
+def _log(message: str) -> None:
+    from ..gateway.log.output import log_message
+
+    log_message(message)
+
+
+def _serve_until_stopped(
+    server: "TritonServer", gateways: "LocalGateways", record: "ServingRecord", announce: Callable[[], None]
+) -> None:
+    """The first Ctrl-C ends the watching, and a second one ends the draining."""
+    with gateways.supervised():
+        announce()
+        with suppress(KeyboardInterrupt):
+            server.watch()
+    # It was asked to stop, so this is no crash even if it is killed while it drains.
+    record.delete()
+    _log("Stopping, on a signal")
+    gateways.api.stop_background_work()
+    server.drain(partial(gateways.is_answering, arrived_before=time.monotonic()))
 
 
 def _read_export_flags(model: str | None, export_values: dict[str, Any]) -> dict[str, str]:
@@ -156,8 +174,10 @@ def _resuming(record: "ServingRecord", repository: Path) -> Iterator[None]:
         record.left_by_crash = None
     current = {manifest.name: manifest.version for manifest in exported_pipelines(repository, replaced="")}
     is_behind = record.left_by_crash not in (None, current)
+    if record.left_by_crash and not is_behind:
+        _log("The last server here did not stop cleanly")
     if is_behind:
-        print_progress(
+        _log(
             "The last server here did not stop cleanly, so this one serves the same versions as that did; "
             "`ops deploy reload` brings in the later exports."
         )
@@ -172,13 +192,13 @@ def _resuming(record: "ServingRecord", repository: Path) -> Iterator[None]:
 
 def _announce_start(server: "TritonServer", triton_host: str) -> None:
     if not is_loopback(triton_host):
-        print_progress(f"Warning: Triton's ports have no key, so anyone who reaches {triton_host} can use or stop it.")
-    print_progress(f"Starting {server.triton.description}")
+        _log(f"Warning: Triton's ports have no key, so anyone who reaches {triton_host} can use or stop it.")
+    _log(f"Starting {server.triton.description}")
     for pipeline in server.first_pipelines:
-        print_progress(f"Loading and warming {pipeline.title}, run by {pipeline.placement.description}")
+        _log(f"Loading and warming {pipeline.title}, run by {pipeline.placement.description}")
 
 
-def _announce_ready(server: "TritonServer", gateway_url: str, http_url: str, name: str | None) -> None:
+def _announce_ready(server: "TritonServer", gateway_addresses: str, http_url: str, name: str | None) -> None:
     """Prints the addresses, and a command to try on the named pipeline, or with no name, on the first."""
     manifest = next(each.manifest for each in server.first_pipelines if name in (None, each.manifest.name))
     prompt = "a red circle on a blue background" if manifest.source in DEMO_MODELS else "a lighthouse at dawn"
@@ -187,7 +207,7 @@ def _announce_ready(server: "TritonServer", gateway_url: str, http_url: str, nam
         example += f" --name {manifest.name}"
     click.echo(
         f"Ready.\n"
-        f"{describe_gateway(gateway_url)}\n"
+        f"{gateway_addresses}\n"
         f"  HTTP     {http_url}\n"
         f"  gRPC     {server.url('grpc')}\n"
         f"  Metrics  {server.url('metrics')}/metrics\n"
@@ -199,11 +219,18 @@ def _run_deploy_command(server: "TritonServer", action: str, name: str | None, r
     """Carries out an `ops deploy` command. Its progress goes both to that command and to this log."""
 
     def report_and_log(line: str) -> None:
-        print_progress(line)
+        _log(line)
         report(line)
 
-    if action == "reload":
-        server.reload(name, report_and_log)
-    else:
-        actions = {"unload": server.unload, "follow": server.follow, "release": server.release}
-        actions[action](str(name), report_and_log)
+    causes = {"follow": "rollback", "release": "remove"}
+    command = f"`ops deploy {causes.get(action, action)}`"
+    _log(f"{command} was run for {name or 'all pipelines'}")
+    try:
+        if action == "reload":
+            server.reload(name, report_and_log)
+        else:
+            actions = {"unload": server.unload, "follow": server.follow, "release": server.release}
+            actions[action](str(name), report_and_log)
+    except SdtritonError as error:
+        _log(f"Warning: {command} failed: {error}")
+        raise

@@ -2,13 +2,14 @@
 
 import itertools
 import os
+import secrets
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import SdtritonError
 
-_FORMAT_OF_SUFFIX = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
+FORMAT_OF_SUFFIX = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 
 
 class OutputPathError(SdtritonError):
@@ -17,9 +18,9 @@ class OutputPathError(SdtritonError):
 
 def image_format_of(path: Path) -> str:
     """Returns the `output_format` that a file's suffix stands for."""
-    if path.suffix.lower() not in _FORMAT_OF_SUFFIX:
-        raise OutputPathError(f"{path} must end in one of {', '.join(_FORMAT_OF_SUFFIX)}.")
-    return _FORMAT_OF_SUFFIX[path.suffix.lower()]
+    if path.suffix.lower() not in FORMAT_OF_SUFFIX:
+        raise OutputPathError(f"{path} must end in one of {', '.join(FORMAT_OF_SUFFIX)}.")
+    return FORMAT_OF_SUFFIX[path.suffix.lower()]
 
 
 def check_writable(path: Path, is_folder: bool = False) -> None:
@@ -47,26 +48,38 @@ def write_output(named: Path | None, default: Path, content: bytes) -> Path:
 
 def write_new(path: Path, content: bytes) -> Path:
     """Writes `path`, or if that exists, the first free name like it. Returns the path that it wrote."""
-    candidates = _numbered_paths(path)
-    while True:
-        candidate = next(candidates)
-        try:
-            with candidate.open("xb") as file:
-                file.write(content)
-        except FileExistsError:
-            continue
-        except OSError as error:
-            with suppress(OSError):
-                candidate.unlink()
-            raise SdtritonError(f"Can't save in {path.parent} ({error.strerror}); pass another -o") from error
-        return candidate
+    with _written_beside(path, content) as written:
+        for candidate in _numbered_paths(path):
+            with suppress(FileExistsError):
+                # This claims the name, which a rename alone would take from another file.
+                candidate.touch(exist_ok=False)
+                return written.replace(candidate)
+    raise AssertionError("there is always another name")
 
 
 def write_over(path: Path, content: bytes) -> Path:
     """Replaces `path` atomically: if writing fails, the old file is still whole."""
     target = path.resolve()
-    write_new(target.with_name(".sdtriton.partial"), content).replace(target)
+    with _written_beside(target, content) as written:
+        written.replace(target)
     return path
+
+
+@contextmanager
+def _written_beside(path: Path, content: bytes) -> Iterator[Path]:
+    """Yields a hidden file with the content, to be renamed. So no kill leaves half a file under a name that counts."""
+    written = path.with_name(f".sdtriton-{secrets.token_hex(4)}.partial")
+    try:
+        with written.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        yield written
+    except OSError as error:
+        raise SdtritonError(f"Can't save in {path.parent} ({error.strerror}); pass another -o") from error
+    finally:
+        with suppress(OSError):
+            written.unlink()
 
 
 def _numbered_paths(path: Path) -> Iterator[Path]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...client import Result
 from ...client.fields import Values
+from ..log.record import RequestRecord
 from ..replicas.dispatcher import JobDispatcher
 from ..replicas.job import DispatchedJob, as_result, as_tensors
 
@@ -39,10 +40,12 @@ ImageEvent = ImageProgress | ImageCompleted
 class JobGroup:
     """The jobs of one request. Each has an entry of `inputs`, and may run on another replica than the rest."""
 
-    def __init__(self, dispatcher: JobDispatcher, pipeline: str, inputs: list[Values], arrival: float) -> None:
+    def __init__(
+        self, dispatcher: JobDispatcher, request: RequestRecord, pipeline: str, inputs: list[Values], arrival: float
+    ) -> None:
         self._dispatcher = dispatcher
         group = secrets.token_hex(16) if len(inputs) > 1 else None
-        self._jobs = [DispatchedJob(pipeline, as_tensors(values), group, arrival=arrival) for values in inputs]
+        self._jobs = [DispatchedJob(pipeline, as_tensors(values), request, group, arrival=arrival) for values in inputs]
         self._max_in_flight = _max_jobs_in_flight(inputs)
         self._in_flight = asyncio.Semaphore(self._max_in_flight)
         self._completed = 0

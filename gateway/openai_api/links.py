@@ -1,35 +1,37 @@
-"""Keeps the images that responses link to, until they are downloaded from `/pictures`."""
+"""Puts a waiting caller's images in the store, from where any gateway serves them under `/pictures`."""
 
-import secrets
+import asyncio
+import time
 
-from cachetools import Cache, TTLCache
+from ...client import Result
+from ..log.outages import OutageLog
+from ..store.errors import StoreError
+from ..store.files import new_picture_name
+from ..store.store import Store
 
-LINK_TTL_SECONDS = 3600
-_MAX_REQUESTED_BYTES = 512 * 2**20
-_MAX_UNREQUESTED_BYTES = 128 * 2**20
+# A store that is down costs a response this long, and is then left alone for a while.
+_TIMEOUT_SECONDS = 10
+_PAUSE_SECONDS = 10
 
 
-class LinkedImageStore:
-    """Holds image files in memory, under names that can't be guessed. When it is full, the oldest are evicted."""
+class LinkMaker:
+    """If the store fails, images get no links, and are sent in the response rather than lost."""
 
-    def __init__(self, max_bytes: int = _MAX_REQUESTED_BYTES, ttl_seconds: float = LINK_TTL_SECONDS) -> None:
-        self._requested: TTLCache[str, bytes] = TTLCache(max_bytes, ttl_seconds, getsizeof=len)
-        # A response with no `response_format` has a link beside the image itself. Such links have a cache of their own,
-        # so that they never evict one that a caller asked for.
-        self._unrequested: TTLCache[str, bytes] = TTLCache(_MAX_UNREQUESTED_BYTES, ttl_seconds, getsizeof=len)
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._outages = OutageLog("Storing pictures for their links")
 
-    def add(self, file: bytes, extension: str, was_requested: bool = True) -> str:
-        """Stores a file and returns its name. A file that is larger than the whole cache counts as evicted at once."""
-        name = f"{secrets.token_hex(16)}.{extension}"
-        cache = self._requested if was_requested else self._unrequested
-        if len(file) <= cache.maxsize:
-            cache[name] = file
-        return name
-
-    def get(self, name: str) -> bytes | None:
-        for cache in (self._requested, self._unrequested):
-            cache.expire()
-            if name in cache:
-                # `cache[name]` would count as a use, and a newer image would then be evicted before this one.
-                return Cache.__getitem__(cache, name)
+    async def store(self, results: list[Result], was_requested: bool) -> list[str] | None:
+        """Returns the images' names in the store, or None if they couldn't be stored."""
+        if not was_requested and time.monotonic() < self._outages.failed_at + _PAUSE_SECONDS:
+            return None
+        files = {new_picture_name(result.info["output_format"]): result.data for result in results}
+        with self._outages.attempt():
+            try:
+                await asyncio.wait_for(
+                    self._store.run(self._store.files.add_links, files, was_requested), _TIMEOUT_SECONDS
+                )
+            except asyncio.TimeoutError:
+                raise StoreError(f"The store did not answer within {_TIMEOUT_SECONDS} s") from None
+            return list(files)
         return None

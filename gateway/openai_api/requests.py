@@ -26,6 +26,8 @@ class ImageRequest:
     """A validated request to `/v1/images/generations` or `/v1/images/edits`."""
 
     model: str | None
+    # As the caller gave it. Each image's own has a suffix, if there are several.
+    job_id: str | None
     # The pipeline's inputs, for each image to generate.
     inputs: list[Values]
     is_edit: bool
@@ -88,7 +90,8 @@ def parse_image_request(fields: Fields, schema: type[BaseModel], accept: Accept)
         raise bad_request("image is required: the photo to edit", "image")
     return ImageRequest(
         model=valid["model"],
-        inputs=_inputs_for_each_image(values, valid["n"]),
+        job_id=valid["job_id"],
+        inputs=inputs_for_each_image(values, valid["n"]),
         is_edit=is_edit,
         response_format=valid["response_format"] or _default_response_format(valid["model"]),
         compression=valid["output_compression"],
@@ -191,15 +194,21 @@ def _default_response_format(model: str | None) -> str | None:
     return None
 
 
-def _inputs_for_each_image(values: Values, count: int) -> list[Values]:
+def inputs_for_each_image(values: Values, count: int) -> list[Values]:
     """Returns `count` copies of the inputs, each with a seed and a `job_id` of its own."""
     # The seed is chosen here, so that an image is the same on whichever replica generates it.
     seed = values.get("seed", secrets.randbelow(2**53 - count))
     copies = [{**values, "seed": seed + index} for index in range(count)]
-    if count > 1 and "job_id" in values:
-        for number, copy in enumerate(copies, 1):
-            copy["job_id"] += f"-{number}"
+    if "job_id" in values:
+        for copy, job_id in zip(copies, job_ids_for_each_image(values["job_id"], count), strict=True):
+            copy["job_id"] = job_id
     return copies
+
+
+def job_ids_for_each_image(job_id: str, count: int) -> list[str]:
+    if count == 1:
+        return [job_id]
+    return [f"{job_id}-{number}" for number in range(1, count + 1)]
 
 
 def _list_sizes(description: PipelineDescription) -> str:

@@ -12,13 +12,18 @@ from fastapi.responses import Response
 from ...client.schemas import PipelineDescription
 from ..context import GatewayContext
 from ..errors import ApiError
+from ..jobs.submission import JobSubmitter
+from ..keys.limits import visible_pipelines
+from ..log.record import current_request
 from ..replicas.pool import ReplicaPool
+from ..store.files import LINK_TTL_SECONDS
+from ..store.store import Store
 from .handler import ImageResponder
-from .links import LINK_TTL_SECONDS, LinkedImageStore
-from .peers import FROM_PEER_HEADER, PeerGateways
+from .links import LinkMaker
 from .requests import choose_pipeline
 from .schema import (
     ASKS_FOR_KEY,
+    ASYNC_HEADERS,
     ERROR_RESPONSES,
     IGNORED_FIELDS,
     IMAGE_RESPONSES,
@@ -35,27 +40,25 @@ API_DESCRIPTION = (
 )
 
 
-def openai_routes(context: GatewayContext, peers_url: str | None) -> APIRouter:
-    """Returns the routes under `/v1`, and the one that serves linked images."""
-    linked_images = LinkedImageStore()
-    peers = PeerGateways(peers_url) if peers_url else None
+def openai_routes(context: GatewayContext, store: Store, submitter: JobSubmitter) -> APIRouter:
+    """Returns the routes under `/v1`, but for those of jobs, and the one that serves linked images."""
+    responder = ImageResponder(context, LinkMaker(store), submitter)
     router = APIRouter(responses=ERROR_RESPONSES)
-    for routes in (_image_routes(context, linked_images), _model_routes(context.pool), _job_routes(context.pool)):
+    for routes in (_image_routes(responder), _model_routes(context.pool), _status_routes(context.pool)):
         router.include_router(routes, prefix="/v1", dependencies=ASKS_FOR_KEY)
-    router.include_router(_download_routes(linked_images, peers))
+    router.include_router(_download_routes(store))
     return router
 
 
-def _image_routes(context: GatewayContext, linked_images: LinkedImageStore) -> APIRouter:
+def _image_routes(responder: ImageResponder) -> APIRouter:
     router = APIRouter(prefix="/images", tags=["Pictures"], responses=IMAGE_RESPONSES)
-    responder = ImageResponder(context, linked_images)
 
-    @router.post("/generations", openapi_extra=describe_body(Generation))
+    @router.post("/generations", openapi_extra=describe_body(Generation) | ASYNC_HEADERS)
     async def generate(request: Request) -> Response:
         """Generates images from a prompt."""
         return responder.respond(request, Generation)
 
-    @router.post("/edits", openapi_extra=describe_body(Edit))
+    @router.post("/edits", openapi_extra=describe_body(Edit) | ASYNC_HEADERS)
     async def edit(request: Request) -> Response:
         """Generates images from a photo and a prompt. In JSON, a photo is base64 or a data URL, and never a link."""
         return responder.respond(request, Edit)
@@ -74,52 +77,44 @@ def _model_routes(pool: ReplicaPool) -> APIRouter:
 
     @router.get("")
     async def list_models() -> Models:
-        """Lists the pipelines that are being served."""
-        pipelines = await pool.pipelines()
+        """Lists the pipelines that are being served, and that the key may use."""
+        pipelines = visible_pipelines(current_request().key, await pool.pipelines())
         return Models(object="list", data=[as_model(name, description) for name, description in pipelines.items()])
 
     @router.get("/{model}")
     async def get_model(model: str) -> Model:
         """Describes one pipeline."""
-        pipelines = await pool.pipelines()
+        pipelines = visible_pipelines(current_request().key, await pool.pipelines())
         name = choose_pipeline(model, pipelines)
         return as_model(name, pipelines[name])
 
     return router
 
 
-def _job_routes(pool: ReplicaPool) -> APIRouter:
+def _status_routes(pool: ReplicaPool) -> APIRouter:
     router = APIRouter(tags=["Jobs and load"])
-
-    @router.post("/jobs/{job_id:path}/cancel")
-    async def cancel_job(job_id: str) -> dict[str, Any]:
-        """Cancels a job. The whole request that it belongs to fails with 409."""
-        return await pool.find_job(job_id, cancel=True)
-
-    @router.get("/jobs/{job_id:path}")
-    async def get_progress(job_id: str) -> dict[str, Any]:
-        """Returns the progress of the request that was sent with this `job_id`."""
-        return await pool.find_job(job_id, cancel=False)
 
     @router.get("/status")
     async def get_status() -> dict[str, Any]:
         """Returns the total load, and each replica's own status."""
-        return await pool.status()
+        status = await pool.status()
+        for replica in status["replicas"]:
+            if "pipelines" in replica:
+                replica["pipelines"] = visible_pipelines(current_request().key, replica["pipelines"])
+        return status
 
     return router
 
 
-def _download_routes(linked_images: LinkedImageStore, peers: PeerGateways | None) -> APIRouter:
+def _download_routes(store: Store) -> APIRouter:
     router = APIRouter(tags=["Without a key"])
 
     @router.get("/pictures/{name}", response_class=Response, responses={200: {"content": {"image/*": {}}}})
-    async def picture(name: str, request: Request) -> Response:
+    async def picture(name: str) -> Response:
         """Downloads an image that `response_format=url` linked to."""
-        file = linked_images.get(name)
-        if file is None and peers and FROM_PEER_HEADER not in request.headers:
-            file = await peers.find_image(name)
+        file = await store.run(store.files.read_link, name)
         if file is None:
-            message = f"No such picture; a link lasts {LINK_TTL_SECONDS // 60} minutes at most"
+            message = f"No such picture; a link lasts {LINK_TTL_SECONDS // 60} minutes at most, or as long as its job"
             raise ApiError(404, "picture_gone", message)
         extension = name.rpartition(".")[2]
         return Response(file, media_type=f"image/{extension}", headers={"Cache-Control": "private"})

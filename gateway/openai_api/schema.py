@@ -91,6 +91,28 @@ class Models(BaseModel):
     data: list[Model]
 
 
+class Job(BaseModel):
+    """A stored job. Times are in seconds since 1970."""
+
+    job_id: str
+    state: str
+    model: str
+    n: int
+    request_id: str
+    created_at: int
+    ended_at: int | None
+    expires_at: int
+
+
+class Jobs(BaseModel):
+    """A page of the key's stored jobs, the newest first."""
+
+    object: Literal["list"]
+    data: list[Job]
+    has_more: bool
+    last_id: str | None = Field(description="Send it as `after` to get the next page.")
+
+
 class Problem(BaseModel):
     """What went wrong. `param` names the field that is at fault, if one is."""
 
@@ -98,6 +120,7 @@ class Problem(BaseModel):
     type: str
     param: str | None
     code: str
+    request_id: str = Field(description="Also in `X-Request-Id`, and in the server's log.")
 
 
 class Failure(BaseModel):
@@ -117,7 +140,17 @@ IMAGE_RESPONSES: dict[int | str, Any] = {
         "model": Pictures,
         "content": {"text/event-stream": {}, **PICTURE_CONTENT},
         "description": "The images, or their events. With `Accept: image/*`, one image's bytes.",
-    }
+    },
+    202: {"model": Job, "description": "A stored job that has not ended. `Location` leads to it."},
+}
+ASYNC_HEADERS = {
+    "parameters": [
+        {"name": name, "in": "header", "schema": {"type": "string"}, "description": description}
+        for name, description in (
+            ("Prefer", "With `respond-async`, the job is stored, and its result is collected later."),
+            ("Idempotency-Key", "With `respond-async`, a repeat that has the same key is the same job."),
+        )
+    ]
 }
 # AccessMiddleware checks the key. This only makes the OpenAPI page ask for it.
 ASKS_FOR_KEY = [Depends(HTTPBearer(auto_error=False))]

@@ -4,18 +4,22 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ...client import PipelineNotFoundError, SdtritonError, ServerConnectionError, UnavailableError
-from ...client.errors import Reason, deadline_passed_error
+from ...client.errors import Reason, deadline_passed_error, interrupted_error
 from ...client.schemas import PipelineDescription
 from ...client.transport import Tensors
 from ..errors import is_overloaded
+from ..keys.limits import apply_limits, unknown_model_error, visible_pipelines
+from ..keys.meter import UsageMeter
+from ..log.record import RequestRecord
 from .cached_call import refresh_all
 from .job import DispatchedJob
 from .pool import PipelineCheck, ReplicaPool, no_replica_error
 from .replica import Replica
 from .restarts import RestartTracker, is_interruption
+from .usage import UsageCollector
 
 _MAX_LOAD_AGE_SECONDS = 0.1
 # A job fails once this many servers have died under it, since the job itself may be what kills them.
@@ -28,11 +32,33 @@ _MAX_OVERLOAD_WAIT_SECONDS = 600
 class JobDispatcher:
     """Sends each job to the replica where its predicted wait is shortest, and fails over to the others."""
 
-    def __init__(self, pool: ReplicaPool, retries: bool = True) -> None:
+    def __init__(self, pool: ReplicaPool, meter: UsageMeter, retries: bool = True) -> None:
         """Without `retries`, a job never waits to be sent again, so it fails as it would in Triton itself."""
         self._pool = pool
+        self._meter = meter
+        self._usage = UsageCollector(meter)
         self._retries = retries
         self.restarts = RestartTracker()
+
+    async def check_request(self, request: RequestRecord, check: PipelineCheck) -> dict[str, PipelineDescription]:
+        """Call it once for a request, before its jobs. It returns the pipelines that the request's key may use.
+
+        It raises what `check` does for those, or if the key has no quota left. It waits out a restart.
+        """
+
+        def check_visible(served: Mapping[str, PipelineDescription]) -> None:
+            check(visible_pipelines(request.key, served))
+
+        self._meter.require_quota(request.key)
+        while True:
+            try:
+                pipelines = await self._pool.pipelines(check_visible)
+                check_visible(pipelines)
+                return visible_pipelines(request.key, pipelines)
+            except ServerConnectionError as error:
+                if not (self._retries and self.restarts.should_wait_after(error)):
+                    raise
+            await asyncio.sleep(_RESTART_POLL_SECONDS)
 
     async def generate(self, job: DispatchedJob, is_sibling_admitted: Callable[[], bool] = lambda: False) -> Tensors:
         """Runs the job and returns its outputs. It waits out a restart.
@@ -40,9 +66,14 @@ class JobDispatcher:
         A rejection for overload is final, unless this job was admitted before, or another job of the same request was.
         Then it waits and tries again, since the request's own jobs may be what fills the queue.
         """
+        job.request.note(pipeline=job.pipeline, **job.prompts)
+        job.tensors = apply_limits(job.request.key, job.pipeline, job.tensors)
         while True:
             try:
                 return await self._try_each_replica(job)
+            except PipelineNotFoundError:
+                # The replica's message lists its pipelines, some of which may be other keys'.
+                raise unknown_model_error(job.pipeline) from None
             except (UnavailableError, ServerConnectionError) as error:
                 job.is_rejected = is_overloaded(error)
                 seconds = self._seconds_before_retry(job, error, is_sibling_admitted())
@@ -52,18 +83,6 @@ class JobDispatcher:
             if time.monotonic() >= job.deadline_at:
                 raise deadline_passed_error()
             job.is_rejected = False
-
-    async def wait_for_pipelines(self, check: PipelineCheck) -> dict[str, PipelineDescription]:
-        """Returns what `ReplicaPool.pipelines` does, or raises what `check` does. It waits out a restart."""
-        while True:
-            try:
-                pipelines = await self._pool.pipelines(check)
-                check(pipelines)
-                return pipelines
-            except ServerConnectionError as error:
-                if not (self._retries and self.restarts.should_wait_after(error)):
-                    raise
-            await asyncio.sleep(_RESTART_POLL_SECONDS)
 
     async def _try_each_replica(self, job: DispatchedJob) -> Tensors:
         """Tries each replica at most once, the least busy first. If all fail, it raises the error to retry on."""
@@ -78,11 +97,15 @@ class JobDispatcher:
         while replica:
             untried.remove(replica)
             try:
-                return await replica.generate(job)
+                return await self._usage.generate(replica, job)
             except (UnavailableError, ServerConnectionError, PipelineNotFoundError) as error:
                 self.restarts.record(error)
                 if is_interruption(error):
                     job.interruptions += 1
+                    if job.request.is_stored:
+                        # The store counts its tries.
+                        raise interrupted_error("a process died while it had this job") from error
+                    job.request.note(retried=True)
                 has_ended = error.reason in (Reason.CANCELLED, Reason.DEADLINE_PASSED)
                 if has_ended or job.interruptions >= _MAX_INTERRUPTIONS:
                     raise
@@ -96,12 +119,14 @@ class JobDispatcher:
         """Returns how long to wait before trying the replicas again, or None if the job has failed."""
         if not self._retries or job.interruptions >= _MAX_INTERRUPTIONS:
             return None
-        if self.restarts.should_wait_after(error):
+        if self.restarts.should_wait_after(error) and not job.request.is_stored:
             return _RESTART_POLL_SECONDS
         was_admitted = job.interruptions > 0 or is_sibling_admitted
         if isinstance(error, UnavailableError) and is_overloaded(error) and was_admitted:
             seconds = (error.retry_after or 1) * random.uniform(1, 1.25)
-            if time.monotonic() + seconds < min(job.arrival + _MAX_OVERLOAD_WAIT_SECONDS, job.deadline_at):
+            if job.request.is_stored or time.monotonic() + seconds < min(
+                job.arrival + _MAX_OVERLOAD_WAIT_SECONDS, job.deadline_at
+            ):
                 return seconds
         return None
 

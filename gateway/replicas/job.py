@@ -11,8 +11,9 @@ import numpy as np
 from ...client import Result
 from ...client.async_client import PROGRESS_SECONDS, OnProgress
 from ...client.encoding import encode_inputs
-from ...client.fields import AGE_PARAMETER, GROUP_PARAMETER, Values
-from ...client.transport import Tensors
+from ...client.fields import AGE_PARAMETER, GROUP_PARAMETER, MAX_PROMPT_CHARACTERS, Values
+from ...client.transport import Parameters, Tensors
+from ..log.record import RequestRecord
 
 
 @dataclass
@@ -22,6 +23,8 @@ class DispatchedJob:
     pipeline: str
     # These include a `job_id` to cancel it by, and a `seed`, so that every attempt generates the same image.
     tensors: Tensors
+    # The caller's request that it is part of.
+    request: RequestRecord
     # The jobs of one HTTP request have the same group, and so share the work on its input images.
     group: str | None = None
     on_progress: OnProgress | None = None
@@ -35,8 +38,12 @@ class DispatchedJob:
     @property
     def job_id(self) -> str:
         """The first row's `job_id`."""
-        value = next(iter(self.tensors["job_id"].flat), b"")
-        return value.decode(errors="replace") if isinstance(value, bytes) else ""
+        return self._first_text("job_id") or ""
+
+    @property
+    def prompts(self) -> dict[str, str | None]:
+        """The first row's, for a log that is to have them."""
+        return {name: self._first_text(name) for name in ("prompt", "negative_prompt")}
 
     @property
     def deadline_at(self) -> float:
@@ -54,12 +61,22 @@ class DispatchedJob:
         age = np.float32(time.monotonic() - self.arrival)
         return {**self.tensors, "deadline": np.where(deadlines > 0, np.maximum(0, deadlines - age), deadlines)}
 
-    def parameters_to_send(self) -> dict[str, str | int]:
-        """Returns the request parameters for Triton: the job's age in milliseconds, and its group."""
-        parameters: dict[str, str | int] = {AGE_PARAMETER: math.ceil(1000 * (time.monotonic() - self.arrival))}
+    def parameters_to_send(self) -> Parameters:
+        """Returns the request parameters for Triton: the job's caller, its age in milliseconds, and its group."""
+        parameters = self.request.caller.as_parameters()
+        # A server that is shutting down takes the jobs that are older than that, and a stored one can wait.
+        if not self.request.is_stored:
+            parameters[AGE_PARAMETER] = math.ceil(1000 * (time.monotonic() - self.arrival))
         if self.group:
             parameters[GROUP_PARAMETER] = self.group
         return parameters
+
+    def _first_text(self, name: str) -> str | None:
+        value = next(iter(self.tensors.get(name, np.array([])).flat), None)
+        if not isinstance(value, bytes):
+            return None
+        # A longer one is about to be rejected.
+        return value[: 4 * MAX_PROMPT_CHARACTERS].decode(errors="replace")
 
 
 def as_tensors(values: Values) -> Tensors:

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...client import InvalidRequestError, PipelineNotFoundError, SdtritonError, ServerConnectionError
+from ...client.caller import Caller
 from ...client.schemas import PipelineDescription
 from ...client.transport import NotConnectedError, Tensors, Transport
 from ..errors import ApiError
@@ -50,11 +51,11 @@ class ReplicaPool:
                     return answer
         return await replicas[-1].query(call)
 
-    async def query_jobs_model(self, pipeline: str, tensors: Tensors) -> Tensors:
+    async def query_jobs_model(self, pipeline: str, tensors: Tensors, caller: Caller) -> Tensors:
         """Sends a request to every replica's `<pipeline>_jobs` model, and returns the best answer for each row."""
 
         def infer(triton: Transport) -> Awaitable[Tensors]:
-            return triton.infer(f"{pipeline}_jobs", tensors)
+            return triton.infer(f"{pipeline}_jobs", tensors, caller.as_parameters())
 
         # This brings `known_replicas` up to date.
         await self.discovery.current_replicas()
@@ -87,6 +88,10 @@ class ReplicaPool:
             raise NotConnectedError("No replica answers")
         return pipelines
 
+    async def recent_pipelines(self) -> dict[str, PipelineDescription]:
+        """As `pipelines`, but it takes those that were last seen, if there are any."""
+        return await self.pipelines(check=lambda served: None)
+
     async def status(self) -> dict[str, Any]:
         """Returns the body of `/v1/status`: the total load, and each replica's own status."""
         replicas = await self.discovery.current_replicas()
@@ -103,14 +108,13 @@ class ReplicaPool:
             "replicas": statuses,
         }
 
-    async def find_job(self, job_id: str, cancel: bool) -> dict[str, Any]:
+    async def find_job(self, job_id: str, cancel: bool, caller: Caller, pipelines: Iterable[str]) -> dict[str, Any]:
         """Returns a job's progress, after cancelling the job if `cancel` is set.
 
-        It queries every pipeline on every replica, since the job may have come through another gateway.
+        It queries these pipelines on every replica, since the job may have come through another gateway.
         """
-        pipelines = await self.pipelines(check=lambda served: None)
         tasks = [
-            asyncio.ensure_future(replica.find_job(pipeline, job_id, cancel))
+            asyncio.ensure_future(replica.find_job(pipeline, job_id, cancel, caller))
             for replica in self.discovery.known_replicas
             for pipeline in pipelines
         ]

@@ -7,7 +7,8 @@ from typing import Any, TypeVar, cast
 
 from ...client import AsyncClient, SdtritonError
 from ...client.address import Address
-from ...client.fields import DEFAULT_NAME
+from ...client.caller import Caller
+from ...client.fields import DEFAULT_NAME, TAKE_USAGE_PARAMETER
 from ...client.schemas import Load, PipelineDescription
 from ...client.transport import NoAnswerInTimeError, Tensors, Transport
 from .cached_call import CachedCall
@@ -86,11 +87,16 @@ class Replica:
             del self._sent_at[call]
             call.cancel()
 
-    async def find_job(self, pipeline: str, job_id: str, cancel: bool) -> dict[str, Any]:
-        """Returns a job's progress, after cancelling the job if `cancel` is set."""
-        if cancel:
-            await self._with_timeout(self._client(pipeline).cancel(job_id))
-        return await self._with_timeout(self._client(pipeline).progress(job_id))
+    async def find_job(self, pipeline: str, job_id: str, cancel: bool, caller: Caller) -> dict[str, Any]:
+        """Returns the progress of one of the caller's jobs, after cancelling it if `cancel` is set."""
+        action = "cancel" if cancel else "progress"
+        return await self._with_timeout(self._client(pipeline).ask_jobs(action, job_id, caller.as_parameters()))
+
+    async def take_usage(self, pipeline: str, caller: Caller) -> float:
+        """Returns the device's seconds that the caller's failed and cancelled jobs have used since the last call."""
+        parameters = caller.as_parameters() | {TAKE_USAGE_PARAMETER: 1}
+        answer = await self._with_timeout(self._client(pipeline).ask_jobs("load", None, parameters))
+        return answer.get("device_seconds", 0)
 
     async def query(self, call: Callable[[Transport], Awaitable[T]]) -> T:
         """Makes a quick call to Triton's own API, such as for a model's config."""

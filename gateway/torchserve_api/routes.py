@@ -16,11 +16,11 @@ from ..errors import ApiError, as_api_error, json_response
 from ..http.disconnects import respond_while_connected
 from ..http.parsing import Fields
 from ..inputs import check_prompt
+from ..log.record import current_request
 from ..openai_api.schema import ASKS_FOR_KEY, PICTURE_CONTENT, describe_body
 from ..pictures import Accept, picture_response, reject_if_flagged
 from ..replicas.job import DispatchedJob, as_result, as_tensors
 from .bodies import read_prediction
-from .errors import REQUEST_ID_HEADER, new_request_id, torchserve_error_response
 from .requests import Prediction, name_as_sent, parse_prediction
 
 # Nearly every model archive has this version. As on Triton's routes, it means whichever is being served.
@@ -33,6 +33,7 @@ class PredictionFailure(BaseModel):
     code: int
     type: str
     message: str
+    request_id: str
 
 
 _RESPONSES: dict[int | str, Any] = {
@@ -60,12 +61,7 @@ def torchserve_routes(context: GatewayContext) -> APIRouter:
         """Answers a photo with a picture's bytes. PUT works too, and any field may be a query parameter."""
 
         async def handle(fields: Fields, send: Send) -> None:
-            request_id = new_request_id()
-            try:
-                response = picture_response(await _predict(context, name, request, fields, request_id))
-                response.headers[REQUEST_ID_HEADER] = request_id
-            except Exception as error:
-                response = torchserve_error_response(error, request_id)
+            response = picture_response(await _predict(context, name, request, fields))
             await response(request.scope, request.receive, send)
 
         return respond_while_connected(request, context.body_limiter, read_prediction, handle)
@@ -74,15 +70,15 @@ def torchserve_routes(context: GatewayContext) -> APIRouter:
     @router.api_route("/ping", methods=["POST", "PUT", "PATCH", "DELETE", "OPTIONS"], include_in_schema=False)
     async def ping() -> Response:
         """Succeeds if at least one Triton takes requests. It needs no key."""
-        headers = {REQUEST_ID_HEADER: new_request_id()}
         if (await context.pool.status())["ready"]:
-            return json_response({"status": "Healthy"}, 200, headers)
-        return json_response({"status": "Unhealthy"}, 500, headers)
+            return json_response({"status": "Healthy"})
+        return json_response({"status": "Unhealthy"}, 500)
 
     return router
 
 
-async def _predict(context: GatewayContext, name: str, http_request: Request, body: Fields, request_id: str) -> Result:
+async def _predict(context: GatewayContext, name: str, http_request: Request, body: Fields) -> Result:
+    record = current_request()
     request = parse_prediction(body, dict(http_request.query_params))
     version = http_request.path_params.get("version", _ANY_VERSION[0])
 
@@ -94,13 +90,13 @@ async def _predict(context: GatewayContext, name: str, http_request: Request, bo
         check_prompt("prompt" in request.inputs, served[name])
 
     defaults = {
-        "job_id": request_id,
+        "job_id": record.id,
         # The seed is chosen here, so that a retry on another replica gives the same picture.
         "seed": secrets.randbelow(2**53),
         "output_format": Accept(http_request.headers.get("accept", "")).preferred_format,
     }
-    job = DispatchedJob(name, as_tensors({**defaults, **request.inputs}))
-    await context.dispatcher.wait_for_pipelines(check)
+    job = DispatchedJob(name, as_tensors({**defaults, **request.inputs}), record)
+    await context.dispatcher.check_request(record, check)
     try:
         result = as_result(await context.dispatcher.generate(job))
     except InvalidRequestError as error:

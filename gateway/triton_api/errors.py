@@ -16,6 +16,7 @@ from ...client.errors import (
 from ...client.reason_codes import format_error
 from ...client.transport import NotConnectedError
 from ..errors import ServerFullError, as_api_error, json_response
+from ..log.record import current_request
 
 
 class TritonError(NamedTuple):
@@ -25,8 +26,11 @@ class TritonError(NamedTuple):
     message: str
     headers: dict[str, str] | None = None
 
+    def body(self) -> dict[str, str]:
+        return {"error": self.message, "request_id": current_request().id}
+
     def response(self) -> Response:
-        return json_response({"error": self.message}, self.status, self.headers)
+        return json_response(self.body(), self.status, self.headers)
 
 
 def is_triton_route(path: str) -> bool:
@@ -35,6 +39,7 @@ def is_triton_route(path: str) -> bool:
 
 def as_triton_error(error: Exception) -> TritonError:
     """Maps an error to Triton's format. Every UnavailableError is a 503, and its reason code tells the cause."""
+    api_error = as_api_error(error)
     if isinstance(error, ServerFullError):
         error = error.cause
     elif isinstance(error, NotConnectedError):
@@ -52,5 +57,4 @@ def as_triton_error(error: Exception) -> TritonError:
         if error.retry_after:
             headers["Retry-After"] = f"{error.retry_after:.0f}"
         return TritonError(503, format_error(error), headers)
-    api_error = as_api_error(error)
     return TritonError(api_error.status, str(api_error), api_error.headers)

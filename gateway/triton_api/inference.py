@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ...client import PipelineNotFoundError
 from ...client.fields import FIELDS, GROUP_PARAMETER, NAME_PATTERN, unknown_input_error
 from ...client.progress import ProgressThrottle
 from ...client.schemas import JobState, PipelineDescription
@@ -16,6 +15,9 @@ from ...client.transport import Tensors
 from ..context import GatewayContext
 from ..errors import bad_request
 from ..inputs import check_prompt
+from ..jobs.stored_jobs import StoredJobs
+from ..keys.limits import unknown_model_error
+from ..log.record import current_request
 from ..replicas.dispatcher import JobDispatcher
 from ..replicas.job import DispatchedJob
 from .requests import InferRequest
@@ -35,7 +37,10 @@ async def infer(context: GatewayContext, model: str, request: InferRequest) -> T
         if output not in _OUTPUTS[suffix]:
             raise bad_request(f"unexpected inference output '{output[:40]}' for model '{model}'")
     if suffix == "jobs":
-        return await context.pool.query_jobs_model(pipeline, request.tensors)
+        outputs = await context.pool.query_jobs_model(pipeline, request.tensors, current_request().caller)
+        if context.stored_jobs:
+            await _add_stored_jobs(context.stored_jobs, request.tensors, outputs)
+        return outputs
     return await _generate(context.dispatcher, _make_job(pipeline, request))
 
 
@@ -63,6 +68,16 @@ async def stream(context: GatewayContext, model: str, request: InferRequest) -> 
         call.cancel()
 
 
+async def _add_stored_jobs(stored_jobs: StoredJobs, inputs: Tensors, outputs: Tensors) -> None:
+    """Answers the rows of a query that are about stored jobs, which Triton doesn't know by these ids."""
+    for row, info in enumerate(outputs["info"][:, 0]):
+        answer = json.loads(info)
+        if answer.get("state") == "unknown" and (job := await stored_jobs.find(answer["job_id"])):
+            if "action" in inputs and inputs["action"][row, 0] == b"cancel":
+                job = await stored_jobs.cancel(job)
+            outputs["info"][row, 0] = json.dumps(await stored_jobs.describe(job)).encode()
+
+
 def first_row(tensors: Tensors) -> dict[str, bytes]:
     return {name: tensor[0, 0] for name, tensor in tensors.items()}
 
@@ -78,10 +93,10 @@ def _split_model_name(model: str) -> tuple[str, str]:
 async def _generate(dispatcher: JobDispatcher, job: DispatchedJob) -> Tensors:
     def check(served: Mapping[str, PipelineDescription]) -> None:
         if job.pipeline not in served:
-            raise PipelineNotFoundError(f"Request for unknown model: '{job.pipeline}' is not found")
+            raise unknown_model_error(job.pipeline)
         check_prompt("prompt" in job.tensors, served[job.pipeline])
 
-    await dispatcher.wait_for_pipelines(check)
+    await dispatcher.check_request(job.request, check)
     return await dispatcher.generate(job)
 
 
@@ -97,7 +112,7 @@ def _make_job(pipeline: str, request: InferRequest) -> DispatchedJob:
     group = request.parameters.get(GROUP_PARAMETER)
     if not (isinstance(group, str) and group.isascii()):
         group = None
-    return DispatchedJob(pipeline, tensors, group)
+    return DispatchedJob(pipeline, tensors, current_request(), group)
 
 
 def _add_job_id_and_seeds(tensors: Tensors) -> None:

@@ -58,7 +58,7 @@ async def send_events(
         except PipelineNotFoundError:
             raise
         except (ApiError, SdtritonError) as error:
-            return f"data: {json.dumps({'error': as_triton_error(error).message})}\n\n", True
+            return f"data: {json.dumps(as_triton_error(error).body())}\n\n", True
         if outputs is None:
             return None, False
         return f"data: {generate_body(model, request, outputs)}\n\n", False

@@ -10,6 +10,8 @@ from ...client import PipelineNotFoundError
 from ..context import GatewayContext
 from ..errors import ApiError, json_response
 from ..http.disconnects import respond_while_connected
+from ..keys.limits import may_use, unknown_model_error
+from ..log.record import current_request
 from ..replicas.pool import ReplicaPool
 from .inference import first_row, infer, stream
 from .requests import InferRequest, read_generate, read_infer
@@ -35,7 +37,8 @@ def triton_routes(context: GatewayContext) -> APIRouter:
 
     @router.get("/models/stats")
     async def statistics() -> Response:
-        return json_response(await pool.query_any(lambda triton: triton.statistics()))
+        models = (await pool.query_any(lambda triton: triton.statistics())).get("model_stats", [])
+        return json_response({"model_stats": [each for each in models if may_use(current_request().key, each["name"])]})
 
     async def restricted() -> Response:
         raise ApiError(403, "restricted", "This API is restricted; `ops deploy reload` changes the pipelines")
@@ -109,8 +112,10 @@ def _readiness_response(is_ready: bool) -> Response:
 
 
 def _model_name(request: Request) -> str:
-    """Returns the name of the model in the path. It raises for a name or a version that no model can have."""
+    """Returns the name of the model in the path. It raises for one that no model can have, or the key may not use."""
     model, version = request.path_params["model"], request.path_params.get("version", "1")
     if version != "1" or not (model.isascii() and model.replace("_", "").replace("-", "").isalnum()):
         raise PipelineNotFoundError(f"Request for unknown model: '{model[:80]}' version {version[:20]} is not found")
+    if not may_use(current_request().key, model):
+        raise unknown_model_error(model)
     return model

@@ -24,6 +24,12 @@ def parse_seconds(text: str | float) -> float:
     return float(match[1])
 
 
+def parse_amount(text: str | float) -> float:
+    if not re.fullmatch(r"\s*(\d{1,9}\.?\d*|\.\d+)\s*", str(text)) or not float(text):
+        raise ValueError(f"{text!r} is not an amount; write a number above 0 with no unit, such as 20 or 0.5")
+    return float(text)
+
+
 def parse_rates(text: str) -> list[float]:
     """Returns the rates in requests per minute. A number with no unit takes the next one's, as in `10,20,40/min`."""
     not_rates = ValueError(f"{text!r} is not a list of rates; write such as 40/min, 10,20,40/min or 2/s")

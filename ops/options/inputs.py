@@ -13,6 +13,7 @@ from ...client.files.sizes import parse_size
 Command = Callable[..., None]
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _FLAG_TYPES = {"text": str, "image": EXISTING_FILE, "integer": int, "number": float}
 
 

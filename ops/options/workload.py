@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from ...client.files.prompts.text import parse_encoding
-from .inputs import EXISTING_FILE, Command
+from .inputs import EXISTING_FILE, EXISTING_FOLDER, Command
 
 encoding_option = click.option(
     "--encoding",
@@ -17,8 +17,7 @@ encoding_option = click.option(
 
 def workload_options(command: Command) -> Command:
     """Adds PROMPT, --prompts, --encoding and --photos, which describe the traffic for `ops bench` and `ops tune`."""
-    folder = click.Path(exists=True, file_okay=False, path_type=Path)
-    command = click.option("--photos", type=folder, help="A folder of photos, for image-to-image.")(command)
+    command = click.option("--photos", type=EXISTING_FOLDER, help="A folder of photos, for image-to-image.")(command)
     command = encoding_option(command)
     command = click.option("--prompts", type=EXISTING_FILE, help="A file of prompts, as for `ops query`.")(command)
     return click.argument("prompt", required=False)(command)

@@ -42,6 +42,8 @@ WEIGHTS_FOLDER = Path("1/weights")
 DATA_FOLDER = Path(".sdtriton")
 # A folder for each pipeline, with the LoRAs that requests may name.
 LORAS_FOLDER = DATA_FOLDER / "loras"
+# Where a gateway keeps its jobs and keys by default.
+STATE_FOLDER = DATA_FOLDER / "state"
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from .database import Database
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS job_ids (
-    pipeline, key, job_id, request_id INTEGER, outcome, device_seconds, PRIMARY KEY (pipeline, key, job_id)
+    pipeline, key, job_id, request_id INTEGER, outcome, PRIMARY KEY (pipeline, key, job_id)
 );
 CREATE INDEX IF NOT EXISTS job_ids_by_request ON job_ids (request_id);
 """
@@ -20,8 +20,6 @@ class KnownJob(NamedTuple):
     request_id: int
     # None until the request has ended.
     outcome: Outcome | None
-    # It is 0 until the worker is done with the request.
-    device_seconds: float
 
 
 class JobIdTable:
@@ -31,15 +29,12 @@ class JobIdTable:
         self._database = database
 
     def add(self, pipeline: str, key: str, job_id: str, request_id: int) -> None:
-        self._database.write("REPLACE INTO job_ids VALUES (?, ?, ?, ?, NULL, 0)", pipeline, key, job_id, request_id)
+        self._database.write("REPLACE INTO job_ids VALUES (?, ?, ?, ?, NULL)", pipeline, key, job_id, request_id)
 
     def find(self, pipeline: str, key: str, job_id: str) -> KnownJob | None:
-        query = "SELECT request_id, outcome, device_seconds FROM job_ids WHERE pipeline = ? AND key = ? AND job_id = ?"
+        query = "SELECT request_id, outcome FROM job_ids WHERE pipeline = ? AND key = ? AND job_id = ?"
         row = self._database.read_one(query, pipeline, key, job_id)
         return KnownJob(*row) if row else None
-
-    def set_device_seconds(self, request_id: int, seconds: float) -> None:
-        self._database.write("UPDATE job_ids SET device_seconds = ? WHERE request_id = ?", seconds, request_id)
 
     def set_outcome(self, request_id: int, outcome: Outcome) -> None:
         """Records how a request ended, and forgets the ids of those that ended long before it."""

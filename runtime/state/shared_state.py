@@ -12,6 +12,7 @@ from . import counter_table, job_id_table, record_table, request_table
 from .database import Database
 from .record_table import RecordTable
 from .server_status import ServerStatus
+from .unreported_usage import UnreportedUsage
 
 _SCHEMA = request_table.SCHEMA + job_id_table.SCHEMA + counter_table.SCHEMA + record_table.SCHEMA
 
@@ -41,6 +42,7 @@ class SharedState:
         self.requests = request_table.RequestTable(database)
         self.job_ids = job_id_table.JobIdTable(database)
         self.counters = counter_table.CounterTable(database)
+        self.unreported_usage = UnreportedUsage(database)
         # By the pipeline's name.
         self.pipelines = RecordTable(database, LoadedPipeline)
         # By device.

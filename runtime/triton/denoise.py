@@ -129,11 +129,10 @@ class Denoise(Stage):
             self._queue.enter_stage(request_id, "denoise")
             self._requests[request_id] = request = ActiveRequest(jobs, generations)
             try:
-                await self._run(generations.values())
+                with self.charging_on_failure(caller, lambda: request.device_seconds):
+                    await self._run(generations.values())
             finally:
                 del self._requests[request_id]
-                # A request that ends early has used the device too.
-                self.state.job_ids.set_device_seconds(request_id, request.device_seconds)
                 self.counters.add("key_device_seconds", caller.key, amount=request.device_seconds)
             packed = pack_jobs(request.finished_jobs())
             self._queue.leave_stage(request_id, request.progress({}))

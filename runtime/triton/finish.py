@@ -61,7 +61,7 @@ class Finish(Stage):
     async def handle(self, request: ModelRequest) -> Arrays:
         jobs = unpack_jobs(request.inputs)
         caller = Caller.from_json(jobs[0].caller)
-        with self.observing("finish", caller):
+        with self.observing("finish", caller), self.charging_on_failure(caller, partial(_device_seconds, jobs)):
             queue, request_id = self.queues[jobs[0].worker], jobs[0].request_id
             with self.working_on(queue, request_id):
                 order = queue.enter_stage(request_id, "finish")
@@ -70,7 +70,6 @@ class Finish(Stage):
                     rows, work = [each.values for each in kept], len(jobs) * self._after.pool.typical_seconds
                     request_id = self._after.queue.take_over(queue, request_id, rows, caller.key, work)
                     queue = self._after.queue
-                    self.state.job_ids.set_device_seconds(request_id, sum(job.device_seconds for job in jobs))
                     # A worker runs the safety checker only for a request that it finds in a queue.
                     for job in jobs:
                         job.request_id = request_id
@@ -154,8 +153,12 @@ class Finish(Stage):
         self.counters.add("key_pictures", caller.key, amount=len(jobs))
         for job in jobs:
             self.counters.add_timings(job.timings)
-        device_seconds = round(sum(job.device_seconds for job in jobs), 4)
+        device_seconds = _device_seconds(jobs)
         self.log_request(caller, "done", pictures=len(jobs), device_seconds=device_seconds, timings=jobs[-1].timings)
+
+
+def _device_seconds(jobs: list[Job]) -> float:
+    return round(sum(job.device_seconds for job in jobs), 4)
 
 
 def _encode(job: Job, image: Image.Image) -> bytes:

@@ -12,8 +12,8 @@ import psutil
 
 from ...client.caller import Caller
 from ...client.errors import InvalidRequestError
-from ...client.fields import FIELDS, JOB_ACTIONS, Field
-from ...client.schemas import JobState, JobUsage, Load
+from ...client.fields import FIELDS, JOB_ACTIONS, TAKE_USAGE_PARAMETER, Field
+from ...client.schemas import JobState, Load
 from ...pipeline.request.input_values import prefix_errors_with_row, read_input_value
 from ...pipeline.spec.graph_inputs import Arrays
 from ..monitoring.cpu import read_cpu_seconds
@@ -49,6 +49,9 @@ class Jobs(AsyncModel):
         # All are read before any is carried out, so that a wrong row cancels nothing.
         queries = [_read_query(request.inputs, row) for row in range(rows)]
         key = Caller.from_parameters(request.parameters).key
+        if TAKE_USAGE_PARAMETER in json.loads(request.parameters):
+            seconds = self.state.unreported_usage.take(self.manifest.name, key)
+            return {"info": column([json.dumps({"device_seconds": seconds}).encode()])}
         return {"info": column([json.dumps(self._answer(query, key)).encode() for query in queries])}
 
     def _answer(self, query: _Query, key: str) -> Load | JobState:
@@ -56,15 +59,7 @@ class Jobs(AsyncModel):
             return report_load(self.queues, self.manifest.architecture.graphs, self._readings[0], self._take_reading())
         if query.action == "cancel":
             self.queues[0].cancel(query.job_id, key)
-        if query.action == "usage":
-            return self._usage_of(query.job_id, key)
         return ProgressReader(self.queues).progress_of(query.job_id, key)
-
-    def _usage_of(self, job_id: str, key: str) -> JobUsage:
-        job = self.state.job_ids.find(self.manifest.name, key, job_id)
-        if job is None:
-            return JobUsage(job_id=job_id, state="unknown", device_seconds=0)
-        return JobUsage(job_id=job_id, state=job.outcome or "queued", device_seconds=round(job.device_seconds, 4))
 
     def _take_reading(self) -> Reading:
         now = time.monotonic()

@@ -1,7 +1,7 @@
 """What the three stages share: stopping a request early, counting how it ends, and passing its jobs on."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ...client.caller import Caller
@@ -80,6 +80,16 @@ class Stage(AsyncModel):
                 raise
             finally:
                 self.sync_soon()
+
+    @contextmanager
+    def charging_on_failure(self, caller: Caller, device_seconds: Callable[[], float]) -> Iterator[None]:
+        """Keeps what a request that fails in the block has used of the device, for its gateway to count."""
+        try:
+            yield
+        except BaseException:
+            if caller.request_id and device_seconds():
+                self.state.unreported_usage.add(self.manifest.name, caller.key, device_seconds())
+            raise
 
     def log_request(self, caller: Caller, outcome: Outcome, **fields: object) -> None:
         """Has the supervisor log a request that came straight to Triton. A gateway logs its own."""

@@ -89,7 +89,8 @@ def test_stored_jobs_fill_the_gaps_and_delay_no_caller():
 
 @pytest.mark.parametrize("request_", [{"work": 2, "priority": 1}, {"work": 2, "deadline": 20}, {"work": 100}])
 def test_stored_jobs_never_starve(request_):
-    device, _ = compete(3000, (2, 0, {"key": "batch", "work": 4, "is_stored": True}), (4, 0, {"key": "a", **request_}))
+    flood = (request_["work"], 0, {"key": "a", **request_})
+    device, _ = compete(3000, (2, 0, {"key": "batch", "work": 4, "is_stored": True}), flood)
     assert 0.02 < shares_of(device)["batch"] < 0.1
 
 

@@ -1,9 +1,11 @@
 """Runs `ops` as a user does."""
 
+import os
 import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -40,6 +42,7 @@ def error_of(*arguments, status=1, **options):
 class Server:
     process: subprocess.Popen
     banner: str
+    state: Path
 
     def address(self, label):
         return re.search(rf"{label} +\w+://([\d.:]+)", self.banner)[1]
@@ -73,15 +76,25 @@ def serving(repository, *flags, **options):
 
 
 @contextmanager
-def running(*arguments, **options):
-    with subprocess.Popen([OPS, *map(str, arguments)], stdout=subprocess.PIPE, text=True, **options) as process:
+def running(*arguments, env=os.environ, **options):
+    """Each server has a store of its own, unless `env` or a flag names one, since many serve the same repository."""
+    with (
+        tempfile.TemporaryDirectory() as state,
+        subprocess.Popen(
+            [OPS, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            text=True,
+            env={"SDTRITON_STATE": state, **env},
+            **options,
+        ) as process,
+    ):
         try:
             banner = ""
             while "Try:" not in banner:
                 line = process.stdout.readline()
                 assert line, "ops serve ended before it was ready"
                 banner += line
-            yield Server(process, banner)
+            yield Server(process, banner, Path(state))
         finally:
             # Twice, so that it waits for no request.
             for number in (signal.SIGTERM, signal.SIGINT):

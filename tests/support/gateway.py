@@ -30,7 +30,7 @@ def gateway_over(*flags, key=""):
 
 def problem_of(response, status):
     assert response.status_code == status, response.text
-    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    assert response.json()["error"].keys() == {"message", "type", "param", "code", "request_id"}
     return response.json()["error"]
 
 

@@ -29,6 +29,8 @@ class PromptEntry(NamedTuple):
     # None for a prompt that is not from a file.
     line: int | None
     values: Values
+    # Where the user has named its picture: a path in the output folder.
+    filename: str | None = None
 
 
 def read_prompts(path: Path, warn: Report, encoding: webencodings.Encoding | None = None) -> list[PromptEntry]:
@@ -46,7 +48,8 @@ def read_prompts(path: Path, warn: Report, encoding: webencodings.Encoding | Non
         # A row with an input image needs no prompt. Any other row without one is a mistake, or a spreadsheet's totals.
         if not values.keys() & {"prompt", "init_image", "control_image"}:
             raise InvalidRequestError(f"{path}, line {row.line}: the prompt is empty; write one, or remove the row")
-        entries.append(PromptEntry(row.line, {"prompt": "", **values}))
+        filename = values.pop("filename", None)
+        entries.append(PromptEntry(row.line, {"prompt": "", **values}, filename))
     if not entries:
         raise InvalidRequestError(f"{path} holds no prompts")
     if ignored_titles:

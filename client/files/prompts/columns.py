@@ -2,7 +2,7 @@
 
 import re
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from ...fields import FIELDS, Values
@@ -15,6 +15,7 @@ CAPTION_NAMES = ("caption", "text")
 _ALIASES = {
     **SHORT_NAMES,
     "prompts": "prompt",
+    "file_name": "filename",
     "negative": "negative_prompt",
     "guidance": "guidance_scale",
     # These are the names that diffusers and AUTOMATIC1111 use.
@@ -23,9 +24,12 @@ _ALIASES = {
     "cfg_scale": "guidance_scale",
     "denoising_strength": "strength",
 }
-INPUT_NAMES = (*FIELDS, "size")
+INPUT_NAMES = (*FIELDS, "size", "filename")
 # Each of these is one letter away from an input's name, but is a word in its own right.
 _NOT_TYPOS = ("mark", "side", "site", "speed", "task", "weight")
+
+# File systems allow 255, and a number and a suffix may be added.
+_MAX_NAME_BYTES = 240
 
 
 class Row(NamedTuple):
@@ -105,6 +109,8 @@ def _read_cell(name: str, cell: str, folder: Path) -> Values:
     if name == "size":
         width, height = parse_size(cell)
         return {"width": width, "height": height}
+    if name == "filename":
+        return {name: _read_filename(cell)}
     field = FIELDS[name]
     if field.kind == "integer":
         return {name: _read_integer(name, cell)}
@@ -115,6 +121,16 @@ def _read_cell(name: str, cell: str, folder: Path) -> Values:
     if field.choices:
         return {name: cell.lower()}
     return {name: cell}
+
+
+def _read_filename(cell: str) -> str:
+    """Reads a path that stays inside the output folder on any system. Windows' backslashes become slashes."""
+    path = PureWindowsPath(cell)
+    if path.anchor or ".." in path.parts or not path.name or cell.endswith(("/", "\\")) or not cell.isprintable():
+        raise ValueError(f"filename must name a file inside the output folder, such as cats/1.png, not {cell[:80]!r}")
+    if any(len(part.encode()) > _MAX_NAME_BYTES for part in path.parts):
+        raise ValueError(f"filename must be at most {_MAX_NAME_BYTES} bytes long")
+    return path.as_posix()
 
 
 def _read_integer(name: str, cell: str) -> int:

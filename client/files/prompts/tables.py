@@ -10,7 +10,7 @@ from .columns import CAPTION_NAMES, INPUT_NAMES, Row, column_name, intended_inpu
 
 # A spreadsheet may have a title and notes above its header.
 _MAX_HEADER_LINE = 10
-_DATA_SET_COLUMNS = ("id", "image_id", "file_name", "filename", "url")
+_DATA_SET_COLUMNS = ("id", "image_id", "url")
 
 
 class Header(NamedTuple):
