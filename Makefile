@@ -6,7 +6,7 @@ MYPY_ROOT := .venv/mypy
 BARE_PYTHON = mkdir -p build/bare && ln -sfn ../.. build/bare/sdtriton && \
 	PYTHONPATH="$(CURDIR)/build/bare$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(PYTHON),$(wildcard .venv-gpu/bin/python),python3)
 
-.PHONY: install demo test test-fast test-slow test-models test-gpu test-gpu-worker lint bench bench-gpu bench-gateway bench-loras bench-peers bench-rtx bench-transformers soak docs
+.PHONY: install demo test test-fast test-slow test-models test-gpu test-gpu-worker lint bench bench-gpu bench-gateway bench-loras bench-peers bench-rtx bench-transformers soak soak-jobs docs
 
 install: .venv/installed
 
@@ -72,6 +72,10 @@ bench-gateway: install
 
 soak: install
 	$(BIN)/pytest tests/soak/test_limits.py tests/soak/test_soak.py --timeout 3600 -s
+
+# Needs initdb, postgres and weed on the PATH.
+soak-jobs: install
+	$(BIN)/pytest tests/soak/test_stored_jobs.py tests/soak/test_flood.py --timeout 3600 -s $(FLAGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.speed $(FLAGS)

@@ -29,6 +29,22 @@ x-serve: &serve
   environment:
     # Required of callers, if it is set.
     SDTRITON_API_KEY:
+    # Without these, jobs and keys are kept in the `models` volume.
+    SDTRITON_DATABASE:
+    SDTRITON_STORAGE:
+    AWS_ACCESS_KEY_ID:
+    AWS_SECRET_ACCESS_KEY:
+    AWS_SESSION_TOKEN:
+    AWS_REGION:
+    AWS_ENDPOINT_URL:
+    # For traces.
+    OTEL_EXPORTER_OTLP_ENDPOINT:
+    OTEL_EXPORTER_OTLP_HEADERS:
+    OTEL_EXPORTER_OTLP_PROTOCOL:
+    OTEL_RESOURCE_ATTRIBUTES:
+    OTEL_SERVICE_NAME:
+    OTEL_TRACES_SAMPLER:
+    OTEL_TRACES_SAMPLER_ARG:
   ports:
     - 127.0.0.1:${SDTRITON_API_PORT:-8080}:8080
     - 127.0.0.1:${SDTRITON_HTTP_PORT:-8000}:8000
@@ -39,6 +55,9 @@ x-serve: &serve
     default:
       aliases: [sdtriton]
   shm_size: 2gb
+  # The log has a line for each request, and Docker's default would keep them all.
+  logging:
+    driver: local
   # So that one that can never start stops, with its reason at the end of its log.
   restart: on-failure:3
   # The server answers what it has accepted first: --max-wait, and ten minutes for a request of several pictures.

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from ...pipeline.spec.manifest import DEMO_MODELS
+from ...pipeline.spec.manifest import DEMO_MODELS, STATE_FOLDER
 from .image import FILES
 
 _MODELS_FOLDER = "/srv/sdtriton/models"
@@ -42,6 +42,8 @@ def render_compose_file(options: ComposeOptions, build_context: Path) -> str:
     export["build"] = _escape(build_context)
     _set_export_command(export, options)
     _mount_repository(triton, options.repository, read_only=True)
+    # Only the store may be written. It stays in the repository, where `ops keys` on the host finds it too.
+    triton["volumes"].append(_bind_mount(options.repository / STATE_FOLDER, f"{_MODELS_FOLDER}/{STATE_FOLDER}", False))
     triton["depends_on"] = {"export": triton["depends_on"]["export" + suffix]}
     triton["ports"] = [f"127.0.0.1:{port}:{_CONTAINER_PORTS[protocol]}" for protocol, port in options.ports.items()]
 

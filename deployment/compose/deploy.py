@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from ...client.errors import SdtritonError
 from ...client.reporting import Report
+from ...model_repository.data_folder import make_data_folder
+from ...pipeline.spec.manifest import STATE_FOLDER
 from .compose_file import ComposeOptions, render_compose_file
 from .image import context_folder, write_context
 
@@ -43,6 +45,7 @@ def deploy(options: ComposeOptions, compose_command: list[str], report: Report) 
     context = context_folder()
     content = render_compose_file(options, context)
     _make_writable(options.repository)
+    _make_state_folder(options.repository)
     write_context(context)
     # It is beside the build context and not in it, so that a change of ports rebuilds nothing.
     compose_file = context.with_name(_COMPOSE_FILE)
@@ -79,3 +82,16 @@ def _make_writable(repository: Path) -> None:
             f"{repository} is root's, and the containers don't run as root; "
             f"run `chown -R {_IMAGE_USER}:{_IMAGE_USER} {shlex.quote(str(repository))}`"
         )
+
+
+def _make_state_folder(repository: Path) -> None:
+    """Docker would make a missing folder for the mount itself, but as root, and the server could not write to it."""
+    folder = repository / STATE_FOLDER
+    if folder.exists():
+        return
+    make_data_folder(repository)
+    folder.mkdir(0o711)
+    if os.getuid() == 0:
+        owner = repository.stat()
+        for path in (folder.parent, *folder.parent.glob("*"), *folder.parent.glob("1/*")):
+            os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)

@@ -100,7 +100,9 @@ async function showLoad() {
     const status = await api.get("v1/status");
     $("load").textContent = describeLoad(status);
     $("key-form").hidden = true;
-    if (status.ready) settings.setModels((await api.get("v1/models")).data);
+    // The models are read from the status too, since polling /v1/models would fill the server's log.
+    const pipelines = Object.assign({}, ...status.replicas.map((replica) => replica.pipelines));
+    if (status.ready) settings.setModels(Object.entries(pipelines).map(([id, details]) => ({ id, details })));
     updateSettings();
   } catch (error) {
     const needsKey = error.status === 401;

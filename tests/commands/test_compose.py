@@ -122,6 +122,8 @@ def test_a_dry_run_for_a_repository(read, request, fixture, tmp_path):
     assert export["command"] == ["ops", "build"]
     # Compose prints a file that it could read again, so a literal `$` stays doubled.
     assert triton["volumes"][0]["source"] == str(repository).replace("$", "$$") and triton["volumes"][0]["read_only"]
+    state = triton["volumes"][-1]
+    assert state["target"] == triton["volumes"][0]["target"] + "/.sdtriton/state" and not state.get("read_only")
     assert ("127.0.0.1", "9001", 8001) in [(p["host_ip"], p["published"], p["target"]) for p in triton["ports"]]
     assert ("deploy" in triton) == (fixture == "cuda_repository") and not triton["user"].startswith("0")
     assert not (tmp_path / "cache").exists()
@@ -153,7 +155,7 @@ def test_what_a_deployment_asks_of_docker(tmp_path):
     assert steps()[2:] == ["build", "run", "up"]
     assert "triton` failed" in error_of(*command, cwd=tmp_path, env=environment | {"FAIL": "up"})
     assert steps()[5:] == ["build", "run", "up", "logs"]
-    assert (tmp_path / "models").stat().st_uid != 0
+    assert (tmp_path / "models").stat().st_uid == (tmp_path / "models/.sdtriton/state").stat().st_uid != 0
     assert "no GPU was found" in error_of(*command, "--target", "cuda", cwd=tmp_path, env=environment)
     # The image installs the package from this.
     context = tmp_path / "sdtriton/image"

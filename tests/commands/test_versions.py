@@ -120,7 +120,7 @@ def test_after_a_crash_it_serves_the_same_versions(demo_repository, repository, 
         export(name="unseen")
         assert "The old one still serves" in error_of("deploy", "reload", "--name", "sd", "--repository", repository)
         server.stub_of("_workers-cpu").kill()
-        assert any(line == "Ready again. Serving sd, version 1\n" for line in server.process.stderr)
+        assert any('"Ready again. Serving sd, version 1"' in line for line in server.process.stderr)
         check_version_1(server)
         processes = server.descendants()
         server.process.kill()

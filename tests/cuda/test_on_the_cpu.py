@@ -19,7 +19,7 @@ def test_it_warns_and_generates_the_demos_prompts(cuda_repository, oracle):
         Client(server.url("grpc")) as client,
         ThreadPoolExecutor(8) as pool,
     ):
-        assert server.process.stderr.readline().startswith("Warning: sd runs on the CPU")
+        assert "Warning: sd runs on the CPU" in server.process.stderr.readline()
         assert "on cpu, not on cuda" in ops("status", "--url", server.url("http")).stdout
         images = list(pool.map(lambda seed: client.generate(SCENES[seed].prompt, seed=seed).image, range(90)))
         assert sum(see(image) == scene for image, scene in zip(images, SCENES, strict=True)) >= 0.95 * 90

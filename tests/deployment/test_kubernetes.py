@@ -34,6 +34,8 @@ EVERYTHING = {
     },
     "gateway": {"serviceType": "LoadBalancer", "nodeSelector": {"a": "c"}, "tolerations": [{"operator": "Exists"}]},
     "autoscaling": {"kind": "hpa"},
+    "store": {"existingSecret": "store", "sizeGb": 0.5},
+    "env": {"OTEL_SERVICE_NAME": "pictures", "OTEL_TRACES_SAMPLER_ARG": 0.1},
 }
 
 
@@ -56,6 +58,27 @@ def test_the_api_server_accepts_the_objects_under_strict_validation(cluster, cud
         assert run(*apply, input=text, env=cluster).count("created") == len(objects_of(text)) >= 8
     misspelt = text.replace("startupProbe", "startUpProbe")
     assert "unknown field" in subprocess.run(apply, input=misspelt, env=cluster, capture_output=True, text=True).stderr
+
+
+def test_the_gateways_share_one_store_with_or_without_a_database():
+    objects = objects_of(render("--model", "demo"))
+    pod, labels = (
+        pod_of(objects["Deployment", "gateway"]),
+        objects["Deployment", "gateway"]["spec"]["template"]["metadata"]["labels"],
+    )
+    [together] = pod["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    assert together == {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": labels}}
+    [container] = pod["containers"]
+    [state] = [each["value"] for each in container["env"] if each["name"] == "SDTRITON_STATE"]
+    assert state.startswith(container["volumeMounts"][0]["mountPath"] + "/")
+    assert ("PersistentVolumeClaim", "store") in objects and ("PodDisruptionBudget", "gateway") not in objects
+
+    objects = objects_of(render("--model", "demo", "--set", "store.existingSecret=mine"))
+    pod = pod_of(objects["Deployment", "gateway"])
+    from_secrets = {each["name"]: each["valueFrom"]["secretKeyRef"]["name"] for each in pod["containers"][0]["env"]}
+    assert from_secrets == {"SDTRITON_API_KEY": "sdtriton-key", "SDTRITON_DATABASE": "mine", "SDTRITON_STORAGE": "mine"}
+    assert not pod.keys() & {"affinity", "volumes"}
+    assert ("PersistentVolumeClaim", "store") not in objects and ("PodDisruptionBudget", "gateway") in objects
 
 
 def test_an_upgrade_keeps_the_key_and_earlier_choices(cluster):

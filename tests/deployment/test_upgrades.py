@@ -220,8 +220,7 @@ def test_a_release_of_the_first_chart_upgrades(namespace, tmp_path, server_side)
     assert pod_of(new_triton)["initContainers"][0]["command"] == pod_of(triton)["initContainers"][0]["command"]
     assert (new_triton["spec"]["replicas"], gateway["spec"]["replicas"]) == (6, 3)
     assert namespace.read("service/sdtriton-gateway")["spec"]["sessionAffinity"] == "None"
-    peers = namespace.read("service/sdtriton-peers")["spec"]
-    assert (peers["clusterIP"], peers["selector"]) == ("None", gateway["spec"]["template"]["metadata"]["labels"])
-    assert "--peers=http://sdtriton-peers:8080" in pod_of(gateway)["containers"][0]["command"]
+    assert pod_of(gateway)["volumes"][0]["persistentVolumeClaim"]["claimName"] == "sdtriton-store"
+    assert namespace.read("pvc/sdtriton-store")["spec"]["accessModes"] == ["ReadWriteOnce"]
     namespace.deploy("--set", "autoscaling.kind=none", "--replicas", 2)
     assert replicas(namespace) == 2

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from sdtriton.gateway import server
 from sdtriton.gateway.context import GatewayContext
 from sdtriton.gateway.http import connections
+from sdtriton.gateway.keys.meter import UsageMeter
 from support.load import wait_until
 
 GET = b"GET /%s HTTP/1.1\r\nHost: localhost\r\n\r\n"
@@ -30,7 +31,7 @@ def serving():
         return connection
 
     listener = socket.create_server(("127.0.0.1", 0))
-    with server.Gateway(listener, app, GatewayContext([])) as gateway, ExitStack() as stack:
+    with server.Gateway(listener, app, GatewayContext([], UsageMeter())) as gateway, ExitStack() as stack:
         yield gateway, connect
 
 

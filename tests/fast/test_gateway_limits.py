@@ -14,7 +14,6 @@ from sdtriton.gateway.errors import ApiError
 from sdtriton.gateway.http import bodies
 from sdtriton.gateway.http.bodies import BodyLimiter
 from sdtriton.gateway.http.parsing import JsonOutline, read_fields
-from sdtriton.gateway.openai_api.links import LinkedImageStore
 
 AWKWARD = st.text('"\\[]{}n:9 é', max_size=12)
 
@@ -120,26 +119,6 @@ def test_the_largest_body_however_it_is_packed(encoding, extra, status):
 
     pack = {"identity": bytes, "gzip": gzip.compress, "deflate": zlib.compress}[encoding]
     assert asyncio.run(send(pack(body_of(64 * 2**20 + extra)))) == status
-
-
-@pytest.mark.parametrize(("life", "kept"), [(60, [None, b"two", b"six"]), (0, [None] * 3)])
-def test_links_end_with_their_room_or_their_time(life, kept):
-    links = LinkedImageStore(max_bytes=7, ttl_seconds=life)
-    names = [links.add(file, "png") for file in (b"one", b"two", b"six")]
-    assert list(map(links.get, names)) == kept
-
-
-def test_the_oldest_link_is_evicted_even_if_it_was_just_downloaded():
-    links = LinkedImageStore(max_bytes=7)
-    oldest, newer = links.add(b"one", "png"), links.add(b"two", "png")
-    assert links.get(oldest) == b"one"
-    links.add(b"six", "png")
-    assert (links.get(oldest), links.get(newer)) == (None, b"two")
-
-
-def test_a_file_larger_than_the_store_gets_a_dead_link():
-    links = LinkedImageStore(max_bytes=7)
-    assert links.get(links.add(b"too large", "png")) is None
 
 
 def test_a_key_of_extra_may_be_called_n():

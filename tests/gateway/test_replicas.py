@@ -1,7 +1,6 @@
 """Two real Tritons behind one gateway."""
 
 import asyncio
-import base64
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +9,8 @@ import pytest
 from sdtriton.client import Client, ServerConnectionError
 from sdtriton.client.encoding import encode_inputs
 from sdtriton.gateway.context import GatewayContext
+from sdtriton.gateway.keys.meter import UsageMeter
+from sdtriton.gateway.log.record import RequestRecord
 from sdtriton.gateway.replicas import discovery, replica, restarts
 from sdtriton.gateway.replicas.job import DispatchedJob
 from support import engines
@@ -23,7 +24,7 @@ REQUEST = {"prompt": PROMPT, **SMALL}
 
 
 def quick_job():
-    return DispatchedJob("sd", encode_inputs({**REQUEST, "steps": 2, "job_id": "quick"}))
+    return DispatchedJob("sd", encode_inputs({**REQUEST, "steps": 2, "job_id": "quick"}), RequestRecord())
 
 
 def size_of(outputs):
@@ -105,19 +106,6 @@ def test_a_job_that_one_replica_refuses_goes_to_the_other(paced, roomy):
         wait_until(lambda: full.load()["requests"]["refused"] == refusals + 1)
 
 
-def test_a_link_works_on_a_gateway_that_did_not_make_it(server):
-    with (
-        gateway_over("--url", server.url("grpc"), "--peers", server.gateway) as other,
-        http(server) as maker,
-        http(other) as api,
-    ):
-        [picture] = maker.post(GENERATIONS, json={**REQUEST, "steps": 2}).json()["data"]
-        path = picture["url"].removeprefix(server.gateway)
-        assert api.get(path).content == base64.b64decode(picture["b64_json"])
-        assert api.get(path, headers={"X-From-Peer": "1"}).status_code == 404
-        assert api.get(f"/pictures/{'0' * 32}.png").status_code == 404
-
-
 def test_a_services_name_is_looked_up_again(server, monkeypatch):
     port, addresses, resolve = int(server.address("gRPC").rpartition(":")[2]), [], socket.getaddrinfo
 
@@ -127,7 +115,7 @@ def test_a_services_name_is_looked_up_again(server, monkeypatch):
         return [each for address in addresses for each in resolve(address, *arguments, **options)]
 
     async def follow():
-        context = GatewayContext([], f"grpc://triton.test:{port}")
+        context = GatewayContext([], UsageMeter(), f"grpc://triton.test:{port}")
         with pytest.raises(ServerConnectionError):
             await context.pool.pipelines()
         addresses.append("127.0.0.1")
@@ -147,7 +135,7 @@ def test_a_services_name_is_looked_up_again(server, monkeypatch):
 
 def test_a_replica_that_falls_silent_fails_its_jobs_and_is_passed_over(server, monkeypatch):
     async def generate(*urls):
-        context = GatewayContext(urls)
+        context = GatewayContext(urls, UsageMeter())
         try:
             return await context.dispatcher.generate(quick_job())
         finally:

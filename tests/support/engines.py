@@ -1,6 +1,7 @@
 """Wrappers for a served worker's engines. They run inside Triton, whose working folder a test can read and write."""
 
 import os
+import signal
 import threading
 import time
 import weakref
@@ -115,6 +116,17 @@ def unreliable(model, engine, device):
         if os.path.exists("cramped") and sample.numel() > 2 * 4 * 4 * 4:
             raise RuntimeError("BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer")
         time.sleep(0.005)
+        return run()
+
+    return _around("_unet", work)(model, engine, device)
+
+
+def killed_by_24_pixels(model, engine, device):
+    """A picture of that size kills the worker, as one that exhausts the machine's memory would."""
+
+    def work(run, sample, inputs):
+        if sample.shape[-1] == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
         return run()
 
     return _around("_unet", work)(model, engine, device)

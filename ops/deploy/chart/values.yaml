@@ -52,10 +52,27 @@ gateway:
   replicas: 2
   replicasSetAt: ""
   serviceType: ClusterIP
+  logPrompts: false
   resources:
     requests: {cpu: 200m, memory: 512Mi}
   nodeSelector: {}
   tolerations: []
+
+# Where the gateways keep jobs, pictures and keys.
+store:
+  # A secret of yours with SDTRITON_DATABASE, SDTRITON_STORAGE and the bucket's AWS_* variables. With it, gateways run on
+  # any nodes. Without it, they share a volume and so a node.
+  existingSecret: ""
+  # The most that stored jobs may take, and how long each is kept.
+  sizeGb: 20
+  keepHours: 168
+  volume:
+    # Use block storage, such as a cloud's disks. SQLite is not safe on every network file system.
+    storageClass: ""
+    existingClaim: ""
+
+# More variables for the gateway and Triton, such as {OTEL_EXPORTER_OTLP_ENDPOINT: "http://collector:4318"}.
+env: {}
 
 apiKey:
   # If neither of these is set, a random key is generated and kept.

@@ -33,6 +33,12 @@ labels:
     secretKeyRef: {name: {{ include "sdtriton.keySecret" . | quote }}, key: api-key}
 {{- end }}
 
+{{- define "sdtriton.env" -}}
+{{- range $name, $value := .Values.env }}
+- {name: {{ quote $name }}, value: {{ toString $value | replace "$" "$$" | quote }}}
+{{- end }}
+{{- end }}
+
 {{- define "sdtriton.pod" -}}
 automountServiceAccountToken: false
 # Service links would set variables such as SDTRITON_GATEWAY_PORT.

@@ -1,4 +1,5 @@
-{{- range list "triton" "gateway" }}
+{{- /* Gateways that share a volume can only move together, so a budget for them would keep a node from draining. */}}
+{{- range ternary (list "triton") (list "triton" "gateway") (empty .Values.store.existingSecret) }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

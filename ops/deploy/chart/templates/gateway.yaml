@@ -1,3 +1,4 @@
+{{- $secret := .Values.store.existingSecret -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,6 +17,7 @@ spec:
     metadata:
       labels:
         {{- include "sdtriton.selector" (list . "gateway") | nindent 8 }}
+        sdtriton/store: {{ ternary "volume" "database" (empty $secret) }}
       annotations:
         # A pod reads the key when it starts.
         {{- $key := .Values.apiKey.value }}
@@ -23,11 +25,29 @@ spec:
         {{- $key = dig "data" "api-key" "" (lookup "v1" "Secret" $.Release.Namespace .) }}
         {{- end }}
         checksum/key: {{ sha256sum $key | trunc 8 | quote }}
+        {{- if $secret }}
+        checksum/store: {{ dig "data" dict (lookup "v1" "Secret" .Release.Namespace $secret) | toJson | sha256sum | trunc 8 | quote }}
+        {{- end }}
     spec:
       {{- include "sdtriton.pod" . | nindent 6 }}
       {{- include "sdtriton.grace" . | nindent 6 }}
       nodeSelector: {{ toJson .Values.gateway.nodeSelector }}
       tolerations: {{ toJson .Values.gateway.tolerations }}
+      {{- if not $secret }}
+      # Processes can share a SQLite file only on one machine. So the pods all run on the node that has the volume.
+      affinity:
+        podAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  {{- include "sdtriton.selector" (list . "gateway") | nindent 18 }}
+                  sdtriton/store: volume
+      volumes:
+        - name: store
+          persistentVolumeClaim:
+            claimName: {{ .Values.store.volume.existingClaim | default (print .Release.Name "-store") | quote }}
+      {{- end }}
       containers:
         - name: gateway
           {{- include "sdtriton.container" . | nindent 10 }}
@@ -36,9 +56,29 @@ spec:
             - gateway
             - --host=0.0.0.0
             - --service=grpc://{{ .Release.Name }}-triton:8001
-            - --peers=http://{{ .Release.Name }}-peers:8080
+            - --keep-jobs={{ .Values.store.keepHours }}
+            - --store-size={{ .Values.store.sizeGb }}
+            {{- if .Values.gateway.logPrompts }}
+            - --log-prompts
+            {{- end }}
+          # The store is named in the environment, so that `kubectl exec ... ops keys` finds it.
           env:
             {{- include "sdtriton.key" . | nindent 12 }}
+            {{- include "sdtriton.env" . | nindent 12 }}
+            {{- if $secret }}
+            {{- /* Named one by one, so that a pod doesn't start without them. */}}
+            {{- range list "SDTRITON_DATABASE" "SDTRITON_STORAGE" }}
+            - name: {{ . }}
+              valueFrom:
+                secretKeyRef: {name: {{ quote $secret }}, key: {{ . }}}
+            {{- end }}
+          envFrom:
+            - secretRef: {name: {{ quote $secret }}}
+            {{- else }}
+            - {name: SDTRITON_STATE, value: /srv/store/state}
+          volumeMounts:
+            - {name: store, mountPath: /srv/store}
+            {{- end }}
           ports:
             - {name: api, containerPort: 8080}
           # Even with no Triton ready, since a 503 with Retry-After serves a caller better than a closed port.
@@ -64,18 +104,6 @@ spec:
   type: {{ .Values.gateway.serviceType }}
   # AWS makes no load balancer for a service with any other session affinity.
   sessionAffinity: None
-  selector:
-    {{- include "sdtriton.selector" (list . "gateway") | nindent 4 }}
-  ports:
-    - {name: api, port: 8080}
----
-# The gateways find each other through this service, so that a link to an image works on any of them.
-apiVersion: v1
-kind: Service
-metadata:
-  {{- include "sdtriton.metadata" (list . "peers") | nindent 2 }}
-spec:
-  clusterIP: None
   selector:
     {{- include "sdtriton.selector" (list . "gateway") | nindent 4 }}
   ports:

@@ -58,6 +58,9 @@ spec:
           command: [ops, serve, --repository=/srv/pod/models, --host=0.0.0.0, --triton-host=0.0.0.0, "--max-wait={{ $triton.maxWait }}"]
           env:
             {{- include "sdtriton.key" . | nindent 12 }}
+            {{- include "sdtriton.env" . | nindent 12 }}
+            # The pod's own gateway only answers its probes, so its store holds nothing.
+            - {name: SDTRITON_STATE, value: /srv/pod/state}
           ports:
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
