@@ -4,11 +4,14 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
+
+from sdtriton.client import SdtritonError
 
 _OPS = str(Path(sys.executable).with_name("ops"))
 
@@ -28,11 +31,18 @@ def running(*arguments: object, core: int | None = None) -> Iterator[RunningServ
     """Runs `ops` with these arguments while the block lasts. `core` pins it to one CPU core."""
     pinning = [] if core is None else ["taskset", "--cpu-list", str(core)]
     command = [*pinning, _OPS, *map(str, arguments), "--api-port=0"]
-    environment = {**os.environ, "SDTRITON_API_KEY": ""}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+    with ExitStack() as stack:
+        # Each has a store and a log of its own, as on a machine of its own.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        environment = {**os.environ, "SDTRITON_API_KEY": "", "SDTRITON_STATE": str(folder)}
+        log = stack.enter_context((folder / "log").open("w"))
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=environment)
+        stack.enter_context(process)
         try:
             assert process.stdout
             banner = "".join(takewhile(lambda line: not line.startswith("Try:"), process.stdout))
+            if not banner:
+                raise SdtritonError(f"`ops {arguments[0]}` did not start:\n{(folder / 'log').read_text()}")
             addresses = dict(re.findall(r"(Page|HTTP) +(\S+)", banner))
             yield RunningServer(process, addresses["Page"], addresses.get("HTTP"))
         finally:

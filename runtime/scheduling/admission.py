@@ -242,16 +242,14 @@ def _find_place(
 def _choose_evicted(
     request: NewRequest, queue: list[QueuedRequest], place: _Place, max_wait: float, slowdown: float, shares: FairShare
 ) -> list[QueuedRequest]:
-    """Picks the requests that are furthest beyond their keys' shares, until they would make room at that place.
+    """Picks the last of the requests that are beyond their keys' shares, until they would make room at that place.
 
-    There are such requests only just after a key has become active, since the others had its share until then.
+    There are such requests just after a key has become active, since the others had its share until then.
     """
+    ahead = set(queue[: place.position])
     evicted, work_to_free = [], place.seconds_too_late / slowdown
-    for other in sorted(queue[: place.position], key=lambda each: -each.virtual_finish):
-        if other.key == request.key or other.is_stored or other.has_started:
-            continue
-        times = VirtualTimes(other.virtual_start, other.virtual_finish)
-        if shares.is_over_share(times, usable_share(other.priority) * max_wait / slowdown):
+    for other in reversed(shares.beyond_shares(request, queue, usable_share(1) * max_wait / slowdown)):
+        if other in ahead and not other.has_started:
             evicted.append(other)
             work_to_free -= other.remaining_work
             if work_to_free <= 0:

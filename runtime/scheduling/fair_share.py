@@ -56,8 +56,10 @@ class FairShare:
         if request.is_stored:
             start = max([self.virtual_time, *(each.virtual_finish for each in queue if each.is_stored)])
             return VirtualTimes(start, start + request.work / STORED_WEIGHT)
-        # A key that has used less than its share has some credit, which lets a short burst of its requests go first.
-        earliest = self.virtual_time - self._per_weight(max_wait)
+        earliest = self.virtual_time
+        if any(each.key != request.key and not each.is_stored for each in queue):
+            # A key that has used less than the others has some credit, which lets a short burst of its go first.
+            earliest -= self._per_weight(max_wait)
         start = max(earliest, self.clocks.get(request.key, earliest))
         return VirtualTimes(start, start + request.work / request.weight)
 
@@ -74,6 +76,24 @@ class FairShare:
         """How much the device must do, for all keys together, until `is_over_share` no longer holds."""
         lead = min(times.start, times.finish - self._per_weight(queue_work)) - self.virtual_time
         return lead * sum(self.weights.values())
+
+    def beyond_shares(self, request: NewRequest, queue: list[QueuedRequest], queue_work: float) -> list[QueuedRequest]:
+        """Returns the requests that other keys hold beyond their shares of a queue that may hold so much work.
+
+        There are none if the new request would be beyond its own key's. A key's first request never is.
+        """
+        held: dict[str, float] = {}
+
+        def is_beyond(key: str, work: float, weight: float) -> bool:
+            is_first = key not in held
+            held[key] = held.get(key, 0) + work
+            return not is_first and held[key] / weight > self._per_weight(queue_work)
+
+        waiting = (each for each in queue if not each.is_stored)
+        beyond = [each for each in waiting if is_beyond(each.key, each.remaining_work, each.weight)]
+        if is_beyond(request.key, request.work, request.weight):
+            return []
+        return beyond
 
     def may_overtake(self, request: NewRequest, times: VirtualTimes, other: QueuedRequest) -> bool:
         """Whether a request should go before another key's. Priority counts only for a key that is within its share."""

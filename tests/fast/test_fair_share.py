@@ -70,6 +70,16 @@ def test_a_key_with_long_requests_gets_its_turn_and_shuts_nobody_out():
     assert sum(request.key == "short" for request, _ in device.ended) >= 0.99 * offered["short"]
 
 
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_new_key_gets_in_past_a_burst_that_has_only_just_filled_the_queue(others):
+    device = Device()
+    for _ in range(others):
+        device.offer(1, key="other")
+    while isinstance(device.offer(5, priority=1, key="burst"), int):
+        pass
+    assert isinstance(device.offer(5, key="new"), int) and device.evicted
+
+
 def test_priority_orders_a_keys_own_requests_and_counts_between_keys_that_are_within_their_shares():
     device = Device()
     assert [device.offer(3, key=key) for key in "abab"] == [0, 1, 2, 3]
