@@ -129,7 +129,8 @@ class AdmissionController:
 
         place, evicted = find_place(queue), []
         if place.seconds_too_late > 0 and not is_over_share:
-            evicted = _choose_evicted(request, queue, place, max_wait, slowdown, shares)
+            evictable = shares.evictable_by(request, times, queue, usable_share(1) * max_wait / slowdown)
+            evicted = _choose_evicted(evictable, queue[: place.position], place.seconds_too_late / slowdown)
         if evicted:
             leaving = set(evicted)
             place = find_place([each for each in queue if each not in leaving])
@@ -240,16 +241,12 @@ def _find_place(
 
 
 def _choose_evicted(
-    request: NewRequest, queue: list[QueuedRequest], place: _Place, max_wait: float, slowdown: float, shares: FairShare
+    evictable: list[QueuedRequest], ahead: list[QueuedRequest], work_to_free: float
 ) -> list[QueuedRequest]:
-    """Picks the last of the requests that are beyond their keys' shares, until they would make room at that place.
-
-    There are such requests just after a key has become active, since the others had its share until then.
-    """
-    ahead = set(queue[: place.position])
-    evicted, work_to_free = [], place.seconds_too_late / slowdown
-    for other in reversed(shares.beyond_shares(request, queue, usable_share(1) * max_wait / slowdown)):
-        if other in ahead and not other.has_started:
+    """Picks the latest of the evictable requests that are ahead and have not started. It picks none unless enough."""
+    evicted = []
+    for other in sorted(set(evictable) & set(ahead), key=lambda each: -each.arrival):
+        if not other.has_started:
             evicted.append(other)
             work_to_free -= other.remaining_work
             if work_to_free <= 0:

@@ -77,31 +77,34 @@ class FairShare:
         lead = min(times.start, times.finish - self._per_weight(queue_work)) - self.virtual_time
         return lead * sum(self.weights.values())
 
-    def beyond_shares(self, request: NewRequest, queue: list[QueuedRequest], queue_work: float) -> list[QueuedRequest]:
-        """Returns the requests that other keys hold beyond their shares of a queue that may hold so much work.
+    def evictable_by(
+        self, request: NewRequest, times: VirtualTimes, queue: list[QueuedRequest], queue_work: float
+    ) -> list[QueuedRequest]:
+        """Returns the other keys' requests that may be rejected after all, if the new one finds no room.
 
-        There are none if the new request would be beyond its own key's. A key's first request never is.
+        When a key becomes active, those are what the others hold beyond their new shares of a queue that may hold
+        `queue_work`. For a key that has been using less than its share, they are all that are ahead of their turn.
         """
+        waiting = [each for each in queue if not each.is_stored]
         held: dict[str, float] = {}
 
-        def is_beyond(key: str, work: float, weight: float) -> bool:
+        def is_beyond_share(key: str, work: float, weight: float) -> bool:
             is_first = key not in held
             held[key] = held.get(key, 0) + work
             return not is_first and held[key] / weight > self._per_weight(queue_work)
 
-        waiting = (each for each in queue if not each.is_stored)
-        beyond = [each for each in waiting if is_beyond(each.key, each.remaining_work, each.weight)]
-        if is_beyond(request.key, request.work, request.weight):
-            return []
-        return beyond
+        evictable = [each for each in waiting if is_beyond_share(each.key, each.remaining_work, each.weight)]
+        if is_beyond_share(request.key, request.work, request.weight):
+            evictable = []
+        if not self.is_ahead(times.finish):
+            evictable += [each for each in waiting if self.is_ahead(each.virtual_start)]
+        return [each for each in evictable if each.key != request.key]
 
     def may_overtake(self, request: NewRequest, times: VirtualTimes, other: QueuedRequest) -> bool:
-        """Whether a request should go before another key's. Priority counts only for a key that is within its share."""
-        if request.priority < other.priority and not self.is_ahead(times.start):
-            return True
-        if other.priority < request.priority and not self.is_ahead(other.virtual_start):
-            return False
-        return times.finish < other.virtual_finish
+        """Whether a request should go before another key's. The usual rule holds among keys within their shares."""
+        if self.is_ahead(other.virtual_start):
+            return times.finish < other.virtual_finish or not self.is_ahead(times.start)
+        return not self.is_ahead(times.start) and goes_before(request.priority, request.work, other)
 
     def charge(self, request: NewRequest, times: VirtualTimes, max_wait: float) -> None:
         """Moves the key's clock on for a request that has been admitted."""

@@ -33,7 +33,7 @@ def shares_of(device):
     return work
 
 
-@pytest.mark.parametrize(("work", "flooders"), [(2, 1), (10, 1), (4, 3)])
+@pytest.mark.parametrize(("work", "flooders"), [(2, 1), (5, 1), (4, 3)])
 def test_a_light_caller_is_served_under_floods_of_urgent_requests(work, flooders):
     floods = [(10, 0, {"key": f"flood-{number}", "work": work, "priority": 1}) for number in range(flooders)]
     device, offered = compete(400 * work, *floods, (0.2, 200, {"key": "light", "work": work}))
@@ -82,9 +82,9 @@ def test_a_new_key_gets_in_past_a_burst_that_has_only_just_filled_the_queue(othe
 
 def test_priority_orders_a_keys_own_requests_and_counts_between_keys_that_are_within_their_shares():
     device = Device()
-    assert [device.offer(3, key=key) for key in "abab"] == [0, 1, 2, 3]
+    assert [device.offer(3, key=key) for key in "aab"] == [0, 1, 1]
     assert device.offer(3, priority=1, key="c") == 0
-    assert device.offer(3, priority=2, key="b") <= 2
+    assert device.offer(3, priority=2, key="b") == 1
 
 
 def test_stored_jobs_fill_the_gaps_and_delay_no_caller():
