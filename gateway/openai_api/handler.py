@@ -52,11 +52,11 @@ class ImageResponder:
 
         return respond_while_connected(http_request, self._body_limiter, read_fields, handle)
 
-    async def _find_pipeline(self, request: ImageRequest) -> tuple[str, PipelineDescription]:
+    async def _find_pipeline(self, request: ImageRequest, runs_now: bool = True) -> tuple[str, PipelineDescription]:
         def check(served: Mapping[str, PipelineDescription]) -> None:
             check_prompt("prompt" in request.inputs[0], served[choose_pipeline(request.model, served)])
 
-        pipelines = await self._dispatcher.check_request(current_request(), check)
+        pipelines = await self._dispatcher.check_request(current_request(), check, runs_now)
         pipeline = choose_pipeline(request.model, pipelines)
         return pipeline, pipelines[pipeline]
 
@@ -87,6 +87,6 @@ class ImageResponder:
         # A repeat finds its job whatever has changed since, such as the key's quota or the pipelines.
         job = await self._submitter.find_repeated(idempotency)
         if job is None:
-            pipeline, description = await self._find_pipeline(request)
+            pipeline, description = await self._find_pipeline(request, runs_now=False)
             job = await self._submitter.submit(request.for_pipeline(description), pipeline, description, idempotency)
         return accepted_response(job, headers)

@@ -15,6 +15,7 @@ from ..keys.limits import apply_limits, unknown_model_error, visible_pipelines
 from ..keys.meter import UsageMeter
 from ..log.record import RequestRecord
 from .cached_call import refresh_all
+from .floods import FloodGuard
 from .job import DispatchedJob
 from .pool import PipelineCheck, ReplicaPool, no_replica_error
 from .replica import Replica
@@ -37,19 +38,25 @@ class JobDispatcher:
         self._pool = pool
         self._meter = meter
         self._usage = UsageCollector(meter)
+        self._floods = FloodGuard()
         self._retries = retries
         self.restarts = RestartTracker()
 
-    async def check_request(self, request: RequestRecord, check: PipelineCheck) -> dict[str, PipelineDescription]:
+    async def check_request(
+        self, request: RequestRecord, check: PipelineCheck, runs_now: bool = True
+    ) -> dict[str, PipelineDescription]:
         """Call it once for a request, before its jobs. It returns the pipelines that the request's key may use.
 
-        It raises what `check` does for those, or if the key has no quota left. It waits out a restart.
+        It raises what `check` does for those, if the key has no quota left, or if the request is to run now and the key
+        is flooding the server. It waits out a restart.
         """
 
         def check_visible(served: Mapping[str, PipelineDescription]) -> None:
             check(visible_pipelines(request.key, served))
 
         self._meter.require_quota(request.key)
+        if runs_now:
+            self._floods.check(request.key)
         while True:
             try:
                 pipelines = await self._pool.pipelines(check_visible)
@@ -78,6 +85,8 @@ class JobDispatcher:
                 job.is_rejected = is_overloaded(error)
                 seconds = self._seconds_before_retry(job, error, is_sibling_admitted())
                 if seconds is None:
+                    if isinstance(error, UnavailableError) and job.is_rejected and not job.request.is_stored:
+                        self._floods.record(job.request.key, error)
                     raise
             await asyncio.sleep(min(seconds, job.deadline_at - time.monotonic()))
             if time.monotonic() >= job.deadline_at:

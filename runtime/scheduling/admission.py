@@ -29,7 +29,7 @@ _SIMILAR_LENGTH = 0.8
 # While the queue is no fuller than this, a key may exceed its share, so that the device always has batches to run.
 _UNCONTENDED_SHARE = 0.5
 # A queue takes this many stored jobs, so that the next is there when one ends. It takes more, to fill batches, only
-# while all its work is under this share of `max_wait`. The rest wait in the store, where they hold up no reload.
+# while all its work is under this share of `max_wait`. The rest wait in the store, and take no memory.
 _MIN_STORED_JOBS = 2
 _STORED_SHARE = 0.25
 # In seconds. Nobody waits for a stored job, so it is never late.
