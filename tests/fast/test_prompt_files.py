@@ -83,7 +83,7 @@ def test_json_that_could_be_misread_is_refused_by_line(read, text, words):
     [
         ("a.tsv", "id\tcaption\theight\n1\ta, b\t64\n", "id"),
         ("a.txt", "id\tcaption\theight\n1\ta, b\t64\n", "id"),
-        ("a.txt", 'file_name,Text,height\n1.png,"a, b",64\n', "file_name"),
+        ("a.txt", 'url,Text,height\n1.png,"a, b",64\n', "url"),
         ("a.csv", 'Prompts\n\ntext,prompt,height\nc,"a, b",64\n', "text"),
         ("a.csv", 'prompt,height,eight,task,speed\n"a, b",64,1,2,3\n', "eight, task, speed"),
         ("a.jsonl", '{"text": "a, b", "height": 64, "tags": [{}]}', "tags"),

@@ -15,6 +15,9 @@ FLAGGED_SEED = 2
 
 
 class Server(nullcontext):
+    async def load(self):
+        return {"closed": None}
+
     async def generate(self, prompt, seed, **_):
         file = io.BytesIO()
         Image.new("RGB", (8, 8), "red").save(file, "png")

@@ -12,6 +12,7 @@ from sdtriton.client.errors import retry_later_error
 from sdtriton.client.reason_codes import format_error, parse_error
 from sdtriton.client.transport import NotConnectedError
 from sdtriton.gateway.errors import as_api_error
+from sdtriton.gateway.log.record import RequestRecord, recording
 from sdtriton.gateway.replicas.restarts import is_interruption
 
 # Every word that an error was once told by.
@@ -47,7 +48,8 @@ def test_a_reason_crosses_grpc(reason):
     error = error_from(grpc.StatusCode.UNAVAILABLE, f"in ensemble 'sd', {format_error(sent)}")
     assert (type(error), str(error), error.reason, error.retry_after) == (UnavailableError, str(sent), reason, 7)
     statuses = {Reason.OVERLOADED: 429, Reason.DEADLINE_PASSED: 408, Reason.CANCELLED: 409}
-    assert as_api_error(error).status == statuses.get(reason, 503)
+    with recording("request", RequestRecord(), None):
+        assert as_api_error(error).status == statuses.get(reason, 503)
     assert is_interruption(error) == (reason is Reason.INTERRUPTED)
 
 

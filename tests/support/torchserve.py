@@ -91,7 +91,7 @@ def picture_of(response):
 def failure_of(response):
     """Returns the status and the type of an error in TorchServe's format."""
     body = response.json()
-    assert body.keys() == {"code", "type", "message"} and body["code"] == response.status_code, body
+    assert body.keys() - {"request_id"} == {"code", "type", "message"} and body["code"] == response.status_code, body
     assert response.headers["content-type"] == "application/json"
     return body["code"], body["type"]
 
