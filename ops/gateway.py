@@ -30,11 +30,12 @@ def gateway(urls: tuple[str, ...], service: str | None, repository: Path, **valu
 
     flags = GatewayFlags.take(values)
     host_names = parse_host_names([flags.host, *flags.allow_host])
+    listener = flags.listen(repository)
     with (
         flags.logging(),
         flags.open_state(repository) as state,
         suppress(KeyboardInterrupt),
-        create_gateway(flags.listen(state), state, host_names, urls, service) as running,
+        create_gateway(listener, state, host_names, urls, service) as running,
     ):
         click.echo(f"Ready.\n{describe_gateway(running.url, state)}\nTry: curl {running.url}/health/ready")
         # The first Ctrl-C ends this loop, and a second one ends the draining.

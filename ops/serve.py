@@ -71,23 +71,24 @@ def serve(
     require_server_extra()
     from ..gateway.access import parse_host_names
     from ..gateway.factory import run_local_gateways
-    from ..model_repository.repository import open_repository
+    from ..model_repository.repository import open_repository, pipeline_names
     from ..supervisor.serving_record import ServingRecord
     from ..supervisor.triton_server import TritonServer
 
-    if not model and not repository.is_dir():
-        # This says what is wrong, before a store is made in the place of a mistyped repository.
+    # The ports are claimed before anything slow starts.
+    api_listener = flags.listen(repository)
+    http_listener = listen(triton_host, http_port, "--triton-host", "--http-port")
+    http_url = local_url("http", triton_host, http_listener.getsockname()[1])
+    triton_ports = {"grpc": grpc_port, "metrics": metrics_port}
+    if model:
+        _require_triton_can_start(triton_host, triton_ports)
+    elif not pipeline_names(repository):
+        # This says what is wrong, before a store is made in a folder that is no repository.
         open_repository(repository)
-    with flags.logging(), flags.open_state(repository) as state:
-        # The ports are claimed before anything slow starts.
-        api_listener = flags.listen(state)
-        http_listener = listen(triton_host, http_port, "--triton-host", "--http-port")
-        http_url = local_url("http", triton_host, http_listener.getsockname()[1])
-        triton_ports = {"grpc": grpc_port, "metrics": metrics_port}
 
+    with flags.logging(), flags.open_state(repository) as state:
         record, exported_name = ServingRecord(repository, _log), None
         if model:
-            _require_triton_can_start(triton_host, triton_ports)
             exported_name = _export_for_serving(model, repository, export_flags, record)
 
         host_names = parse_host_names([flags.host, *flags.allow_host, triton_host])

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from starlette.datastructures import Headers
 
+from ...client.errors import InvalidRequestError
 from ...client.fields import DEFAULT_PRIORITY
 from ...client.schemas import PipelineDescription
-from ..errors import DO_NOT_RETRY, ApiError, bad_request
+from ..errors import DO_NOT_RETRY, ApiError, as_api_error, bad_request
 from ..http.parsing import Fields
 from ..keys.cache import KeyCache
 from ..keys.limits import apply_limits
@@ -105,7 +106,10 @@ def _make_job(
             "job_id goes into the job's URL, so it must be printable, and not end in /result or have a part . or .."
         )
         raise bad_request(message, "job_id")
-    first_image = DispatchedJob(pipeline, as_tensors(values), record)
+    try:
+        first_image = DispatchedJob(pipeline, as_tensors(values), record)
+    except InvalidRequestError as error:
+        raise request.translate_error(as_api_error(error), description) from error
     record.note(pipeline=pipeline, **first_image.prompts)
     apply_limits(record.key, pipeline, first_image.tensors)
     document, photos = write_request(request, record.span.traceparent)

@@ -17,9 +17,9 @@ async def generate_images(
     dispatcher: JobDispatcher, request: ImageRequest, pipeline: str, description: PipelineDescription, arrival: float
 ) -> AsyncGenerator[ImageEvent, None]:
     """Runs the request's jobs, and yields their progress and their postprocessed images."""
-    postprocessor = Postprocessor(request, description)
-    jobs = JobGroup(dispatcher, current_request(), pipeline, postprocessor.pipeline_inputs(), arrival)
     try:
+        postprocessor = Postprocessor(request, description)
+        jobs = JobGroup(dispatcher, current_request(), pipeline, postprocessor.pipeline_inputs(), arrival)
         async with aclosing(jobs.run(with_progress=request.is_streamed)) as events:
             async for event in events:
                 if isinstance(event, ImageCompleted):

@@ -85,6 +85,7 @@ class JobGroup:
             job.on_progress = lambda progress: self._events.put_nowait(ImageProgress(index, progress))
         try:
             async with self._in_flight:
+                job.is_rest_of_request = self._completed > 0
                 outputs = await self._dispatcher.generate(job, self._is_any_admitted)
                 self._completed += 1
             self._events.put_nowait(ImageCompleted(index, as_result(outputs)))

@@ -15,6 +15,10 @@ from ...client.fields import AGE_PARAMETER, GROUP_PARAMETER, MAX_PROMPT_CHARACTE
 from ...client.transport import Parameters, Tensors
 from ..log.record import RequestRecord
 
+# A large photo takes a while to reach a server, which makes its request seem younger there. This allows for that, so
+# that a server which is shutting down ends a request that it has begun.
+_TRANSIT_SECONDS = 30
+
 
 @dataclass
 class DispatchedJob:
@@ -34,6 +38,8 @@ class DispatchedJob:
     interruptions: int = 0
     # True while it waits to be sent again after a rejection for overload.
     is_rejected: bool = False
+    # True if another job of the same request had been completed before this one was first sent.
+    is_rest_of_request: bool = False
 
     @property
     def job_id(self) -> str:
@@ -66,7 +72,10 @@ class DispatchedJob:
         parameters = self.request.caller.as_parameters()
         # A server that is shutting down takes the jobs that are older than that, and a stored one can wait.
         if not self.request.is_stored:
-            parameters[AGE_PARAMETER] = math.ceil(1000 * (time.monotonic() - self.arrival))
+            age = time.monotonic() - self.arrival
+            if self.is_rest_of_request:
+                age += _TRANSIT_SECONDS
+            parameters[AGE_PARAMETER] = math.ceil(1000 * age)
         if self.group:
             parameters[GROUP_PARAMETER] = self.group
         return parameters

@@ -13,7 +13,7 @@ from ...client.address import is_loopback
 from ...supervisor.ports import listen
 from . import KEY_VARIABLE, PORT, parse_amount, read_key
 from .inputs import Command
-from .store import database_options, locate_store
+from .store import database_options, has_store, locate_store
 
 if TYPE_CHECKING:
     from ...gateway.factory import GatewayState
@@ -112,16 +112,20 @@ class GatewayFlags:
         location = locate_store(repository, self.state, self.database, self.storage, log_message)
         store = Store(location, JobLimits(3600 * self.keep_jobs, 2**30 * self.store_size))
         with open_state(store, default_secret) as state:
+            self._require_protection(state.keys.are_required)
             yield state
 
-    def listen(self, state: "GatewayState") -> socket.socket:
-        """Listens on the gateway's port. Beyond loopback, that takes a key or --no-auth."""
-        if not (state.keys.are_required or self.no_auth or is_loopback(self.host)):
-            raise click.UsageError(
-                f"Others can reach --host {self.host}, so set {KEY_VARIABLE} to a key, run `ops keys add`, "
-                "or pass --no-auth."
-            )
+    def listen(self, repository: Path) -> socket.socket:
+        """Listens on the gateway's port. Call it before `open_state`, so that a start which fails makes no store."""
+        self._require_protection(bool(read_key() or self.database or has_store(repository, self.state)))
         return listen(self.host, self.api_port, "--host", "--api-port")
+
+    def _require_protection(self, has_keys: bool) -> None:
+        if not (has_keys or self.no_auth or is_loopback(self.host)):
+            raise click.UsageError(
+                f"Others can reach --host {self.host}, so run `ops keys add`, "
+                f"set {KEY_VARIABLE} to a key, or pass --no-auth."
+            )
 
 
 def describe_gateway(url: str, state: "GatewayState") -> str:

@@ -50,22 +50,26 @@ def locate_store(
     return StoreLocation(_prepare_default_folder(repository, report), database, storage)
 
 
+def has_store(repository: Path, state: Path | None) -> bool:
+    from ...gateway.store.store import DATABASE_FILE
+
+    return ((state or _default_folder(repository)).expanduser() / DATABASE_FILE).exists()
+
+
 def open_records(repository: Path, state: Path | None, database: str | None, may_create: bool = False) -> "Store":
     """Opens the store for a command that needs none of its files."""
     require_server_extra()
-    from ...gateway.store.store import DATABASE_FILE, Store, StoreLocation
+    from ...gateway.store.store import Store, StoreLocation
 
     if database:
         return Store(StoreLocation(Path(), database), with_files=False)
-    folder = (state or _default_folder(repository)).expanduser()
-    if not (folder / DATABASE_FILE).exists():
-        # A key in a store that no server reads would leave the server open, with nothing to show for it.
-        has_place = state or repository.is_dir()
-        if not (may_create and has_place):
-            raise click.UsageError(
-                f"There is no store in {folder}; give the server's --repository, --state or --database, "
-                "or start the server once."
-            )
+    # A key in a store that no server reads would leave the server open, with nothing to show for it.
+    has_place = bool(state) or repository.is_dir()
+    if not (has_store(repository, state) or (may_create and has_place)):
+        raise click.UsageError(
+            f"There is no store in {state or repository / STATE_FOLDER}; give the server's --repository, --state or "
+            "--database, or start the server once."
+        )
     return Store(locate_store(repository, state, None, None, print_progress), with_files=False)
 
 

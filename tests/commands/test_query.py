@@ -87,7 +87,7 @@ def test_a_table_of_prompts_survives_a_bad_row(query, tmp_path):
     (tmp_path / "list.csv").write_text("Prompt;Seed;Steps\r\na circle;5;\r\na square;6;0\r\né;7;2\r\n", "utf-8-sig")
     result = query("--prompts", "list.csv", "-o", "out", status=1)
     assert "list.csv, line 3: steps must be" in result.stderr
-    assert "3/3" in result.stderr
+    assert "1 of 3 pictures failed" in result.stderr
     saved = {path.name: settings_in(path)["steps"] for path in (tmp_path / "out").iterdir()}
     assert saved == {"1-a-circle-5.png": 3, "3-é-7.png": 2}
 

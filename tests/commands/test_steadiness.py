@@ -111,5 +111,6 @@ def test_sigterm_answers_all_ten_pictures_of_a_large_photo(troubled, api, direct
             # One copy of the photo is on its way at a time.
             assert direct.load()["queued"] == 1
             assert "shutting down" in problem_of(api.post(GENERATIONS, json=ORDER), 503)["message"]
+        assert edit.result().status_code == 200, edit.result().text
         assert [picture["info"]["seed"] for picture in edit.result().json()["data"]] == list(range(1, 11))
     assert troubled.process.wait(60) == 0

@@ -41,7 +41,7 @@ def onnxruntime_repository(cuda_repository, tmp_path):
 )
 def test_each_config_parses_and_matches_its_graph(request, fixture, count):
     repository = request.getfixturevalue(fixture)
-    paths = list(repository.rglob("*.pbtxt"))
+    paths = list(repository.glob("[!.]*/**/*.pbtxt"))
     assert len(paths) == count
     for path in paths:
         config, model = read_config(path), path.relative_to(repository).parts[0]

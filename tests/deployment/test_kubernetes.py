@@ -159,6 +159,7 @@ def test_only_the_gateway_reaches_triton_and_keda_asks_it_with_the_key():
     }
     policy = objects["NetworkPolicy", "triton"]["spec"]
     assert policy["podSelector"]["matchLabels"] == labels["triton"] == objects["Service", "triton"]["spec"]["selector"]
+    del labels["gateway"]["sdtriton/store"]
     assert policy["ingress"][0]["from"] == [{"podSelector": {"matchLabels": labels["gateway"]}}]
     assert [rule["ports"] for rule in policy["ingress"]] == [[{"port": 8001}], [{"port": 8002}]]
     assert "replicas" not in objects["Deployment", "triton"]["spec"]

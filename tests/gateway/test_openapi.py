@@ -19,7 +19,8 @@ def test_schemathesis_finds_no_server_error(server, api, tmp_path):
     environment = {"SCHEMATHESIS_HOOKS": "hooks", "PYTHONPATH": str(tmp_path)}
     command = (Path(sys.executable).with_name("schemathesis"), "run", f"{server.gateway}/openapi.json")
     report = run(*command, *flags, "--phases", "examples,fuzzing", cwd=tmp_path, env=environment)
-    assert f"Tested: {len(api.get('/openapi.json').json()['paths'])}" in report, report
+    operations = sum(map(len, api.get("/openapi.json").json()["paths"].values()))
+    assert f"Tested: {operations}" in report, report
 
 
 def test_the_spec_has_every_input(api):
