@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import secrets
 import tempfile
 import time
 from collections.abc import Iterator
@@ -10,6 +11,13 @@ from pathlib import Path
 from statistics import median, quantiles
 from urllib.parse import urlsplit
 
+from sdtriton.client.caller import DEFAULT_KEY
+from sdtriton.gateway.jobs.formats import write_request
+from sdtriton.gateway.openai_api.requests import parse_image_request
+from sdtriton.gateway.openai_api.schema import Generation
+from sdtriton.gateway.pictures import Accept
+from sdtriton.gateway.store.job_record import NewJob
+from sdtriton.gateway.store.store import Store, StoreLocation
 from sdtriton.ops.options import print_progress
 from sdtriton.supervisor.ports import claim_ports
 
@@ -36,6 +44,16 @@ def _submit(connection: http.client.HTTPConnection, number: int) -> float:
     return 1000 * (time.perf_counter() - start)
 
 
+def _fill(folder: Path) -> None:
+    """Stores the jobs as a gateway does. Over HTTP, while they were being run, it would take half an hour."""
+    request, _ = write_request(parse_image_request(json.loads(_BODY), Generation, Accept("")), None)
+    with Store(StoreLocation(folder)) as store:
+        for _ in range(_STORED_JOBS):
+            unique = secrets.token_hex(16)
+            job = NewJob(DEFAULT_KEY, unique, unique, "sd", 5, 1, request, {}, 64 * 64 * 3, None, unique, 2 * unique)
+            store.jobs.add(job, is_shared=False)
+
+
 def measure_store(repository: Path) -> Iterator[str]:
     """Two gateways, each with a store of its own, are timed in turn. Both run their jobs meanwhile, on one server."""
     port = claim_ports("127.0.0.1", {"grpc": 0})["grpc"]
@@ -43,18 +61,12 @@ def measure_store(repository: Path) -> Iterator[str]:
         # On the repository's disk, since /tmp may be in memory.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=repository.parent)))
         stack.enter_context(running(*serve_command(repository, port)))
-
-        def open_gateway(name: str) -> http.client.HTTPConnection:
-            command = ("gateway", "--url", f"grpc://127.0.0.1:{port}", "--state", folder / name)
-            return _connect(stack.enter_context(running(*command)).page)
-
-        full = open_gateway("full")
-        # Some are run meanwhile, and stay in the store too.
-        for number in range(_STORED_JOBS):
-            _submit(full, -number - 1)
-            if number % 20_000 == 0:
-                print_progress(f"Stored {number:,} of {_STORED_JOBS:,} jobs")
-        empty = open_gateway("empty")
+        command = ("gateway", "--url", f"grpc://127.0.0.1:{port}", "--state")
+        print_progress(f"Storing {_STORED_JOBS:,} jobs")
+        _fill(folder / "full")
+        empty, full = (
+            _connect(stack.enter_context(running(*command, folder / name)).page) for name in ("empty", "full")
+        )
         pairs = [(_submit(empty, number), _submit(full, number)) for number in range(_TIMED_JOBS)]
     in_empty, in_full = zip(*pairs, strict=True)
     p99_empty, p99_full = (quantiles(each, n=100)[-1] for each in (in_empty, in_full))

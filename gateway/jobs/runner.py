@@ -45,8 +45,9 @@ class JobRunner:
         self._saving = OutageLog("Saving a stored job's result")
 
     def wake(self) -> None:
-        """Has it look for jobs now."""
-        self._changed.set()
+        """Has it look for jobs now, unless it has no room for one."""
+        if self._is_stopping or self._has_room():
+            self._changed.set()
 
     async def keep_starting_jobs(self) -> None:
         """Returns once `stop` has been called."""

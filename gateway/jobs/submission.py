@@ -45,7 +45,7 @@ def asks_for_async(headers: Headers) -> bool:
     return any(map(_ASYNC_PREFERENCE.search, headers.getlist("prefer")))
 
 
-async def read_idempotency(headers: Headers, fields: Fields, is_edit: bool) -> Idempotency | None:
+async def read_idempotency(headers: Headers, fields: Fields, request: ImageRequest) -> Idempotency | None:
     key = headers.get("idempotency-key")
     if not key:
         return None
@@ -54,10 +54,15 @@ async def read_idempotency(headers: Headers, fields: Fields, is_edit: bool) -> I
 
     def fingerprint() -> str:
         # Of the fields and not the body, since a form has a new boundary each time.
-        text = json.dumps([is_edit, fields], sort_keys=True, default=lambda file: hashlib.sha256(file).hexdigest())
+        text = json.dumps(
+            [request.is_edit, fields], sort_keys=True, default=lambda file: hashlib.sha256(file).hexdigest()
+        )
         return hashlib.sha256(text.encode()).hexdigest()
 
-    return Idempotency(key, await asyncio.to_thread(fingerprint))
+    if any(isinstance(value, bytes) for value in request.inputs[0].values()):
+        # Hashing a photo would hold up other requests.
+        return Idempotency(key, await asyncio.to_thread(fingerprint))
+    return Idempotency(key, fingerprint())
 
 
 class JobSubmitter:
@@ -80,14 +85,11 @@ class JobSubmitter:
     async def submit(
         self, request: ImageRequest, pipeline: str, description: PipelineDescription, idempotency: Idempotency | None
     ) -> JobRecord:
-        """Returns once the job would survive a power cut."""
+        """Returns once the job would survive a power cut. It fails for a repeat too, so then ask `find_repeated`."""
         new_job = _make_job(request, pipeline, description, idempotency)
         try:
             job = await self._store.run(self._store.jobs.add, new_job, self._keys.has_several)
         except AlreadyExistsError:
-            # A repeat may have arrived at the same moment as the first request.
-            if repeated := await self.find_repeated(idempotency):
-                return repeated
             message = f"job_id {new_job.job_id!r} belongs to a stored job; delete that one, or use another id"
             raise ApiError(409, "job_exists", message, "job_id", DO_NOT_RETRY) from None
         self._on_submitted()

@@ -10,9 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from ...client import Result
+from ...client import Result, SdtritonError
 from ...client.schemas import PipelineDescription
 from ..context import GatewayContext
+from ..errors import ApiError
 from ..http.disconnects import respond_while_connected
 from ..http.parsing import Fields, read_fields
 from ..inputs import check_prompt
@@ -83,10 +84,13 @@ class ImageResponder:
             await EventStream(request, pipeline).send_all(events, send)
 
     async def _store(self, request: ImageRequest, fields: Fields, headers: Headers) -> Response:
-        idempotency = await read_idempotency(headers, fields, request.is_edit)
-        # A repeat finds its job whatever has changed since, such as the key's quota or the pipelines.
-        job = await self._submitter.find_repeated(idempotency)
-        if job is None:
+        idempotency = await read_idempotency(headers, fields, request)
+        try:
             pipeline, description = await self._find_pipeline(request, runs_now=False)
             job = await self._submitter.submit(request.for_pipeline(description), pipeline, description, idempotency)
+        except (ApiError, SdtritonError):
+            # A repeat finds its job whatever has changed since, such as the key's quota or the pipelines.
+            if not (repeated := await self._submitter.find_repeated(idempotency)):
+                raise
+            job = repeated
         return accepted_response(job, headers)

@@ -3,12 +3,12 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Table, create_engine, event, inspect, make_url, text
+from sqlalchemy import URL, Connection, Table, TextClause, create_engine, event, inspect, make_url, text
 from sqlalchemy import exc as sql_errors
-from sqlalchemy.dialects import postgresql, sqlite
 
 from ...client.errors import InvalidRequestError
 from .errors import AlreadyExistsError, DiskFullError, StoreError
@@ -71,9 +71,7 @@ class Database:
 
     def add_to_row(self, connection: Connection, table: Table, key: dict[str, Any], amounts: dict[str, Any]) -> None:
         """Adds the amounts to the columns of the row with this primary key, which starts at zero."""
-        insert = (sqlite.insert if self._is_sqlite else postgresql.insert)(table).values(**key, **amounts)
-        sums = {name: table.c[name] + insert.excluded[name] for name in amounts}
-        connection.execute(insert.on_conflict_do_update(index_elements=list(key), set_=sums))
+        connection.execute(_upsert(table.name, tuple(key), tuple(amounts)), key | amounts)
 
     def migrate(self) -> None:
         """Makes the tables, or brings them to this version's format. Gateways that start together take turns."""
@@ -115,6 +113,16 @@ class Database:
             if getattr(cause, "sqlstate", None) == _POSTGRESQL_DISK_FULL:
                 raise DiskFullError(message) from None
             raise StoreError(message) from None
+
+
+@cache
+def _upsert(table: str, key: tuple[str, ...], amounts: tuple[str, ...]) -> TextClause:
+    """Both databases take this text. SQLAlchemy's own upserts are compiled anew at each use, which is slow."""
+    columns, sums = (*key, *amounts), (f"{name} = {table}.{name} + excluded.{name}" for name in amounts)
+    return text(
+        f"INSERT INTO {table} ({', '.join(columns)}) VALUES (:{', :'.join(columns)}) "
+        f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET {', '.join(sums)}"
+    )
 
 
 def _set_up_sqlite(connection: Any, record: object) -> None:

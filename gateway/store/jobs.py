@@ -18,6 +18,9 @@ from .schema import jobs, space
 # What a row and its indexes take, beside the request and the result.
 _ROW_BYTES = 1024
 _BATCH = 50
+# Every submission runs these, and building a statement takes longer than running it.
+_INSERT = insert(jobs).returning(jobs)
+_SPACE_BY_OWNER = select(space.c.owner, space.c.size)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,9 @@ class JobTable:
 
         Raises AlreadyExistsError if the owner has a job with this id or idempotency key.
         """
+        # The table's index would refuse it too, but only once its photos had been written.
+        if job.photos and job.idempotency_key and self.find_by_idempotency_key(job.owner, job.idempotency_key):
+            raise AlreadyExistsError("The store has a job with this idempotency key")
         photo_bytes = sum(map(len, job.photos.values()))
         size = _ROW_BYTES + len(json.dumps(job.request)) + photo_bytes + job.expected_picture_bytes
         self._require_room(job.owner, size, is_shared)
@@ -59,7 +65,7 @@ class JobTable:
         row |= {"state": "queued", "created_at": now, "queued_at": now, "expires_at": now + seconds}
         row |= {"interruptions": 0, "size": size, "files": list(job.photos)}
         with self._database.writing() as connection:
-            added = JobRecord(**connection.execute(insert(jobs).returning(jobs), row).mappings().one())
+            added = JobRecord(**connection.execute(_INSERT, row).mappings().one())
             self._files.keep(connection, job.photos)
             self._count_space(connection, job.owner, size)
         return added
@@ -167,7 +173,7 @@ class JobTable:
 
     def _require_room(self, owner: str, size: int, is_shared: bool) -> None:
         with self._database.reading() as connection:
-            used = dict(connection.execute(select(space.c.owner, space.c.size)).all())
+            used = dict(connection.execute(_SPACE_BY_OWNER).all())
         free = self.limits.max_bytes - sum(used.values()) - size
         advice = "delete jobs that you have collected, or wait for them to expire"
         if free < 0:
