@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, 
 
 from .database import Database
 from .deliveries import DeliveryTable
-from .errors import StoreFullError
+from .errors import AlreadyExistsError, StoreFullError
 from .files import Files
 from .job_record import UNFINISHED_STATES, EndState, JobRecord, NewJob
 from .schema import jobs, space
