@@ -10,7 +10,7 @@ from sdtriton.client.files.resuming import SavedImages
 
 
 def requests_in(tmp_path, rows):
-    (tmp_path / "list.csv").write_text(f"prompt,filename\n{rows}")
+    (tmp_path / "list.csv").write_text(f"prompt,filename\n{rows}", "utf-8")
     return list(expand_requests(read_prompts(tmp_path / "list.csv", print), {}, 1, tmp_path / "list.csv"))
 
 
@@ -18,6 +18,11 @@ def requests_in(tmp_path, rows):
 def test_a_filename_stays_inside_the_output_folder(tmp_path, name):
     with pytest.raises(InvalidRequestError, match="line 2: filename must"):
         requests_in(tmp_path, f"a circle,{name}\n")
+
+
+def test_a_filename_may_have_what_people_type(tmp_path):
+    [request] = requests_in(tmp_path, "a circle,Lili\u00a0👨\u200d👩.png\n")
+    assert request.filename == "Lili\u00a0👨\u200d👩.png"
 
 
 def test_two_pictures_cannot_have_one_name(tmp_path):

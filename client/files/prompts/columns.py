@@ -126,8 +126,10 @@ def _read_cell(name: str, cell: str, folder: Path) -> Values:
 def _read_filename(cell: str) -> str:
     """Reads a path that stays inside the output folder on any system. Windows' backslashes become slashes."""
     path = PureWindowsPath(cell)
-    if path.anchor or ".." in path.parts or not path.name or cell.endswith(("/", "\\")) or not cell.isprintable():
+    if path.anchor or ".." in path.parts or not path.name or cell.endswith(("/", "\\")):
         raise ValueError(f"filename must name a file inside the output folder, such as cats/1.png, not {cell[:80]!r}")
+    if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", cell):
+        raise ValueError(f"filename must have no tab, line break or other control character, as {cell[:80]!r} has")
     if any(len(part.encode()) > _MAX_NAME_BYTES for part in path.parts):
         raise ValueError(f"filename must be at most {_MAX_NAME_BYTES} bytes long")
     return path.as_posix()
