@@ -14,6 +14,7 @@ from .errors import (
     AccessDeniedError,
     InvalidRequestError,
     PipelineNotFoundError,
+    Reason,
     SdtritonError,
     ServerConnectionError,
     ServerError,
@@ -42,6 +43,13 @@ class NoAnswerInTimeError(ServerConnectionError):
 
 class NotConnectedError(ServerConnectionError):
     """No connection could be made, so the server has seen nothing of the request."""
+
+
+def is_interruption(error: SdtritonError) -> bool:
+    """Returns whether the server had the job and lost it, as when a process dies."""
+    if isinstance(error, ServerConnectionError):
+        return not isinstance(error, NotConnectedError)
+    return error.reason is Reason.INTERRUPTED
 
 
 def grpc_options(address: Address) -> list[tuple[str, int]]:

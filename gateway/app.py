@@ -55,10 +55,15 @@ def _create_empty_app(access: AccessConfig, **options: Any) -> FastAPI:
         return error_response(request.scope["path"], error)
 
     handlers: Any = dict.fromkeys((ApiError, SdtritonError, HTTPException, Exception), handle_error)
-    # A redirect would name the gateway's own address, and not a proxy's.
-    options |= {"redirect_slashes": False}
-    # FastAPI's own spans hold the query, which may hold a prompt.
-    options |= {"telemetry": {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}}
-    app = FastAPI(docs_url=None, redoc_url=None, exception_handlers=handlers, **options)
+    app = FastAPI(
+        docs_url=None,
+        redoc_url=None,
+        # A redirect would name the gateway's own address, and not a proxy's.
+        redirect_slashes=False,
+        # FastAPI's own spans hold the query, which may hold a prompt.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers=handlers,
+        **options,
+    )
     app.add_middleware(AccessMiddleware, access=access)
     return app

@@ -12,7 +12,7 @@ import click
 
 from ..client import loras
 from .options import json_option, parse_amount, parse_name, print_progress, repository_option
-from .options.inputs import Command
+from .options.inputs import Command, add_options
 from .options.store import database_options, open_records
 from .tables import print_table
 
@@ -96,9 +96,7 @@ _SETTINGS = (
 
 
 def _settings_options(command: Command) -> Command:
-    for option in reversed(_SETTINGS):
-        command = option(command)
-    return command
+    return add_options(command, _SETTINGS)
 
 
 @click.group()

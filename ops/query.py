@@ -87,7 +87,8 @@ def query(
 
     # The requests are made afresh for each use, since there may be millions.
     all_requests = partial(expand_requests, entries, shared_inputs, count, prompts)
-    require_distinct_filenames(all_requests())
+    if any(entry.filename for entry in entries):
+        require_distinct_filenames(all_requests())
     saved_before = set()
     if resume:
         saved = SavedImages(saver)

@@ -8,14 +8,14 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from ..errors import PipelineNotFoundError, Reason, SdtritonError, ServerConnectionError, UnavailableError
 from ..reporting import Report
 from ..result import Result
-from ..transport import NotConnectedError
+from ..transport import is_interruption
 
 # Long enough to reboot a machine and load a large model.
 MAX_OUTAGE_SECONDS = 1800
 # An image fails once this many servers have died under it, since it may be what kills them.
 _MAX_INTERRUPTIONS = 3
 _RETRY_SECONDS = 1
-_DOWN_REASONS = (Reason.STARTING, Reason.RESTARTING, Reason.SHUTTING_DOWN, Reason.INTERRUPTED)
+_DOWN_REASONS = (Reason.STARTING, Reason.RESTARTING, Reason.SHUTTING_DOWN, Reason.INTERRUPTED, Reason.UNKNOWN)
 
 
 class RestartWaiter:
@@ -39,7 +39,9 @@ class RestartWaiter:
                 except (ServerConnectionError, UnavailableError) as error:
                     if not _is_down(error):
                         raise
-                    interruptions += _is_interruption(error)
+                    # Triton's own errors, as it stops, have no reason.
+                    is_tritons_own = isinstance(error, UnavailableError) and error.reason is Reason.UNKNOWN
+                    interruptions += is_interruption(error) or is_tritons_own
                     await self._wait_for_server()
             if interruptions >= _MAX_INTERRUPTIONS:
                 message = f"the server died or hung up {interruptions} times while it had this picture"
@@ -66,11 +68,4 @@ class RestartWaiter:
 
 
 def _is_down(error: SdtritonError) -> bool:
-    # Triton's own errors, as it stops, have no reason.
-    return isinstance(error, ServerConnectionError) or error.reason in (*_DOWN_REASONS, Reason.UNKNOWN)
-
-
-def _is_interruption(error: SdtritonError) -> bool:
-    if isinstance(error, ServerConnectionError):
-        return not isinstance(error, NotConnectedError)
-    return error.reason in (Reason.INTERRUPTED, Reason.UNKNOWN)
+    return isinstance(error, ServerConnectionError) or error.reason in _DOWN_REASONS

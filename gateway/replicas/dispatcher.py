@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from ...client import PipelineNotFoundError, SdtritonError, ServerConnectionError, UnavailableError
 from ...client.errors import Reason, deadline_passed_error, interrupted_error
 from ...client.schemas import PipelineDescription
-from ...client.transport import Tensors
+from ...client.transport import Tensors, is_interruption
 from ..errors import is_overloaded
 from ..keys.limits import apply_limits, unknown_model_error, visible_pipelines
 from ..keys.meter import UsageMeter
@@ -19,7 +19,7 @@ from .floods import FloodGuard
 from .job import DispatchedJob
 from .pool import PipelineCheck, ReplicaPool, no_replica_error
 from .replica import Replica
-from .restarts import RestartTracker, is_interruption
+from .restarts import RestartTracker
 from .usage import UsageCollector
 
 _MAX_LOAD_AGE_SECONDS = 0.1
@@ -133,9 +133,8 @@ class JobDispatcher:
         was_admitted = job.interruptions > 0 or is_sibling_admitted
         if isinstance(error, UnavailableError) and is_overloaded(error) and was_admitted:
             seconds = (error.retry_after or 1) * random.uniform(1, 1.25)
-            if job.request.is_stored or time.monotonic() + seconds < min(
-                job.arrival + _MAX_OVERLOAD_WAIT_SECONDS, job.deadline_at
-            ):
+            give_up_at = min(job.arrival + _MAX_OVERLOAD_WAIT_SECONDS, job.deadline_at)
+            if job.request.is_stored or time.monotonic() + seconds < give_up_at:
                 return seconds
         return None
 

@@ -4,7 +4,7 @@ import math
 import time
 
 from ...client import Reason, SdtritonError, ServerConnectionError
-from ...client.transport import NotConnectedError
+from ...client.transport import is_interruption
 
 # How long to wait for a server on another machine, which may be gone for good.
 _REMOTE_SECONDS = 60
@@ -27,10 +27,3 @@ class RestartTracker:
         """Returns whether the error comes from a restart that can be expected to end."""
         is_down = isinstance(error, ServerConnectionError) or error.reason in _RESTART_REASONS
         return is_down and (self.are_supervised or time.monotonic() < self._last_seen_at + _REMOTE_SECONDS)
-
-
-def is_interruption(error: SdtritonError) -> bool:
-    """Returns whether the server had the job and lost it, as when a process dies."""
-    if isinstance(error, ServerConnectionError):
-        return not isinstance(error, NotConnectedError)
-    return error.reason is Reason.INTERRUPTED

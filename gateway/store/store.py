@@ -52,9 +52,7 @@ class Store:
         if location.database_url:
             url = parse_database_url(location.database_url)
         if not location.database_url or (with_files and location.uses_folder):
-            _make_private_folder(location.folder)
-        if not location.database_url:
-            _make_private_file(location.folder / DATABASE_FILE)
+            _make_private(location.folder, with_database=not location.database_url)
         self.database = database = Database(url)
         database.migrate()
         self.keys = KeyTable(database, None if location.database_url else location.folder / HAS_KEYS_FILE)
@@ -96,20 +94,14 @@ class Store:
                 )
 
 
-def _make_private_folder(folder: Path) -> None:
+def _make_private(folder: Path, with_database: bool) -> None:
     """It holds callers' prompts and photos, so other users of the machine may only see whether it has keys."""
     try:
         if not folder.is_dir():
             folder.mkdir(0o711, parents=True, exist_ok=True)
             sync_folder(folder.parent)
+        # The folder may have been there already, and be open to all. SQLite's other files take this one's permissions.
+        if with_database and not (folder / DATABASE_FILE).exists():
+            (folder / DATABASE_FILE).touch(0o600)
     except OSError as error:
         raise StoreError(f"Can't keep jobs and keys in {folder} ({error.strerror}); pass another --state") from None
-
-
-def _make_private_file(file: Path) -> None:
-    """Its folder may have been there already, and be open to all. SQLite's other files take this one's permissions."""
-    try:
-        if not file.exists():
-            file.touch(0o600)
-    except OSError as error:
-        raise StoreError(f"Can't keep jobs and keys in {file} ({error.strerror}); pass another --state") from None

@@ -12,7 +12,7 @@ import click
 from ...client.address import is_loopback
 from ...supervisor.ports import listen
 from . import KEY_VARIABLE, PORT, parse_amount, read_key
-from .inputs import Command
+from .inputs import Command, add_options
 from .store import database_options, has_store, locate_store
 
 if TYPE_CHECKING:
@@ -69,9 +69,7 @@ _OPTIONS = (
 
 def gateway_options(command: Command) -> Command:
     """Adds the gateway's flags to a command, which hands their values to `GatewayFlags.take`."""
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+    return add_options(command, _OPTIONS)
 
 
 @dataclass(frozen=True)

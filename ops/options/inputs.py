@@ -1,6 +1,6 @@
 """Generates a flag for each of a request's inputs."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,19 @@ EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _FLAG_TYPES = {"text": str, "image": EXISTING_FILE, "integer": int, "number": float}
 
 
+def add_options(command: Command, options: Sequence[Callable[[Command], Command]]) -> Command:
+    """Adds them in this order. click lists options in the reverse of the order in which they are applied."""
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
 def input_flags(without: Collection[str] = ()) -> Callable[[Command], Command]:
     """Returns a decorator that adds `--size`, and a flag for every input but the prompt and those in `without`."""
     fields = [field for field in FIELDS.values() if field.name not in ("prompt", *without)]
 
     def add_flags(command: Command) -> Command:
-        # click lists options in the reverse of the order in which their decorators are applied.
-        for field in reversed(fields):
-            command = _flag_for(field)(command)
+        command = add_options(command, [_flag_for(field) for field in fields])
         return click.option("--size", type=parse_size, metavar="WxH", help="Width and height at once.")(command)
 
     return add_flags

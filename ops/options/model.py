@@ -12,7 +12,7 @@ import click
 from ...client.fields import FIELDS, SCHEDULERS
 from ...client.files.sizes import parse_size
 from ...export.settings import DISTILLATIONS, ModelOverrides, SourceOptions
-from .inputs import Command
+from .inputs import Command, add_options
 
 DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 LARGEST_SIDE = 4096
@@ -140,9 +140,7 @@ def model_options(command: Command) -> Command:
     def gathered(**flags: Any) -> None:
         command(**gather_flags(flags))
 
-    for flag in reversed(_FLAGS):
-        flag(gathered)
-    return gathered
+    return add_options(gathered, _FLAGS)
 
 
 def gather_flags(flags: dict[str, Any]) -> dict[str, Any]:

@@ -10,10 +10,9 @@ from tritonclient.grpc import service_pb2_grpc
 from sdtriton.client import Client, InvalidRequestError, Reason, ServerConnectionError, UnavailableError
 from sdtriton.client.errors import retry_later_error
 from sdtriton.client.reason_codes import format_error, parse_error
-from sdtriton.client.transport import NotConnectedError
+from sdtriton.client.transport import NotConnectedError, is_interruption
 from sdtriton.gateway.errors import as_api_error
 from sdtriton.gateway.log.record import RequestRecord, recording
-from sdtriton.gateway.replicas.restarts import is_interruption
 
 # Every word that an error was once told by.
 MISLEADING = "hi-resolution stream socket DNS too busy cancelled deadline passed restarting send the request again"
