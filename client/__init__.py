@@ -14,7 +14,7 @@ from .errors import (
     ServerError,
     UnavailableError,
 )
-from .result import Result
+from .result import Preview, Result
 
 # They need tritonclient. `pipeline` takes its errors and fields from this package, and must run without that.
 _IMPORTED_ON_USE = {"AsyncClient": ".async_client", "Client": ".sync_client"}
@@ -37,6 +37,7 @@ __all__ = [
     "InvalidRequestError",
     "JobNotFoundError",
     "PipelineNotFoundError",
+    "Preview",
     "Reason",
     "Result",
     "SdtritonError",

@@ -26,7 +26,8 @@ from .errors import (
     deadline_passed_error,
 )
 from .fields import DEFAULT_NAME, DESCRIPTION_PARAMETER, NAME_PATTERN, Settings, Values
-from .result import Result
+from .result import Preview, Result
+from .streams import Outputs
 from .transport import KEY_PATTERN, NoAnswerInTimeError, Parameters, Tensors, Transport
 
 if TYPE_CHECKING:
@@ -35,10 +36,12 @@ if TYPE_CHECKING:
     from .stored_jobs import StoredJobsApi
 
 OnProgress = Callable[[dict[str, Any]], object]
+OnPreview = Callable[[Preview], object]
 # Takes an action of `<name>_jobs`.
 _AskAboutJob = Callable[[str], Awaitable[dict[str, Any]]]
 
 DEFAULT_RETRIES = 3
+_DEFAULT_PREVIEWS = 10
 PROGRESS_SECONDS = 0.25
 _LONGEST_BACKOFF = 8
 _CANCELLING_SECONDS = 3
@@ -76,17 +79,24 @@ class AsyncClient:
         self._cancellations: set[asyncio.Future[None]] = set()
 
     async def generate(
-        self, prompt: str | None = None, *, on_progress: OnProgress | None = None, **settings: Unpack[Settings]
+        self,
+        prompt: str | None = None,
+        *,
+        on_progress: OnProgress | None = None,
+        on_preview: OnPreview | None = None,
+        **settings: Unpack[Settings],
     ) -> Result:
         """Makes one image. The keywords are the pipeline's inputs. If the call is abandoned, so is the job."""
         start = time.monotonic()
         encoding = settings.get("output_encoding") or "binary"
         job_id = settings.get("job_id") or uuid.uuid4().hex
         values: Values = {**settings, "prompt": prompt, "output_encoding": encoding, "job_id": job_id}
+        if on_preview and values.get("previews") is None:
+            values["previews"] = _DEFAULT_PREVIEWS
         # Reading or compressing a photo can take seconds, which other tasks should not wait for.
         tensors = await asyncio.to_thread(encode_inputs, values)
         due = start + _seconds_allowed(values.get("deadline"))
-        outputs = await self._send_with_retries(tensors, job_id, due, on_progress)
+        outputs = await self._send_with_retries(tensors, job_id, due, on_progress, on_preview)
         file = outputs["image"][0, 0]
         if encoding == "base64":
             file = base64.b64decode(file)
@@ -178,12 +188,22 @@ class AsyncClient:
         on_progress: OnProgress | None = None,
         parameters: Parameters | None = None,
         progress_seconds: float = PROGRESS_SECONDS,
+        on_preview: OnPreview | None = None,
     ) -> Tensors:
         """Sends encoded inputs once, with no retry, and returns the outputs. The gateway uses this too.
 
         `tensors` must hold `job_id`. `due` is the request's deadline on the monotonic clock.
         """
-        call = asyncio.ensure_future(self._connect().infer(self._name, tensors, parameters))
+        if on_preview:
+            is_binary = "output_encoding" in tensors and tensors["output_encoding"].item() == b"binary"
+            on_response = partial(_pass_on, on_progress=on_progress, on_preview=on_preview, is_binary=is_binary)
+            call = asyncio.ensure_future(
+                self._connect().stream(f"{self._name}_stream", tensors, parameters, on_response)
+            )
+            # The stream has the progress too, so there is nothing to poll.
+            on_progress = None
+        else:
+            call = asyncio.ensure_future(self._connect().infer(self._name, tensors, parameters))
         # The parameters say whose job it is.
         ask = partial(self.ask_jobs, job_id=job_id, parameters=parameters)
         timeout = None
@@ -205,12 +225,12 @@ class AsyncClient:
             raise
 
     async def _send_with_retries(
-        self, tensors: Tensors, job_id: str, due: float, on_progress: OnProgress | None
+        self, tensors: Tensors, job_id: str, due: float, on_progress: OnProgress | None, on_preview: OnPreview | None
     ) -> Tensors:
         retries = 0
         while True:
             try:
-                return await self.send(tensors, job_id, due, on_progress)
+                return await self.send(tensors, job_id, due, on_progress, on_preview=on_preview)
             except (UnavailableError, ServerConnectionError) as error:
                 wait = _seconds_before_retry(error, retries)
                 if wait is None or retries >= self._retries or time.monotonic() + wait >= due:
@@ -277,6 +297,15 @@ class AsyncClient:
                 if description := (await transport.config(model)).get("parameters", {}).get(DESCRIPTION_PARAMETER):
                     pipelines[model] = json.loads(description["string_value"])
         return pipelines
+
+
+def _pass_on(outputs: Outputs, on_progress: OnProgress | None, on_preview: OnPreview, is_binary: bool) -> None:
+    """Gives one of a stream's responses to its callback."""
+    progress = json.loads(outputs["progress"])
+    if file := outputs.get("preview"):
+        on_preview(Preview(file if is_binary else base64.b64decode(file), progress["step"], progress["steps"]))
+    elif on_progress:
+        on_progress(progress)
 
 
 def _seconds_allowed(deadline: object) -> float:

@@ -92,3 +92,12 @@ def deadline_passed_error() -> UnavailableError:
 def without_row(error: Exception | str) -> str:
     """The message without its `row 0: `, which tells a user nothing when the request had only one row."""
     return str(error).removeprefix("row 0: ")
+
+
+class FixableError(SdtritonError):
+    """An error in how a machine or a repository is set up. `ops doctor` shows the problem and its fix apart."""
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(f"{problem}; {fix}" if fix else problem)
+        self.problem = problem
+        self.fix = fix

@@ -111,6 +111,14 @@ class Settings(TypedDict, total=False):
         str | None, Field("text", "How a photo meets a size of another shape.", choices=("crop", "pad", "stretch"))
     ]
     restore_size: Annotated[int | None, Field("integer", "1 scales an edit back to its photo's size.", (0, 1))]
+    hires: Annotated[int | None, Field("integer", "1 draws a large image small first, and refines it.", (0, 1))]
+    hires_strength: Annotated[float | None, Field("number", "How far the second pass departs from the first.", (0, 1))]
+    hires_steps: Annotated[int | None, Field("integer", "The steps that the second pass runs.", (1, 500))]
+    hires_upscaler: Annotated[
+        str | None, Field("text", "Whether pixels or latents are enlarged.", choices=("lanczos", "latent"))
+    ]
+    first_pass_width: Annotated[int | None, Field("integer", "With `hires`: the width that is drawn first.")]
+    first_pass_height: Annotated[int | None, Field("integer", "With `hires`: the height that is drawn first.")]
     steps: Annotated[int | None, Field("integer", "Denoising steps; a photo runs steps x strength.", (1, 500))]
     guidance_scale: Annotated[float | None, Field("number", "How hard to follow the prompt; up to 1 is off.", (0, 100))]
     image_guidance_scale: Annotated[
@@ -125,6 +133,7 @@ class Settings(TypedDict, total=False):
     cache_interval: Annotated[int | None, Field("integer", "Approximate: run all the model every N steps.", (1, 500))]
     output_format: Annotated[str | None, Field("text", "The image's file format.", choices=("png", "jpeg", "webp"))]
     output_encoding: Annotated[str | None, Field("text", "How the file travels.", choices=("base64", "binary"))]
+    previews: Annotated[int | None, Field("integer", "The most previews to stream, spread over the steps.", (0, 100))]
     extra: Annotated[
         dict[str, Any] | str | None, Field("text", "A JSON object for the pipeline's hooks.", max_characters=100_000)
     ]
@@ -142,7 +151,9 @@ FIELDS: dict[str, Field] = {
 }
 # The photos that an edit may have besides `init_image`, which is its first.
 REFERENCE_IMAGES = ("reference_image_2", "reference_image_3", "reference_image_4")
-JOB_ACTIONS = Field("text", "What `<name>_jobs` does.", choices=("progress", "cancel", "load"), name="action")
+# The inputs that have an effect only with `hires`.
+HIRES_INPUTS = ("hires_strength", "hires_steps", "hires_upscaler", "first_pass_width", "first_pass_height")
+JOB_ACTIONS = Field("text", "What `<name>_jobs` does.", choices=("progress", "cancel", "load", "loras"), name="action")
 
 # A row's inputs as Python values, by name. Those that are not given are left out.
 Values = dict[str, Any]
@@ -154,6 +165,9 @@ _OTHER_NAMES = {
     "denoising_strength": "strength",
     "sampler": "scheduler",
     "sampler_name": "scheduler",
+    "enable_hr": "hires",
+    "hr_second_pass_steps": "hires_steps",
+    "hr_upscaler": "hires_upscaler",
     "controlnet_conditioning_scale": "control_scale",
     "num_images_per_prompt": "n",
 }

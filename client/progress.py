@@ -1,8 +1,11 @@
-"""Decides which of a job's progress reports are worth sending to a caller."""
+"""What a stream says of a job's progress, and which of its reports are worth sending."""
 
 import time
 from collections.abc import Mapping
 from typing import Any
+
+from .result import Preview
+from .schemas import JobProgress
 
 # Progress that hasn't changed is still sent this often, so that no proxy gives up on the stream.
 HEARTBEAT_SECONDS = 1
@@ -23,3 +26,10 @@ class ProgressThrottle:
         self._last_sent = compared
         self._sent_at = time.monotonic()
         return True
+
+
+def progress_at(preview: Preview, job_id: str, seconds_left: float) -> JobProgress:
+    """A preview is sent with the progress at its own step, which the job may have left behind."""
+    return JobProgress(
+        job_id=job_id, state="denoising", position=0, step=preview.step, steps=preview.steps, seconds_left=seconds_left
+    )

@@ -23,6 +23,13 @@ class Info(TypedDict):
     region: list[int] | None
     resize_mode: str
     restore_size: int
+    # With one pass, `hires` is 0 and the next five are None.
+    hires: int
+    hires_strength: float | None
+    hires_steps: int | None
+    hires_upscaler: str | None
+    first_pass_width: int | None
+    first_pass_height: int | None
     steps: int
     guidance_scale: float
     strength: float | None
@@ -58,6 +65,12 @@ class JobProgress(JobState):
     step: int
     steps: int
     seconds_left: float
+
+
+class LoraList(TypedDict):
+    """The names of the LoRAs that have been added to a pipeline."""
+
+    loras: list[str]
 
 
 class Load(TypedDict):

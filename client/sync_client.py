@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -14,10 +15,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from .address import DEFAULT_URL
-from .async_client import DEFAULT_RETRIES, AsyncClient, OnProgress
+from .async_client import DEFAULT_RETRIES, AsyncClient, OnPreview, OnProgress
 from .errors import ServerConnectionError
 from .fields import DEFAULT_NAME, Settings
-from .result import Result
+from .result import PREVIEWS_KEPT, Preview, Result
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -46,17 +47,38 @@ class Client:
         self._close_once = weakref.finalize(self, _close, resources, event_loop.call(threading.get_ident))
 
     def generate(
-        self, prompt: str | None = None, *, on_progress: OnProgress | None = None, **settings: Unpack[Settings]
+        self,
+        prompt: str | None = None,
+        *,
+        on_progress: OnProgress | None = None,
+        on_preview: OnPreview | None = None,
+        **settings: Unpack[Settings],
     ) -> Result:
         """Makes one image. The keywords are the pipeline's inputs. If the call is interrupted, so is the job."""
-        if on_progress is None:
+        if not (on_progress or on_preview):
             return self._wait_for(partial(self._client.generate, prompt, **settings))
-        # The callback runs in the caller's thread, where it may use this client, to cancel say.
-        updates: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
-        with self._running(partial(self._client.generate, prompt, on_progress=updates.put, **settings)) as future:
-            future.add_done_callback(lambda _: updates.put(None))
-            for progress in iter(updates.get, None):
-                on_progress(progress)
+        # The callbacks run in the caller's thread, where they may use this client, to cancel say.
+        callbacks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        previews: deque[Preview] = deque(maxlen=PREVIEWS_KEPT)
+
+        def queue_progress(progress: dict[str, Any]) -> None:
+            callbacks.put(lambda: on_progress and on_progress(progress))
+
+        def queue_preview(preview: Preview) -> None:
+            previews.append(preview)
+            callbacks.put(lambda: on_preview and previews and on_preview(previews.popleft()))
+
+        generate = partial(
+            self._client.generate,
+            prompt,
+            on_progress=queue_progress if on_progress else None,
+            on_preview=queue_preview if on_preview else None,
+            **settings,
+        )
+        with self._running(generate) as future:
+            future.add_done_callback(lambda _: callbacks.put(None))
+            for callback in iter(callbacks.get, None):
+                callback()
             return future.result()
 
     def submit(

@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from .errors import (
 )
 from .protobuf_json import as_json
 from .reason_codes import parse_error, without_ensemble_prefix
+from .streams import Outputs, grpc_responses, http_responses
 
 T = TypeVar("T")
 Tensors = dict[str, np.ndarray]
@@ -96,15 +98,32 @@ class Transport:
             self._triton = http.InferenceServerClient(address.target, conn_limit=0, conn_timeout=None, ssl=address.tls)
 
     async def infer(self, model: str, tensors: Tensors, parameters: Parameters | None = None) -> Tensors:
-        inputs = []
-        for name, tensor in tensors.items():
-            inputs.append(self._protocol.InferInput(name, list(tensor.shape), np_to_triton_dtype(tensor.dtype)))
-            inputs[-1].set_data_from_numpy(tensor)
+        inputs = self._as_inputs(tensors)
         answer = await self._call(self._triton.infer, model, inputs, parameters=parameters)
         response = answer.get_response()
         if self._address.grpc:
             return {output.name: answer.as_numpy(output.name) for output in response.outputs}
         return {output["name"]: answer.as_numpy(output["name"]) for output in response["outputs"]}
+
+    async def stream(
+        self, model: str, tensors: Tensors, parameters: Parameters | None, on_response: Callable[[Outputs], object]
+    ) -> Tensors:
+        """Calls a pipeline's `stream` model. It returns the response with the image, and passes on those before it."""
+
+        async def read(headers: dict[str, str]) -> Tensors:
+            if self._address.grpc:
+                request = {"model_name": model, "inputs": self._as_inputs(tensors), "parameters": parameters}
+                responses = grpc_responses(self._triton, request, headers)
+            else:
+                responses = http_responses(self._address, model, tensors, parameters or {}, headers)
+            async with aclosing(responses):
+                async for outputs in responses:
+                    if "image" in outputs:
+                        return {name: np.array([[outputs[name]]], object) for name in ("image", "info")}
+                    on_response(outputs)
+            raise ServerConnectionError(self._no_answer_message)
+
+        return await self._call(read)
 
     async def is_ready(self) -> bool:
         return await self._call(self._triton.is_server_ready)
@@ -129,6 +148,13 @@ class Transport:
 
     async def close(self) -> None:
         await self._triton.close()
+
+    def _as_inputs(self, tensors: Tensors) -> list[Any]:
+        inputs = []
+        for name, tensor in tensors.items():
+            inputs.append(self._protocol.InferInput(name, list(tensor.shape), np_to_triton_dtype(tensor.dtype)))
+            inputs[-1].set_data_from_numpy(tensor)
+        return inputs
 
     async def _call(self, method: Callable[..., Awaitable[T]], *arguments: Any, **options: Any) -> T:
         """Calls one of tritonclient's methods, within the timeout, and raises its failure as one of our errors."""

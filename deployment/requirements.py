@@ -3,7 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-from ..client.fixable_error import FixableError
+from ..client.errors import FixableError
 
 _SERVER_MODULES = (
     "torch",

@@ -20,6 +20,7 @@ from .output.fingerprints import Fingerprints
 from .output.staging import Staging, open_staging
 from .output.triton_models import write_models
 from .output.weights import store_weights
+from .preview_decoder import store_preview_decoder
 from .progress import graph_reporter
 from .settings import ExportSettings
 from .sources.source import Source
@@ -49,7 +50,8 @@ def export_pipeline(
         memory_plan = _GraphExporter(source, manifest, settings, fingerprints, staging, report).export_all(memory_plan)
         manifest = memory_plan.applied_to(manifest)
         weights = store_weights(source, manifest, memory_plan.sizes, fingerprints, staging, report)
-        manifest = replace(manifest, weights=weights)
+        preview_decoder = store_preview_decoder(source, manifest, fingerprints, staging, report)
+        manifest = replace(manifest, weights=weights, preview_decoder=preview_decoder)
 
         if settings.defer_build:
             # The memory plan is applied again, to count the scratch memory of the TensorRT plans that are reused.

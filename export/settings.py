@@ -43,6 +43,7 @@ class ModelOverrides:
     prompt: str | None = None
     negative_prompt: str | None = None
     strength: float | None = None
+    hires: bool = False
     native_size: tuple[int, int] | None = None
     prediction_type: str | None = None
 

@@ -1,6 +1,6 @@
 """The error for hardware that is missing or unsuitable."""
 
-from ..client.fixable_error import FixableError
+from ..client.errors import FixableError
 
 
 class HardwareError(FixableError):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ..client.fixable_error import FixableError
+from ..client.errors import FixableError
 
 
 class RepositoryError(FixableError):

@@ -49,7 +49,7 @@ def write_manifest(manifest: Manifest, repository: Path) -> None:
 
 
 def _upgrade_format_1(content: dict[str, Any]) -> None:
-    """Format 1 had one record for both architectures, and no PyTorch weights, fallbacks, memory plan or hooks."""
+    """Format 1 had one record for both architectures, and no PyTorch weights, memory plan, hooks or previews."""
     architecture = content["architecture"]
     if architecture["pooled_width"]:
         architecture["kind"] = "sdxl"
@@ -62,9 +62,10 @@ def _upgrade_format_1(content: dict[str, Any]) -> None:
     for graph in content["graphs"].values():
         graph.update(fallback_reason=None, failed_build=None)
     for defaults in (content["defaults"], content["untuned_defaults"]):
-        defaults.update(prompt=None, negative_prompt="")
+        defaults.update(prompt=None, negative_prompt="", hires=0)
     content["limits"]["longest_side"] = None
     content.update(weights={}, torch_past_profiles=[], quantized=[], offloaded=[], memory=None, version=1, hooks=None)
+    content["preview_decoder"] = None
 
 
 def _from_stored(stored: StoredManifest) -> Manifest:
@@ -75,6 +76,9 @@ def _from_stored(stored: StoredManifest) -> Manifest:
     hooks = None
     if stored.hooks:
         hooks = HooksRecord(**stored.hooks.model_dump())
+    preview_decoder = None
+    if stored.preview_decoder:
+        preview_decoder = WeightsRecord(**stored.preview_decoder.model_dump())
     return Manifest(
         name=stored.name,
         version=stored.version,
@@ -102,6 +106,7 @@ def _from_stored(stored: StoredManifest) -> Manifest:
         offloaded=stored.offloaded,
         memory=memory,
         hooks=hooks,
+        preview_decoder=preview_decoder,
     )
 
 

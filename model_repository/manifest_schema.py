@@ -31,6 +31,7 @@ class StoredDefaults(StoredModel):
     control_scale: float
     prompt: str | None
     negative_prompt: str
+    hires: int
 
 
 class StoredLimits(StoredModel):
@@ -123,3 +124,4 @@ class StoredManifest(StoredModel):
     offloaded: list[str]
     memory: StoredMemory | None
     hooks: StoredHooks | None
+    preview_decoder: StoredWeights | None

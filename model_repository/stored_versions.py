@@ -114,6 +114,9 @@ def _check_whole(repository: Path, manifest: Manifest) -> None:
     for component, weights in manifest.weights.items():
         folder = manifest.weights_folder(repository, component)
         sizes.update({folder / file: facts["size"] for file, facts in weights.files.items()})
+    if manifest.preview_decoder:
+        file = manifest.preview_decoder_file(repository)
+        sizes[file] = manifest.preview_decoder.files[file.name]["size"]
     for path, size in sizes.items():
         if not path.is_file() or size not in (None, path.stat().st_size):
             raise RepositoryError(

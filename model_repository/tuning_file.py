@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 # Beside the manifest, once the pipeline has been tuned.
 TUNING_FILE = "tuning.json"
 # These defaults only stand in for what callers would send, so a tuning holds whatever they are.
-_CALLERS_DEFAULTS = ("prompt", "negative_prompt", "strength", "strength_with_mask")
+_CALLERS_DEFAULTS = ("prompt", "negative_prompt", "strength", "strength_with_mask", "hires")
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def parse_concurrency(text: str) -> list[Level]:
     metavar="N",
     help="Requests to send at each level. By default, enough for about 20 s.",
 )
-@input_flags(without=["job_id", "output_encoding"])
+@input_flags(without=["job_id", "output_encoding", "previews"])
 @click.option(
     "-o",
     "--output",

@@ -41,7 +41,7 @@ from .progress_bar import ProgressBar
 )
 @click.option("--resume", is_flag=True, help="Make only the pictures that are not in the output yet.")
 @click.option("--no-metadata", is_flag=True, help="Save PNGs without their prompt and settings.")
-@input_flags()
+@input_flags(without=["previews"])
 @click.option(
     "--concurrency", type=click.IntRange(1, 64), metavar="N", default=8, show_default=True, help="Requests in flight."
 )

@@ -55,7 +55,7 @@ def parse_rate(text: str) -> float:
 )
 @click.option("--scheduler", type=click.Choice(SCHEDULERS), help="The scheduler at full quality. By default, export's.")
 @click.option("--steps", type=click.IntRange(1, 500), metavar="N", help="Steps at full quality. By default, export's.")
-@input_flags(without=[*TUNED_INPUTS, "job_id", "output_encoding", "deadline", "priority"])
+@input_flags(without=[*TUNED_INPUTS, "job_id", "output_encoding", "previews", "deadline", "priority"])
 @click.option(
     "--samples",
     type=click.IntRange(1, 64),

@@ -2,37 +2,47 @@
 
 from collections.abc import Generator, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
+from PIL import Image
 
 from .calls import GraphCall, GraphCalls, run_alone
 from .engines import Engine, Tensors
 from .engines.device import Device
 from .images.compositing import paste_back
+from .images.enlarging import enlarge_latents, enlarge_pixels
 from .images.pixels import from_vae_output, to_vae_input, upload_padded
+from .images.resizing import Resizing
 from .images.tiles import tile_for, tile_for_size
 from .images.tiling import run_vae
 from .loras.inputs import JobLoras, PipelineLoras
+from .previews import PreviewMaker
 from .request.job import Job
-from .sampling.sampler import Sampler
+from .request.params import GenerationParams
+from .sampling.sampler import Sampler, make_samplers
 from .sampling.schedulers import count_denoiser_calls
-from .sampling.tasks import INIT_IMAGE, MASKED_IMAGE
+from .sampling.tasks import INIT_IMAGE, INIT_LATENTS, MASKED_IMAGE
 from .spec.capacity import text_batch_size
 from .spec.manifest import Manifest
 from .text.prompt_cache import CachedTextEncoder
 
 
 def generation_calls(
-    job: Job, sampler: Sampler, manifest: Manifest, device: Device, loras: JobLoras | None = None
+    job: Job,
+    samplers: list[Sampler],
+    manifest: Manifest,
+    device: Device,
+    loras: JobLoras | None = None,
+    previews: PreviewMaker | None = None,
 ) -> GraphCalls:
-    """Yields every graph call of one image, and returns its 8-bit pixels.
+    """Yields every graph call of one image, and returns its 8-bit pixels. `samplers` has one for each pass.
 
     Nothing goes to the device before the first call has been answered. A pipeline that takes LoRAs needs `loras`,
     even for a job that has none.
     """
-    params, architecture = job.params, manifest.architecture
-    scale, tile = architecture.vae_scale, tile_for(params, manifest)
+    params, architecture, first = job.params, manifest.architecture, samplers[0]
 
     # Encode the prompts. The token ids stay on the host, where the prompt cache can read them.
     assert job.token_ids is not None
@@ -42,25 +52,34 @@ def generation_calls(
     text = (yield GraphCall("text_encoder", inputs))["output"]
 
     # Encode the init image, if the task has one.
-    mask = latent_mask = None
+    init_pixels = mask = latent_mask = None
+    if job.init_image is not None:
+        init_pixels = to_vae_input(upload_padded(job.init_image, params.padded_size, device))
     if job.mask_image is not None:
+        scale = architecture.vae_scale
         mask = _grow_to_latents(upload_padded(job.mask_image[..., None], params.padded_size, device), scale)
         latent_mask = mask[..., ::scale, ::scale].float()
-    encoded = yield from _encode_images(job, sampler.task.images_to_encode, mask, tile, device)
-    sampler.start(encoded, latent_mask)
+    encoded = yield from _encode_images(first, init_pixels, mask, manifest, device)
+    del init_pixels
+    first.start(encoded, latent_mask)
 
     references = yield from _encode_references(job, encoded, manifest, device)
     fixed_inputs = architecture.reference_inputs(references, params.cfg_batch_size, device)
     if loras:
         fixed_inputs |= loras.denoiser.as_input(params.cfg_batch_size)
 
-    yield from _denoise(job, sampler, text, fixed_inputs, manifest, device)
+    versions = _prompt_version_by_call(job, manifest)
+    denoise = partial(
+        _denoise, text=text, fixed_inputs=fixed_inputs, previews=previews, manifest=manifest, device=device
+    )
+    yield from denoise(_for_first_pass(job, first.params), first, versions)
 
-    # Decode.
-    latents = architecture.from_latents(sampler.latents)
-    latent_tile = tile // scale if tile else None
-    decoded = yield from run_vae("vae_decoder", "latents", latents, latent_tile)
-    return from_vae_output(decoded, params.size)
+    # With hires, enlarge that and refine it. Prompt editing has ended by then.
+    for second in samplers[1:]:
+        second.start((yield from _enlarge(first, second, manifest, device)), None)
+        yield from denoise(replace(job, params=second.params), second, {0: versions[max(versions)]})
+
+    return from_vae_output((yield from _decode(samplers[-1], manifest)), params.size)
 
 
 def safety_checker_calls(checker_input: np.ndarray, device: Device) -> GraphCalls:
@@ -85,16 +104,22 @@ def generate(
     """Generates one whole image, with no server and no batching."""
     if not job.params.returns_init_image:
         job_loras = loras.open(job.params.loras) if loras else None
-        calls = generation_calls(job, Sampler(job.params, manifest, device), manifest, device, job_loras)
+        calls = generation_calls(job, make_samplers(job.params, manifest, device), manifest, device, job_loras)
         job = replace(job, output_image=run_alone(calls, with_caches(engines, manifest, device, loras), device))
     return paste_back(job)
 
 
 def _denoise(
-    job: Job, sampler: Sampler, text: torch.Tensor, fixed_inputs: Tensors, manifest: Manifest, device: Device
+    job: Job,
+    sampler: Sampler,
+    versions: dict[int, int],
+    text: torch.Tensor,
+    fixed_inputs: Tensors,
+    previews: PreviewMaker | None,
+    manifest: Manifest,
+    device: Device,
 ) -> Generator[GraphCall, Tensors, None]:
     """The denoising loop. The conditioning is set at the first step, and again wherever prompt editing changes it."""
-    versions = _prompt_version_by_call(job, manifest)
     text_by_version = text.chunk(job.prompt_version_count)
     current_version = None
     while sampler.steps_left:
@@ -105,7 +130,36 @@ def _denoise(
             sampler.conditioning = manifest.architecture.conditioning(versioned_job, text_by_version[version], device)
             sampler.conditioning |= fixed_inputs
         outputs = yield sampler.next_call()
+        if previews:
+            previews.observe(sampler, outputs)
         sampler.advance(outputs)
+
+
+def _decode(sampler: Sampler, manifest: Manifest) -> GraphCalls:
+    """Runs the VAE's decoder on the latents that a pass has ended with."""
+    tile, architecture = tile_for(sampler.params, manifest), manifest.architecture
+    latent_tile = tile // architecture.vae_scale if tile else None
+    return run_vae("vae_decoder", "latents", architecture.from_latents(sampler.latents), latent_tile)
+
+
+def _for_first_pass(job: Job, params: GenerationParams) -> Job:
+    """Returns the job at the first pass's size. A control image is padded where the enlarging will crop."""
+    if job.control_image is None or params.size == job.params.size:
+        return replace(job, params=params)
+    resizing = Resizing.choose(job.params.size, params.size, "pad")
+    control_image = resizing.resize_image(Image.fromarray(job.control_image), pad_with_black=True)
+    return replace(job, params=params, control_image=control_image)
+
+
+def _enlarge(
+    first: Sampler, second: Sampler, manifest: Manifest, device: Device
+) -> Generator[GraphCall, Tensors, Tensors]:
+    """Returns what the second pass starts from."""
+    if second.params.hires_upscaler == "latent":
+        latents = enlarge_latents(first.latents, first.params, second.params, manifest.architecture, device)
+        return {INIT_LATENTS: latents} | (yield from _encode_images(second, None, None, manifest, device))
+    pixels = enlarge_pixels((yield from _decode(first, manifest)), first.params, second.params, device)
+    return (yield from _encode_images(second, pixels, None, manifest, device))
 
 
 def _prompt_version_by_call(job: Job, manifest: Manifest) -> dict[int, int]:
@@ -121,20 +175,20 @@ def _grow_to_latents(mask: torch.Tensor, scale: int) -> torch.Tensor:
 
 
 def _encode_images(
-    job: Job, wanted: tuple[str, ...], mask: torch.Tensor | None, tile: int | None, device: Device
+    sampler: Sampler, init_pixels: torch.Tensor | None, mask: torch.Tensor | None, manifest: Manifest, device: Device
 ) -> Generator[GraphCall, Tensors, Tensors]:
     """Runs the VAE's encoder on each image that the task wants: the init image, or it with its mask blanked."""
-    width, height = job.params.padded_size
+    wanted, (width, height) = sampler.task.images_to_encode, sampler.params.padded_size
     images = {}
-    if wanted and job.init_image is not None:
-        images[INIT_IMAGE] = to_vae_input(upload_padded(job.init_image, (width, height), device))
-    if MASKED_IMAGE in wanted and mask is None:
+    if INIT_IMAGE in wanted and init_pixels is not None:
+        images[INIT_IMAGE] = init_pixels
+    if MASKED_IMAGE in wanted and (mask is None or init_pixels is None):
         images[MASKED_IMAGE] = torch.zeros((1, 3, height, width), device=device.torch_device)
-    elif MASKED_IMAGE in wanted and mask is not None:
-        images[MASKED_IMAGE] = images[INIT_IMAGE].masked_fill(mask, 0)
+    elif MASKED_IMAGE in wanted and mask is not None and init_pixels is not None:
+        images[MASKED_IMAGE] = init_pixels.masked_fill(mask, 0)
     encoded = {}
-    for name in wanted:
-        encoded[name] = yield from run_vae("vae_encoder", "pixels", images[name], tile)
+    for name, pixels in images.items():
+        encoded[name] = yield from run_vae("vae_encoder", "pixels", pixels, tile_for(sampler.params, manifest))
     return encoded
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..client.fixable_error import FixableError
+from ..client.errors import FixableError
 
 
 def require_numpy_1() -> None:

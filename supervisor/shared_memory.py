@@ -3,8 +3,8 @@
 import math
 import shutil
 
+from ..client.errors import FixableError
 from ..client.fields import MAX_IMAGE_BYTES, MAX_ROWS
-from ..client.fixable_error import FixableError
 from ..pipeline.spec.manifest import Manifest
 
 _MB = 2**20

@@ -1,35 +1,17 @@
 """Names and saves the images of `ops query`."""
 
-import io
-import json
 import os
 import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from PIL.PngImagePlugin import putchunk
-
 from ..errors import InvalidRequestError
 from ..fields import Values
-from ..image_encoding import encode_image
+from ..image_encoding import encode_image, png_with_settings
 from ..result import Result
 from .image_requests import ImageRequest, split_filename
 from .output_files import FORMAT_OF_SUFFIX, OutputPathError, check_writable, image_format_of, write_new, write_over
-
-# These keys of `info` say how one request went, and are not needed to generate its image again.
-_NOT_SETTINGS = (
-    "timings",
-    "device_seconds",
-    "predicted_seconds",
-    "rows_a_call",
-    "output_encoding",
-    "drawn_size",
-    "region",
-    "version",
-)
-# The signature and the chunk IHDR, which must come first.
-_PNG_HEADER_BYTES = 33
 
 
 class ImageSaver:
@@ -73,7 +55,7 @@ class ImageSaver:
             result = _convert(result, str(file_format))
         content = result.data
         if self._with_settings and result.info["output_format"] == "png":
-            content = _png_with_settings(result)
+            content = png_with_settings(result.data, result.settings)
         if path := self.named_path(request.number):
             return write_over(path, content) if self._total == 1 else write_new(path, content)
         path = self.folder / self._name_in_folder(request, result)
@@ -114,18 +96,6 @@ def require_distinct_filenames(requests: Iterable[ImageRequest]) -> None:
                 f"{request.location}the picture would be named {request.filename}, as that of "
                 f"{first.location.removesuffix(': ')} is; rename one"
             )
-
-
-def _png_with_settings(result: Result) -> bytes:
-    """Returns the PNG with the settings that generate it again, as JSON in the text chunk `parameters`."""
-    settings = {key: value for key, value in result.info.items() if key not in _NOT_SETTINGS}
-    if result.info.get("region"):
-        # They are the photo's own size, which is too large to ask for.
-        del settings["width"], settings["height"]
-    chunk = io.BytesIO()
-    putchunk(chunk, b"tEXt", b"parameters\0" + json.dumps(settings).encode())
-    # Not saved again, which would take seconds for a big photo.
-    return result.data[:_PNG_HEADER_BYTES] + chunk.getvalue() + result.data[_PNG_HEADER_BYTES:]
 
 
 def _convert(result: Result, file_format: str) -> Result:

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 
-from ...client.fixable_error import FixableError
+from ...client.errors import FixableError
 
 
 def find_compose() -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ...client.fixable_error import FixableError
+from ...client.errors import FixableError
 from .schemas import CheckJson
 
 # `absent` is for something that is missing, and that this machine can do without.

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...client.fixable_error import FixableError
+from ...client.errors import FixableError
 from ...model_repository.repository import open_repository
 from ...pipeline.spec.manifest import Manifest
 from ...supervisor.placement import place_on_target

@@ -4,7 +4,7 @@ import platform
 import subprocess
 from importlib.metadata import distributions
 
-from ...client.fixable_error import FixableError
+from ...client.errors import FixableError
 from ...pipeline.engines.requirements import INSTALL_CUDA_EXTRA, require_tensorrt
 from ...pipeline.engines.tensorrt_library import tensorrt_version
 from ...runtime.numpy_check import require_numpy_1

@@ -18,6 +18,8 @@ def check_defaults(manifest: Manifest, overrides: ModelOverrides) -> None:
         raise ExportError(f"The scheduler takes at most {step_limit} steps, not {defaults.steps}; pass a lower --steps")
     if overrides.strength is not None and "strength" not in supported:
         raise ExportError(f"--strength has no effect on {manifest.family}; leave it out")
+    if overrides.hires and "hires" not in supported:
+        raise ExportError(f"--hires has no effect on {manifest.family}, which always starts from a photo; leave it out")
     if overrides.negative_prompt and "negative_prompt" not in supported:
         raise ExportError("--negative-prompt has no effect on a model that has its guidance built in; leave it out")
     if (overrides.guidance_scale or 0) > 1 and "guidance_scale" not in supported:

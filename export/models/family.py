@@ -80,7 +80,7 @@ def _choose_defaults(
 def with_overrides(defaults: Defaults, overrides: ModelOverrides) -> Defaults:
     names = ("steps", "guidance_scale", "scheduler", "prompt", "negative_prompt", "strength")
     chosen: dict[str, Any] = {name: getattr(overrides, name) for name in names}
-    chosen["strength_with_mask"] = overrides.strength
+    chosen |= {"strength_with_mask": overrides.strength, "hires": int(overrides.hires)}
     return replace(defaults, **{name: value for name, value in chosen.items() if value is not None})
 
 

@@ -22,6 +22,7 @@ from ..tracing.precision import is_vae_measured, precision_of
 _ATTENTION_RECIPE_VERSION = 2  # passes/plain_attention.py
 _LORA_RECIPE_VERSION = 1  # passes/lora_inputs.py and passes/lora_bypass.py
 _WEIGHTS_RECIPE_VERSION = 1  # output/weights.py
+_PREVIEW_RECIPE_VERSION = 1  # preview_decoder.py, and pipeline/previews.py
 _PLAN_RECIPE_VERSION = 1  # targets/cuda/builder.py
 _TRANSFORMER_RECIPE_VERSION = 1  # pipeline/models/transformer_modules.py, and each transformer's own file.
 _POOLING_RECIPE_VERSION = 1  # How SDXL's text encoder pools.
@@ -74,6 +75,9 @@ class Fingerprints:
         if component in TEXT_ENCODERS:
             recipe.append(self._embeddings)
         return checksum(recipe)
+
+    def of_preview_decoder(self) -> str:
+        return checksum([_PREVIEW_RECIPE_VERSION, self._source.digest("vae")])
 
 
 def plan_fingerprint(graph: str, manifest: Manifest) -> str:

@@ -52,6 +52,10 @@ class Staging:
             [*candidates, *self.finished.find(f"weights-{component}", WeightsRecord)], fingerprint, folder
         )
 
+    def reuse_preview_decoder(self, fingerprint: str, folder: Path) -> WeightsRecord | None:
+        candidates = [(each.preview_decoder, each.preview_decoder_file(root).parent) for each, root in self._versions]
+        return _reuse_folder(candidates, fingerprint, folder)
+
     def reuse_plan(self, graph: str, fingerprint: str, built_by: tuple[str, str] | None) -> PlanRecord | None:
         """Reuses a TensorRT plan. `built_by` is the TensorRT version and the kind of GPU, if they are known."""
         candidates = [

@@ -16,7 +16,7 @@ from ...pipeline.engines.opening import open_on_cpu, run_arrays
 from ...pipeline.generation import generation_calls
 from ...pipeline.models.architecture import INSTRUCT, Architecture
 from ...pipeline.request.rows import check_row, make_job
-from ...pipeline.sampling.sampler import Sampler
+from ...pipeline.sampling.sampler import make_samplers
 from ...pipeline.spec.graph_inputs import Arrays, dtype_of, input_shapes, output_shapes, shape_of
 from ...pipeline.spec.manifest import GRAPH_FILE, Manifest, model_name
 from ...pipeline.spec.profiles import Shape
@@ -77,7 +77,7 @@ def _denoise(
     if architecture.denoiser_type == INSTRUCT:
         values["init_image"] = encode_image(Image.new("RGB", (8, 8)), "png")
     job = make_job(check_row(values, manifest), manifest, tokenizer)
-    calls = generation_calls(job, Sampler(job.params, manifest, Device()), manifest, Device())
+    calls = generation_calls(job, make_samplers(job.params, manifest, Device()), manifest, Device())
     call = next(calls)
     while call.graph != "vae_decoder":
         inputs = {name: np.ascontiguousarray(tensor.numpy()) for name, tensor in call.inputs.items()}

@@ -30,6 +30,7 @@ def write_request(request: ImageRequest, traceparent: str | None) -> tuple[Docum
         "wants_bytes": request.wants_bytes,
         "sent_as": request.sent_as,
         "warnings": list(request.warnings),
+        "embeds_settings": request.embeds_settings,
         "traceparent": traceparent,
     }
     return document, photos
@@ -53,6 +54,7 @@ def read_request(job: JobRecord, files: Mapping[str, bytes]) -> ImageRequest:
         sent_as=document["sent_as"],
         further_photos=[],
         warnings=tuple(document["warnings"]),
+        embeds_settings=document.get("embeds_settings", False),
     )
 
 

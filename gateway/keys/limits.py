@@ -24,6 +24,10 @@ def visible_pipelines(key: ApiKey, pipelines: Mapping[str, T]) -> dict[str, T]:
     return {name: each for name, each in pipelines.items() if may_use(key, name)}
 
 
+def visible_loras(key: ApiKey, names: list[str]) -> list[str]:
+    return [name for name in names if key.loras is None or name in key.loras]
+
+
 def unknown_model_error(model: str) -> PipelineNotFoundError:
     """A pipeline that a key may not use gets this too, so that the key can't tell whether there is one."""
     return PipelineNotFoundError(f"Request for unknown model: '{model[:80]}' is not found")

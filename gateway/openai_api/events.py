@@ -1,17 +1,21 @@
-"""Sends a request's progress and images as server-sent events."""
+"""Sends a request's progress, previews and images as server-sent events."""
 
+import base64
+import io
 import json
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
+from PIL import Image
 from starlette.responses import StreamingResponse
 from starlette.types import Send
 
 from ...client import Result
 from ...client.progress import ProgressThrottle
 from ..errors import as_api_error
-from .job_group import ImageCompleted, ImageEvent, ImageProgress
+from .job_group import ImageCompleted, ImageEvent, ImagePreview, ImageProgress
 from .requests import ImageRequest
 from .responses import describe_image, json_with_image
 
@@ -27,7 +31,7 @@ _KEEP_ALIVE_COMMENT = b": working\n\n"
 
 
 class EventStream:
-    """Sends one request's progress and images as server-sent events."""
+    """Sends one request's progress, previews and images as server-sent events."""
 
     def __init__(self, request: ImageRequest, pipeline: str) -> None:
         self._type_prefix = "image_edit" if request.is_edit else "image_generation"
@@ -36,6 +40,7 @@ class EventStream:
         # One throttle watches the progress of all the images together, so that the stream has a single heartbeat.
         self._throttle = ProgressThrottle()
         self._progress_by_image: dict[str, dict[str, Any]] = {}
+        self._previews_sent = Counter[int]()
 
     async def send_all(self, events: AsyncIterator[ImageEvent], send: Send) -> None:
         # Nothing is sent before the first event, so that a rejection can still have its HTTP status.
@@ -51,6 +56,8 @@ class EventStream:
             while event:
                 if isinstance(event, ImageCompleted):
                     yield self._encode_image(event)
+                elif isinstance(event, ImagePreview):
+                    yield self._encode_preview(event)
                 elif chunk := self._encode_progress(event):
                     yield chunk
                 event = await anext(rest, None)
@@ -66,6 +73,23 @@ class EventStream:
             "usage": _NO_USAGE,
         }
         return _encode_event(f"{self._type_prefix}.completed", body, event.result)
+
+    def _encode_preview(self, event: ImagePreview) -> bytes:
+        preview, header = event.preview, Image.open(io.BytesIO(event.preview.data))
+        body = {
+            "index": event.index,
+            "partial_image_index": self._previews_sent[event.index],
+            "created_at": int(time.time()),
+            "size": f"{header.width}x{header.height}",
+            "output_format": str(header.format).lower(),
+            "background": "opaque",
+            "quality": "auto",
+            "step": preview.step,
+            "steps": preview.steps,
+            "b64_json": base64.b64encode(preview.data).decode(),
+        }
+        self._previews_sent[event.index] += 1
+        return _encode_event(f"{self._type_prefix}.partial_image", body)
 
     def _encode_progress(self, event: ImageProgress) -> bytes | None:
         """Returns a progress event, or a comment for a caller who wants none. Returns None if nothing is due."""

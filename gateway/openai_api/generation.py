@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from ...client import InvalidRequestError, Result
+from ...client.image_encoding import png_with_settings
 from ...client.schemas import PipelineDescription
 from ..errors import as_api_error
 from ..log.record import current_request
@@ -24,7 +25,12 @@ async def generate_images(
             async for event in events:
                 if isinstance(event, ImageCompleted):
                     event.result.info["warnings"] += request.warnings
-                    event = ImageCompleted(event.index, await postprocessor.process(event.result))
+                    result = await postprocessor.process(event.result)
+                    if request.embeds_settings and result.info["output_format"] == "png":
+                        result = Result(
+                            png_with_settings(result.data, result.settings | {"model": pipeline}), result.info
+                        )
+                    event = ImageCompleted(event.index, result)
                 yield event
     except InvalidRequestError as error:
         raise request.translate_error(as_api_error(error), description) from error

@@ -87,7 +87,8 @@ class ImageResponder:
         idempotency = await read_idempotency(headers, fields, request)
         try:
             pipeline, description = await self._find_pipeline(request, runs_now=False)
-            job = await self._submitter.submit(request.for_pipeline(description), pipeline, description, idempotency)
+            request = request.for_pipeline(description).without_previews()
+            job = await self._submitter.submit(request, pipeline, description, idempotency)
         except (ApiError, SdtritonError):
             # A repeat finds its job whatever has changed since, such as the key's quota or the pipelines.
             if not (repeated := await self._submitter.find_repeated(idempotency)):

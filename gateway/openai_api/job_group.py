@@ -6,11 +6,12 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
 
-from ...client import Result
+from ...client import Preview, Result
 from ...client.fields import Values
 from ..log.record import RequestRecord
 from ..replicas.dispatcher import JobDispatcher
 from ..replicas.job import DispatchedJob, as_result, as_tensors
+from ..replicas.updates import JobUpdates
 
 # Each job carries the request's input images, and is copied several times on its way. So large ones go a few at a time.
 _MAX_INPUT_BYTES_IN_FLIGHT = 16 * 2**20
@@ -27,6 +28,14 @@ class ImageProgress:
 
 
 @dataclass(frozen=True)
+class ImagePreview:
+    """Carries a preview of one of a request's images."""
+
+    index: int
+    preview: Preview
+
+
+@dataclass(frozen=True)
 class ImageCompleted:
     """Carries one of a request's images."""
 
@@ -34,7 +43,7 @@ class ImageCompleted:
     result: Result
 
 
-ImageEvent = ImageProgress | ImageCompleted
+ImageEvent = ImageProgress | ImagePreview | ImageCompleted
 
 
 class JobGroup:
@@ -49,20 +58,23 @@ class JobGroup:
         self._max_in_flight = _max_jobs_in_flight(inputs)
         self._in_flight = asyncio.Semaphore(self._max_in_flight)
         self._completed = 0
-        self._events: asyncio.Queue[ImageEvent | Exception] = asyncio.Queue()
+        self._wants_previews = bool(inputs[0].get("previews"))
+        self._events = JobUpdates[ImageEvent | Exception]()
 
     async def run(self, with_progress: bool) -> AsyncGenerator[ImageEvent, None]:
         """Runs the jobs and yields their events. The first error cancels them all, as closing the generator does."""
         tasks = [asyncio.ensure_future(self._run_job(index, with_progress)) for index in range(len(self._jobs))]
         last_progress: dict[int, ImageProgress] = {}
+        images_left = len(self._jobs)
         try:
-            while self._completed < len(self._jobs) or not self._events.empty():
+            while images_left:
                 event = await self._next_event(fallback=next(iter(last_progress.values()), None))
                 if isinstance(event, Exception):
                     raise event
                 if isinstance(event, ImageCompleted):
                     last_progress.pop(event.index, None)
-                else:
+                    images_left -= 1
+                elif isinstance(event, ImageProgress):
                     last_progress[event.index] = event
                 yield event
         finally:
@@ -79,18 +91,20 @@ class JobGroup:
             return fallback
 
     async def _run_job(self, index: int, with_progress: bool) -> None:
-        """Runs one job, and queues its progress and then its image or its error."""
+        """Runs one job, and queues its progress and previews, and then its image or its error."""
         job = self._jobs[index]
         if with_progress:
-            job.on_progress = lambda progress: self._events.put_nowait(ImageProgress(index, progress))
+            job.on_progress = lambda progress: self._events.put(ImageProgress(index, progress))
+        if self._wants_previews:
+            job.on_preview = lambda preview: self._events.put_preview(index, ImagePreview(index, preview))
         try:
             async with self._in_flight:
                 job.is_rest_of_request = self._completed > 0
                 outputs = await self._dispatcher.generate(job, self._is_any_admitted)
                 self._completed += 1
-            self._events.put_nowait(ImageCompleted(index, as_result(outputs)))
+            self._events.put(ImageCompleted(index, as_result(outputs)))
         except Exception as error:
-            self._events.put_nowait(error)
+            self._events.put(error)
 
     def _is_any_admitted(self) -> bool:
         """Returns whether any job has completed, or is in flight and hasn't been rejected."""

@@ -43,8 +43,21 @@ class ImageRequest:
     # The photos of `image` after the first, as they were sent.
     further_photos: list[object]
     warnings: tuple[str, ...] = ()
+    embeds_settings: bool = False
 
     def for_pipeline(self, description: PipelineDescription) -> "ImageRequest":
+        """Returns the request as this pipeline can take it."""
+        request = self._with_references(description)
+        # A replica of the last release would reject the input.
+        if "inputs" not in description:
+            return request.without_previews()
+        return request
+
+    def without_previews(self) -> "ImageRequest":
+        inputs = [{name: value for name, value in values.items() if name != "previews"} for values in self.inputs]
+        return replace(self, inputs=inputs)
+
+    def _with_references(self, description: PipelineDescription) -> "ImageRequest":
         """Returns the request with its further photos as reference images, if the pipeline takes those."""
         count = 1 + len(self.further_photos)
         if count == 1:
@@ -88,7 +101,7 @@ def parse_image_request(fields: Fields, schema: type[BaseModel], accept: Accept)
     values, sent_as = _as_pipeline_inputs(valid)
     if is_edit and "init_image" not in values:
         raise bad_request("image is required: the photo to edit", "image")
-    return ImageRequest(
+    request = ImageRequest(
         model=valid["model"],
         job_id=valid["job_id"],
         inputs=inputs_for_each_image(values, valid["n"]),
@@ -100,7 +113,9 @@ def parse_image_request(fields: Fields, schema: type[BaseModel], accept: Accept)
         wants_progress=valid["progress"],
         sent_as=sent_as,
         further_photos=photos[1:] if is_several(photos) else [],
+        embeds_settings=valid["embed_settings"],
     )
+    return request if request.is_streamed else request.without_previews()
 
 
 def choose_pipeline(model: str | None, served: Collection[str]) -> str:
@@ -164,7 +179,7 @@ def _unknown_field_error(name: str, schema: type[BaseModel]) -> ApiError:
 
 
 def _as_pipeline_inputs(fields: Fields) -> tuple[Values, dict[str, str]]:
-    """Returns the pipeline's inputs, with OpenAI's `image`, `mask` and `size` translated, and their `sent_as`."""
+    """Returns the pipeline's inputs, with OpenAI's own fields translated, and their `sent_as`."""
     values = {name: fields[name] for name in PIPELINE_INPUTS if fields[name] is not None}
     sent_as = {}
 
@@ -177,6 +192,8 @@ def _as_pipeline_inputs(fields: Fields) -> tuple[Values, dict[str, str]]:
     for field, name in _IMAGE_FIELDS.items():
         if fields.get(field) is not None:
             translate(field, name, fields[field])
+    if fields["partial_images"]:
+        translate("partial_images", "previews", fields["partial_images"])
     if fields["size"] != "auto":
         width, height = fields["size"].split("x")
         translate("size", "width", int(width))

@@ -15,6 +15,7 @@ from ..errors import ApiError
 from ..jobs.submission import JobSubmitter
 from ..keys.limits import visible_pipelines
 from ..log.record import current_request
+from ..loras import list_loras
 from ..replicas.pool import ReplicaPool
 from ..store.files import LINK_TTL_SECONDS
 from ..store.store import Store
@@ -29,6 +30,8 @@ from .schema import (
     IMAGE_RESPONSES,
     Edit,
     Generation,
+    Lora,
+    Loras,
     Model,
     Models,
     describe_body,
@@ -87,6 +90,13 @@ def _model_routes(pool: ReplicaPool) -> APIRouter:
         pipelines = visible_pipelines(current_request().key, await pool.pipelines())
         name = choose_pipeline(model, pipelines)
         return as_model(name, pipelines[name])
+
+    @router.get("/{model}/loras")
+    async def list_model_loras(model: str) -> Loras:
+        """Lists the pipeline's LoRAs that the key may use."""
+        key = current_request().key
+        names = await list_loras(pool, key, choose_pipeline(model, visible_pipelines(key, await pool.pipelines())))
+        return Loras(object="list", data=[Lora(id=name) for name in names])
 
     return router
 

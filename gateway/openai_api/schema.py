@@ -17,7 +17,6 @@ IGNORED_FIELDS = (
     "extra_headers",
     "input_fidelity",
     "moderation",
-    "partial_images",
     "quality",
     "safety_identifier",
     "store",
@@ -27,7 +26,7 @@ IGNORED_FIELDS = (
 
 
 class _OpenAiFields(BaseModel):
-    """The fields that both routes take from OpenAI's API, and `progress`."""
+    """The fields that both routes take from OpenAI's API, and two of our own."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -38,6 +37,8 @@ class _OpenAiFields(BaseModel):
     output_compression: int | None = Field(None, ge=0, le=100, description="The quality of a JPEG or WebP.")
     background: Literal["auto", "opaque"] = Field("auto", description="Only a hook makes an image transparent.")
     stream: bool = Field(False, description="Answer with server-sent events.")
+    partial_images: int = Field(0, ge=0, le=3, description="How many previews to add to the stream, for each image.")
+    embed_settings: bool = Field(False, description="Store the prompt and the settings in a PNG.")
     progress: bool = Field(False, description="Add progress events to the stream.")
 
 
@@ -89,6 +90,19 @@ class Models(BaseModel):
 
     object: Literal["list"]
     data: list[Model]
+
+
+class Lora(BaseModel):
+    """A LoRA that a request may name in `loras`."""
+
+    id: str
+
+
+class Loras(BaseModel):
+    """The list of a pipeline's LoRAs."""
+
+    object: Literal["list"]
+    data: list[Lora]
 
 
 class Job(BaseModel):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...client import Result
-from ...client.async_client import PROGRESS_SECONDS, OnProgress
+from ...client.async_client import PROGRESS_SECONDS, OnPreview, OnProgress
 from ...client.encoding import encode_inputs
 from ...client.fields import AGE_PARAMETER, GROUP_PARAMETER, MAX_PROMPT_CHARACTERS, Values
 from ...client.transport import Parameters, Tensors
@@ -32,6 +32,7 @@ class DispatchedJob:
     # The jobs of one HTTP request have the same group, and so share the work on its input images.
     group: str | None = None
     on_progress: OnProgress | None = None
+    on_preview: OnPreview | None = None
     progress_seconds: float = PROGRESS_SECONDS
     arrival: float = field(default_factory=time.monotonic)
     # How often a server died while it had this job.

@@ -178,8 +178,10 @@ def _rank_progress(progress: dict[str, Any]) -> tuple[bool, bool, bool]:
 
 
 def _rank_info(info: bytes) -> tuple[float, ...]:
-    """A sort key for the answers of `<pipeline>_jobs`, each of which is a job's progress or a load."""
+    """A sort key for the answers of `<pipeline>_jobs`, each of which is a job's progress, a load or a list of LoRAs."""
     answer = json.loads(info)
+    if "loras" in answer:
+        return (-len(answer["loras"]),)
     if "state" in answer:
         return _rank_progress(answer)
     # The load that a new job would meet is the lightest among the replicas that take requests.

@@ -70,6 +70,7 @@ class Replica:
                 job.on_progress,
                 job.parameters_to_send(),
                 job.progress_seconds,
+                job.on_preview,
             )
         )
         self._sent_at[call] = time.monotonic()

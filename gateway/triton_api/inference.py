@@ -1,6 +1,7 @@
 """Runs a request on one of a pipeline's public models: the ensemble, `<name>_stream` or `<name>_jobs`."""
 
 import asyncio
+import base64
 import json
 import secrets
 from collections.abc import AsyncGenerator, Mapping
@@ -9,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from ...client.fields import FIELDS, GROUP_PARAMETER, NAME_PATTERN, unknown_input_error
-from ...client.progress import ProgressThrottle
-from ...client.schemas import JobState, PipelineDescription
+from ...client.progress import ProgressThrottle, progress_at
+from ...client.schemas import JobState, LoraList, PipelineDescription
 from ...client.transport import Tensors
 from ..context import GatewayContext
 from ..errors import bad_request
 from ..inputs import check_prompt
 from ..jobs.stored_jobs import StoredJobs
-from ..keys.limits import unknown_model_error
+from ..keys.limits import unknown_model_error, visible_loras
 from ..log.record import current_request
 from ..replicas.dispatcher import JobDispatcher
 from ..replicas.job import DispatchedJob
+from ..replicas.updates import JobUpdates
 from .requests import InferRequest
 
 # The outputs of each public model, by the suffix of its name.
@@ -38,6 +40,7 @@ async def infer(context: GatewayContext, model: str, request: InferRequest) -> T
             raise bad_request(f"unexpected inference output '{output[:40]}' for model '{model}'")
     if suffix == "jobs":
         outputs = await context.pool.query_jobs_model(pipeline, request.tensors, current_request().caller)
+        _hide_other_keys_loras(outputs)
         if context.stored_jobs:
             await _add_stored_jobs(context.stored_jobs, request.tensors, outputs)
         return outputs
@@ -50,22 +53,34 @@ async def stream(context: GatewayContext, model: str, request: InferRequest) -> 
     if suffix != "stream":
         yield first_row(await infer(context, model, request))
         return
-    # None marks the end of the job.
-    updates: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
     job = _make_job(pipeline, request)
-    job.on_progress = updates.put_nowait
+    updates = JobUpdates[Mapping[str, Any] | None]()
+    job.on_progress = updates.put
     job.progress_seconds = _PROGRESS_POLL_SECONDS
+    if np.any(job.tensors.get("previews", 0) > 0):
+        job.on_preview = lambda preview: updates.put_preview(0, {"preview": preview})
     call = asyncio.ensure_future(_generate(context.dispatcher, job))
-    call.add_done_callback(lambda _: updates.put_nowait(None))
-    throttle = ProgressThrottle()
+    # None marks the end of the job.
+    call.add_done_callback(lambda _: updates.put(None))
+    throttle, seconds_left = ProgressThrottle(), 0.0
     try:
-        while progress := await updates.get():
-            if throttle.should_send(progress):
-                yield {"progress": json.dumps(progress).encode()}
+        while update := await updates.get():
+            if preview := update.get("preview"):
+                progress = progress_at(preview, job.job_id, seconds_left)
+                yield {"progress": json.dumps(progress).encode(), "preview": base64.b64encode(preview.data)}
+            elif throttle.should_send(update):
+                seconds_left = update["seconds_left"]
+                yield {"progress": json.dumps(update).encode()}
         outputs = first_row(await call)
         yield {**outputs, "progress": json.dumps(JobState(job_id=job.job_id, state="done")).encode()}
     finally:
         call.cancel()
+
+
+def _hide_other_keys_loras(outputs: Tensors) -> None:
+    for row, info in enumerate(outputs["info"][:, 0]):
+        if names := json.loads(info).get("loras"):
+            outputs["info"][row, 0] = json.dumps(LoraList(loras=visible_loras(current_request().key, names))).encode()
 
 
 async def _add_stored_jobs(stored_jobs: StoredJobs, inputs: Tensors, outputs: Tensors) -> None:

@@ -58,6 +58,9 @@ async def send_events(
         except PipelineNotFoundError:
             raise
         except (ApiError, SdtritonError) as error:
+            # A key's limits are checked before anything is sent, and Triton has no such errors to imitate.
+            if isinstance(error, ApiError) and as_triton_error(error).status in (403, 429):
+                raise
             return f"data: {json.dumps(as_triton_error(error).body())}\n\n", True
         if outputs is None:
             return None, False

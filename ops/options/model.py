@@ -130,6 +130,7 @@ _FLAGS = [
     click.option(
         "--strength", type=default_for("strength"), metavar="S", help="The default strength, with a mask or without."
     ),
+    click.option("--hires", is_flag=True, help="By default, draw an image well past the native size in two passes."),
 ]
 
 

@@ -28,6 +28,8 @@ class Job:
 
     # Its request's Caller, as JSON.
     caller: str = "{}"
+    # Where its stream waits for previews.
+    preview_channel: str | None = None
 
     # Admission sets these: its request's id in the queue, the worker's number, and its predicted seconds by phase.
     request_id: int = 0

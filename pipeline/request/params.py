@@ -45,6 +45,17 @@ class GenerationParams:
     rounds_steps_up: bool = False
     # The padded pixels of all the photos that the denoiser looks at.
     reference_area: int = 0
+    # These five are None unless it is drawn in two passes. Everything above but the size is then about the first.
+    first_pass_width: int | None = None
+    first_pass_height: int | None = None
+    hires_strength: float | None = None
+    hires_steps: int | None = None
+    hires_upscaler: str | None = None
+    previews: int = 0
+
+    @property
+    def hires(self) -> int:
+        return int(self.hires_steps is not None)
 
     @property
     def size(self) -> Size:

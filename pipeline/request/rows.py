@@ -13,13 +13,14 @@ from ..models.architecture import Size
 from ..sampling.schedulers import max_steps
 from ..spec.manifest import Defaults, Manifest
 from ..text.prompts import PromptTokenizer, check_prompt
+from .hires import resolve_hires_params, unused_hires_inputs
 from .input_values import read_input
 from .job import Job
 from .params import GenerationParams
 from .references import reference_area
 from .resized_inputs import ResizedInputs, resize_inputs, with_own_mask
 from .sizes import is_restored, output_size, resize_mode_of, sizing_input
-from .task_rules import check_scheduler, check_task, resolve_task_params, unused_inputs
+from .task_rules import check_scheduler, check_task, resolve_task_params, unused_inputs, why_no_previews
 
 
 def check_row(raw_values: dict[str, Any], manifest: Manifest) -> Values:
@@ -100,7 +101,7 @@ def make_job(
     if images.restoring:
         restored_size = images.restoring.photo_size
     params, warnings = _resolve_params(values, images.size, restored_size, manifest), list(images.warnings)
-    unused = unused_inputs(params, values, manifest)
+    unused = unused_inputs(params, values, manifest) | unused_hires_inputs(params, values, manifest)
     warnings += [f"{name} has no effect {reason}" for name, reason in unused.items() if name in values]
     if not params.returns_init_image and (tile := tile_for(params, manifest)):
         warnings.append(f"the VAE worked in tiles of {tile} px to save memory, which changes the picture slightly")
@@ -140,5 +141,7 @@ def _resolve_params(values: Values, size: Size, restored_size: Size | None, mani
         prompt_syntax=values.get("prompt_syntax", "plain"),
         control_scale=control_scale,
         reference_area=reference_area(values, size, manifest),
+        previews=0 if why_no_previews(manifest) else values.get("previews", 0),
+        **resolve_hires_params(values, size, steps, scheduler, manifest),
         **resolve_task_params(values, steps, scheduler, manifest),
     )

@@ -1,7 +1,7 @@
 """Which inputs each kind of model needs, what it makes of them, and which it ignores."""
 
 from ...client.errors import InvalidRequestError
-from ...client.fields import FIELDS, REFERENCE_IMAGES, Values
+from ...client.fields import FIELDS, HIRES_INPUTS, REFERENCE_IMAGES, Values
 from ..models.architecture import INSTRUCT
 from ..sampling.schedulers import NAMED_SCHEDULERS, find_incompatibility, max_steps, usable_schedulers
 from ..spec.manifest import Manifest
@@ -14,7 +14,7 @@ def supported_inputs(manifest: Manifest) -> list[str]:
     if not manifest.hooks:
         unsupported.add("extra")
     if architecture.denoiser_type == INSTRUCT:
-        unsupported.add("strength")
+        unsupported |= {"strength", "hires", *HIRES_INPUTS}
     else:
         unsupported.add("image_guidance_scale")
     if not architecture.has_controlnet:
@@ -27,7 +27,19 @@ def supported_inputs(manifest: Manifest) -> list[str]:
         unsupported.add("guidance_scale")
     if not architecture.max_references:
         unsupported.update(REFERENCE_IMAGES)
+    if why_no_previews(manifest):
+        unsupported.add("previews")
     return [name for name in FIELDS if name not in unsupported]
+
+
+def why_no_previews(manifest: Manifest) -> str | None:
+    """Returns the end of a sentence that starts "previews has no effect", if the pipeline sends none."""
+    if not manifest.preview_decoder:
+        return "until the pipeline is exported again"
+    # The hook may be there to hide something, or to add a watermark.
+    if manifest.has_hook("after"):
+        return "on a pipeline with an after hook, since they would show what the hook has not seen"
+    return None
 
 
 def required_inputs(manifest: Manifest) -> list[str]:
@@ -59,8 +71,8 @@ def _reject_unusable_inputs(values: Values, manifest: Manifest) -> None:
     """A value that asks for nothing is let through, so that an image's `info` can be sent back as it is."""
     suspects = set(REFERENCE_IMAGES)
     if manifest.architecture.rejects_unusable_inputs:
-        # What these two lack is a flag at export, which their own messages name.
-        suspects = FIELDS.keys() - {"loras", "extra"}
+        # What these lack is settled at export, as their own messages say.
+        suspects = FIELDS.keys() - {"loras", "extra", "previews"}
     usable = supported_inputs(manifest)
     for name, value in values.items():
         if name not in suspects or name in usable:
@@ -122,4 +134,6 @@ def unused_inputs(params: GenerationParams, values: Values, manifest: Manifest) 
         unused["restore_size"] = "without an init_image"
     if values.get("extra") and not manifest.hooks:
         unused["extra"] = "unless the pipeline was exported with --hooks"
+    if values.get("previews") and (why := why_no_previews(manifest)):
+        unused["previews"] = why
     return unused

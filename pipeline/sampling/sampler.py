@@ -12,8 +12,10 @@ from ...client.errors import InvalidRequestError
 from ..calls import GraphCall
 from ..engines import OUTPUT, OUTPUT_AND_FEATURES, Tensors
 from ..engines.device import Device
+from ..request.hires import passes_of
 from ..request.params import GenerationParams
 from ..spec.manifest import Manifest
+from .clean_estimate import remove_noise
 from .denoiser_calls import DenoiserCall, list_denoiser_calls
 from .host_coefficients import HostCoefficients
 from .schedulers import make_scheduler, set_timesteps
@@ -21,14 +23,14 @@ from .tasks import task_of
 
 
 class Sampler:
-    """Holds one image's latents. Call `start`, and then `next_call` and `advance` in turn until no steps are left.
+    """Holds one pass's latents. Call `start`, and then `next_call` and `advance` in turn until no steps are left.
 
     It has its own scheduler and random generator, so nothing else that is being served can change its image. It holds
     nothing on the device until `start`, and never waits for the device.
     """
 
     def __init__(self, params: GenerationParams, manifest: Manifest, device: Device) -> None:
-        self._params, self._architecture, self._device = params, manifest.architecture, device
+        self.params, self._architecture, self._device = params, manifest.architecture, device
         self.task = task_of(params, manifest.architecture)
         # On the CPU, so that a seed gives the same image on any device.
         self._generator = torch.Generator("cpu").manual_seed(params.seed)
@@ -63,13 +65,14 @@ class Sampler:
     def next_call(self) -> GraphCall:
         """Returns the denoiser call of the next step."""
         (graph, batch_size), timestep = self.calls[self.steps_done], self._timesteps[self.steps_done]
-        sample = self._scheduler.scale_model_input(self.latents, timestep).expand(batch_size, -1, -1, -1)
+        self._scaled_latents = self._scheduler.scale_model_input(self.latents, timestep)
+        sample = self._scaled_latents.expand(batch_size, -1, -1, -1)
         # The prompt's entry is the last in the CFG batch, and the one that is left when guidance ends.
         if channels := self._start.extra_channels:
             sample = torch.cat(
                 [sample, *(each[-batch_size:].expand(batch_size, -1, -1, -1) for each in channels)], dim=1
             )
-        if batch_size < self._params.cfg_batch_size:
+        if batch_size < self.params.cfg_batch_size:
             self.conditioning = {name: tensor[-batch_size:] for name, tensor in self.conditioning.items()}
         inputs = self._architecture.step_inputs(sample, float(timestep)) | self.conditioning
         if self._architecture.is_cached(graph):
@@ -77,14 +80,20 @@ class Sampler:
             inputs["features"] = self._features[-batch_size:]
         return GraphCall(graph, inputs, OUTPUT_AND_FEATURES if self._wants_features() else OUTPUT)
 
+    def estimate_clean_latents(self, outputs: Tensors) -> Tensor:
+        """Returns the latents that the denoiser's outputs point to. Call it before `advance`. It changes nothing."""
+        timestep, prediction = self._timesteps[self.steps_done], self._guide(outputs)
+        latents = remove_noise(self._scaled_latents, prediction, float(timestep), self._scheduler)
+        if self._start.kept:
+            init_latents, mask = self._start.kept
+            return torch.lerp(init_latents, latents, mask)
+        return latents
+
     def advance(self, outputs: Tensors) -> None:
         """Applies guidance to the denoiser's outputs, and takes the scheduler's step."""
         if self._wants_features():
             self._features = outputs["features"]
-        prediction = outputs["output"]
-        if len(prediction) > 1:
-            prediction = self.task.guide(prediction)
-        timestep = self._timesteps[self.steps_done]
+        timestep, prediction = self._timesteps[self.steps_done], self._guide(outputs)
         with self._without_waits:
             latents, *_ = self._scheduler.step(
                 prediction, timestep, self.latents, **self._step_options, return_dict=False
@@ -100,14 +109,19 @@ class Sampler:
             # They are large, and the VAE is about to need the memory.
             self._features, self.conditioning = None, {}
 
+    def _guide(self, outputs: Tensors) -> Tensor:
+        if len(outputs["output"]) > 1:
+            return self.task.guide(outputs["output"])
+        return outputs["output"]
+
     def _wants_features(self) -> bool:
         """Whether a cached step will reuse this call's deep features."""
         is_full = not self._architecture.is_cached(self.calls[self.steps_done].graph)
-        return is_full and self._params.cache_interval > 1 and self.steps_left > 1
+        return is_full and self.params.cache_interval > 1 and self.steps_left > 1
 
     def _choose_timesteps(self) -> tuple[Tensor, ...]:
         """Returns the timesteps to run. They stay on the host, where a scheduler can read one without a wait."""
-        params, scheduler = self._params, self._scheduler
+        params, scheduler = self.params, self._scheduler
         options = self._architecture.schedule_options(params, scheduler.config)
         try:
             set_timesteps(scheduler, params.steps, **options)
@@ -121,13 +135,18 @@ class Sampler:
         return scheduler.timesteps[first:].unbind()
 
     def _draw_noise(self) -> Tensor:
-        width, height = (side // self._architecture.vae_scale for side in self._params.padded_size)
+        width, height = (side // self._architecture.vae_scale for side in self.params.padded_size)
         shape = (1, self._architecture.latent_channels, height, width)
         return self._device.upload(torch.randn(shape, generator=self._generator))
 
     def _add_noise(self, latents: Tensor) -> Tensor:
         with self._without_waits:
             return self._scheduler.add_noise(latents, self._start.noise, self._timesteps[self.steps_done][None])
+
+
+def make_samplers(params: GenerationParams, manifest: Manifest, device: Device) -> list[Sampler]:
+    """Returns a sampler for each of the image's passes."""
+    return [Sampler(each, manifest, device) for each in passes_of(params, manifest)]
 
 
 @cache

@@ -20,6 +20,8 @@ DrawNoise = Callable[[], "Tensor"]
 
 # What the VAE's encoder may be given: the init image, and that with the part to be repainted blanked out.
 INIT_IMAGE, MASKED_IMAGE = "init_image", "masked_image"
+# In place of the encoded init image, a task may be given the latents to start from.
+INIT_LATENTS = "init_latents"
 
 
 class SamplingStart(NamedTuple):
@@ -53,6 +55,11 @@ class TextToImage:
         negative, positive = predictions.chunk(2)
         return self._architecture.guide(negative, positive, self._params.guidance_scale)
 
+    def _init_latents(self, encoded: "Tensors", draw_noise: DrawNoise) -> "Tensor":
+        if INIT_LATENTS in encoded:
+            return encoded[INIT_LATENTS]
+        return self._sample_latents(encoded[INIT_IMAGE], draw_noise)
+
     def _sample_latents(self, encoded: "Tensor", draw_noise: DrawNoise) -> "Tensor":
         """Samples latents from the distribution that the VAE's encoder gave."""
         if not self._architecture.vae_gives_distribution:
@@ -69,7 +76,7 @@ class ImageToImage(TextToImage):
         return (INIT_IMAGE,)
 
     def start(self, encoded: "Tensors", mask: "Tensor | None", draw_noise: DrawNoise) -> SamplingStart:
-        init_latents, noise = self._sample_latents(encoded[INIT_IMAGE], draw_noise), draw_noise()
+        init_latents, noise = self._init_latents(encoded, draw_noise), draw_noise()
         if mask is None:
             return SamplingStart(noise, init_latents)
         # diffusers samples the masked image too, though this model never sees it.
@@ -90,8 +97,8 @@ class Inpainting(TextToImage):
 
     def start(self, encoded: "Tensors", mask: "Tensor | None", draw_noise: DrawNoise) -> SamplingStart:
         init_latents = None
-        if INIT_IMAGE in encoded:
-            init_latents = self._sample_latents(encoded[INIT_IMAGE], draw_noise)
+        if INIT_IMAGE in self.images_to_encode:
+            init_latents = self._init_latents(encoded, draw_noise)
         noise = draw_noise()
         masked = self._sample_latents(encoded[MASKED_IMAGE], draw_noise)
         if mask is None:

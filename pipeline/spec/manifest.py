@@ -38,6 +38,8 @@ TOKENIZER_FILES = (Path("1/tokenizer.json"), Path("1/tokenizer_2.json"), Path("1
 HOOKS_FILE = Path("1/hooks.py")
 # Within the model of the `denoise` stage: a folder for each component, as diffusers and transformers save one.
 WEIGHTS_FOLDER = Path("1/weights")
+# Beside those: the weights of the preview decoder.
+PREVIEW_DECODER_FILE = Path("1/preview_decoder/model.safetensors")
 # Within the repository: all that is not one of a pipeline's current models. No export replaces it.
 DATA_FOLDER = Path(".sdtriton")
 # A folder for each pipeline, with the LoRAs that requests may name.
@@ -62,6 +64,7 @@ class Defaults:
     # With None, a request must have a prompt.
     prompt: str | None = None
     negative_prompt: str = ""
+    hires: int = 0
 
 
 @dataclass(frozen=True)
@@ -215,6 +218,8 @@ class Manifest:
     # Counts the exports under this name, from 1.
     version: int = 1
     hooks: HooksRecord | None = None
+    # Format 1 had none.
+    preview_decoder: WeightsRecord | None = None
 
     @property
     def compiled_graphs(self) -> tuple[str, ...]:
@@ -243,6 +248,9 @@ class Manifest:
 
     def weights_folder(self, repository: Path, component: str) -> Path:
         return repository / model_name(self.name, "denoise") / WEIGHTS_FOLDER / component
+
+    def preview_decoder_file(self, repository: Path) -> Path:
+        return repository / model_name(self.name, "denoise") / PREVIEW_DECODER_FILE
 
 
 def model_name(pipeline: str, part: str, reload_id: str = "") -> str:

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...pipeline.images.tiles import vae_call_areas
+from ...pipeline.request.hires import passes_of
 from ...pipeline.request.params import GenerationParams
 from ...pipeline.sampling.denoiser_calls import DenoiserCall, list_denoiser_calls
+from ...pipeline.sampling.schedulers import count_denoiser_calls
 from ...pipeline.sampling.tasks import task_of
 from ...pipeline.spec.manifest import Manifest
 from .cost_model import CostModel
@@ -47,13 +49,24 @@ def estimate_work(params: GenerationParams, input_pixels: int, manifest: Manifes
     if params.returns_init_image:
         return WorkEstimate(prepare, 0, 0, 0, finish)
 
+    passes = passes_of(params, manifest)
     encode = cost_of("text_encoder").seconds(_guess_text_chunks(params, architecture.most_text_chunks), 0)
     # The init image is the first reference photo too, and is usually encoded once.
     if images := max(len(task_of(params, architecture).images_to_encode), params.reference_area / params.area):
-        encode += images * _vae_seconds(cost_of("vae_encoder"), params, manifest)
-    denoise = denoiser_seconds(list_denoiser_calls(params, manifest), params.denoiser_area, cost_of)
+        encode += images * _vae_seconds(cost_of("vae_encoder"), passes[0], manifest)
+    denoise = sum(denoiser_seconds(list_denoiser_calls(each, manifest), each.denoiser_area, cost_of) for each in passes)
+    if params.hires_upscaler == "lanczos":
+        denoise += _vae_seconds(cost_of("vae_decoder"), passes[0], manifest)
+        denoise += _vae_seconds(cost_of("vae_encoder"), params, manifest)
+    if architecture.safety_checker:
+        denoise += min(params.previews, count_steps(params, manifest)) * cost_of("safety_checker").seconds(1, 0)
     decode = _vae_seconds(cost_of("vae_decoder"), params, manifest)
     return WorkEstimate(prepare, encode, denoise, decode, finish)
+
+
+def count_steps(params: GenerationParams, manifest: Manifest) -> int:
+    """The denoiser calls in all of an image's passes, which its progress counts."""
+    return sum(count_denoiser_calls(each, manifest) for each in passes_of(params, manifest))
 
 
 def denoiser_seconds(calls: list[DenoiserCall], area: int, cost_of: CostOf) -> float:

@@ -8,13 +8,13 @@ from ..scheduling.admission import AdmissionController
 from ..scheduling.cost_model import CostModel
 from ..scheduling.fair_share import FairShare
 from ..scheduling.service_rate import ServiceRate
-from . import counter_table, job_id_table, record_table, request_table
+from . import counter_table, job_id_table, preview_table, record_table, request_table
 from .database import Database
 from .record_table import RecordTable
 from .server_status import ServerStatus
 from .unreported_usage import UnreportedUsage
 
-_SCHEMA = request_table.SCHEMA + job_id_table.SCHEMA + counter_table.SCHEMA + record_table.SCHEMA
+_SCHEMA = request_table.SCHEMA + job_id_table.SCHEMA + counter_table.SCHEMA + record_table.SCHEMA + preview_table.SCHEMA
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class SharedState:
         self.requests = request_table.RequestTable(database)
         self.job_ids = job_id_table.JobIdTable(database)
         self.counters = counter_table.CounterTable(database)
+        self.previews = preview_table.PreviewTable(database)
         self.unreported_usage = UnreportedUsage(database)
         # By the pipeline's name.
         self.pipelines = RecordTable(database, LoadedPipeline)

@@ -6,10 +6,14 @@ The steps themselves run in runtime/worker/step_loop.py.
 import asyncio
 import os
 from collections.abc import Collection
+from functools import partial
+
+import numpy as np
 
 from ...client.caller import Caller
 from ...client.errors import ServerConnectionError
 from ...pipeline.engines.shared_engines import SharedEngines
+from ...pipeline.images.safety_checker import is_flagged, to_checker_input
 from ...pipeline.loras.files import LoraFolder
 from ...pipeline.request.input_values import prefix_errors_with_row
 from ...pipeline.request.job import Job
@@ -20,6 +24,7 @@ from ..state.queue_snapshot import QueueSnapshot
 from ..state.run_folder import HostedStage, find_run_folder
 from ..state.server_status import restarting_error
 from ..worker.active_job import ActiveGeneration, ActiveJob
+from ..worker.preview_sender import PreviewSender
 from ..worker.request import ActiveRequest
 from ..worker.step_loop import StepLoop
 from ..worker.worker import Worker
@@ -128,10 +133,13 @@ class Denoise(Stage):
                         generations[row] = await self._make_generation(job)
             self._queue.enter_stage(request_id, "denoise")
             self._requests[request_id] = request = ActiveRequest(jobs, generations)
+            senders = [self._send_previews(each) for each in generations.values() if each.job.params.previews]
             try:
                 with self.charging_on_failure(caller, lambda: request.device_seconds):
                     await self._run(generations.values())
             finally:
+                for sender in senders:
+                    sender.cancel()
                 del self._requests[request_id]
                 self.counters.add("key_device_seconds", caller.key, amount=request.device_seconds)
             packed = pack_jobs(request.finished_jobs())
@@ -143,6 +151,22 @@ class Denoise(Stage):
             # Reading one can take a second, and the event loop answers for all the device's pipelines.
             return await self._lora_readers.run(lambda: self._worker.make_generation(job))
         return self._worker.make_generation(job)
+
+    def _send_previews(self, generation: ActiveGeneration) -> "asyncio.Task[None]":
+        """Returns the task that does so. If it fails, the image goes on without previews."""
+        sender = PreviewSender(generation, self.state.previews, partial(self._is_preview_flagged, generation))
+        return self._create_task(sender.run())
+
+    async def _is_preview_flagged(self, generation: ActiveGeneration, pixels: np.ndarray) -> bool:
+        config = self.manifest.architecture.safety_checker
+        if config is None:
+            return False
+        checker_input = await asyncio.to_thread(to_checker_input, pixels, config)
+        question = Job(generation.job.params, request_id=generation.request_id, safety_checker_input=checker_input)
+        safety_check = self._worker.make_safety_check(question)
+        await self._run([safety_check])
+        generation.device_seconds += safety_check.device_seconds
+        return is_flagged(safety_check.result.result(), config)
 
     async def _run_safety_checker(self, job: Job) -> Arrays:
         safety_check = self._worker.make_safety_check(job)

@@ -1,4 +1,4 @@
-"""The model `<name>_jobs`: reports a job's progress, cancels a job, or reports the pipeline's load."""
+"""The model `<name>_jobs`: reports a job's progress, cancels a job, or reports the pipeline's load or LoRAs."""
 
 import asyncio
 import json
@@ -13,7 +13,8 @@ import psutil
 from ...client.caller import Caller
 from ...client.errors import InvalidRequestError
 from ...client.fields import FIELDS, JOB_ACTIONS, TAKE_USAGE_PARAMETER, Field
-from ...client.schemas import JobState, Load
+from ...client.schemas import JobState, Load, LoraList
+from ...pipeline.loras.files import LoraFolder
 from ...pipeline.request.input_values import prefix_errors_with_row, read_input_value
 from ...pipeline.spec.graph_inputs import Arrays
 from ..monitoring.cpu import read_cpu_seconds
@@ -54,7 +55,9 @@ class Jobs(AsyncModel):
             return {"info": column([json.dumps({"device_seconds": seconds}).encode()])}
         return {"info": column([json.dumps(self._answer(query, key)).encode() for query in queries])}
 
-    def _answer(self, query: _Query, key: str) -> Load | JobState:
+    def _answer(self, query: _Query, key: str) -> Load | JobState | LoraList:
+        if query.action == "loras":
+            return LoraList(loras=LoraFolder(self.repository, self.manifest.name).names())
         if query.action == "load":
             return report_load(self.queues, self.manifest.architecture.graphs, self._readings[0], self._take_reading())
         if query.action == "cancel":
@@ -84,6 +87,6 @@ def _read_query(inputs: Arrays, row: int) -> _Query:
     with prefix_errors_with_row(row):
         job_id = read(FIELDS["job_id"])
         action = read(JOB_ACTIONS) or "progress"
-        if job_id is None and action != "load":
-            raise InvalidRequestError("job_id is required, unless the action is load")
+        if job_id is None and action not in ("load", "loras"):
+            raise InvalidRequestError("job_id is required, unless the action is load or loras")
     return _Query(action, job_id or "")

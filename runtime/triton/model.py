@@ -115,10 +115,11 @@ class EventLoopModel:
                 heartbeat.beat()
             await asyncio.sleep(BEAT_SECONDS)
 
-    def _create_task(self, work: Coroutine[Any, Any, None]) -> None:
+    def _create_task(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = self._loop.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._forget_task)
+        return task
 
     def _forget_task(self, task: "asyncio.Task[None]") -> None:
         self._tasks.discard(task)

@@ -11,7 +11,7 @@ import psutil
 
 from ...client.address import Address, local_url
 from ...client.errors import SdtritonError, ServerError
-from ...client.transport import Tensors, Transport
+from ...client.transport import Parameters, Tensors, Transport
 from ..state.run_folder import TRITON_URL_VARIABLE
 
 _PROBE_SECONDS = 5
@@ -30,9 +30,9 @@ class OwnServer:
         if TRITON_URL_VARIABLE in os.environ:
             await self._connect()
 
-    async def infer(self, model: str, inputs: Tensors) -> Tensors:
+    async def infer(self, model: str, inputs: Tensors, parameters: Parameters | None = None) -> Tensors:
         transport = await self._connect()
-        return await transport.infer(model, inputs)
+        return await transport.infer(model, inputs, parameters)
 
     async def close(self) -> None:
         if self._transport:

@@ -20,15 +20,15 @@ from ...pipeline.request.input_values import prefix_errors_with_row
 from ...pipeline.request.job import Job
 from ...pipeline.request.params import GenerationParams
 from ...pipeline.request.rows import check_row, check_values, make_job, predict_params, read_row, resolve_prompts
-from ...pipeline.sampling.schedulers import count_denoiser_calls
 from ...pipeline.spec.graph_inputs import Arrays
 from ...pipeline.text.prompts import PromptTokenizer
 from ..hooks.kept_inputs import KeptInputs, KeptInputsFolder
 from ..hooks.stage_hook import StageHook, open_hook, open_queue
 from ..scheduling.queued_request import NewRequest
-from ..scheduling.work_estimate import WorkEstimate
+from ..scheduling.work_estimate import WorkEstimate, count_steps
 from ..state.device_queue import AdmittedRequest
 from ..state.hook_queue import job_ids_of
+from ..state.preview_table import CHANNEL_PARAMETER
 from ..state.request_table import Progress
 from ..state.run_folder import find_run_folder
 from .bls import call_model
@@ -46,11 +46,12 @@ _GIVEN_BACK_BYTES = 4 * 2**20
 
 
 class _GatewayParameters(NamedTuple):
-    """What a gateway says of a request. client/fields.py explains the last two."""
+    """What a gateway or `<name>_stream` says of a request. client/fields.py explains `group` and the age."""
 
     caller: Caller
     group: str | None = None
     age_seconds: float = 0
+    preview_channel: str | None = None
 
 
 class _Prediction(NamedTuple):
@@ -109,13 +110,20 @@ class Prepare(Stage):
             self._after_queue.require_room(gateway.caller.key)
         if self._before:
             rows = await self._run_before(self._before, rows, arrival, gateway)
+        unheard = (
+            [] if gateway.preview_channel else [row for row, values in enumerate(rows) if values.pop("previews", 0)]
+        )
         prediction = self._predict(rows)
         await self._require_loras(prediction.params)
         admitted = self._admit(rows, prediction, arrival, gateway)
         with self.working_on(self.queues[prediction.worker], admitted.id):
             jobs = await self._make_jobs(rows, admitted, gateway.group)
+            for row in unheard:
+                jobs[row].warnings.append(
+                    f"previews has no effect unless the request goes to {self.manifest.name}_stream"
+                )
             prediction = self._correct_prediction(prediction, rows, jobs, admitted)
-            return self._pass_to_worker(jobs, admitted, prediction, arrival, gateway.caller)
+            return self._pass_to_worker(jobs, admitted, prediction, arrival, gateway)
 
     async def _calibrate_once(self) -> None:
         """Has each worker time its device.
@@ -190,7 +198,7 @@ class Prepare(Stage):
 
     def _estimate(self, worker: int, rows: list[Values], params: list[GenerationParams]) -> _Prediction:
         work = [self.costs[worker].estimate(each, _input_pixels(row)) for each, row in zip(params, rows, strict=True)]
-        steps = sum(count_denoiser_calls(each, self.manifest) for each in params)
+        steps = sum(count_steps(each, self.manifest) for each in params)
         return _Prediction(worker, params, work, steps)
 
     def _admit(
@@ -250,10 +258,16 @@ class Prepare(Stage):
         return prediction
 
     def _pass_to_worker(
-        self, jobs: list[Job], admitted: AdmittedRequest, prediction: _Prediction, arrival: float, caller: Caller
+        self,
+        jobs: list[Job],
+        admitted: AdmittedRequest,
+        prediction: _Prediction,
+        arrival: float,
+        gateway: _GatewayParameters,
     ) -> Arrays:
         for job, work in zip(jobs, prediction.work, strict=True):
-            job.caller = caller.to_json()
+            job.caller = gateway.caller.to_json()
+            job.preview_channel = gateway.preview_channel
             job.request_id = admitted.id
             job.worker = prediction.worker
             job.work = work._asdict()
@@ -280,10 +294,10 @@ def _input_pixels(row: Values) -> int:
 
 def _read_parameters(text: str) -> _GatewayParameters:
     parameters, caller = json.loads(text), Caller.from_parameters(text)
-    group = None
+    group, channel = None, str(parameters.get(CHANNEL_PARAMETER, "")) or None
     if parameters.get(GROUP_PARAMETER):
         group = f"{caller.key} {parameters[GROUP_PARAMETER]}"[:300]
     try:
-        return _GatewayParameters(caller, group, int(parameters.get(AGE_PARAMETER, 0)) / 1000)
+        return _GatewayParameters(caller, group, int(parameters.get(AGE_PARAMETER, 0)) / 1000, channel)
     except ValueError:
         return _GatewayParameters(caller)

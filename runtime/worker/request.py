@@ -4,7 +4,7 @@ from ...pipeline.request.job import Job
 from ..scheduling.cost_model import CostModel
 from ..scheduling.work_estimate import denoiser_seconds
 from ..state.request_table import Progress
-from .active_job import DECODE, DENOISE, ENCODE, ActiveGeneration
+from .active_job import DECODE, DENOISE, ENCODE, ENLARGE, ActiveGeneration
 
 
 class ActiveRequest:
@@ -22,7 +22,7 @@ class ActiveRequest:
         generations = self._generations.values()
         if not any(generation.has_started_denoising for generation in generations):
             return None
-        return sum(generation.sampler.steps_done for generation in generations)
+        return sum(generation.steps_done for generation in generations)
 
     @property
     def device_seconds(self) -> float:
@@ -32,16 +32,16 @@ class ActiveRequest:
         generations = self._generations.values()
         remaining_work = sum(job.work["finish"] for job in self._jobs)
         remaining_work += sum(_remaining_work(generation, costs) for generation in generations)
-        return Progress(remaining_work, self.step, sum(len(generation.sampler.calls) for generation in generations))
+        return Progress(remaining_work, self.step, sum(generation.steps for generation in generations))
 
     def finished_jobs(self) -> list[Job]:
         """Returns the jobs with their output images and timings, and without what the last stage has no use for."""
         for row, job in enumerate(self._jobs):
-            seconds = dict.fromkeys((ENCODE, DENOISE, DECODE), 0.0)
+            seconds = dict.fromkeys((ENCODE, DENOISE, ENLARGE, DECODE), 0.0)
             if generation := self._generations.get(row):
                 seconds = generation.seconds
                 job.device_seconds = round(generation.device_seconds, 4)
-                job.mean_batch_size = round(generation.batch_size_sum / len(generation.sampler.calls), 2)
+                job.mean_batch_size = round(generation.batch_size_sum / generation.steps, 2)
                 job.output_image = generation.result.result()
                 if job.mask_image is None:
                     # Only pasting back would need it again.
@@ -56,11 +56,12 @@ def _remaining_work(generation: ActiveGeneration, costs: dict[str, CostModel]) -
     work = 0.0
     if not generation.result.done():
         work += generation.other_work
-    if calls_left := generation.sampler.calls_left:
-        # Not the share of the steps that is left: with a guidance cutoff or caching, the last are the cheapest.
-        area = generation.job.params.denoiser_area
-        seconds_left = denoiser_seconds(calls_left, area, costs.__getitem__)
-        seconds_in_all = denoiser_seconds(generation.sampler.calls, area, costs.__getitem__)
+    if generation.steps_done < generation.steps:
+        # Not the share of the steps that is left: they differ in cost, by their pass, guidance and caching.
+        seconds_left = seconds_in_all = 0.0
+        for sampler in generation.samplers:
+            seconds_left += denoiser_seconds(sampler.calls_left, sampler.params.denoiser_area, costs.__getitem__)
+            seconds_in_all += denoiser_seconds(sampler.calls, sampler.params.denoiser_area, costs.__getitem__)
         work += generation.job.work[DENOISE] * seconds_left / seconds_in_all
     return work
 
@@ -71,7 +72,7 @@ def _record_timings(job: Job, device_seconds: dict[str, float]) -> None:
     timings = {
         "prepare": job.timings["prepare"] + device_seconds[ENCODE],
         "queue": max(0, job.timings["queue"] - sum(device_seconds.values())),
-        "denoise": device_seconds[DENOISE],
+        "denoise": device_seconds[DENOISE] + device_seconds[ENLARGE],
         "finish": device_seconds[DECODE],
     }
     job.timings = {stage: round(seconds, 4) for stage, seconds in timings.items()}

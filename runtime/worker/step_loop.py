@@ -12,6 +12,7 @@ import torch
 from ...pipeline.calls import run_batch
 from ...pipeline.engines import DeviceFaultError, Engine, OutOfMemoryError, Tensors, is_out_of_memory
 from ...pipeline.engines.device import Device, Timer
+from ...pipeline.previews import PreviewPixels
 from ..monitoring.counters import Counters
 from ..scheduling.batching import BatchingPolicy, Concurrency, PendingCall
 from ..scheduling.cost_model import CostModel, Measurement
@@ -39,6 +40,7 @@ class _LaunchedCall:
     batch_sizes: dict[ActiveJob, int]
     # The jobs whose last call it is.
     ending: list[ActiveJob]
+    previews: dict[ActiveJob, PreviewPixels]
     timer: Timer
     was_contended: bool
     device_share: float
@@ -174,9 +176,10 @@ class StepLoop:
             self._fail_call(batch, self._classify(error, graph))
             return None
         ending = [job for job in batch if not job.sequence.next_call]
+        previews = {job: preview for job in batch if (preview := job.take_preview())}
         device_share = self._policy.device_share
         self._return_to_policy(batch, failures)
-        return _LaunchedCall(graph, phase, area, batch_sizes, ending, timer, was_contended, device_share)
+        return _LaunchedCall(graph, phase, area, batch_sizes, ending, previews, timer, was_contended, device_share)
 
     def _advance(self, batch: list[ActiveJob], outputs: list[Tensors], graph: str) -> dict[ActiveJob, Exception]:
         """Resumes each job's generator with its outputs. After a denoiser call, that runs `Sampler.advance`.
@@ -217,6 +220,9 @@ class StepLoop:
             self._counters.end_call(call.graph)
         if call.phase == DENOISE:
             self._counters.add("unet_calls", call.batch_size)
+        for job, preview in call.previews.items():
+            if job.on_preview:
+                job.on_preview(preview)
         with self._changed:
             self._record_time(call, seconds)
             for job in call.ending:

@@ -10,6 +10,7 @@ from ...pipeline.engines.device import Device
 from ...pipeline.generation import safety_checker_calls, with_caches
 from ...pipeline.loras.files import LoraFolder
 from ...pipeline.loras.inputs import PipelineLoras
+from ...pipeline.previews import PreviewDecoder
 from ...pipeline.request.job import Job
 from ...pipeline.spec.capacity import max_images_per_call
 from ...pipeline.spec.graph_inputs import Arrays
@@ -34,6 +35,7 @@ class Worker:
         remote_gpus: int = 0,
         torch_threads: int | None = None,
         lora_folder: LoraFolder | None = None,
+        preview_decoder: PreviewDecoder | None = None,
     ) -> None:
         """With `may_overlap`, a CPU may run several small calls at once.
 
@@ -47,6 +49,7 @@ class Worker:
         self._engines: dict[str, Engine] = {
             graph: _CountedEngine(graph, each, counters) for graph, each in engines.items()
         }
+        self._preview_decoder = preview_decoder
         self._loras = None
         if manifest.architecture.loras:
             assert lora_folder
@@ -75,7 +78,7 @@ class Worker:
     def make_generation(self, job: Job) -> ActiveGeneration:
         """Returns a job for the step loop, whose result is the job's image. It may read LoRAs from disk."""
         loras = self._loras.open(job.params.loras) if self._loras else None
-        return ActiveGeneration(job, self._manifest, self._device, self._on_gpu, loras)
+        return ActiveGeneration(job, self._manifest, self._device, self._on_gpu, loras, self._preview_decoder)
 
     def make_safety_check(self, job: Job) -> ActiveJob:
         """Returns a job for the step loop, whose result is the safety checker's scores."""

@@ -15,6 +15,7 @@ from ...pipeline.engines.device import Device, open_device
 from ...pipeline.engines.opening import open_engines
 from ...pipeline.engines.shared_engines import SharedEngines
 from ...pipeline.loras.files import LoraFolder
+from ...pipeline.previews import PreviewDecoder
 from ...pipeline.sampling.schedulers import make_scheduler, usable_schedulers
 from ...pipeline.spec.manifest import Manifest, model_name
 from ..monitoring.counters import Counters
@@ -37,7 +38,14 @@ def open_own_worker(
     engines = _wrapped(manifest, shared.open(manifest, version_folder, concurrent_calls), device)
     threads = _torch_threads(manifest, device)
     return Worker(
-        manifest, engines, device, counters, may_overlap=concurrent_calls > 1, torch_threads=threads, lora_folder=loras
+        manifest,
+        engines,
+        device,
+        counters,
+        may_overlap=concurrent_calls > 1,
+        torch_threads=threads,
+        lora_folder=loras,
+        preview_decoder=_open_preview_decoder(manifest, version_folder, device),
     )
 
 
@@ -60,8 +68,21 @@ def open_stock_worker(
     engines, threads = _wrapped(manifest, engines, device), _torch_threads(manifest, device)
     loras = LoraFolder(repository, manifest.name)
     return Worker(
-        manifest, engines, device, counters, remote_gpus=remote_gpus, torch_threads=threads, lora_folder=loras
+        manifest,
+        engines,
+        device,
+        counters,
+        remote_gpus=remote_gpus,
+        torch_threads=threads,
+        lora_folder=loras,
+        preview_decoder=_open_preview_decoder(manifest, repository, device),
     )
+
+
+def _open_preview_decoder(manifest: Manifest, folder: Path, device: Device) -> PreviewDecoder | None:
+    if not manifest.preview_decoder:
+        return None
+    return PreviewDecoder(manifest.preview_decoder_file(folder), manifest.architecture, device)
 
 
 def _uses_torch(manifest: Manifest) -> bool:

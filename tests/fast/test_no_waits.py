@@ -18,7 +18,7 @@ from sdtriton.pipeline.loras.inputs import PipelineLoras
 from sdtriton.pipeline.loras.layout import LoraLayout
 from sdtriton.pipeline.models.architecture import INPAINTING, INSTRUCT
 from sdtriton.pipeline.sampling import sampler as sampler_module
-from sdtriton.pipeline.sampling.sampler import Sampler
+from sdtriton.pipeline.sampling.sampler import make_samplers
 from sdtriton.pipeline.spec.profiles import Profile, Shape
 from support.in_process import load_in_process
 from support.pictures import make_mask, make_photo
@@ -68,7 +68,7 @@ def waits_before_the_decoder(pipeline, lora_folder=None, **request):
     engines = with_caches(engines, manifest, device, loras)
     prompt = "a (red:1.2) circle" if architecture.takes_emphasis else "a red circle"
     job = pipeline.job(prompt, prompt_syntax="a1111", steps=5, **request)
-    samplers = [Sampler(job.params, manifest, device) for _ in range(2)]
+    samplers = [make_samplers(job.params, manifest, device) for _ in range(2)]
     job_loras = loras and loras.open(job.params.loras)
     sequences = [CallSequence(generation_calls(job, each, manifest, device, job_loras), device) for each in samplers]
     with Waits() as waits:
@@ -76,7 +76,7 @@ def waits_before_the_decoder(pipeline, lora_folder=None, **request):
             outputs = run_batch(engines[graph], [sequence.next_call for sequence in sequences])
             for sequence, own in zip(sequences, outputs, strict=True):
                 sequence.advance(own)
-    assert samplers[0].steps_done >= 4 and samplers[0].latents.is_meta
+    assert samplers[0][-1].steps_done >= 4 and samplers[0][-1].latents.is_meta
     return waits.found
 
 

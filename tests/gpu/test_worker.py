@@ -29,7 +29,7 @@ from sdtriton.pipeline.engines.staged_engine import CUDA_GRAPHS_KEPT
 from sdtriton.pipeline.generation import generation_calls
 from sdtriton.pipeline.loras.files import Factors
 from sdtriton.pipeline.loras.layout import LoraLayout
-from sdtriton.pipeline.sampling.sampler import Sampler
+from sdtriton.pipeline.sampling.sampler import make_samplers
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
 from sdtriton.pipeline.spec.profiles import Shape
 from support.oracle import SCHEDULERS, Oracle
@@ -147,7 +147,7 @@ def with_fused(lora, scale):
 def test_no_step_waits_for_the_device(demo, device, worker, oracle, scheduler, task):
     request = {"seed": 1, "steps": 6, "scheduler": scheduler, **TASKS[task]}
     job = worker.job(prompt=PROMPT, **request)
-    sampler = Sampler(job.params, demo.manifest, device)
+    (sampler,) = make_samplers(job.params, demo.manifest, device)
 
     def make_a_call():
         call = sequence.next_call
@@ -157,7 +157,7 @@ def test_no_step_waits_for_the_device(demo, device, worker, oracle, scheduler, t
         sequence.advance(demo.engines[call.graph].run(inputs, call.outputs))
 
     with torch.inference_mode():
-        sequence = CallSequence(generation_calls(job, sampler, demo.manifest, device), device)
+        sequence = CallSequence(generation_calls(job, [sampler], demo.manifest, device), device)
         # A shape's first call sets up its kernels, which may wait.
         while not sampler.steps_done:
             make_a_call()
@@ -279,7 +279,7 @@ def test_nan_fails_one_picture_and_not_its_batch(worker, oracle):
     with pytest.raises(ServerError, match="the unet's numbers overflowed"):
         pixels_of(second)
     assert psnr(pixels_of(first), oracle.draw(PROMPT, seed=1, steps=6)) >= LEAST_PSNR
-    assert first.batch_size_sum > 2 * len(first.sampler.calls)
+    assert first.batch_size_sum > 2 * first.steps
 
 
 def test_out_of_memory_splits_a_batch_and_fails_only_what_cannot_fit(demo, device, worker, oracle):

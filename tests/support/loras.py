@@ -11,7 +11,7 @@ from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.generation import generation_calls, with_caches
 from sdtriton.pipeline.loras.files import LoraFolder
 from sdtriton.pipeline.loras.inputs import PipelineLoras
-from sdtriton.pipeline.sampling.sampler import Sampler
+from sdtriton.pipeline.sampling.sampler import make_samplers
 
 # For each LoRA: its rank, and the words that its layers' names have.
 LORAS = {
@@ -80,7 +80,7 @@ def draw_in_one_batch(pipeline, folder, requests, device=None):
     loras = PipelineLoras(manifest, folder, device)
     engines, sequences = with_caches(pipeline.engines, manifest, device, loras), []
     for job in (pipeline.job(**request) for request in requests):
-        sampler = Sampler(job.params, manifest, device)
+        sampler = make_samplers(job.params, manifest, device)
         sequences.append(
             CallSequence(generation_calls(job, sampler, manifest, device, loras.open(job.params.loras)), device)
         )
