@@ -26,13 +26,17 @@ async def grpc_responses(
     async def one_request() -> AsyncIterator[dict[str, Any]]:
         yield request
 
-    # Without this header, Triton sends only an error's text, and not its status.
-    responses = triton.stream_infer(one_request(), headers={**headers, "triton_grpc_error": "true"})
+    import grpc
+
+    # Triton's header `triton_grpc_error` would bring an error's status too, but has it log an internal fault for each.
+    responses = triton.stream_infer(one_request(), headers=headers)
     try:
         async for answer, error in responses:
             if error:
-                raise error
+                raise InferenceServerException(error.message(), _status_of(error.message()))
             yield {output.name: answer.as_numpy(output.name)[0, 0] for output in answer.get_response().outputs}
+    except grpc.aio.AioRpcError as error:
+        raise InferenceServerException(error.details(), str(error.code())) from error
     finally:
         responses.cancel()
 
@@ -57,7 +61,7 @@ async def http_responses(
                 continue
             event = json.loads(line.removeprefix(b"data:"))
             if "error" in event:
-                raise InferenceServerException(event["error"], _status_of(event["error"], response.status))
+                raise InferenceServerException(event["error"], _status_of(event["error"]))
             outputs = {name: text.encode() for name, text in event.items() if not name.startswith("model_")}
             if wants_binary:
                 outputs |= {name: base64.b64decode(outputs[name]) for name in _FILE_OUTPUTS if name in outputs}
@@ -91,8 +95,8 @@ def _error_text(body: str) -> str:
         return body[:300]
 
 
-def _status_of(message: str, response_status: int) -> str:
-    """An event has no status of its own, and the response's is 400 for any error that comes first."""
+def _status_of(message: str) -> str:
+    """An error in a stream has only its text. That of an invalid request starts with its row, or with an input."""
     if parse_error(message):
         return "503"
-    return "400" if response_status == 400 or message.startswith("row ") else "500"
+    return "400" if message.partition(" ")[0] in ("row", *FIELDS) else "500"

@@ -116,12 +116,17 @@ class Transport:
                 responses = grpc_responses(self._triton, request, headers)
             else:
                 responses = http_responses(self._address, model, tensors, parameters or {}, headers)
+            last = None
+            # It is read to its end, since closing it early counts as a cancel.
             async with aclosing(responses):
                 async for outputs in responses:
                     if "image" in outputs:
-                        return {name: np.array([[outputs[name]]], object) for name in ("image", "info")}
-                    on_response(outputs)
-            raise ServerConnectionError(self._no_answer_message)
+                        last = outputs
+                    else:
+                        on_response(outputs)
+            if last is None:
+                raise ServerConnectionError(self._no_answer_message)
+            return {name: np.array([[last[name]]], object) for name in ("image", "info")}
 
         return await self._call(read)
 
