@@ -11,12 +11,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import ApiError, as_api_error
 from .http.bodies import MAX_BODY_BYTES, body_too_large_error
+from .http.credentials import basic_credentials, bearer_token
 from .http.proxies import path_prefix, public_host
 from .keys.cache import KeyCache
 from .log.record import current_request
 from .store.keys import DEFAULT_API_KEY, ApiKey
 from .torchserve_api.errors import is_torchserve_route, torchserve_error_response
 from .triton_api.errors import as_triton_error, is_triton_route
+from .webui_api.errors import is_webui_route, webui_error_response
 
 # Nobody can register a name under these.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".home.arpa", ".svc")
@@ -48,6 +50,8 @@ def error_response(path: str, error: Exception) -> Response:
         return as_triton_error(error).response()
     if is_torchserve_route(path):
         return torchserve_error_response(error)
+    if is_webui_route(path):
+        return webui_error_response(error)
     return as_api_error(error).response()
 
 
@@ -83,14 +87,16 @@ class AccessMiddleware:
 
     def _check_request(self, scope: Scope, headers: Headers) -> None:
         """Raises unless the request may go on, and records whose it is."""
-        keys = self._access.keys
+        keys, takes_basic = self._access.keys, is_webui_route(scope["path"])
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise body_too_large_error()
-        if scope["method"] != "GET" and _is_from_another_site(headers):
+        # A browser remembers Basic credentials, and sends them for any site's page. So there even a GET is refused.
+        if (scope["method"] != "GET" or takes_basic) and _is_from_another_site(headers):
             raise ApiError(403, "cross_site", "Another site's page may not use this server; call it from your backend")
         if keys and keys.are_required:
             if not _KEYLESS_ROUTES.fullmatch(scope["path"]):
-                current_request().identify(_authenticate(headers, keys))
+                authenticate = _authenticate_basic if takes_basic else _authenticate_bearer
+                current_request().identify(authenticate(headers, keys))
         elif self._is_known_host(headers.get("host", "")):
             current_request().identify(DEFAULT_API_KEY)
         else:
@@ -135,9 +141,17 @@ def _is_from_another_site(headers: Headers) -> bool:
     return "origin" in headers and headers["origin"].partition("://")[2].lower() != public_host(headers).lower()
 
 
-def _authenticate(headers: Headers, keys: KeyCache) -> ApiKey:
-    scheme, _, secret = headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer" and (key := keys.find(secret.strip())):
+def _authenticate_basic(headers: Headers, keys: KeyCache) -> ApiKey:
+    """The key is the password, or if there is none, the user name. A bearer token works too."""
+    user, password = basic_credentials(headers)
+    if (secret := password or user or bearer_token(headers)) and (key := keys.find(secret)):
+        return key
+    message = "The key is missing or wrong; send it as the password of Basic credentials, with any user name"
+    raise ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": 'Basic realm="sdtriton"'})
+
+
+def _authenticate_bearer(headers: Headers, keys: KeyCache) -> ApiKey:
+    if (secret := bearer_token(headers)) and (key := keys.find(secret)):
         return key
     message = (
         "The key is missing or wrong; send your key, or the server's SDTRITON_API_KEY, as `Authorization: Bearer KEY`"

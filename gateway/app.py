@@ -19,6 +19,7 @@ from .pages import add_pages
 from .store.store import Store
 from .torchserve_api.routes import torchserve_routes
 from .triton_api.routes import triton_routes
+from .webui_api.routes import webui_routes
 
 
 def create_app(context: GatewayContext, access: AccessConfig, store: Store, submitter: JobSubmitter) -> FastAPI:
@@ -36,6 +37,7 @@ def create_app(context: GatewayContext, access: AccessConfig, store: Store, subm
     app.include_router(job_routes(context.stored_jobs, context.pool, store))
     app.include_router(triton_routes(context))
     app.include_router(torchserve_routes(context))
+    app.include_router(webui_routes(context))
     app.include_router(health_routes(context))
     add_pages(app)
     return app

@@ -9,7 +9,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .record import REQUEST_ID_HEADER, RequestRecord, recording
 
 # Programs call these several times a second, and they would drown the other lines.
-_POLLED_ROUTES = re.compile(r".*(/health/\w+|/ping|/v1/status|/v2/models/[^/]+_jobs/.*|/(page|docs-files)/[^/]+)")
+_POLLED_ROUTES = re.compile(
+    r".*(/health/\w+|/ping|/v1/status|/sdapi/v1/progress|/v2/models/[^/]+_jobs/.*|/(page|docs-files)/[^/]+)"
+)
 _MAX_ROUTE_CHARACTERS = 300
 
 

@@ -1,5 +1,6 @@
 """A key for each caller: what it may do and see, and what it has used."""
 
+import base64
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from support.commands import error_of, ops, running
 from support.gateway import GENERATIONS, PROMPT, QUICK, events_of, http, problem_of
 from support.jobs import ASYNC, collect, gateway_here, state_of, submit
 from support.load import SMALL, metric, stalled, wait_until
+from support.pictures import file_of, make_photo
 
 KEYLESS = {
     "/",
@@ -48,6 +50,14 @@ def call(api, method, path, pipeline="tiny"):
         if "edits" in path
         else {"prompt": PROMPT, "model": pipeline}
     )
+    if "sdapi" in path:
+        options = {"sd_model_checkpoint": pipeline}
+        bodies = {
+            "txt2img": {"override_settings": options},
+            "img2img": {"override_settings": options, "init_images": ["AAAA"]},
+            "png-info": {"image": base64.b64encode(file_of(make_photo(8, 8))).decode()},
+        }
+        body = bodies.get(path.rpartition("/")[2], options)
     return api.request(method, url, json=body)
 
 
@@ -64,7 +74,7 @@ def test_every_route_refuses_no_key_and_a_revoked_one_and_hides_what_is_anothers
             continue
         assert [call(api, method, route).status_code for api in (here.api, revoked)] == [401, 401], (method, route)
         response = call(bob, method, route)
-        if "{" in route or "images" in route:
+        if "{" in route or "images" in route or "2img" in route or (method, route) == ("POST", "/sdapi/v1/options"):
             assert response.status_code == (403 if "{rest" in route else 404), (method, route)
         else:
             assert response.status_code == 200 and not re.search("tiny|alices", response.text), (method, route)
@@ -106,6 +116,8 @@ def test_a_keys_limits_hold_on_every_api(here):
             assert problem_of(api.post(GENERATIONS, json=fields, headers=headers), 403)["param"] == param
         for route in ("/v2/models/sd/generate", "/predictions/sd"):
             assert api.post(route, json=fields).status_code == 403
+        if "loras" not in wrong:
+            assert api.post("/sdapi/v1/txt2img", json=fields).status_code == 403
     assert "--lora-rank" in problem_of(api.post(GENERATIONS, json={**QUICK, "loras": "ink"}), 400)["message"]
     assert collect(api, submit(api, job_id="default priority")).status_code == 200
     assert here.store.jobs.find(here.keys.find(api.secret).id, "default priority").priority == 7
