@@ -122,7 +122,8 @@ def _region_around(mask: Image.Image, request: Img2Img, shape: Size) -> Box:
 
 def _fade_inwards(mask: Image.Image, blur: tuple[int, int]) -> Image.Image:
     """Returns how much of what was drawn shows at each pixel. The edge is soft, but nothing shows outside the mask."""
-    blurred = mask.filter(ImageFilter.GaussianBlur(blur))
+    # Halved, so that the fade is about `blur` pixels wide. A wider one leaves a ghost of what was painted over.
+    blurred = mask.filter(ImageFilter.GaussianBlur((blur[0] / 2, blur[1] / 2)))
     # Stretched to the full range, so that the edge has no step, and a thin stroke isn't blurred away.
     return ImageChops.multiply(ImageOps.autocontrast(blurred, mask=mask), mask)
 
