@@ -1,27 +1,49 @@
 // The page's calls to the gateway.
 
-const STORAGE_KEY = "sdtriton-key";
+import { parseJson } from "./json.js";
 
-// A failed call. `status` is the HTTP status, if the response had one.
+const STORAGE_KEY = "sdtriton-key";
+// A frozen server accepts a connection and never answers, and the browser would wait for minutes.
+const TIMEOUT_MILLISECONDS = 5000;
+
+// A failed call. `code` and `param` are the server's, if it sent them.
 export class ApiError extends Error {
-  constructor(message, status) {
+  constructor({ message, code, param }) {
     super(message);
-    this.status = status;
+    Object.assign(this, { code, param });
   }
 }
 
-export const hasKey = () => sessionStorage.getItem(STORAGE_KEY) !== null;
-export const setKey = (key) => sessionStorage.setItem(STORAGE_KEY, key);
+// The key lasts as long as the tab. In a browser that blocks storage, it lasts until a reload.
+let key = null;
+try {
+  key = sessionStorage.getItem(STORAGE_KEY);
+} catch {}
 
-export async function get(path) {
-  return (await call(path)).json();
+export const hasKey = () => key !== null;
+
+export function setKey(newKey) {
+  key = newKey;
+  try {
+    sessionStorage.setItem(STORAGE_KEY, key);
+  } catch {}
 }
 
+export async function get(path) {
+  const response = await call(path, { signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) });
+  return response.json().catch(throwConnectionError);
+}
+
+export const pathFor = (fields) => `v1/images/${fields.init_image ? "edits" : "generations"}`;
+
 // Sends a request for images, and yields its server-sent events. Aborting it disconnects, which cancels its jobs.
-export async function* generate({ path, fields }, signal) {
+export async function* generate(fields, signal) {
   const body = new FormData();
-  for (const [name, value] of Object.entries({ ...fields, stream: true, progress: true })) body.append(name, value);
-  const reader = (await call(path, { method: "POST", body, signal })).body.getReader();
+  for (const [name, value] of Object.entries({ ...fields, stream: true, progress: true })) {
+    // A form changes the line breaks in text, but not in a file. To some models that is another prompt.
+    body.append(name, String(value).includes("\n") ? new Blob([value]) : value);
+  }
+  const reader = (await call(pathFor(fields), { method: "POST", body, signal })).body.getReader();
   const decoder = new TextDecoder();
   let text = "";
   while (true) {
@@ -35,24 +57,29 @@ export async function* generate({ path, fields }, signal) {
     // The last line may be incomplete, so it waits for the next chunk.
     text = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: "))) {
-      const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new ApiError(event.error.message);
+      const event = parseJson(line.slice("data: ".length));
+      if (event.error) throw new ApiError(event.error);
       yield event;
     }
   }
 }
 
+// Returns the image of a `completed` or `partial_image` event.
+export function imageOf({ b64_json, output_format }) {
+  return new Blob([Uint8Array.from(atob(b64_json), (letter) => letter.charCodeAt(0))], { type: `image/${output_format}` });
+}
+
 // Fetches with the key, and throws an ApiError unless the response is a success.
-async function call(path, options = {}) {
-  const headers = hasKey() ? { Authorization: `Bearer ${sessionStorage.getItem(STORAGE_KEY)}` } : {};
+async function call(path, options) {
+  const headers = hasKey() ? { Authorization: `Bearer ${key}` } : {};
   const response = await fetch(path, { ...options, headers }).catch(throwConnectionError);
   if (response.ok) return response;
   // A proxy's own errors are not JSON.
   const body = await response.json().catch(() => null);
-  throw new ApiError(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  throw new ApiError(body?.error?.message ? body.error : { message: `The server answered ${response.status}.` });
 }
 
 function throwConnectionError(error) {
   if (error.name === "AbortError") throw error;
-  throw new ApiError("The server doesn't answer. Is it still running?");
+  throw new ApiError({ message: "The server doesn't answer. Is it still running?" });
 }

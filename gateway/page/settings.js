@@ -1,77 +1,119 @@
 // The settings form. Its choices and limits come from /openapi.json, and its defaults from the model's description.
 
+import { $ } from "./dom.js";
+import { LoraPicker } from "./loras.js";
+
 const DEFAULT_MODEL = "sd";
-const NEED_A_PHOTO = ["strength", "restore_size", "reference_image_2", "reference_image_3", "reference_image_4"];
+const MAX_SEED = 2n ** 63n - 1n;
 
 export class Settings {
+  // Each served model's description, by its name.
   #models = new Map();
+  #loras = new LoraPicker();
+  hasSchema = false;
 
   constructor(form) {
     this.form = form;
+    this.controls = form.elements;
   }
 
-  get hasModels() {
-    return this.#models.size > 0;
+  get model() {
+    return this.#models.get(this.controls.model.value);
   }
 
-  get #model() {
-    return this.#models.get(this.form.elements.model.value);
-  }
-
-  get #needsPrompt() {
-    return this.#model?.required_inputs?.includes("prompt") ?? true;
+  // Whether the chosen model has a use for an input.
+  takes(name) {
+    return this.model?.inputs?.includes(name) ?? false;
   }
 
   // Gives each control its tooltip, choices and limits.
   applySchema(openapi) {
     const { schema } = openapi.paths["/v1/images/edits"].post.requestBody.content["multipart/form-data"];
     for (const [name, field] of Object.entries(schema.properties)) {
-      const control = this.form.elements[name];
-      if (!control) continue;
+      const control = this.controls[name];
+      if (!control?.name) continue;
       control.title = field.description.replaceAll("`", "");
-      if (field.enum) control.replaceChildren(new Option("as usual", ""), ...field.enum.map((word) => new Option(word)));
-      if (control.type === "number" && "minimum" in field) Object.assign(control, { min: field.minimum, max: field.maximum });
+      for (const word of field.enum ?? []) addOption(control, word);
+      if (control.type !== "number" || !("maximum" in field)) continue;
+      Object.assign(control, { min: field.minimum, max: field.maximum });
+      control.insertAdjacentElement("beforebegin", document.createElement("small")).textContent = `${control.min}–${control.max}`;
     }
+    this.hasSchema = true;
   }
 
-  // Fills the list of models, and keeps the user's choice.
+  // Fills the list of models. The chosen one stays chosen even if it has gone, since another would draw differently.
   setModels(models) {
-    const select = this.form.elements.model;
-    const chosen = select.value || DEFAULT_MODEL;
-    const namesBefore = [...this.#models.keys()].join();
-    this.#models = new Map(models.map((model) => [model.id, model.details]));
-    if ([...this.#models.keys()].join() === namesBefore) return;
-    select.replaceChildren(...models.map(({ id }) => new Option(id, id, false, id === chosen)));
+    const select = this.controls.model;
+    this.#models = new Map(Object.entries(models));
+    const chosen = select.value || (this.#models.has(DEFAULT_MODEL) ? DEFAULT_MODEL : Object.keys(models)[0]);
+    for (const option of [...select.options]) if (option.value !== chosen && !this.#models.has(option.value)) option.remove();
+    for (const name of this.#models.keys()) addOption(select, name);
+    if (select.value !== chosen) select.value = chosen;
   }
 
-  // Shows the chosen model's defaults as placeholders, and only the controls that it has a use for.
-  update({ hasInitImage, hasMask }) {
-    const model = this.#model;
+  // Shows the chosen model's defaults and limits, and only the controls that it has a use for.
+  update({ hasPhoto, hasMask }) {
+    const { model, controls } = this;
+    const isGone = !model && controls.model.value;
+    $("model-gone").textContent = isGone ? `The model ${controls.model.value} is not loaded. Choose another, or wait for it.` : "";
+    controls.model.setCustomValidity($("model-gone").textContent);
+    const isSeed = /^\d*$/.test(controls.seed.value) && BigInt(controls.seed.value) <= MAX_SEED;
+    controls.seed.setCustomValidity(isSeed ? "" : `The seed is a whole number from 0 to ${MAX_SEED}.`);
     if (!model) return;
-    const [width, height] = hasInitImage ? ["photo's", "photo's"] : model.native_size;
-    const strength = hasMask ? model.defaults.strength_with_mask : model.defaults.strength;
-    let prompt = ["demo", "demo-transformer"].includes(model.source) ? "a red circle on a blue background" : "a lighthouse at dawn";
-    if (!this.#needsPrompt) prompt = model.defaults.prompt ?? "optional";
-    for (const [name, value] of Object.entries({ ...model.defaults, width, height, strength, prompt })) {
-      this.form.elements[name]?.setAttribute("placeholder", value);
-    }
+    this.#showDefaults(hasPhoto, hasMask);
+    const [width, height] = model.max_size;
+    $("size-limit").textContent = `Up to ${width}x${height}, or as many pixels with no side over ${2 * Math.max(width, height)}.`;
+    this.#loras.setModel(controls.model.value, model.lora_rank);
+    const conditions = { "": true, photo: hasPhoto, "no-photo": !hasPhoto, hires: !hasPhoto && controls.hires.checked };
     for (const label of this.form.querySelectorAll("[data-if-supported]")) {
-      const { name } = label.control;
       // Stock Triton shows the description that was exported, and in the first format that lists no inputs.
-      const isSupported = model.inputs?.includes(name) ?? true;
-      const isUsable = isSupported && (hasInitImage || !NEED_A_PHOTO.includes(name));
-      label.hidden = !isUsable;
-      label.control.disabled = !isUsable;
+      const isSupported = !model.inputs || this.takes(label.control.name);
+      label.hidden = label.control.disabled = !(isSupported && conditions[label.dataset.ifSupported]);
     }
-    for (const option of this.form.elements.scheduler.options) {
+    for (const option of controls.scheduler.options) {
       option.hidden = Boolean(option.value) && !(model.schedulers?.includes(option.value) ?? true);
       if (option.hidden) option.selected = false;
     }
   }
 
-  // Returns only the fields that the user has set, so that the model's defaults apply to the rest.
+  // Only the fields that the user has set, so that the model's defaults apply to the rest.
   get fields() {
-    const isSet = ([name, value]) => (name === "prompt" && this.#needsPrompt) || (value instanceof File ? value.name : value);
-    return Object.fromEntries([...new FormData(this.form)].filter(isSet));
+    const entries = [...new FormData(this.form), ["loras", this.#loras.value]];
+    const fields = Object.fromEntries(entries.filter(([name, value]) => value || (name === "prompt" && this.#needsPrompt)));
+    // A form leaves out a box that is not ticked, but the model's default may be two passes.
+    if (!this.controls.hires.disabled) fields.hires ??= "0";
+    return fields;
   }
+
+  // Takes a request's fields or a picture's settings. A control that they don't name is emptied, except the model's.
+  set fields(fields) {
+    for (const control of this.form.querySelectorAll("[name]")) {
+      const value = fields[control.name] ?? (control.name === "model" ? control.value : "");
+      if (control.options) addOption(control, String(value));
+      if (control.type === "checkbox") control.checked = Boolean(Number(value));
+      else control.value = value;
+    }
+    this.#loras.value = String(fields.loras ?? "");
+  }
+
+  get #needsPrompt() {
+    return this.model?.required_inputs?.includes("prompt") ?? true;
+  }
+
+  #showDefaults(hasPhoto, hasMask) {
+    const { defaults, native_size, source } = this.model;
+    const [width, height] = hasPhoto ? ["photo's", "photo's"] : native_size;
+    const strength = hasMask ? defaults.strength_with_mask : defaults.strength;
+    let prompt = ["demo", "demo-transformer"].includes(source) ? "a red circle on a blue background" : "a lighthouse at dawn";
+    if (!this.#needsPrompt) prompt = defaults.prompt ?? "optional";
+    for (const [name, value] of Object.entries({ ...defaults, width, height, strength, prompt })) {
+      this.controls[name]?.setAttribute("placeholder", value ?? "");
+    }
+    // The box follows this until the user sets it.
+    this.controls.hires.defaultChecked = Boolean(defaults.hires);
+  }
+}
+
+function addOption(select, value) {
+  if (![...select.options].some((option) => option.value === value)) select.add(new Option(value, value));
 }
