@@ -18,11 +18,11 @@ from .output.staging import Staging, describe_files
 from .sources.source import Source
 from .tracing.graphs import load_component
 
-# More pictures gain under 0.3 dB, and each takes a real VAE seconds on a CPU.
-_PICTURES = 3
+# Each takes a real VAE several seconds on a CPU.
+_PICTURES = 6
 # In the VAE's own latent positions, along each side.
-_PICTURE_SIDE = 32
-_SHAPES = 600
+_PICTURE_SIDE = 24
+_SHAPES = 150
 # The ridge penalty, as a share of the features' mean energy.
 _RIDGE = 0.01
 
@@ -70,8 +70,8 @@ def _draw_picture(side: int, random: np.random.Generator) -> np.ndarray:
     picture = Image.new("RGB", (side, side), "grey")
     draw = ImageDraw.Draw(picture)
     for radius in sorted(2 + side / 3 * random.uniform(size=_SHAPES) ** 7, reverse=True):
-        grey = random.uniform(0, 255)
-        colour = np.clip(grey + random.uniform(0, 1.3) * (random.uniform(0, 255, 3) - grey), 0, 255)
+        # Some are black or white, and some grey.
+        colour = np.clip(random.uniform(-30, 285) + random.normal(0, random.uniform(0, 100), 3), 0, 255)
         circle = (random.uniform(0, side), random.uniform(0, side), radius)
         draw.regular_polygon(circle, int(random.integers(3, 9)), random.uniform(0, 360), tuple(map(int, colour)))
     blurred = np.asarray(picture.filter(ImageFilter.GaussianBlur(random.uniform(0.5, 2))))

@@ -37,7 +37,7 @@ def create_app(context: GatewayContext, access: AccessConfig, store: Store, subm
     app.include_router(job_routes(context.stored_jobs, context.pool, store))
     app.include_router(triton_routes(context))
     app.include_router(torchserve_routes(context))
-    app.include_router(webui_routes(context))
+    app.include_router(webui_routes(context, store))
     app.include_router(health_routes(context))
     add_pages(app)
     return app

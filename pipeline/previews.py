@@ -1,10 +1,8 @@
 """Previews: small images of what the denoiser expects, from a decoder that costs almost nothing beside the VAE's."""
 
 import math
-from pathlib import Path
 from typing import NamedTuple
 
-import safetensors.torch
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -44,9 +42,8 @@ def neighbourhoods(latents: Tensor, architecture: Architecture) -> Tensor:
 class PreviewDecoder:
     """Turns latents into a small image. export/preview_decoder.py fits its weights to the pipeline's VAE."""
 
-    def __init__(self, file: Path, architecture: Architecture, device: Device) -> None:
-        self._architecture, self._device = architecture, device
-        self._weights = device.upload(safetensors.torch.load(file.read_bytes())["weights"])
+    def __init__(self, weights: Tensor, architecture: Architecture, device: Device) -> None:
+        self._weights, self._architecture, self._device = device.upload(weights), architecture, device
 
     def decode(self, latents: Tensor, size: tuple[int, int]) -> Tensor:
         """Returns [height, width, 3] in 8 bits, on its way to the host. `size` is the image's, without padding."""

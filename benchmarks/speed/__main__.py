@@ -5,6 +5,7 @@ from functools import partial
 
 from ..parts import Part, command_for
 from .precisions import measure_precisions
+from .previews import measure_previews
 from .quality import measure_quality
 from .request import measure_request
 from .serving import measure_export_and_memory
@@ -14,6 +15,7 @@ _PARTS: dict[str, Part] = {
     "memory": measure_export_and_memory,
     **{peer: partial(measure_step, peer=peer) for peer in ("eager", "torch.compile", "optimum-intel")},
     "overhead": measure_overhead,
+    "previews": measure_previews,
     "request": measure_request,
     "precisions": measure_precisions,
     "quality": measure_quality,
@@ -25,6 +27,7 @@ _GOALS = {
     "speed against optimum-intel": (1.1, 0),
     "speed against": (1, 0),
     "serving, ms a step": (0, 1),
+    "a preview every fifth step": (0, 2),
     "difference from diffusers": (0, 2),
     "both optimisations, times": (3, 0),
     "both and a tiny autoencoder, times": (4, 0),

@@ -39,7 +39,7 @@ def measure_step(folder: Path, peer: str) -> Figures:
     repository = export(model, folder / "models")
     with (
         _peer(python, peer, model, folder / "sd15-openvino") as step,
-        _stopwatch() as take_calls,
+        timing_calls() as take_calls,
         serving(repository) as client,
     ):
 
@@ -65,7 +65,7 @@ def measure_overhead(folder: Path) -> Figures:
     The real graph leaves the CPU's caches cold. So it is measured again with a stand-in that answers at once.
     """
     repository, figures = export(sd15.ensure(folder), folder / "models"), {}
-    with _stopwatch() as take_calls, serving(repository) as client:
+    with timing_calls() as take_calls, serving(repository) as client:
         stand_in = Path(os.environ[stopwatch.LOG_VARIABLE] + stopwatch.STAND_IN_SUFFIX)
         for graph, steps in (("the real graph", _OVERHEAD_STEPS), ("a stand-in", _STAND_IN_STEPS)):
             for interval in (1, 3):
@@ -96,7 +96,7 @@ def run_alternately(contenders: dict[str, Callable[[], float]]) -> Figures:
 
 
 @contextmanager
-def _stopwatch() -> Iterator[Callable[[], list[list[float]]]]:
+def timing_calls() -> Iterator[Callable[[], list[list[float]]]]:
     """For a server that starts inside it. Yields what gives each call's start and end, since it was last called."""
 
     def take_calls() -> list[list[float]]:

@@ -54,6 +54,7 @@ def read_request(job: JobRecord, files: Mapping[str, bytes]) -> ImageRequest:
         sent_as=document["sent_as"],
         further_photos=[],
         warnings=tuple(document["warnings"]),
+        # Format 1 had no such key.
         embeds_settings=document.get("embeds_settings", False),
     )
 

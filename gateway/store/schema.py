@@ -3,7 +3,7 @@
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, text
 
 # The last migration's revision.
-FORMAT_VERSION = "1"
+FORMAT_VERSION = "2"
 
 metadata = MetaData()
 
@@ -105,4 +105,15 @@ deliveries = Table(
     Column("attempts", Integer, nullable=False),
     Column("due_at", Double, nullable=False),
     Index("webhook_deliveries_by_turn", "owner", "due_at"),
+)
+
+# What each caller of WebUI's API has set, such as its model.
+webui_options = Table(
+    "webui_options",
+    metadata,
+    # A key's id.
+    Column("owner", Text, primary_key=True),
+    Column("caller", Text, primary_key=True),
+    Column("options", JSON, nullable=False),
+    Column("set_at", Double, nullable=False),
 )

@@ -19,6 +19,7 @@ from .keys import KeyTable
 from .schema import stores
 from .storage import BucketStorage, FolderStorage, Storage, sync_folder
 from .usage import UsageTable
+from .webui_options import WebUiOptionsTable
 
 T = TypeVar("T")
 
@@ -57,6 +58,7 @@ class Store:
         database.migrate()
         self.keys = KeyTable(database, None if location.database_url else location.folder / HAS_KEYS_FILE)
         self.usage = UsageTable(database)
+        self.webui_options = WebUiOptionsTable(database)
         self.files = Files(database, storage)
         self.deliveries = DeliveryTable(database)
         self.jobs = JobTable(database, self.files, self.deliveries, limits or JobLimits())

@@ -3,38 +3,33 @@
 import asyncio
 import hashlib
 import time
-from collections import defaultdict
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from cachetools import LRUCache
 from starlette.requests import Request
 
 from ...client.errors import cancelled_error
 from ..http.credentials import basic_credentials
 from ..log.record import current_request
+from ..store.store import Store
 from .options import Options
 
 T = TypeVar("T")
-
-# It is for each key, so that no key can make the server forget another's options.
-MAX_CALLERS_PER_KEY = 1000
 
 
 class CallerId(NamedTuple):
     """Tells apart the programs that share a key, or that call a server with none."""
 
     key_id: str
-    user_hash: bytes
-    address: str
+    # Of its Basic user name and its address. A name may be long, or be the key itself.
+    checksum: str
 
 
 def identify_caller(request: Request) -> CallerId:
     user, _ = basic_credentials(request.headers)
-    # Only a hash is kept, since the name may be long, or be the key itself.
-    user_hash = hashlib.sha256(user.encode()).digest()
-    return CallerId(current_request().key.id, user_hash, request.client.host if request.client else "")
+    address = request.client.host if request.client else ""
+    return CallerId(current_request().key.id, hashlib.sha256(f"{address} {user}".encode()).hexdigest())
 
 
 @dataclass(eq=False)
@@ -52,18 +47,18 @@ class OpenRequest:
 
 
 class Callers:
-    """It lives in one gateway's memory, and only that gateway's event loop uses it."""
+    """The options are in the store. The open requests are this gateway's own, and only its event loop uses them."""
 
-    def __init__(self) -> None:
-        self._options: dict[str, LRUCache[CallerId, Options]] = defaultdict(lambda: LRUCache(MAX_CALLERS_PER_KEY))
+    def __init__(self, store: Store) -> None:
+        self._store = store
         # Oldest first.
         self._open: dict[CallerId, dict[OpenRequest, asyncio.Future[Any]]] = {}
 
-    def options(self, caller: CallerId) -> Options:
-        return self._options[caller.key_id].get(caller) or Options()
+    async def options(self, caller: CallerId) -> Options:
+        return Options(**await self._store.run(self._store.webui_options.get, *caller))
 
-    def set_options(self, caller: CallerId, options: Options) -> None:
-        self._options[caller.key_id][caller] = options
+    async def set_options(self, caller: CallerId, options: Options) -> None:
+        await self._store.run(self._store.webui_options.put, *caller, options.to_stored())
 
     def oldest_request(self, caller: CallerId) -> OpenRequest | None:
         return next(iter(self._open.get(caller, ())), None)

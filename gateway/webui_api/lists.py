@@ -36,7 +36,7 @@ def list_routes(pool: ReplicaPool, callers: Callers) -> APIRouter:
 
     async def callers_pipeline(request: Request) -> tuple[str, PipelineDescription]:
         served = await served_pipelines(pool)
-        name = callers.options(identify_caller(request)).pipeline(served)
+        name = (await callers.options(identify_caller(request))).pipeline(served)
         return name, served[name]
 
     @router.get("/sd-models")

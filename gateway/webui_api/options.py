@@ -33,13 +33,17 @@ class Options(BaseModel):
     # It is only checked, and never kept, since it belongs to the pipeline.
     CLIP_stop_at_last_layers: int | None = None
 
+    def to_stored(self) -> dict[str, Any]:
+        """These keys are part of the store's format."""
+        return {"sd_model_checkpoint": self.sd_model_checkpoint, "live_previews_enable": self.live_previews_enable}
+
     def changed_by(self, changes: Fields) -> "Options":
         unsupported.reject_unsupported(changes, unsupported.OPTIONS)
         known = {*Options.model_fields, *unsupported.OPTIONS, *_IGNORED_OPTIONS}
         for name, value in changes.items():
             if name not in known and not unsupported.is_empty(value):
                 raise unknown_name_error(name, "is not an option that this server has; leave it out")
-        values = self.model_dump(exclude={"CLIP_stop_at_last_layers"})
+        values = self.to_stored()
         values |= {name: changes[name] for name in Options.model_fields if changes.get(name) is not None}
         return validate(values, Options)
 

@@ -11,6 +11,7 @@ from ..context import GatewayContext
 from ..errors import json_response
 from ..http.disconnects import respond_while_connected
 from ..http.parsing import Fields, read_json
+from ..store.store import Store
 from . import fields
 from .callers import Callers, OpenRequest, identify_caller
 from .generation import generate
@@ -21,8 +22,8 @@ from .png_info import PngInfo, describe_png
 from .progress import describe_progress
 
 
-def webui_routes(context: GatewayContext) -> APIRouter:
-    router, callers = APIRouter(prefix="/sdapi/v1", include_in_schema=False), Callers()
+def webui_routes(context: GatewayContext, store: Store) -> APIRouter:
+    router, callers = APIRouter(prefix="/sdapi/v1", include_in_schema=False), Callers(store)
     router.include_router(_picture_routes(context, callers))
     router.include_router(_caller_routes(context, callers))
     router.include_router(list_routes(context.pool, callers))
@@ -35,12 +36,12 @@ def _picture_routes(context: GatewayContext, callers: Callers) -> APIRouter:
     def respond(http_request: Request, schema: type[fields.Request]) -> Response:
         async def answer(body: Fields) -> dict[str, Any]:
             caller, request = identify_caller(http_request), fields.parse_request(body, schema)
-            options = callers.options(caller).changed_by(request.override_settings)
+            options = (await callers.options(caller)).changed_by(request.override_settings)
             open_request = OpenRequest(request.count)
             work = generate(context.dispatcher, request, options, open_request)
             response = await callers.run(caller, open_request, work)
-            if not request.override_settings_restore_afterwards:
-                callers.set_options(caller, callers.options(caller).changed_by(request.override_settings))
+            if request.override_settings and not request.override_settings_restore_afterwards:
+                await callers.set_options(caller, (await callers.options(caller)).changed_by(request.override_settings))
             return response
 
         return _answer_json(context, http_request, answer)
@@ -67,16 +68,16 @@ def _caller_routes(context: GatewayContext, callers: Callers) -> APIRouter:
 
     @router.get("/options")
     async def get_options(request: Request) -> dict[str, Any]:
-        return callers.options(identify_caller(request)).describe(await served_pipelines(context.pool))
+        return (await callers.options(identify_caller(request))).describe(await served_pipelines(context.pool))
 
     @router.post("/options")
     async def set_options(request: Request) -> Response:
         async def answer(changes: Fields) -> None:
             caller, served = identify_caller(request), await served_pipelines(context.pool)
-            options = callers.options(caller).changed_by(changes)
+            options = (await callers.options(caller)).changed_by(changes)
             description = served[options.pipeline(served)]
             check_clip_skip("CLIP_stop_at_last_layers", options.CLIP_stop_at_last_layers, description)
-            callers.set_options(caller, options)
+            await callers.set_options(caller, options)
 
         return _answer_json(context, request, answer)
 

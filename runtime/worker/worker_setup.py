@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import diffusers
+import safetensors.torch
 
 from ...hardware.cpus import cpu_cores, max_concurrent_cpu_calls
 from ...hardware.gpus import find_gpus
@@ -82,7 +83,8 @@ def open_stock_worker(
 def _open_preview_decoder(manifest: Manifest, folder: Path, device: Device) -> PreviewDecoder | None:
     if not manifest.preview_decoder:
         return None
-    return PreviewDecoder(manifest.preview_decoder_file(folder), manifest.architecture, device)
+    weights = safetensors.torch.load(manifest.preview_decoder_file(folder).read_bytes())["weights"]
+    return PreviewDecoder(weights, manifest.architecture, device)
 
 
 def _uses_torch(manifest: Manifest) -> bool:

@@ -14,8 +14,8 @@ from sdtriton.client import Client, InvalidRequestError
 from sdtriton.export.demo import MODEL_FOLDER
 from support import engines, scripted_hooks
 from support.cases import CONTROL, INIT_IMAGE, Prepared
-from support.commands import ops, serving
-from support.engines import calls_by_rows
+from support.commands import ops, ops_in_process, serving
+from support.engines import calls_by_rows, graph_calls
 from support.families import add_safety_checker
 from support.gateway import sdk
 from support.load import load_of, start_job
@@ -46,6 +46,7 @@ def screened(oracle, tmp_path_factory):
 def repository(sdxl, screened, demo_repository, tmp_path_factory):
     folder = shutil.copytree(demo_repository, tmp_path_factory.mktemp("families") / "models")
     ops("export", "--model", screened, "--hooks", scripted_hooks.__file__, "--target", "cpu", "--repository", folder)
+    ops_in_process("export", "--model", screened, "--target", "cpu", "--name", "unhooked", "--repository", folder)
     ops("export", *sdxl.flags, "--target", "cpu", "--name", "xl", "--repository", folder)
     return folder
 
@@ -118,6 +119,33 @@ def test_the_safety_checker_sees_the_region_of_a_big_photo_close_up(both, oracle
     mask.putpixel((0, 0), 1)
     assert not sd.generate("", init_image=photo, restore_size=1, strength=0).info["flagged"]
     assert sd.generate("", init_image=photo, mask_image=mask, strength=0).info["flagged"]
+
+
+def test_every_preview_is_screened(both):
+    server, hooked, _ = both
+    shown = {FLAGGED: [], PASSED: []}
+    with Client(server.url("grpc"), "unhooked") as client:
+        for prompt, previews in shown.items():
+            checks = len(graph_calls(server, "unhooked_safety_checker"))
+            result = client.generate(prompt, seed=1, steps=60, previews=2, on_preview=previews.append)
+            assert result.info["flagged"] is (prompt == FLAGGED)
+            # The final image is checked too.
+            assert len(graph_calls(server, "unhooked_safety_checker")) - checks > max(1, len(previews))
+    assert shown[PASSED] and not shown[FLAGGED]
+    [warning] = hooked.generate(PASSED, on_preview=shown[FLAGGED].append, **SETTINGS).info["warnings"]
+    assert "after hook" in warning and not shown[FLAGGED]
+
+
+def test_two_passes_follow_the_control_image_in_both(both, sdxl):
+    _, _, xl = both
+    request = {"seed": 1, "steps": 4, "scheduler": "euler"}
+    small = CONTROL.resize((32, 32), Image.Resampling.LANCZOS)
+    large = small.resize((64, 64), Image.Resampling.NEAREST)
+    first = sdxl.draw(control_image=large.resize((32, 32), Image.Resampling.LANCZOS), **request)
+    enlarged = first.resize((64, 64), Image.Resampling.LANCZOS)
+    expected = sdxl.draw(init_image=enlarged, control_image=large, strength=0.5, **request)
+    result = xl.generate(sdxl.prompt, control_image=large, hires=1, first_pass_width=32, **request)
+    assert difference(result.image, expected) <= TOLERANCE
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -17,6 +17,7 @@ from sdtriton.pipeline.loras.files import Factors, LoraFolder
 from sdtriton.pipeline.loras.inputs import PipelineLoras
 from sdtriton.pipeline.loras.layout import LoraLayout
 from sdtriton.pipeline.models.architecture import INPAINTING, INSTRUCT
+from sdtriton.pipeline.previews import PreviewDecoder, PreviewMaker
 from sdtriton.pipeline.sampling import sampler as sampler_module
 from sdtriton.pipeline.sampling.sampler import make_samplers
 from sdtriton.pipeline.spec.profiles import Profile, Shape
@@ -25,6 +26,7 @@ from support.pictures import make_mask, make_photo
 from support.tiny_transformers import ARCHITECTURES, tiny_transformer
 
 INIT_IMAGE = {"init_image": make_photo(40, 32), "strength": 0.9}
+TWO_PASSES = {"hires": 1, "first_pass_width": 32, "hires_steps": 4}
 MASKED = {**INIT_IMAGE, "mask_image": make_mask(40, 32), "cache_interval": 2, "guidance_cutoff": 0.5}
 ANY_SHAPE = [Profile(Shape(1, 1, 1, 1), Shape(2, 8, 8, 1), Shape(8, 16, 16, 8, 64))]
 
@@ -58,7 +60,7 @@ class NoWork:
 
 
 def waits_before_the_decoder(pipeline, lora_folder=None, **request):
-    """For two pictures in one batch, from their first call on."""
+    """For two pictures in one batch, with previews, from their first call on."""
     manifest, device = pipeline.manifest, Device("meta")
     architecture = manifest.architecture
     engines = {
@@ -70,9 +72,17 @@ def waits_before_the_decoder(pipeline, lora_folder=None, **request):
     job = pipeline.job(prompt, prompt_syntax="a1111", steps=5, **request)
     samplers = [make_samplers(job.params, manifest, device) for _ in range(2)]
     job_loras = loras and loras.open(job.params.loras)
-    sequences = [CallSequence(generation_calls(job, each, manifest, device, job_loras), device) for each in samplers]
+    features = 9 * architecture.latent_channels // architecture.vae_patch_size**2 + 1
+    decoder = PreviewDecoder(torch.zeros(features, 12), architecture, device)
+    # A tensor on `meta` can't be copied to the host.
+    device.download = lambda tensor: tensor
+    sequences = [
+        CallSequence(generation_calls(job, each, manifest, device, job_loras, PreviewMaker(decoder, 2, each)), device)
+        for each in samplers
+    ]
     with Waits() as waits:
-        while (graph := sequences[0].next_call.graph) != "vae_decoder":
+        while samplers[0][-1].steps_left:
+            graph = sequences[0].next_call.graph
             outputs = run_batch(engines[graph], [sequence.next_call for sequence in sequences])
             for sequence, own in zip(sequences, outputs, strict=True):
                 sequence.advance(own)
@@ -91,6 +101,8 @@ def test_no_scheduler_waits(demo, scheduler, task):
     [
         ({"denoiser_type": INPAINTING}, MASKED),
         ({"denoiser_type": INPAINTING}, {}),
+        ({"denoiser_type": INPAINTING}, {**TWO_PASSES, "hires_upscaler": "latent"}),
+        ({}, TWO_PASSES),
         ({"denoiser_type": INSTRUCT}, INIT_IMAGE),
         ({"guidance_width": 16, "has_controlnet": True}, {"control_image": make_photo(40, 32)}),
     ],

@@ -8,7 +8,6 @@ from PIL import ExifTags, Image
 
 from sdtriton.client.fields import FIELDS, SCHEDULERS
 from sdtriton.gateway.errors import ApiError
-from sdtriton.gateway.webui_api.callers import MAX_CALLERS_PER_KEY, CallerId, Callers
 from sdtriton.gateway.webui_api.fields import Img2Img, Txt2Img, parse_request
 from sdtriton.gateway.webui_api.images import read_photo
 from sdtriton.gateway.webui_api.infotext import read_infotext, write_infotext
@@ -243,11 +242,3 @@ def test_a_wrong_mask_or_photo_is_named():
     ):
         with pytest.raises(ApiError, match=message):
             inpainting(photo, mask, **fields)
-
-
-def test_one_keys_callers_cant_crowd_out_anothers():
-    callers, chosen = Callers(), Options(sd_model_checkpoint="tiny")
-    crowd = [CallerId("busy", b"", str(number)) for number in range(MAX_CALLERS_PER_KEY + 1)]
-    for caller in (quiet := CallerId("quiet", b"", ""), *crowd):
-        callers.set_options(caller, chosen)
-    assert [callers.options(caller) for caller in (quiet, crowd[0], crowd[1])] == [chosen, Options(), chosen]

@@ -108,7 +108,7 @@ def test_an_opaque_photo_is_redrawn_whole_however_it_is_sent(images, client):
 
 
 def test_it_streams(images):
-    events = list(images.generate(prompt=PROMPT, n=2, stream=True, partial_images=2))
+    events = list(images.generate(prompt=PROMPT, n=2, stream=True))
     assert [event.type for event in events] == ["image_generation.completed"] * 2
     assert all(see(open_base64(event.b64_json)) == ("red", "circle", "blue") for event in events)
     [event] = images.edit(image=file_of(PHOTO), prompt=PROMPT, stream=True, extra_body=SETTINGS)

@@ -254,6 +254,12 @@ def test_a_model_switch_touches_only_that_caller(here):
         assert model_of(anna) == "sd"
 
 
+def test_a_model_switch_holds_on_another_gateway_and_after_a_restart(server, here, tmp_path):
+    assert here.api.post(f"{V1}/options", json={"sd_model_checkpoint": "tiny"}).status_code == 200
+    with gateway_here(server.url("grpc"), tmp_path) as other:
+        assert info_of(other.api.post(f"{V1}/txt2img", json=QUICK))["sd_model_name"] == "tiny"
+
+
 def test_progress_an_interrupt_and_a_disconnect_touch_only_that_caller(roomy):
     def progress_of(api):
         return api.get(f"{V1}/progress").json()

@@ -29,6 +29,7 @@ from sdtriton.pipeline.engines.staged_engine import CUDA_GRAPHS_KEPT
 from sdtriton.pipeline.generation import generation_calls
 from sdtriton.pipeline.loras.files import Factors
 from sdtriton.pipeline.loras.layout import LoraLayout
+from sdtriton.pipeline.previews import PreviewDecoder, PreviewMaker
 from sdtriton.pipeline.sampling.sampler import make_samplers
 from sdtriton.pipeline.spec.graph_inputs import sample_inputs
 from sdtriton.pipeline.spec.profiles import Shape
@@ -157,7 +158,8 @@ def test_no_step_waits_for_the_device(demo, device, worker, oracle, scheduler, t
         sequence.advance(demo.engines[call.graph].run(inputs, call.outputs))
 
     with torch.inference_mode():
-        sequence = CallSequence(generation_calls(job, [sampler], demo.manifest, device), device)
+        previews = PreviewMaker(PreviewDecoder(torch.zeros(37, 12), demo.manifest.architecture, device), 100, [sampler])
+        sequence = CallSequence(generation_calls(job, [sampler], demo.manifest, device, previews=previews), device)
         # A shape's first call sets up its kernels, which may wait.
         while not sampler.steps_done:
             make_a_call()

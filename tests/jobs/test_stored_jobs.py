@@ -19,8 +19,8 @@ from support.jobs import ASYNC, NO_TRITON, collect, gateway_here, state_of, subm
 from support.load import SMALL, stalled, wait_until
 from support.torchserve import PNG
 
-# Made by the first code that had a store. It is never made again.
-FORMAT_1 = Path(__file__).parent / "store-format-1"
+# Each was made by the first code that had its format, and is never made again.
+STORES = {number: Path(__file__).parent / f"store-format-{number}" for number in (1, 2)}
 
 
 @pytest.fixture
@@ -195,13 +195,15 @@ def test_the_python_client(here, server, client):
             plain.submit(PROMPT)
 
 
-def test_a_store_of_format_1_opens_whole(server, tmp_path):
-    state = shutil.copytree(FORMAT_1, tmp_path / "state")
+@pytest.mark.parametrize("version", STORES)
+def test_a_store_of_each_format_opens_whole(server, tmp_path, version):
+    state = shutil.copytree(STORES[version], tmp_path / "state")
     [photo] = [path.read_bytes() for path in state.glob("photos/*")]
     with gateway_here(server.url("grpc"), state) as here:
         api = here.api
         assert api.get("/v1/jobs", headers={"Authorization": "Bearer secret-of-bob"}).status_code == 401
         api.headers["Authorization"] = "Bearer secret-of-alice"
+        assert api.get("/sdapi/v1/options").json()["live_previews_enable"] is (version == 2)
         alice = here.keys.find("secret-of-alice")
         assert (alice.weight, alice.max_priority, alice.daily_seconds, alice.pipelines, alice.loras) == (
             2,

@@ -13,6 +13,7 @@ from sdtriton.ops.cli import ops as ops_group
 from support import engines, stock
 from support.commands import error_of, ops, serving
 from support.gateway import http
+from support.jobs import gateway_here
 from support.load import wait_until
 from support.loras import LORAS, MIXES, write_lora
 from support.pictures import TOLERANCE, difference
@@ -49,6 +50,21 @@ def lora_server(repository):
 def lora_client(lora_server):
     with Client(lora_server.url("grpc"), retries=0) as connected:
         yield connected
+
+
+def test_the_gateway_lists_them(lora_server):
+    with http(lora_server) as api:
+        assert {each["id"] for each in api.get("/v1/models/sd/loras").json()["data"]} >= set(LORAS)
+        assert api.get("/v1/models/other/loras").status_code == 404
+
+
+def test_a_key_is_shown_only_its_own(lora_server, tmp_path):
+    own = next(iter(LORAS))
+    with gateway_here(lora_server.url("grpc"), tmp_path) as gateway:
+        api = gateway.add_key("limited", loras=[own, "missing"])
+        assert api.get("/v1/models/sd/loras").json()["data"] == [{"id": own}]
+        answer = api.post("/v2/models/sd_jobs/generate", json={"action": "loras"})
+        assert json.loads(answer.json()["info"]) == {"loras": [own]}
 
 
 def test_requests_with_different_loras_share_a_batch(lora_client, peft_oracle):

@@ -1,4 +1,4 @@
-"""The trained VAEs of SD 1.5 and SDXL, exported for a GPU. Random weights can't show an overflow, or a seam."""
+"""The trained VAEs of SD 1.5 and SDXL, exported for a GPU. Random weights show no overflow, seam or preview."""
 
 import shutil
 from dataclasses import dataclass
@@ -6,16 +6,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import skimage.data
 import torch
 from diffusers import AutoencoderKL
 from huggingface_hub import hf_hub_download
+from PIL import Image, ImageOps
 
 from sdtriton.model_repository.manifest_file import read_manifest
 from sdtriton.pipeline.calls import run_batch
 from sdtriton.pipeline.engines.device import Device
 from sdtriton.pipeline.engines.opening import open_engines
 from sdtriton.pipeline.images.tiling import run_vae
+from sdtriton.pipeline.previews import PreviewDecoder
 from sdtriton.pipeline.spec.manifest import Manifest
 from support.commands import ops
 from support.pictures import psnr
@@ -29,6 +32,7 @@ TILE = 256
 class Exported:
     name: str
     folder: Path
+    repository: Path
     progress: str
     manifest: Manifest
     engines: dict
@@ -43,7 +47,7 @@ def exported(request, cuda_repository, tmp_path_factory):
     flags = ("--model", "demo", "--vae", folder, "--target", "cuda", "--defer-build", "--repository", repository)
     progress = ops("export", *flags).stderr
     manifest = read_manifest(repository, "sd")
-    return Exported(request.param, folder, progress, manifest, open_engines(manifest, repository, Device()))
+    return Exported(request.param, folder, repository, progress, manifest, open_engines(manifest, repository, Device()))
 
 
 def to_tensor(photo):
@@ -96,3 +100,21 @@ def test_a_photo_survives_the_round_trip_whole_and_in_tiles(exported):
     print("{}: {:.1f} dB whole, {:.1f} in tiles, and {:.1f} from diffusers' tiles".format(exported.name, *ratios))
     assert ratios[0] > 28 and ratios[1] > ratios[0] - 2 and ratios[2] > 40
     assert not np.array_equal(tiled, whole)
+
+
+@torch.inference_mode()
+def test_a_photos_preview_is_close_to_its_decoded_picture(exported, tmp_path):
+    architecture = exported.manifest.architecture
+    weights = safetensors.torch.load_file(exported.manifest.preview_decoder_file(exported.repository))["weights"]
+    decoder, sheet, ratios = PreviewDecoder(weights, architecture, Device()), Image.new("RGB", (2048, 1024)), {}
+    for column, name in enumerate(("astronaut", "chelsea", "coffee", "rocket")):
+        photo = np.array(ImageOps.fit(Image.fromarray(getattr(skimage.data, name)()), (512, 512)))
+        latents = through(exported.engines, "vae_encoder", "pixels", to_tensor(photo), None)[:, :4]
+        decoded = Image.fromarray(to_pixels(through(exported.engines, "vae_decoder", "latents", latents, None)))
+        preview = Image.fromarray(decoder.decode(architecture.to_latents(latents), decoded.size).numpy())
+        ratios[name] = round(psnr(preview, decoded.resize(preview.size, Image.Resampling.BOX)), 1)
+        sheet.paste(decoded, (512 * column, 0))
+        sheet.paste(preview.resize(decoded.size), (512 * column, 512))
+    sheet.save(tmp_path / "previews.png")
+    print(f"{exported.name}: previews' PSNR {ratios}; see {tmp_path / 'previews.png'}")
+    assert min(ratios.values()) >= 20

@@ -11,7 +11,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import text
 
-from sdtriton.gateway.store import files, job_queue, schema
+from sdtriton.gateway.store import files, job_queue, schema, webui_options
 from sdtriton.gateway.store.errors import AlreadyExistsError, StoreError, StoreFullError
 from sdtriton.gateway.store.job_record import NewJob
 from sdtriton.gateway.store.jobs import JobLimits
@@ -205,3 +205,13 @@ def test_a_restart_of_the_database_loses_nothing_and_its_error_shows_no_password
             add(store, "during")
         postgres.start()
         assert claim(store).job_id == "job" and "hunter2" not in str(raised.value)
+
+
+def test_one_keys_webui_callers_cant_crowd_out_anothers(location, monkeypatch):
+    monkeypatch.setattr(webui_options, "MAX_CALLERS_PER_KEY", 2)
+    with Store(location) as store:
+        table = store.webui_options
+        for number, (owner, caller) in enumerate([("quiet", "a"), *(("busy", each) for each in "abac")]):
+            table.put(owner, caller, {"number": number})
+        assert table.get("quiet", "a") == {"number": 0}
+        assert [table.get("busy", caller) for caller in "abc"] == [{"number": 3}, {}, {"number": 4}]

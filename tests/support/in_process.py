@@ -26,6 +26,7 @@ class InProcess:
     manifest: Manifest
     tokenizer: PromptTokenizer
     engines: dict
+    components: dict
 
     def values(self, prompt="", **request):
         cells = {name: tensor[0, 0] for name, tensor in encode_inputs({"prompt": prompt, **request}).items()}
@@ -56,4 +57,4 @@ def load_in_process(model="demo", source_options=None, overrides=None, lora_rank
     architecture = manifest.architecture
     components = {name: load_component(name, source) for name in source.components}
     engines = {graph: TorchEngine(architecture.make_module(graph, components)) for graph in architecture.graphs}
-    return InProcess(manifest, tokenizer, engines)
+    return InProcess(manifest, tokenizer, engines, components)

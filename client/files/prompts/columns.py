@@ -24,9 +24,9 @@ _ALIASES = {
     "cfg_scale": "guidance_scale",
     "denoising_strength": "strength",
 }
-INPUT_NAMES = (*FIELDS, "size", "filename")
+INPUT_NAMES = (*(name for name in FIELDS if name != "previews"), "size", "filename")
 # Each of these is one letter away from an input's name, but is a word in its own right.
-_NOT_TYPOS = ("mark", "side", "site", "speed", "task", "weight")
+_NOT_TYPOS = ("hire", "hired", "mark", "side", "site", "speed", "task", "weight")
 
 # File systems allow 255, and a number and a suffix may be added.
 _MAX_NAME_BYTES = 240
