@@ -1,6 +1,7 @@
 """What previews add to a request for SD 1.5 at 512 px."""
 
 import os
+import time
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
