@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...client import Result
+from ...client import Preview, Result
 from ...client.async_client import PROGRESS_SECONDS, OnPreview, OnProgress
 from ...client.encoding import encode_inputs
 from ...client.fields import AGE_PARAMETER, GROUP_PARAMETER, MAX_PROMPT_CHARACTERS, Values
@@ -41,6 +41,13 @@ class DispatchedJob:
     is_rejected: bool = False
     # True if another job of the same request had been completed before this one was first sent.
     is_rest_of_request: bool = False
+    _last_preview_step: int = 0
+
+    def pass_on_preview(self, preview: Preview) -> None:
+        """A job that is sent again repeats its previews, and its caller would get more than it asked for."""
+        if self.on_preview and preview.step > self._last_preview_step:
+            self._last_preview_step = preview.step
+            self.on_preview(preview)
 
     @property
     def job_id(self) -> str:

@@ -70,7 +70,7 @@ class Replica:
                 job.on_progress,
                 job.parameters_to_send(),
                 job.progress_seconds,
-                job.on_preview,
+                job.pass_on_preview if job.on_preview else None,
             )
         )
         self._sent_at[call] = time.monotonic()

@@ -94,9 +94,9 @@ def test_a_level_that_the_server_refuses(paced, perf_analyzer, tmp_path):
 
 
 def test_by_rate_over_http(server, perf_analyzer, tmp_path):
-    flags = ("--rate", "10/s", "--requests", 10, "--steps", 2, "--json", "-o", tmp_path, "--url", server.url("http"))
+    flags = ("--rate", "50/min", "--requests", 2, "--steps", 2, "--json", "-o", tmp_path, "--url", server.url("http"))
     [level] = json.loads(bench(perf_analyzer, *flags).stdout)["levels"]
-    assert (level["rate_a_minute"], level["requests"], level["refused"]) == (600, 10, None)
+    assert (level["rate_a_minute"], level["requests"], level["refused"]) == (50, 2, None)
     assert "poisson" in level["command"]
     assert "steps must be" in bench(perf_analyzer, *flags, "--steps", 0, run=error_of, status=2)
 

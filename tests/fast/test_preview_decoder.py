@@ -9,6 +9,7 @@ import torch
 
 from sdtriton.client import Preview
 from sdtriton.client.fields import SCHEDULERS
+from sdtriton.gateway.replicas.job import DispatchedJob
 from sdtriton.gateway.replicas.updates import JobUpdates
 from sdtriton.pipeline.request.task_rules import supported_inputs
 from sdtriton.pipeline.sampling.clean_estimate import remove_noise
@@ -87,3 +88,11 @@ def test_the_gateway_keeps_each_images_newest_and_all_else():
         return [await updates.get() for _ in range(5)]
 
     assert asyncio.run(read()) == ["other", 3, 4, 5, "image"]
+
+
+def test_a_job_that_is_sent_again_repeats_none():
+    previews = []
+    job = DispatchedJob("sd", {}, None, on_preview=previews.append)
+    for step in (2, 4, 2, 4, 6):
+        job.pass_on_preview(Preview(b"", step, 8))
+    assert [preview.step for preview in previews] == [2, 4, 6]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from sdtriton.client import Client, SdtritonError, UnavailableError
+from sdtriton.client import Client, InvalidRequestError, SdtritonError, UnavailableError
 from sdtriton.model_repository import configs
 from sdtriton.model_repository.data_folder import make_data_folder
 from sdtriton.model_repository.tuning_file import read_tuning
@@ -74,6 +74,13 @@ def test_stock_triton_serves_it_with_a_model_for_each_graph(request, age, oracle
         assert statistics(server, "sd_unet_cached").execution_count == calls + 4
         with grpc_events(server, prompt=PROMPT, steps=2) as events:
             assert "image" in list(events)[-1]
+        with Client(server.url("http")) as over_http:
+            previews, request = [], {"init_image": make_photo(64, 64), "seed": 1, "strength": 1}
+            streamed = over_http.generate(PROMPT, on_preview=previews.append, **request)
+            assert streamed.data == client.generate(PROMPT, **request).data
+            assert bool(previews) is (age == "today")
+            with pytest.raises(InvalidRequestError, match="steps must be"):
+                over_http.generate(PROMPT, on_preview=previews.append, steps=0)
     with oracle.shortcuts(6, 3):
         assert difference(picture, oracle.draw(PROMPT, seed=1, steps=6, scheduler="euler")) <= TOLERANCE
 

@@ -52,7 +52,9 @@ def perf_analyzer_arguments(address: Address, name: str, input_file: Path, level
     """Returns the arguments that send `count` requests to the pipeline `name`, at this level of load."""
     arguments = ["-m", name, *_address_arguments(address), "--input-data", str(input_file)]
     if level.rate:
-        arguments += ["--request-rate-range", f"{level.rate / 60:.8f}", "--request-distribution", "poisson"]
+        # The range's end is 1 by default, so a lower rate alone would stand for several.
+        per_second = f"{level.rate / 60:.8f}"
+        arguments += ["--request-rate-range", f"{per_second}:{per_second}", "--request-distribution", "poisson"]
     else:
         arguments += ["--concurrency-range", str(level.concurrency)]
     arguments += ["--request-count", str(max(count, level.concurrency))]
@@ -84,6 +86,9 @@ def _address_arguments(address: Address) -> list[str]:
 def _error_of_failed_run(run: "subprocess.CompletedProcess[str]", level: Level) -> SdtritonError:
     if server_error := re.search(r"had error: (?:in ensemble '[^']*', )?(.*)", run.stdout):
         cause = server_error[1]
+    elif usage_error := re.match(r"Error: (.*)", run.stdout):
+        # The whole of its help comes after that.
+        cause = usage_error[1]
     elif run.stdout.strip():
         cause = run.stdout.strip().splitlines()[-1]
     else:
