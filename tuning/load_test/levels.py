@@ -57,7 +57,8 @@ def perf_analyzer_arguments(address: Address, name: str, input_file: Path, level
         arguments += ["--request-rate-range", f"{per_second}:{per_second}", "--request-distribution", "poisson"]
     else:
         arguments += ["--concurrency-range", str(level.concurrency)]
-    arguments += ["--request-count", str(max(count, level.concurrency))]
+    # It refuses fewer than one for each caller, or than a second's worth.
+    arguments += ["--request-count", str(max(count, level.concurrency, math.ceil(level.rate / 60)))]
     # Otherwise each thread would start at the first input, and would wait for its answer before sending again.
     arguments += ["--async", "--max-threads", "1"]
     return arguments
