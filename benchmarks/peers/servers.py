@@ -17,7 +17,7 @@ import psutil
 from sdtriton.client.fields import FIELDS, Values
 from sdtriton.supervisor.ports import claim_ports
 
-from ..environments import install
+from ..environments import as_installed_here, install
 from ..gateway.servers import running, serve_command
 from . import torchserve
 from .setups import Setup
@@ -45,9 +45,8 @@ def running_sdtriton(repository: Path, max_wait: float) -> Iterator[Endpoint]:
 @contextmanager
 def running_peer(setup: Setup, model: Path, folder: Path, trial: Request) -> Iterator[Endpoint]:
     """Yields once every worker has had a chance at `trial`."""
-    programs = install(
-        setup.server, ["torch", "diffusers", "transformers", "accelerate", *_PACKAGES[setup.server]], folder
-    )
+    libraries = as_installed_here("torch", "diffusers", "transformers", "accelerate", "numpy", "pillow")
+    programs = install(setup.server, [*libraries, *_PACKAGES[setup.server]], folder)
     log = folder / f"{'-'.join(map(str, setup[:4])).lower()}.log"
     with tempfile.TemporaryDirectory(prefix="sdtriton-peer-") as scratch, log.open("w") as log_file:
         environment = {

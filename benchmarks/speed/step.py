@@ -35,7 +35,7 @@ def measure_step(folder: Path, peer: str) -> Figures:
         # It needs an older transformers. It has no use here for a torchvision, which may not suit the torch.
         packages = ["torch==2.13.0", "optimum-intel[diffusers]==2.2.0"]
         unwanted = ["torchvision", "openvino-telemetry"]
-        python = str(install(peer, packages, folder, constrained=False, without=unwanted) / "python")
+        python = str(install(peer, packages, folder, without=unwanted) / "python")
     repository = export(model, folder / "models")
     with (
         _peer(python, peer, model, folder / "sd15-openvino") as step,
