@@ -182,10 +182,11 @@ def _encode_images(
     images = {}
     if INIT_IMAGE in wanted and init_pixels is not None:
         images[INIT_IMAGE] = init_pixels
-    if MASKED_IMAGE in wanted and (mask is None or init_pixels is None):
-        images[MASKED_IMAGE] = torch.zeros((1, 3, height, width), device=device.torch_device)
-    elif MASKED_IMAGE in wanted and mask is not None and init_pixels is not None:
-        images[MASKED_IMAGE] = init_pixels.masked_fill(mask, 0)
+    if MASKED_IMAGE in wanted:
+        if mask is None or init_pixels is None:
+            images[MASKED_IMAGE] = torch.zeros((1, 3, height, width), device=device.torch_device)
+        else:
+            images[MASKED_IMAGE] = init_pixels.masked_fill(mask, 0)
     encoded = {}
     for name, pixels in images.items():
         encoded[name] = yield from run_vae("vae_encoder", "pixels", pixels, tile_for(sampler.params, manifest))

@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import math
 from contextlib import suppress
 
 import pybase64
@@ -14,9 +13,8 @@ from ...client.image_encoding import LONGEST_SIDES, encode_image
 from ...client.schemas import PipelineDescription
 from ..errors import bad_request
 from ..pictures import reject_if_flagged
+from ..sizes import Size, scale_to_limit
 from .requests import OPENAI_SIZES, ImageRequest
-
-Size = tuple[int, int]
 
 
 class Postprocessor:
@@ -107,9 +105,5 @@ def _upright_size(photo: Image.Image) -> Size:
 
 
 def _shrink_to_fit(size: Size, max_size: list[int]) -> Size:
-    """Scales a size down, if it must, to one that the pipeline can generate.
-
-    A pipeline takes any size within the area of `max_size`, with sides up to twice its longer one.
-    """
-    scale = min(1, math.sqrt(math.prod(max_size) / math.prod(size)), 2 * max(max_size) / max(size))
+    scale = scale_to_limit(size, max_size)
     return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))

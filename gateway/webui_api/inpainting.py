@@ -9,9 +9,10 @@ from ...client.fields import Values
 from ...client.image_encoding import encode_image
 from ...client.schemas import PipelineDescription
 from ..errors import bad_request
+from ..sizes import Size
 from .fields import Img2Img
 from .images import black_and_white, read_mask, read_photo
-from .sizes import Size, Sizes, choose_sizes, scale_size, shrink_to_limit
+from .sizes import Sizes, choose_sizes, scale_size, shrink_to_limit
 from .translation import RESIZE_MODES
 
 # Left, top, right and bottom, as in Pillow.

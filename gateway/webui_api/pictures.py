@@ -10,12 +10,13 @@ from PIL import Image
 from ...client import Result
 from ...client.image_encoding import encode_image, with_png_text
 from ...client.schemas import PipelineDescription
+from ..sizes import Size
 from .fields import Img2Img, Request
 from .infotext import write_infotext
 from .inpainting import Inpainting, blur_of
 from .options import exported_clip_skip
 from .samplers import name_scheduler
-from .sizes import Size, Sizes
+from .sizes import Sizes
 from .translation import Translation, message_as_sent
 
 # By `inpainting_fill`.

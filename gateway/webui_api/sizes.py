@@ -1,13 +1,11 @@
 """Works out the sizes that a request asks for, and those that the pipeline is to draw."""
 
-import math
 from dataclasses import dataclass
 
 from ...client.schemas import PipelineDescription
 from ..errors import bad_request
+from ..sizes import Size, scale_to_limit
 from .fields import Request, Txt2Img
-
-Size = tuple[int, int]
 
 # What clients send unasked, and LibreChat always. These work even where the pipeline's limit is lower.
 _STOCK_SIZES = ((512, 512), (1024, 1024))
@@ -49,9 +47,7 @@ def scale_size(size: Size, scale: float) -> Size:
 
 
 def shrink_to_limit(size: Size, description: PipelineDescription) -> Size:
-    """A pipeline takes any size within the area of `max_size`, with sides up to twice its longer one."""
-    most = description["max_size"]
-    return scale_size(size, min(1, math.sqrt(math.prod(most) / math.prod(size)), 2 * max(most) / max(size)))
+    return scale_size(size, scale_to_limit(size, description["max_size"]))
 
 
 def _second_pass_size(request: Txt2Img, first_pass: Size) -> Size:

@@ -110,15 +110,13 @@ class Prepare(Stage):
             self._after_queue.require_room(gateway.caller.key)
         if self._before:
             rows = await self._run_before(self._before, rows, arrival, gateway)
-        unheard = (
-            [] if gateway.preview_channel else [row for row, values in enumerate(rows) if values.pop("previews", 0)]
-        )
+        rows_without_stream = [] if gateway.preview_channel else _remove_previews(rows)
         prediction = self._predict(rows)
         await self._require_loras(prediction.params)
         admitted = self._admit(rows, prediction, arrival, gateway)
         with self.working_on(self.queues[prediction.worker], admitted.id):
             jobs = await self._make_jobs(rows, admitted, gateway.group)
-            for row in unheard:
+            for row in rows_without_stream:
                 jobs[row].warnings.append(
                     f"previews has no effect unless the request goes to {self.manifest.name}_stream"
                 )
@@ -278,6 +276,11 @@ class Prepare(Stage):
         remaining_work = sum(work.total - work.prepare for work in prediction.work)
         self.queues[prediction.worker].leave_stage(admitted.id, Progress(remaining_work, None, prediction.steps))
         return packed
+
+
+def _remove_previews(rows: list[Values]) -> list[int]:
+    """For a request that has no stream to send them to. Returns the rows that had asked for some."""
+    return [row for row, values in enumerate(rows) if values.pop("previews", 0)]
 
 
 def _amount_of_work(params: GenerationParams) -> tuple[int, ...]:
