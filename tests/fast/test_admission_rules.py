@@ -49,6 +49,13 @@ def test_short_jobs_pass_one_that_is_longer_than_max_wait_but_not_for_ever():
     )
 
 
+def test_a_job_that_only_just_fits_in_max_wait_is_passed_by_urgent_jobs_alone():
+    device = Device()
+    device.offer(0.85 * MAX_WAIT)
+    assert device.offer(1).retry_after
+    assert device.offer(1, priority=1) == 0
+
+
 def test_an_urgent_job_finds_room_in_a_queue_that_is_full_for_others():
     device = Device()
     while isinstance(device.offer(2), int):

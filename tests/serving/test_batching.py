@@ -1,4 +1,3 @@
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,13 +5,8 @@ from sdtriton.client import Client
 from support import engines
 from support.commands import serving
 from support.engines import calls_by_rows, graph_calls
+from support.load import start_job
 from support.pictures import TOLERANCE, difference
-
-
-def wait_for_unet(server):
-    calls = len(graph_calls(server, "sd_unet"))
-    while len(graph_calls(server, "sd_unet")) == calls:
-        time.sleep(0.005)
 
 
 def calls_during(server, work):
@@ -51,14 +45,14 @@ def test_prompts_that_arrive_together_are_encoded_in_one_call(server, client):
     assert all(difference(pictures[seed], draw(seed)) <= TOLERANCE for seed in range(0, 96, 8))
 
 
-def test_a_short_request_of_any_size_does_not_wait_for_a_long_one(server, client):
-    with ThreadPoolExecutor(1) as pool:
-        long = pool.submit(client.generate, "a square", steps=500, scheduler="heun", width=128, height=128)
-        wait_for_unet(server)
-        assert client.generate("a circle", steps=5, width=128, height=128).image.size == (128, 128)
+def test_a_short_request_of_any_size_does_not_wait_for_a_long_one(roomy):
+    # On a busy CPU with the default --max-wait, the long one can be predicted to have no time to spare.
+    with Client(roomy.url("grpc"), retries=0) as client, ThreadPoolExecutor(1) as pool:
+        long = start_job(pool, client, "overtaken", steps=240, width=64, height=64)
+        assert client.generate("a circle", steps=5, width=64, height=64).image.size == (64, 64)
         assert client.generate("a circle", steps=5, width=40, height=72).image.size == (40, 72)
-        assert not long.done()
-        assert long.result().image.size == (128, 128)
+        assert client.progress("overtaken")["state"] == "denoising"
+        assert long.result().image.size == (64, 64)
 
 
 def test_without_guidance_a_picture_is_one_row(server, client):
